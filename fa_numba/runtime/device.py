@@ -1,0 +1,66 @@
+"""The seam between a planned call and whatever runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import singledispatch
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from fa_numba.runtime.tensor import TensorMap
+
+# Shape, strides in bytes, dtype, and the address modulo `tensor.ALIGNMENT`: all that a plan knows of an array.
+Description = tuple[tuple[int, ...], tuple[int, ...], np.dtype, int]
+
+
+class Card(NamedTuple):
+    """What planning needs to know of a GPU."""
+
+    name: str
+    capability: tuple[int, int]
+    multiprocessors: int
+    shared_bytes: int  # the most that one block may have
+
+
+@dataclass(frozen=True, eq=False)
+class Binary:
+    """A compiled kernel. Its entry point is called `name`."""
+
+    name: str
+    ptx: str
+    cubin: bytes
+    threads: int
+    shared_bytes: int  # dynamic shared memory
+    log: str  # from ptxas
+
+
+class Device(Protocol):
+    """One GPU, with the allocator and the current stream of one array library."""
+
+    card: Card
+
+    def describe(self, array: Any) -> tuple[int, Description]:
+        """The address of the array's first element, and its description."""
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> tuple[Any, int]:
+        """A new compact array, aligned to 256 bytes, and its address."""
+
+    def upload(self, array: np.ndarray) -> Any:
+        """A compact copy on the device."""
+
+    def download(self, array: Any) -> np.ndarray:
+        """A copy on the host. This synchronises."""
+
+    def encode(self, tensor_map: TensorMap, address: int) -> bytes:
+        """The copy engine's 128-byte descriptor, for a tensor whose first element is at `address`."""
+
+    def prepare(self, binary: Binary, blocks: int, parameters: Sequence[bytes]) -> Callable[[], None]:
+        """A function that launches a one-dimensional grid on the current stream, any number of times."""
+
+
+@singledispatch
+def device_of(array: object) -> Device | None:
+    """The device that holds an array, or None for a type that no device has registered."""
+    return None
