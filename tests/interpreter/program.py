@@ -1,12 +1,7 @@
-"""A kernel made ready to run: its variables laid out, and its instructions gathered into batches.
-
-A NumPy call costs about as much for one row of lanes as for ten. So between two branches or barriers, independent
-instructions of the same form (the multiply-adds of a register tile, say) run as one call.
-"""
+"""A kernel made ready to run: its variables and registers laid out, and its instructions turned into steps."""
 
 from __future__ import annotations
 
-import bisect
 import functools
 import itertools
 from collections import Counter, defaultdict
@@ -14,23 +9,13 @@ from collections.abc import Callable
 
 from tests.interpreter import instructions as _  # noqa: F401  (fills the table)
 from tests.interpreter import memory
-from tests.interpreter.operands import TYPES, Operands, words
-from tests.interpreter.parser import Address, Instruction, Kernel, parse
-from tests.interpreter.table import Effect, rule_for
+from tests.interpreter.batching import gather, mentioned_by, written_by
+from tests.interpreter.operands import TYPES, Operands
+from tests.interpreter.parser import Instruction, Kernel, parse
+from tests.interpreter.table import rule_for
 
 BRANCHES, EXITS = ("bra", "bra.uni"), ("ret", "exit")
 GUARD_BYTES = 128  # left free after each static shared array, so that an overrun does not land in the next
-
-
-def _written(instruction: Instruction) -> tuple[str, ...]:
-    """An instruction that only reads a first operand in a register is taken to write it, which is safe."""
-    first = instruction.operands[:1]
-    return words(first[0]) if first and not isinstance(first[0], Address) else ()
-
-
-def _mentioned(instruction: Instruction) -> list[str]:
-    names = [name for operand in instruction.operands for name in words(operand)]
-    return [name.lstrip("!") for name in ([*names, instruction.guard] if instruction.guard else names)]
 
 
 class Step:
@@ -49,11 +34,11 @@ class Step:
 
     @functools.cached_property
     def mentioned(self) -> frozenset[str]:
-        return frozenset(name for instruction in self.batch for name in _mentioned(instruction))
+        return frozenset(name for instruction in self.batch for name in mentioned_by(instruction))
 
     @functools.cached_property
     def written(self) -> frozenset[str]:
-        return frozenset(name for instruction in self.batch for name in _written(instruction))
+        return frozenset(name for instruction in self.batch for name in written_by(instruction))
 
     def __str__(self) -> str:
         return f"line {self.batch[0].line}: {self.batch[0].opcode}"
@@ -74,7 +59,7 @@ class Program:
         cuts = sorted({0, *kernel.labels.values(), len(kernel.instructions)})
         for start, stop in itertools.pairwise(cuts):
             starts[start] = len(batches)
-            batches += self._gather(kernel.instructions[start:stop])
+            batches += gather(kernel.instructions[start:stop], self.widths)
         self._place_registers(batches)
         self.steps = [Step(self, batch) for batch in batches]
         for step in self.steps:
@@ -108,58 +93,12 @@ class Program:
         """The results of a batch get neighbouring rows, which a slice can reach."""
         self.places: dict[str, tuple[int, int]] = {}
         self.register_counts: Counter[int] = Counter()
-        largest_first = sorted(batches, key=lambda batch: -len(batch) * len(_written(batch[0])))
-        results = [name for batch in largest_first for instruction in batch for name in _written(instruction)]
+        largest_first = sorted(batches, key=lambda batch: -len(batch) * len(written_by(batch[0])))
+        results = [name for batch in largest_first for instruction in batch for name in written_by(instruction)]
         for name in dict.fromkeys([*results, *self.widths]):
             if width := self.widths.get(name):
                 self.places[name] = (width, self.register_counts[width])
                 self.register_counts[width] += 1
-
-    def _gather(self, instructions: list[Instruction]) -> list[list[Instruction]]:
-        """Put each instruction into the earliest batch of its form that its dependences allow."""
-        batches: list[list[Instruction]] = []
-        by_form: dict[tuple, list[int]] = defaultdict(list)
-        last_write: dict[str, int] = {}
-        last_use: dict[str, int] = {}
-        floor, last_load, last_store = 0, -1, -1
-        for instruction in instructions:
-            rule = rule_for(instruction.opcode)
-            effect = rule.effect if rule else Effect.ALONE
-            if effect is Effect.ALONE:
-                batches.append([instruction])
-                floor = len(batches)
-                continue
-            written, mentioned = _written(instruction), _mentioned(instruction)
-            shapes = [self.widths.get(name, name[0] == "!") for name in mentioned]
-            form = (instruction.opcode, instruction.guard, *shapes)
-            # A batch reads all its operands before it writes, so it may overwrite what it reads itself.
-            needed = mentioned[len(written) :] if effect is Effect.CHAIN else mentioned
-            earliest = max([floor, *(last_write.get(name, -1) + 1 for name in needed)])
-            earliest = max([earliest, *(last_use.get(name, 0) for name in written)])
-            if effect is Effect.LOAD:
-                earliest = max(earliest, last_store + 1)
-            elif effect is not Effect.PURE:
-                earliest = max(earliest, last_store, last_load + 1)
-            if effect is Effect.CHAIN:
-                form += (written, instruction.operands[4:])
-
-            candidates = by_form[form]
-            position = bisect.bisect_left(candidates, earliest)
-            if position == len(candidates):
-                candidates.append(len(batches))
-                batches.append([])
-            index = candidates[position]
-            batches[index].append(instruction)
-            last_write.update(dict.fromkeys(written, index))
-            last_write.pop("_", None)
-            for name in mentioned:
-                if last_use.get(name, 0) < index:
-                    last_use[name] = index
-            if effect is Effect.LOAD:
-                last_load = max(last_load, index)
-            elif effect is not Effect.PURE:
-                last_store = index
-        return batches
 
 
 def _shared_access_bytes(opcode: str) -> int | None:

@@ -193,9 +193,11 @@ def floating(op: Operands, name: str, mode: str, ftz: str, nan: str, sat: str, k
     if not (wider or ftz or sat):
         return elementwise(op, function, kind, kind)
 
+    flushes_inputs = ftz and name not in ("min", "max", "ex2")  # for these it would change nothing
+
     def modified(*values: np.ndarray) -> np.ndarray:
         values = [value.view(dtype) for value in values] if paired else values
-        values = [flush(value) for value in values] if ftz else values
+        values = [flush(value) for value in values] if flushes_inputs else values
         result = (
             rounded(function(*[value.astype(wider) for value in values]), dtype, mode) if wider else function(*values)
         )

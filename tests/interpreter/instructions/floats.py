@@ -7,6 +7,10 @@ import numpy as np
 from numba import vectorize
 from numba.extending import intrinsic
 
+SMALLEST_NORMAL = {
+    t: ml_dtypes.finfo(t).smallest_normal for t in (ml_dtypes.bfloat16, np.float16, np.float32, np.float64)
+}
+
 
 @intrinsic
 def _fma(typing_context, a, b, c):
@@ -25,7 +29,7 @@ def multiply_add(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
 
 def flush(x: np.ndarray) -> np.ndarray:
     """Subnormal numbers become zero of the same sign."""
-    return x * (np.abs(x) >= ml_dtypes.finfo(x.dtype).smallest_normal).astype(x.dtype)
+    return x * (np.abs(x) >= SMALLEST_NORMAL[x.dtype.type])
 
 
 def saturate(x: np.ndarray) -> np.ndarray:
