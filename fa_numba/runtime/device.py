@@ -34,6 +34,7 @@ class Binary:
     threads: int
     shared_bytes: int  # dynamic shared memory
     log: str  # from ptxas
+    starts_early: bool = False  # may start while the stream's previous kernel ends, and waits for it by itself
 
 
 class Device(Protocol):

@@ -1,0 +1,1 @@
+"""The parts of attention that every kernel shares, each written once."""

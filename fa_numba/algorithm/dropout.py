@@ -1,0 +1,71 @@
+"""Dropout decisions as a function of seed, sequence, head, query and key, and of nothing else.
+
+The generator is Philox 2x32 with seven rounds (Salmon, Moraes, Dror and Shaw, 2011). One call gives 16 bits to each
+of the queries {i, i + 8} by the keys {j, j + 8}: the four scores that one thread holds in a tensor-core tile and in
+its transpose alike. The functions also work on NumPy arrays of positions.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from numba.cuda import types
+
+from fa_numba.algorithm.numbers import by_type, inline, uint32, uint64
+from fa_numba.algorithm.rules import Dropout
+from fa_numba.algorithm.sequences import Head
+
+_ROUNDS = 7
+_MULTIPLIER = 0xD256D193
+_KEY_STEP = 0x9E3779B9
+
+
+class Stream(NamedTuple):
+    """One head's share of the generator."""
+
+    key: int
+    query_salt: int
+    key_salt: int
+
+
+@inline
+def philox(first: Any, second: Any, key: Any) -> tuple[Any, Any]:
+    high, low = uint32(first), uint32(second)
+    for turn in range(_ROUNDS):
+        product = uint64(high) * uint64(_MULTIPLIER)
+        round_key = uint32(uint64(key) + uint64(turn * _KEY_STEP))
+        high, low = uint32(uint32(product >> uint64(32)) ^ round_key ^ low), uint32(product)
+    return high, low
+
+
+@inline
+def stream_for(seed: Any, sequence: Any, head: Any) -> Stream:
+    """All 64 bits of the seed count, and no two heads of a call share their salts."""
+    key, other = philox(uint32(uint64(seed)), uint32(uint64(seed) >> uint64(32)), 0)
+    query_salt, key_salt = philox(uint32(sequence), uint32(head), other)
+    return Stream(uint32(key ^ philox(query_salt, key_salt, key)[0]), query_salt, key_salt)
+
+
+@inline
+def draw(stream: Stream, i: Any, j: Any) -> tuple[Any, Any]:
+    """A word for query i and one for query i + 8. Each has key j in its low half and key j + 8 in its high half."""
+    return philox(uint32(i) ^ stream.query_salt, uint32(j) ^ stream.key_salt, stream.key)
+
+
+@inline
+def keeps(stream: Stream, threshold: int, i: Any, j: Any) -> Any:
+    near, far = draw(stream, i & ~8, j & ~8)
+    word = uint32(near ^ (near ^ far) * uint32(i >> 3 & 1))
+    return (word >> uint32(2 * (j & 8)) & 0xFFFF) >= threshold
+
+
+@inline
+def stream_of(dropout: Dropout | None, head: Head) -> Stream | None:
+    if dropout is None:
+        return None
+    return stream_for(_seed_value(dropout.seed), head.sequence, head.number)
+
+
+@by_type
+def _seed_value(seed: Any) -> Any:
+    return (lambda seed: seed[0]) if isinstance(seed, types.Array) else (lambda seed: seed)

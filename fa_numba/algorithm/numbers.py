@@ -1,0 +1,72 @@
+"""Scalar functions, and the numbers that they work on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+from numba.cuda import types
+from numba.cuda.extending import overload, register_jitable
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Numba widens every integer result to 64 bits, and floors signed division. These keep the arithmetic cheap.
+int32: Any = np.int32
+uint32: Any = np.uint32
+uint64: Any = np.uint64
+float32: Any = np.float32
+
+LOG2_E = 1.4426950408889634
+LN_2 = 0.6931471805599453
+
+
+def inline(function: Function) -> Function:
+    """Let kernels call a function, which is inlined there. It remains ordinary Python everywhere else."""
+    return register_jitable(forceinline=True)(function)
+
+
+def by_type(choose: Callable[..., Any]) -> Any:
+    """A kernel function whose body `choose` picks from the Numba types of the arguments."""
+    overload(choose, jit_options={"forceinline": True}, strict=False)(choose)
+    return choose
+
+
+@inline
+def quotient(dividend: int, divisor: int) -> int:
+    """For numbers that are not negative."""
+    return int32(uint32(dividend) // uint32(divisor))
+
+
+@inline
+def clamp(value: int, low: int, high: int) -> int:
+    return max(min(int32(value), int32(high)), int32(low))
+
+
+@by_type
+def widened(element: Any) -> Any:
+    """An array's element as a number to compute with: float32, unless it is float64."""
+    if element == types.uint16:  # the bits of a bfloat16
+        return lambda element: uint32(uint32(element) << 16).view(np.float32)
+    return (lambda element: element) if element == types.float64 else (lambda element: float32(element))
+
+
+@by_type
+def like(value: Any, other: Any) -> Any:
+    """`value` in the precision of `other`, since a Python float would turn float32 arithmetic into float64."""
+    precision = np.float64 if other == types.float64 else np.float32
+    return lambda value, other: precision(value)
+
+
+@by_type
+def narrowed(value: Any, array: Any) -> Any:
+    """`value` rounded to the nearest element of `array`'s type."""
+    if array.dtype != types.uint16:
+        element = array.dtype
+        return lambda value, array: element(value)
+
+    def to_bfloat16(value: Any, array: Any) -> Any:
+        bits = float32(value).view(np.uint32)
+        return np.uint16((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 if value == value else 0x7FFF)
+
+    return to_bfloat16

@@ -1,0 +1,72 @@
+"""A call's options as kernels receive them. This file needs no Numba, so a cached kernel launches without it.
+
+An option that is off is `None`, and Numba then compiles none of its code. All else is a run-time value.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+Array = Any  # a Tensor while planning, and an array inside a kernel
+Real = Any  # float32, or float64 in a float64 call
+
+
+class Sequences(NamedTuple):
+    """Where the queries, or the keys, of each sequence lie along the token axis."""
+
+    tokens: int
+    offsets: Array | None  # packed
+    lengths: Array | None  # padded
+
+
+class Geometry(NamedTuple):
+    sequences: int
+    heads: int
+    group: int  # query heads for each key head
+    queries: Sequences
+    keys: Sequences
+    left: int  # an open side of the window is wider than any sequence
+    right: int
+    bottom_right: int  # 1 or 0
+
+
+class Blocks(NamedTuple):
+    live: Array  # (batch, head, query block, key block)
+    queries: int  # in a block
+    keys: int
+
+
+class Bias(NamedTuple):
+    values: Array  # (batch, head, query, key)
+    floor: Real  # a value at or under this masks
+
+
+class Dropout(NamedTuple):
+    seed: Any  # a uint64, or an array of one integer
+    threshold: int  # an entry is dropped when its 16 random bits are under this
+    boost: Real  # 1 / (1 - p)
+
+
+class Scoring(NamedTuple):
+    """The pieces of the score pipeline, in the order in which they act."""
+
+    scale: Real
+    softcap: Real | None
+    alibi_slopes: Array | None  # (batch, head)
+    bias: Bias | None
+    mask: Array | None  # (batch, head, query, key)
+    blocks: Blocks | None
+    sinks: Array | None  # (head,)
+    dropout: Dropout | None
+
+
+class Order(NamedTuple):
+    """Numbers the jobs of a kernel: one for each tile of rows in each head of each sequence."""
+
+    jobs: int
+    heads: int
+    batches: int  # 1 for packed sequences
+    tiles: int  # in one head
+    section: int  # heads that take turns, tile by tile, while their data stays in the L2 cache
+    backwards: int  # 1 to take a head's last tile first
+    batch_first: int  # 1 to take a head in every batch entry before the next head

@@ -1,0 +1,86 @@
+"""A problem in the form that kernels take."""
+
+from __future__ import annotations
+
+import ml_dtypes
+import numpy as np
+
+from fa_numba.algorithm.rules import Bias, Blocks, Dropout, Geometry, Order, Scoring, Sequences
+from fa_numba.problem import Problem
+from fa_numba.runtime.tensor import Tensor
+
+_MASKING_BIAS = -1e9
+_DROPOUT_LEVELS = 2**16
+_SECTION_BYTES = 24 * 2**20  # of streamed data; about half of an H100's L2 cache
+
+
+def geometry_of(problem: Problem) -> Geometry:
+    widest = problem.n_q + problem.n_k
+    left, right = (widest if side is None else min(side, widest) for side in (problem.left, problem.right))
+    queries = Sequences(problem.n_q, problem.cu_seqlens_q, problem.seqlens_q)
+    keys = Sequences(problem.n_k, problem.cu_seqlens_k, problem.seqlens_k)
+    group = problem.heads // problem.kv_heads
+    return Geometry(problem.sequences, problem.heads, group, queries, keys, left, right, int(problem.bottom_right))
+
+
+def scoring_of(problem: Problem) -> Scoring:
+    real = problem.sum_dtype.type
+    scores = (problem.sequences, problem.heads, problem.n_q, problem.n_k)
+    bias = mask = blocks = dropout = None
+    if problem.bias is not None:
+        bias = Bias(problem.bias.broadcast_to(scores), real(bias_floor(problem.bias.dtype)))
+    if problem.mask is not None:
+        mask = _as_bytes(problem.mask).broadcast_to(scores)
+    if problem.block_mask is not None:
+        live = _as_bytes(problem.block_mask).broadcast_to(scores[:2] + problem.block_mask.shape[2:])
+        blocks = Blocks(live, *problem.block_size)
+    if problem.dropout_p:
+        dropout = Dropout(problem.seed, dropout_threshold(problem.dropout_p), real(1 / (1 - problem.dropout_p)))
+    softcap = None if problem.softcap is None else real(problem.softcap)
+    return Scoring(real(problem.scale), softcap, problem.alibi_slopes, bias, mask, blocks, problem.sinks, dropout)
+
+
+def bias_floor(dtype: np.dtype) -> float:
+    return max(_MASKING_BIAS, float(ml_dtypes.finfo(dtype).min))
+
+
+def dropout_threshold(dropout_p: float) -> int:
+    return min(round(dropout_p * _DROPOUT_LEVELS), _DROPOUT_LEVELS - 1)
+
+
+def slots(side: Sequences, sequences: int, rows: int) -> int:
+    """How many tiles of `rows` one head has room for. See `work_order.first_slot`."""
+    return -(-side.tokens // rows) if side.offsets is None else side.tokens // rows + sequences
+
+
+def order_of(problem: Problem, rows: int, *, by_keys: bool) -> Order:
+    """Longest jobs first, among as many heads as share the L2 cache. A job is `rows` queries, or keys."""
+    geometry = geometry_of(problem)
+    heads, side = (problem.kv_heads, geometry.keys) if by_keys else (problem.heads, geometry.queries)
+    batches, tiles = problem.q.shape[0], slots(side, problem.sequences, rows)
+    # With a bias that the batch shares, each part of it is then read from memory once.
+    batch_first = problem.bias is not None and problem.bias.shape[0] < batches and problem.bias.shape[2] > 1
+    section = batches if batch_first else 1
+    if has_uneven_jobs(problem):
+        token_bytes = (problem.d + problem.d_v) * problem.dtype.itemsize
+        streamed = 2 * problem.n_q * geometry.group if by_keys else problem.n_k / geometry.group
+        section *= max(1, int(_SECTION_BYTES / max(section * streamed * token_bytes, 1)))
+        section = -(-heads * batches // -(-heads * batches // section))  # a small last section would end unevenly
+    backwards = problem.right is None if by_keys else problem.right is not None
+    return Order(heads * batches * tiles, heads, batches, tiles, section, int(backwards), int(batch_first))
+
+
+def has_uneven_jobs(problem: Problem) -> bool:
+    uneven = (
+        problem.left,
+        problem.right,
+        problem.block_mask,
+        problem.cu_seqlens_q,
+        problem.seqlens_q,
+        problem.seqlens_k,
+    )
+    return any(option is not None for option in uneven)
+
+
+def _as_bytes(booleans: Tensor) -> Tensor:
+    return booleans.view(np.dtype(np.uint8))

@@ -1,0 +1,101 @@
+"""One frozen description of a call, made once its arguments have been checked. Back ends read nothing else."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fa_numba.runtime.tensor import Late, Tensor
+
+MAX_LENGTH = 2**29 - 1  # of an array's token axis, so that sums of positions fit 32 bits
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Whatever the caller's layout, q, k and v have the axes (batch, head, token, feature).
+
+    Packed sequences have a batch axis of one. Any tensor may have any strides.
+    """
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    scale: float
+    left: int | None = None  # of the window
+    right: int | None = None  # 0 when causal
+    bottom_right: bool = True
+    softcap: float | None = None
+    alibi_slopes: Tensor | None = None  # (sequences, heads), perhaps by broadcasting; any float
+    bias: Tensor | None = None  # four axes, each of full extent or 1
+    mask: Tensor | None = None  # likewise
+    block_mask: Tensor | None = None  # (batch or 1, heads or 1, query blocks, key blocks)
+    block_size: tuple[int, int] = (0, 0)  # queries, keys
+    sinks: Tensor | None = None  # (heads,); any float
+    dropout_p: float = 0.0
+    seed: Late | Tensor | None = None  # a tensor is (1,), of any 32- or 64-bit integer
+    cu_seqlens_q: Tensor | None = None  # these four are int32 or int64
+    cu_seqlens_k: Tensor | None = None
+    seqlens_q: Tensor | None = None
+    seqlens_k: Tensor | None = None
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.q.dtype
+
+    @property
+    def sum_dtype(self) -> np.dtype:
+        """The type of scores, sums and the LSE."""
+        return np.dtype(np.float64 if self.dtype == np.float64 else np.float32)
+
+    @property
+    def sequences(self) -> int:
+        return self.q.shape[0] if self.cu_seqlens_q is None else self.cu_seqlens_q.shape[0] - 1
+
+    @property
+    def heads(self) -> int:
+        return self.q.shape[1]
+
+    @property
+    def kv_heads(self) -> int:
+        return self.k.shape[1]
+
+    @property
+    def n_q(self) -> int:
+        return self.q.shape[2]
+
+    @property
+    def n_k(self) -> int:
+        return self.k.shape[2]
+
+    @property
+    def d(self) -> int:
+        return self.q.shape[3]
+
+    @property
+    def d_v(self) -> int:
+        return self.v.shape[3]
+
+
+@dataclass(frozen=True)
+class Forward:
+    """Where the forward pass puts its results, with the axes of `Problem`. The LSE is (batch, head, token)."""
+
+    out: Tensor
+    lse: Tensor | None
+
+
+@dataclass(frozen=True)
+class Backward:
+    """What the backward pass reads besides the problem, and where it puts its results."""
+
+    dout: Tensor
+    out: Tensor
+    lse: Tensor
+    dlse: Tensor | None
+    dq: Tensor
+    dk: Tensor
+    dv: Tensor
+    dbias: Tensor | None  # the bias's shape and dtype, compact
+    dsinks: Tensor | None  # the sinks' shape and dtype
+    deterministic: bool

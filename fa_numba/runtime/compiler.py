@@ -1,0 +1,77 @@
+"""Python to PTX with Numba, and PTX to machine code with ptxas. Neither step needs a GPU.
+
+Numba's own launcher links through nvJitLink, whose relocatable code ignores `setmaxnreg`; hence ptxas.
+"""
+
+from __future__ import annotations
+
+import pkgutil
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from cuda.pathfinder import find_nvidia_binary_utility
+from numba import cuda
+from numba.cuda import types
+from numba.cuda.np.numpy_support import from_dtype
+
+from fa_numba.runtime.arguments import DESCRIPTOR_BYTES, as_scalar, leaves
+from fa_numba.runtime.device import Binary
+from fa_numba.runtime.numba_compat import compiling_for
+from fa_numba.runtime.program import Kernel, Recipe
+from fa_numba.runtime.tensor import Tensor, TensorMap
+
+
+def compile_kernel(recipe: Recipe, arguments: tuple[Any, ...], capability: tuple[int, int]) -> Binary:
+    """Compile for the types of `arguments`; their values do not matter."""
+    target = (*capability, "a") if capability == (9, 0) else capability  # wgmma is in sm_90a alone
+    with compiling_for(capability):
+        kernel: Kernel = pkgutil.resolve_name(recipe.builder)(*recipe.settings)
+        function = kernel.function.py_func  # type: ignore[attr-defined]
+        bounds = (kernel.threads, kernel.resident_blocks)
+        ptx, _ = cuda.compile_ptx(function, tuple(map(_numba_type, arguments)), cc=target, launch_bounds=bounds)
+    name = function.__name__
+    ptx = _finish_entry(ptx, name, sum(isinstance(leaf, TensorMap) for leaf in leaves(arguments)))
+    cubin, log = _assemble(ptx, "sm_" + "".join(map(str, target)))
+    return Binary(name, ptx, cubin, kernel.threads, kernel.shared_bytes, log, kernel.starts_early)
+
+
+def _numba_type(argument: Any) -> Any:
+    match argument:
+        case None:
+            return types.none
+        case tuple():
+            return types.BaseTuple.from_types([*map(_numba_type, argument)], type(argument))
+        case Tensor():
+            dtype = np.dtype(np.uint16) if argument.dtype == ml_dtypes.bfloat16 else argument.dtype
+            return types.Array(from_dtype(dtype), argument.ndim, "A")
+    return from_dtype(as_scalar(argument).dtype)
+
+
+def _finish_entry(ptx: str, name: str, tensor_maps: int) -> str:
+    """Give the entry a readable name, and its tensor maps: Numba has no `__grid_constant__` parameter."""
+    (mangled,) = re.findall(r"\.entry (\w+)", ptx)
+    maps = f",\n\t.param .align 64 .b8 tensor_maps[{DESCRIPTOR_BYTES * tensor_maps}]" if tensor_maps else ""
+    return re.sub(r"(\.entry \w+\([^)]*?)\s*\)", rf"\1{maps}\n)", ptx.replace(mangled, name))
+
+
+def _assemble(ptx: str, architecture: str) -> tuple[bytes, str]:
+    with tempfile.TemporaryDirectory() as folder:
+        source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
+        source.write_text(ptx)
+        command = [
+            str(find_nvidia_binary_utility("ptxas")),
+            f"-arch={architecture}",
+            "-v",
+            str(source),
+            "-o",
+            str(cubin),
+        ]
+        result = subprocess.run(command, capture_output=True, text=True)
+        if result.returncode:
+            raise RuntimeError(f"ptxas failed:\n{result.stderr}")
+        return cubin.read_bytes(), result.stderr

@@ -1,0 +1,56 @@
+"""A plan for one shape of call: what to allocate and what to launch. Making one compiles and runs nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fa_numba.runtime.device import Card
+from fa_numba.runtime.tensor import Tensor
+
+WORKSPACE = "workspace"
+_SCRATCH_ALIGNMENT = 256
+
+
+class Kernel(NamedTuple):
+    """What a kernel's builder returns."""
+
+    function: Callable[..., None]  # decorated with `cuda.jit`
+    threads: int
+    shared_bytes: int = 0  # dynamic shared memory
+    resident_blocks: int = 1  # registers are capped so that this many blocks fit one multiprocessor
+    starts_early: bool = False  # see `Binary`
+
+
+class Recipe(NamedTuple):
+    """A kernel by name, so that Numba is imported only when the cache lacks it."""
+
+    builder: str  # "package.module:function", which takes `settings` and returns a Kernel
+    settings: tuple[Any, ...] = ()  # hashable, with a repr that tells any two apart
+
+
+class Launch(NamedTuple):
+    recipe: Recipe
+    blocks: int
+    arguments: tuple[Any, ...]
+
+
+@dataclass
+class Program:
+    card: Card
+    launches: list[Launch] = field(default_factory=list)
+    workspace_bytes: int = 0
+    copies: list[str] = field(default_factory=list)  # each array that is copied, and why
+
+    def scratch(self, shape: Sequence[int], dtype: Any) -> Tensor:
+        """Uninitialised memory that lasts for the call. All of it comes from one allocation."""
+        tensor = replace(Tensor.compact(WORKSPACE, np.dtype(dtype), shape), offset=self.workspace_bytes)
+        self.workspace_bytes += -(-tensor.nbytes // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+        return tensor
+
+    def launch(self, recipe: Recipe, blocks: int, *arguments: Any) -> None:
+        if blocks:
+            self.launches.append(Launch(recipe, blocks, arguments))
