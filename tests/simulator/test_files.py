@@ -1,0 +1,118 @@
+"""Saved sweeps. The samples are what version 1 wrote: never regenerate them."""
+
+import csv
+import io
+from pathlib import Path
+
+import pytest
+
+from simulator import load, save, sweep
+
+SAMPLES = Path(__file__).parent / "samples"
+CSV, JSON = ((SAMPLES / f"sweep-v1.{ending}").read_text() for ending in ("csv", "json"))
+
+
+@pytest.fixture
+def load_bytes(tmp_path):
+    def write_and_load(data):
+        (tmp_path / "sweep").write_bytes(data if isinstance(data, bytes) else data.encode())
+        return load(tmp_path / "sweep")
+
+    return write_and_load
+
+
+def saved_again(change_cell=lambda cell: cell, change_rows=lambda rows: rows, **dialect):
+    text = io.StringIO()
+    rows = [[change_cell(cell) for cell in row] for row in csv.reader(io.StringIO(CSV))]
+    csv.writer(text, **dialect).writerows(change_rows(rows))
+    return text.getvalue()
+
+
+def numbers(style):
+    return lambda cell: style(int(cell)) if cell.isdigit() else cell
+
+
+@pytest.mark.parametrize("ending", ["csv", "json"])
+def test_version_1_still_opens(ending):
+    table = load(SAMPLES / f"sweep-v1.{ending}")
+    assert (table.varies, table.schedules, len(table)) == ("sram", ("standard", "flash2"), 6)
+    assert table.points[3].least_sram == 1163
+    last = table.points[-1]
+    assert (last.n, last.d, last.sram, last.causal, last.density) == (262_144, 64, 65_536, False, 1)
+    assert (last.query_rows, last.reads, last.writes) == (464, 18_975_031_296, 17_039_360)
+    assert last.by_tensor["lse"].writes == 262_144
+
+
+@pytest.mark.parametrize("ending", ["csv", "JSON"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"sram": [10, 5000], "window": (None, 0), "n_k": 300, "d_v": 8, "blocks": (16, 8)},
+        {"n": [100, 200], "causal": True, "blocks": "paper"},
+        {"d": [8, 16]},
+        {"density": [1e-5, 1 / 3, 1]},
+    ],
+)
+def test_round_trip(tmp_path, ending, options):
+    table = sweep(["flash1", "split-kv"], **{"n": 256, "d": 16, "sram": 5000} | options)
+    save(table, tmp_path / f"sweep.{ending}")
+    assert load(tmp_path / f"sweep.{ending}") == table
+
+
+RESAVED = {
+    "windows": saved_again().encode("utf-8-sig"),
+    "unicode text": saved_again(delimiter="\t").encode("utf-16"),
+    "old mac": saved_again(lineterminator="\r"),
+    "decimal comma": "sep=;\n" + saved_again(lambda cell: cell.replace("1.0", "1,0"), delimiter=";"),
+    "quoted": saved_again(quoting=csv.QUOTE_ALL),
+    "thousands": saved_again(numbers("{:,}".format)),
+    "german thousands": saved_again(numbers(lambda x: f"{x:,}".replace(",", ".")), delimiter=";"),
+    "two decimals": saved_again(numbers("{:.2f}".format)),
+    "percent": saved_again(lambda cell: "100%" if cell == "1.0" else cell),
+    "title and blanks": ("Résultats\n\n" + saved_again(change_rows=lambda rows: [*rows, [""] * 9])).encode("cp1252"),
+    "columns moved and added": saved_again(change_rows=lambda rows: [["mine", *row[::-1]] for row in rows]),
+    "capitals": saved_again(change_rows=lambda rows: [[name.upper() for name in rows[0]], *rows[1:]]),
+}
+
+
+@pytest.mark.parametrize("form", RESAVED)
+def test_saved_again_by_a_spreadsheet(load_bytes, form):
+    assert load_bytes(RESAVED[form]) == load_bytes(CSV)
+
+
+def test_totals_that_a_spreadsheet_rounded_are_restored(load_bytes):
+    rounded = saved_again(numbers(lambda x: f"{x:.5E}" if x >= 10**11 else x), lambda rows: [rows[0], *rows[:0:-1]])
+    assert "E+11" in rounded
+    assert load_bytes(rounded).series("standard") == load_bytes(CSV).series("standard")
+
+
+DAMAGED = {
+    "not a sweep: that is JSON, or CSV": ["", "name,age\nAda,36\n", b"\x89PNG\r\n\x1a\n\x00\x00\xff"],
+    "save the sheet as CSV": [b"PK\x03\x04\x14\x00"],
+    "JSON, but not a sweep": ['{"points": []}', "[1, 2]"],
+    "JSON is damaged": [JSON[:-40]],
+    "not a list of objects": [JSON.replace('"points": [', '"points": [3,')],
+    "line 7: .*cut short": [CSV[:-2], CSV[:-60]],
+    "no points": [CSV.splitlines()[0]],
+    "version 2, .*upgrade": [CSV.replace("sweep,1", "sweep,2"), JSON.replace('"version": 1', '"version": 2')],
+    "reads is 18975031297, but by_tensor adds up": [text.replace("18975031296", "18975031297") for text in (CSV, JSON)],
+    "line 7: reads: '#REF!' is not a number": [CSV.replace("18975031296", "#REF!")],
+    "line 7: reads is missing": [CSV.replace("18975031296", "")],
+    "line 2: sram is missing": [CSV.replace("d_v,sram", "d_v,size")],
+    "sram: '0' is out of range": [CSV.replace(",1024,", ",0,")],
+    "may mean 50 or 50000": [saved_again(lambda cell: "50.000" if cell == "1024" else cell, delimiter=";")],
+    "only sram varies": [CSV.replace("flash2,262144", "flash2,4096")],
+    "already has other counts": [CSV.replace(",32768,", ",65536,")],
+}
+
+
+@pytest.mark.parametrize("message", DAMAGED)
+def test_a_damaged_or_foreign_file_gets_a_clear_error(load_bytes, message):
+    for data in DAMAGED[message]:
+        with pytest.raises(ValueError, match=f"cannot load .*{message}"):
+            load_bytes(data)
+
+
+def test_an_unknown_ending_is_refused(table, tmp_path):
+    with pytest.raises(ValueError, match=r"\.csv or \.json"):
+        save(table, tmp_path / "sweep.xlsx")
