@@ -1,0 +1,142 @@
+import subprocess
+import sys
+import time
+
+import pytest
+from typer.testing import CliRunner
+
+import simulator
+from fa_numba.cli import app
+from fa_numba.cli.simulate import demo_sweep
+
+PNG = b"\x89PNG"
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def run(command, exit_code=0, **options):
+    result = CliRunner().invoke(app, command, catch_exceptions=False, **options)
+    assert result.exit_code == exit_code, result.output
+    return result.output
+
+
+def test_the_default_sweep_is_quick_and_plot_redraws_it(tmp_path):
+    start = time.process_time()
+    printed = run("sweep -o sweep.csv --plot first.png")
+    assert time.process_time() - start < 10
+    table = str(simulator.load("sweep.csv"))
+    assert "needs M>=" in table
+    assert table in printed
+    assert table in run("plot sweep.csv")
+    assert (tmp_path / "first.png").read_bytes().startswith(PNG)
+    assert (tmp_path / "sweep.png").read_bytes() == (tmp_path / "first.png").read_bytes()
+
+
+def test_verify_passes_in_time_and_shows_its_work():
+    start = time.process_time()
+    printed = run("verify")
+    assert time.process_time() - start < 60
+    assert printed.endswith("Verdict: PASS\n")
+    assert printed.count("rejected: ") == 5
+    for shown in (
+        "flash2-backward",
+        "grid: N =",
+        "band",
+        "Theta(Nd + N^2)",
+        "density",
+        "M < d^2",
+        "M > Nd",
+        "overflow",
+    ):
+        assert shown in printed
+
+
+def test_verify_can_fail():
+    assert "FAILED: exponent of d, exponent of M\n\nVerdict: FAIL" in run("verify -s standard", exit_code=1)
+
+
+@pytest.mark.parametrize(
+    ("options", "varies", "values", "sram"),
+    [
+        ("--sram 5000,228KiB,T4 --dtype float32", "sram", [5000, 16_384, 58_368], 5000),
+        ("--sram 2000..8000:3", "sram", [2000, 4000, 8000], 2000),
+        ("--n 256..1000", "n", [256, 512, 1000], 116_736),
+        ("--d 16,32 --sram A100", "d", [16, 32], 83_968),
+        ("--density 0.25..1", "density", [0.25, 0.5, 1], 116_736),
+    ],
+)
+def test_what_varies(options, varies, values, sram):
+    run(f"sweep -s flash2 --n 512 {options} -o sweep.json")
+    table = simulator.load("sweep.json")
+    assert (table.varies, table.series("flash2")[0], table.points[0].sram) == (varies, values, sram)
+
+
+def test_options_reach_the_simulator():
+    run(
+        "sweep -s split-kv --n 99 --n-k 150 --d 8 --d-v 4 --sram 900 --causal "
+        "--window 30, --splits 2 --blocks 8x4 -o a.csv"
+    )
+    expected = simulator.simulate(
+        "split-kv", n=99, n_k=150, d=8, d_v=4, sram=900, causal=True, window=(30, None), splits=2, blocks=(8, 4)
+    )
+    assert simulator.load("a.csv").points[0].by_tensor == expected.by_tensor
+
+
+@pytest.mark.parametrize(
+    ("kind", "title"), [("tensors", "Traffic by tensor: M = 2,048"), ("tiles", "flash2: 10 tiles")]
+)
+def test_other_pictures(tmp_path, kind, title):
+    run("sweep -s flash2 --n 64 --d 8 --sram 2048,4096 --blocks 16x16 --causal -o sweep.json")
+    run(f"plot sweep.json --kind {kind} --at 4KiB -o picture.svg")
+    assert title in (tmp_path / "picture.svg").read_text()
+
+
+def test_a_terminal_gets_a_progress_bar():
+    terminal = {"FORCE_COLOR": "1", "TTY_COMPATIBLE": "1", "TERM": "xterm"}
+    assert "Counting" in run("sweep -s flash2 --sram 5000", env=terminal)
+    assert "Counting" not in run("sweep -s flash2 --sram 5000", env=dict.fromkeys(terminal))
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("sweep -s flash3", "no schedule 'flash3'"),
+        ("sweep -s missing.py:mine", "missing.py: No such file"),
+        ("sweep -s flash2 --sram 100", "needs at least 1,163"),
+        ("sweep -s flash2 --sram H100 --n 4000000000 --causal", "the limit is 2,000,000"),
+        ("sweep --sram lots", "give words"),
+        ("sweep --sram 50,000", "commas separate values"),
+        ("sweep --sram 9000..100", "a range rises"),
+        ("sweep --sram 100..9000:1", "2 to 10,000 points"),
+        ("sweep --n 4k", "--n takes whole numbers"),
+        ("sweep --n 64,128 --d 8,16", "varies one thing"),
+        ("sweep --density 2", "at most 1"),
+        ("sweep --window 5", "LEFT,RIGHT"),
+        ("sweep --blocks 64", "such as 128x64"),
+        ("sweep --kind tiles", "--plot"),
+        ("sweep -o sweep.txt", "must end in .csv or .json"),
+        ("sweep --plot nowhere/a.png", "no folder nowhere"),
+        ("plot missing.csv", "missing.csv: No such file"),
+        ("verify --band 4 5", "go with a schedule"),
+    ],
+)
+def test_bad_requests(command, message):
+    assert message in run(command, exit_code=2)
+
+
+def test_demo_sweep(tmp_path, capsys):
+    demo_sweep(tmp_path / "demo.png")
+    assert "slope" in capsys.readouterr().out
+    assert (tmp_path / "demo.png").read_bytes().startswith(PNG)
+
+
+def test_help_imports_nothing_heavy(pytestconfig):
+    command = [sys.executable, "-X", "importtime", "-m", "fa_numba", "--help"]
+    result = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True, check=True)
+    assert "sweep" in result.stdout
+    assert not {"simulator", "matplotlib", "scipy"} & {
+        line.split("|")[-1].strip() for line in result.stderr.splitlines()
+    }
