@@ -39,10 +39,10 @@ def _(array: InterpretedArray) -> InterpretedDevice:
 class InterpretedDevice:
     """Runs PTX on the CPU, in an order that `seed` decides. `launches` records what each launch did.
 
-    A kernel is taken never to end when some warps of a block have run `step_limit` batches of instructions.
+    A kernel is taken never to end when some warps of a block have run `step_limit` steps.
     """
 
-    def __init__(self, card: Card = HOPPER, seed: int = 0, step_limit: int = 10_000_000):
+    def __init__(self, card: Card = HOPPER, seed: int = 0, step_limit: int = 3_000_000):
         self.card, self.step_limit = card, step_limit
         self.launches: list[Launch] = []
         self._heap, self._rng = Heap(), random.Random(seed)

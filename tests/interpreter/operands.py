@@ -11,7 +11,7 @@ import numpy as np
 from tests.interpreter import registers
 from tests.interpreter.fault import Fault
 from tests.interpreter.parser import Address, Instruction, Operand, literal
-from tests.interpreter.registers import Reader, Writer
+from tests.interpreter.registers import Lanes, Reader, Writer
 
 TYPES = {
     **{f"{letter}{8 * n}": np.dtype(f"{kind}{n}") for letter, kind in ("bu", "uu", "si") for n in (1, 2, 4, 8)},
@@ -38,6 +38,11 @@ def uniform(values: np.ndarray) -> list[int]:
     if np.count_nonzero(values != values[:, :1]):
         raise Fault("an operand that must be uniform differs between lanes")
     return values[:, 0].tolist()
+
+
+@functools.lru_cache(maxsize=4096)
+def _spread(column: bytes, dtype: np.dtype, count: int) -> np.ndarray:
+    return np.frombuffer(column, dtype)[:, None].repeat(count, 1)
 
 
 class Operands:
@@ -83,9 +88,8 @@ class Operands:
         if any(name.lstrip("!") in self.places for name in names):
             each = [self.reader([name], dtype) for name in names]
             return lambda lanes: np.concatenate([read(lanes) for read in each])
-        column = np.array([self._constant(name, dtype) for name in names], dtype)
-        spread = functools.cache(lambda count: column.repeat(count, 1))
-        return lambda lanes: spread(lanes.count)
+        column = b"".join(self._constant(name, dtype).tobytes() for name in names)
+        return lambda lanes: _spread(column, dtype, lanes.count)
 
     def writer(self, names: list[str], dtype: np.dtype) -> Writer:
         if "_" in names:
@@ -97,6 +101,19 @@ class Operands:
             return registers.writer(rows, dtype)
         wide, bits = registers.writer(rows, unsigned(width)), dtype if dtype.kind == "i" else unsigned(dtype.itemsize)
         return lambda lanes, values: wide(lanes, values.astype(dtype).view(bits))
+
+    def view(self, names: list[str], dtype: np.dtype, lanes: Lanes) -> np.ndarray | None:
+        """An array that always shows the operand, for adjacent lanes. None if NumPy cannot make one."""
+        places = [self.places.get(name) for name in names]
+        if all(place and place[0] == dtype.itemsize for place in places):
+            rows = [row for _, row in places]
+            if len(rows) > 1 and len(set(rows)) == 1:
+                return np.broadcast_to(lanes.views[dtype][rows[0]], (len(rows), lanes.count))
+            index = registers.row_index(rows)
+            return lanes.views[dtype][index] if isinstance(index, slice) else None
+        if "_" in names or any(name.lstrip("!") in self.places for name in names):
+            return None
+        return _spread(b"".join(self._constant(name, dtype).tobytes() for name in names), dtype, lanes.count)
 
     def _constant(self, word: str, dtype: np.dtype) -> np.ndarray:
         if word in self.symbols:

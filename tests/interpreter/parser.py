@@ -16,6 +16,7 @@ VARIABLE = re.compile(
     r"\.(shared|local|const|global|param)\s+(?:\.align\s+(\d+)\s+)?\.[a-z]+(\d+)\s+(?:\.ptr[^\n]*\.align\s+\d+\s+)?"
     r"([\w$]+)(?:\[(\d*)\])?(?:\s*=\s*\{?([^;}]*))?"
 )
+CALL = re.compile(r"call(?:\.uni)?\s*(?:\(([^)]*)\)\s*,)?\s*([\w$]+)\s*(?:,\s*\(([^)]*)\))?\s*;")
 SPECIAL_REGISTER = re.compile(r"%(n?(tid|ctaid)\.[xyz]|laneid|warpid|lanemask_(lt|le|eq|ge|gt)|dynamic_smem_size)")
 
 
@@ -107,38 +108,57 @@ class _Scope:
         return self.resolve(text, widths)
 
 
-def parse(text: str, name: str) -> Kernel:
-    """The entry point called `name`."""
-    text = re.sub(r"//.*", "", text)
-    entry = re.search(rf"\.entry\s+{re.escape(name)}\s*\(([^)]*)\)[^{{]*", text)
-    if entry is None:
-        raise ValueError(f"the PTX has no entry point called {name}")
-    kernel = Kernel()
-    kernel.variables += [v for v in map(_variable, VARIABLE.finditer(text, 0, entry.start())) if v.space != "param"]
-    kernel.variables += map(_variable, VARIABLE.finditer(entry[1]))
-
-    statements, scope, line, position = [], None, 1, 0
-    for token in TOKEN.finditer(text, entry.end()):
+def _read_body(text: str, start: int, outer: _Scope, kernel: Kernel, statements: list) -> None:
+    """Add the statements of the function whose body is at `start`, with the functions that it calls in place."""
+    scope, line, position = outer, 1, 0
+    for token in TOKEN.finditer(text, start):
         line, position, word = line + text.count("\n", position, token.start()), token.start(), token[0]
         if word == "{":
-            scope = _Scope(scope, f"#{position}" if scope else "")
+            scope = _Scope(scope, outer.suffix if scope is outer else f"#{position}{outer.suffix}")
         elif word == "}":
-            if (scope := scope.parent) is None:
-                break
+            if (scope := scope.parent) is outer:
+                return
         elif word.startswith(".reg"):
             scope.declare_registers(word)
-        elif word[0] == ".":
-            if (match := VARIABLE.match(word)) and match[1] != "param":
-                kernel.variables.append(_variable(match))
+        elif match := VARIABLE.match(word):
+            variable = _variable(match)
+            space = "local" if variable.space == "param" else variable.space  # a call's arguments
+            scope.declared[variable.name] = 0
+            kernel.variables.append(variable._replace(name=variable.name + scope.suffix, space=space))
         elif word[-1] == ":":
             label = word[:-1].strip()
             scope.declared[label], kernel.labels[label + scope.suffix] = 0, len(statements)
-        else:
+        elif (call := CALL.fullmatch(word)) and (callee := _definition(text, call[2])):
+            inner = _Scope(None, f"@{position}{outer.suffix}")
+            actual = [scope.resolve(name, kernel.widths) for name in WORD.findall(f"{call[1] or ''} {call[3] or ''}")]
+            inner.resolved = dict(zip((match[4] for match in VARIABLE.finditer(callee[0])), actual, strict=True))
+            _read_body(text, callee.end(), inner, kernel, statements)
+            kernel.labels[f"return{inner.suffix}"] = len(statements)
+        elif word[0] != ".":
+            word = re.sub(r"\bret;", f"bra return{outer.suffix};", word) if outer.suffix else word
             statements.append((line, word, scope))
 
+
+def _definition(text: str, name: str) -> re.Match | None:
+    return re.search(rf"\.(?:entry|func)\s*(?:\([^)]*\))?\s*{re.escape(name)}\s*\([^)]*\)[^{{;]*(?={{)", text)
+
+
+def parse(text: str, name: str) -> Kernel:
+    """The entry point called `name`."""
+    text = re.sub(r"//.*", "", text)
+    if (entry := _definition(text, name)) is None:
+        raise ValueError(f"the PTX has no entry point called {name}")
+    kernel, statements = Kernel(), []
+    module_level = re.findall(r"^\s*\.(?!param|local)\w.*;", text[: entry.start()], re.M)
+    kernel.variables += map(_variable, VARIABLE.finditer("\n".join([*module_level, entry[0]])))
+    _read_body(text, entry.end(), _Scope(None, ""), kernel, statements)
+
+    local = {variable.name for variable in kernel.variables if variable.space == "local"}
     for line, statement, scope in statements:  # only now, as a branch may name a label further on
         negation, guard, opcode, rest = STATEMENT.fullmatch(statement).groups()
         operands = tuple(scope.operand(operand, kernel.widths) for operand in OPERAND.findall(rest))
+        if ".param" in opcode and any(isinstance(each, Address) and each.base in local for each in operands):
+            opcode = opcode.replace(".param", ".local")
         guard = guard and scope.resolve(negation + guard, kernel.widths)
         kernel.instructions.append(Instruction(line, opcode, operands, guard))
     return kernel

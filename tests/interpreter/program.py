@@ -5,43 +5,18 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable
 
 from tests.interpreter import instructions as _  # noqa: F401  (fills the table)
 from tests.interpreter import memory
 from tests.interpreter.batching import gather, mentioned_by, written_by
 from tests.interpreter.operands import TYPES, Operands
 from tests.interpreter.parser import Instruction, Kernel, parse
-from tests.interpreter.table import rule_for
+from tests.interpreter.registers import RegisterFile
+from tests.interpreter.steps import Step, Trace
+from tests.interpreter.table import Effect, rule_for
 
 BRANCHES, EXITS = ("bra", "bra.uni"), ("ret", "exit")
 GUARD_BYTES = 128  # left free after each static shared array, so that an overrun does not land in the next
-
-
-class Step:
-    """One batch. Its functions are built when first needed, since a launch leaves much of a kernel unvisited."""
-
-    def __init__(self, program: Program, batch: list[Instruction]):
-        self.program, self.batch, first = program, batch, batch[0]
-        self.operands, self.rule = Operands(batch, program.places, program.symbols), rule_for(first.opcode)
-        self.guard = first.guard and self.operands.reader([first.guard], TYPES["pred"])
-        self.gate = self.rule and self.rule.gate and self.rule.gate(self.operands, *self.rule.fields)
-        self.target: int | None = None  # of a branch
-
-    @functools.cached_property
-    def run(self) -> Callable:
-        return self.rule.build(self.operands, *self.rule.fields)
-
-    @functools.cached_property
-    def mentioned(self) -> frozenset[str]:
-        return frozenset(name for instruction in self.batch for name in mentioned_by(instruction))
-
-    @functools.cached_property
-    def written(self) -> frozenset[str]:
-        return frozenset(name for instruction in self.batch for name in written_by(instruction))
-
-    def __str__(self) -> str:
-        return f"line {self.batch[0].line}: {self.batch[0].opcode}"
 
 
 class Program:
@@ -55,18 +30,27 @@ class Program:
         self.specialised = any(opcode.startswith(("mbarrier", "wgmma")) for opcode in opcodes)
         self.cell_bytes = min([16, *filter(None, map(_shared_access_bytes, opcodes))])
 
-        batches, starts = [], {}
+        self.idle_registers: dict[int, list[RegisterFile]] = defaultdict(list)  # by threads; traces are bound to them
+        self._make_steps(kernel)
+
+    def _make_steps(self, kernel: Kernel) -> None:
         cuts = sorted({0, *kernel.labels.values(), len(kernel.instructions)})
-        for start, stop in itertools.pairwise(cuts):
-            starts[start] = len(batches)
-            batches += gather(kernel.instructions[start:stop], self.widths)
+        runs = {start: gather(kernel.instructions[start:stop], self.widths) for start, stop in itertools.pairwise(cuts)}
+        batches = [batch for run in runs.values() for batch in run]
         self._place_registers(batches)
-        self.steps = [Step(self, batch) for batch in batches]
+        uses = Counter(name for batch in batches for instruction in batch for name in mentioned_by(instruction))
+        self.steps: list[Step] = []
+        starts = {}
+        for start, run in runs.items():
+            starts[start] = len(self.steps)
+            for plain, group in itertools.groupby(run, _is_plain):
+                parts = [Operands(batch, self.places, self.symbols) for batch in group]
+                self.steps += [Trace(parts, uses)] if plain else map(Step, parts)
         for step in self.steps:
             if step.batch[0].opcode in BRANCHES:
-                step.target = starts.get(kernel.labels[step.batch[0].operands[0]], len(batches))
+                step.target = starts.get(kernel.labels[step.batch[0].operands[0]], len(self.steps))
             elif step.batch[0].opcode in EXITS:
-                step.target = len(batches)
+                step.target = len(self.steps)
 
     def _lay_out_variables(self, kernel: Kernel) -> None:
         self.symbols: dict[str, int] = {"WARP_SZ": 32}
@@ -101,6 +85,11 @@ class Program:
                 self.register_counts[width] += 1
 
 
+def _is_plain(batch: list[Instruction]) -> bool:
+    rule = rule_for(batch[0].opcode)
+    return bool(rule) and rule.effect is Effect.PURE and not rule.gate and not batch[0].guard
+
+
 def _shared_access_bytes(opcode: str) -> int | None:
     """The least that an instruction which may reach shared memory moves for a lane; None for the others."""
     name, *parts = opcode.split(".")
@@ -111,6 +100,6 @@ def _shared_access_bytes(opcode: str) -> int | None:
     return TYPES[parts[-1]].itemsize * next((int(part[1]) for part in parts if part in ("v2", "v4")), 1)
 
 
-@functools.lru_cache(maxsize=32)
+@functools.lru_cache(maxsize=16)
 def load_program(ptx: str, name: str) -> Program:
     return Program(parse(ptx, name))

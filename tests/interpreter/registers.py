@@ -14,12 +14,13 @@ class RegisterFile:
     def __init__(self, counts: dict[int, int], threads: int):
         """`counts` has the number of registers of each width."""
         self.threads = threads
-        # All ones is NaN in every float format, so that a register which nothing wrote shows in the result.
-        self.arrays = {
-            width: np.full((count, threads), 256**width - 1 if width > 1 else 0, f"u{width}")
-            for width, count in counts.items()
-        }
+        self.arrays = {width: np.empty((count, threads), f"u{width}") for width, count in counts.items()}
         self._lanes: dict[int, Lanes] = {}
+
+    def poison(self) -> None:
+        """All ones is NaN in every float format, so that a register which nothing wrote shows in the result."""
+        for width, array in self.arrays.items():
+            array.fill(256**width - 1 if width > 1 else 0)
 
     def lanes(self, bits: int) -> Lanes | None:
         """The threads whose bits are set, or None if there are none."""
@@ -60,6 +61,14 @@ class Lanes:
     def whole_warps(self) -> bool:
         return self.count == WARP * len(self.warps)
 
+    @cached_property
+    def span(self) -> Lanes:
+        """Adjacent lanes that include these. It is made of whole warpgroups, so that there are few different ones."""
+        if self.scattered is None:
+            return self
+        stop = min((int(self.threads[-1]) | WARPGROUP - 1) + 1, self.file.threads)
+        return self.file.lanes(2**stop - 2 ** (int(self.threads[0]) & -WARPGROUP))
+
     def where(self, flags: np.ndarray) -> Lanes | None:
         """Those of these lanes whose flag is set."""
         count = np.count_nonzero(flags)
@@ -77,7 +86,7 @@ Reader = Callable[[Lanes], np.ndarray]
 Writer = Callable[[Lanes, np.ndarray], None]
 
 
-def _index(rows: list[int]) -> slice | np.ndarray:
+def row_index(rows: list[int]) -> slice | np.ndarray:
     """A slice where one will do, since it does not copy."""
     step = rows[1] - rows[0] if len(rows) > 1 else 1
     if step > 0 and rows == list(range(rows[0], rows[-1] + 1, step)):
@@ -87,7 +96,7 @@ def _index(rows: list[int]) -> slice | np.ndarray:
 
 def reader(rows: list[int], dtype: np.dtype) -> Reader:
     """The result may be a view of the registers."""
-    index = _index(rows)
+    index = row_index(rows)
 
     def read(lanes: Lanes) -> np.ndarray:
         values = lanes.views[dtype][index]
@@ -97,7 +106,7 @@ def reader(rows: list[int], dtype: np.dtype) -> Reader:
 
 
 def writer(rows: list[int], dtype: np.dtype) -> Writer:
-    index, column = _index(rows), np.array(rows)[:, None]
+    index, column = row_index(rows), np.array(rows)[:, None]
 
     def write(lanes: Lanes, values: np.ndarray) -> None:
         if lanes.scattered is None:

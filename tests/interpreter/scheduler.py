@@ -15,9 +15,11 @@ import numpy as np
 from tests.interpreter.block import Block
 from tests.interpreter.fault import Fault
 from tests.interpreter.memory import GlobalMemory
-from tests.interpreter.program import Program, Step
+from tests.interpreter.operands import Operands
+from tests.interpreter.program import Program
 from tests.interpreter.registers import WARP, WARPGROUP, Lanes, RegisterFile
 from tests.interpreter.shared import SharedMemory
+from tests.interpreter.steps import Step
 from tests.interpreter.table import Effect
 
 RESHUFFLE_CHANCE = 0.05  # after each turn
@@ -122,7 +124,7 @@ def _check_registers(block: Block, step: Step, lanes: Lanes) -> None:
 def _culprit(block: Block, step: Step, lanes: Lanes, error: Exception) -> tuple[Exception, Step]:
     """Find which instruction of a batch is at fault, by running them again one at a time."""
     for instruction in step.batch if len(step.batch) > 1 else ():
-        single = Step(step.program, [instruction])
+        single = Step(Operands([instruction], step.operands.places, step.operands.symbols))
         try:
             _check_registers(block, single, lanes)
             single.run(block, lanes)
@@ -171,7 +173,9 @@ def _run_block(program: Program, block: Block, file: RegisterFile, step_limit: i
 def run_grid(
     program: Program, threads: int, shared_bytes: int, memory: GlobalMemory, rng: random.Random, step_limit: int
 ) -> None:
-    file, record = RegisterFile(program.register_counts, threads), memory.record
+    idle, record = program.idle_registers[threads], memory.record
+    file = idle.pop() if idle else RegisterFile(program.register_counts, threads)
+    file.poison()
     arrays = [*program.ranges["shared"], range(program.dynamic_start, program.dynamic_start + shared_bytes)]
     for index in rng.sample(range(record.blocks), record.blocks):
         for name, value in _special_registers(threads, record.blocks, index, shared_bytes).items():
@@ -183,3 +187,4 @@ def run_grid(
                 _run_block(program, Block(threads, memory, shared, program.local_bytes, rng), file, step_limit)
         except Fault as fault:
             raise Fault(f"{record.name}, block {index}: {fault}") from None
+    idle.append(file)

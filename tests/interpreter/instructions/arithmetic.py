@@ -6,19 +6,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tests.interpreter.instructions.floats import flush, multiply_add, rounded, saturate
+from tests.interpreter.instructions.elementwise import Elementwise
+from tests.interpreter.instructions.floats import flush, fused, multiply_add, rounded, saturate
 from tests.interpreter.operands import TYPE, TYPES, Operands, unsigned
 from tests.interpreter.table import Effect, instruction
-
-
-def elementwise(op: Operands, function: Callable, result: str, *kinds: str) -> Callable:
-    """The first operand becomes a function of the others. The last of `kinds` serves for any that remain."""
-    write = op.target(0, result)
-    sources = [op.source(i, kinds[min(i, len(kinds)) - 1]) for i in range(1, len(op.first))]
-    if len(sources) == 2:
-        a, b = sources
-        return lambda block, lanes: write(lanes, function(a(lanes), b(lanes)))
-    return lambda block, lanes: write(lanes, function(*[read(lanes) for read in sources]))
 
 
 def _widened(a: np.ndarray) -> np.ndarray:
@@ -154,7 +145,7 @@ FLOAT: dict[str, Callable] = {
 }
 COMPARISONS: dict[str, Callable] = {
     "eq": np.equal,
-    "ne": lambda a, b: a != b if a.dtype.kind in "iu" else (a < b) | (a > b),
+    "ne": lambda a, b: (a < b) | (a > b),
     **dict.fromkeys(("lt", "lo"), np.less),
     **dict.fromkeys(("le", "ls"), np.less_equal),
     **dict.fromkeys(("gt", "hi"), np.greater),
@@ -179,8 +170,10 @@ CLASSES = {
 @instruction(rf"({'|'.join(INTEGER)}).([bsu](?:16|32|64)|pred)", Effect.PURE)
 def integer(op: Operands, name: str, kind: str) -> Callable:
     function, *kinds = INTEGER[name] if isinstance(INTEGER[name], tuple) else (INTEGER[name], "T", "T")
+    if name in ("shl", "shr") and op.first[2] not in op.places:  # the usual case, and NumPy does it in one call
+        return Elementwise(op, np.left_shift if name == "shl" else np.right_shift, kind)
     named = {"T": kind, "W": f"{kind[0]}{16 * TYPES[kind].itemsize}"}
-    return elementwise(op, function, *(named.get(each, each) for each in kinds))
+    return Elementwise(op, function, *(named.get(each, each) for each in kinds))
 
 
 @instruction(
@@ -191,7 +184,7 @@ def floating(op: Operands, name: str, mode: str, ftz: str, nan: str, sat: str, k
     function, dtype, mode = FLOAT[name + (nan or "")], TYPES[kind], mode or "rn"
     wider = np.float64 if dtype.itemsize == 2 else np.longdouble if mode != "rn" else None
     if not (wider or ftz or sat):
-        return elementwise(op, function, kind, kind)
+        return Elementwise(op, fused if function is multiply_add else function, kind)
 
     flushes_inputs = ftz and name not in ("min", "max", "ex2")  # for these it would change nothing
 
@@ -205,23 +198,24 @@ def floating(op: Operands, name: str, mode: str, ftz: str, nan: str, sat: str, k
         result = saturate(result) if sat else result
         return result.view(np.uint32) if paired else result
 
-    return elementwise(op, modified, *[kind + (paired or "")] * 2)
+    return Elementwise(op, modified, kind + (paired or ""))
 
 
 @instruction(rf"setp.({'|'.join(COMPARISONS)})(?:.(and|or|xor))?(.ftz)?.([bsuf]\d\d|bf16)", Effect.PURE)
 def compare(op: Operands, name: str, combination: str, ftz: str, kind: str) -> Callable:
     if not isinstance(op.first[0], str):
         raise NotImplementedError("setp with two results")
+    name = "neu" if name == "ne" and TYPES[kind].kind in "iu" else name  # the same for integers, and faster
     test = (lambda a, b: COMPARISONS[name](flush(a), flush(b))) if ftz else COMPARISONS[name]
     function = (lambda a, b, c: INTEGER[combination](test(a, b), c)) if combination else test
-    return elementwise(op, function, "pred", kind, kind, "pred")
+    return Elementwise(op, function, "pred", kind, kind, "pred")
 
 
 @instruction(rf"testp.({'|'.join(CLASSES)}).(f32|f64)", Effect.PURE)
 def classify(op: Operands, name: str, kind: str) -> Callable:
-    return elementwise(op, CLASSES[name], "pred", kind)
+    return Elementwise(op, CLASSES[name], "pred", kind)
 
 
 @instruction(rf"selp.{TYPE}", Effect.PURE)
 def select(op: Operands, kind: str) -> Callable:
-    return elementwise(op, lambda a, b, first: np.where(first, a, b), kind, kind, kind, "pred")
+    return Elementwise(op, lambda a, b, first: np.where(first, a, b), kind, kind, kind, "pred")

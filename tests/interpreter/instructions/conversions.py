@@ -7,7 +7,7 @@ from collections.abc import Callable
 import ml_dtypes
 import numpy as np
 
-from tests.interpreter.instructions.arithmetic import elementwise
+from tests.interpreter.instructions.elementwise import Elementwise, unchanged
 from tests.interpreter.instructions.floats import flush, rounded, saturate
 from tests.interpreter.memory import LOCAL_WINDOW, SHARED_WINDOW
 from tests.interpreter.operands import TYPE, TYPES, Operands
@@ -35,32 +35,31 @@ def move(op: Operands, kind: str) -> Callable:
     target, source = op.first
     if isinstance(target, tuple):
         part = f"b{8 * TYPES[kind].itemsize // len(target)}"
-        return elementwise(op, lambda whole: by_row(whole, TYPES[part]), part, kind)
+        return Elementwise(op, lambda whole: by_row(whole, TYPES[part]), part, kind)
     if isinstance(source, tuple):
         part, write = f"b{8 * TYPES[kind].itemsize // len(source)}", op.target(0, kind)
         parts = [op.source(1, part, element) for element in range(len(source))]
         return lambda block, lanes: write(lanes, np.stack([read(lanes) for read in parts], 2).view(TYPES[kind])[..., 0])
-    read, write = op.source(1, kind), op.target(0, kind)
-    return lambda block, lanes: write(lanes, read(lanes))
+    return Elementwise(op, unchanged, kind)
 
 
 @instruction(r"cvta(.to)?.(shared|local|global|const|param)(?:::cta)?.u64", Effect.PURE)
 def convert_address(op: Operands, to_space: str, space: str) -> Callable:
     window = {"shared": SHARED_WINDOW, "local": LOCAL_WINDOW}.get(space, 0)
-    return elementwise(op, lambda address: address - window if to_space else address + window, "s64", "s64")
+    return Elementwise(op, lambda address: address - window if to_space else address + window, "s64", "s64")
 
 
 @instruction(rf"cvt(.sat)?.{INTEGER}.{INTEGER}", Effect.PURE)
 def integer_to_integer(op: Operands, sat: str, result: str, kind: str) -> Callable:
     to, of = np.iinfo(TYPES[result]), np.iinfo(TYPES[kind])
     limits = max(to.min, of.min), min(to.max, of.max)
-    return elementwise(op, lambda a: a.clip(*limits) if sat else a, result, kind)
+    return Elementwise(op, (lambda a: a.clip(*limits)) if sat else unchanged, result, kind)
 
 
 @instruction(rf"cvt.(r[nzmp]).{FLOAT}.{INTEGER}", Effect.PURE)
 def integer_to_float(op: Operands, mode: str, result: str, kind: str) -> Callable:
     exact = np.longdouble if TYPES[kind].itemsize == 8 and result != "bf16" else np.float64
-    return elementwise(op, lambda a: rounded(a.astype(exact), TYPES[result], mode), result, kind)
+    return Elementwise(op, lambda a: rounded(a.astype(exact), TYPES[result], mode), result, kind)
 
 
 @instruction(rf"cvt.(r[nzmp]i)(.ftz)?(?:.sat)?.{INTEGER}.{FLOAT}", Effect.PURE)
@@ -72,7 +71,7 @@ def float_to_integer(op: Operands, mode: str, ftz: str, result: str, kind: str) 
         inside = np.where(np.isnan(whole), 0, np.maximum(whole, limits.min)).astype(limits.dtype)
         return np.where(whole >= limits.max, limits.dtype.type(limits.max), inside)
 
-    return elementwise(op, convert, result, kind)
+    return Elementwise(op, convert, result, kind)
 
 
 @instruction(rf"cvt(?:.(r[nzmp]i?))?(.ftz)?(.sat|.satfinite)?.{FLOAT}(x2)?.{FLOAT}", Effect.PURE)
@@ -90,7 +89,7 @@ def float_to_float(op: Operands, mode: str, ftz: str, limit: str, result: str, p
     def pack(high: np.ndarray, low: np.ndarray) -> np.ndarray:
         return convert(high).view(np.uint16).astype(np.uint32) << 16 | convert(low).view(np.uint16)
 
-    return elementwise(op, pack, "b32", kind) if paired else elementwise(op, convert, result, kind)
+    return Elementwise(op, pack, "b32", kind) if paired else Elementwise(op, convert, result, kind)
 
 
 @instruction(r"cvt.(rna|rn|rz).tf32.f32", Effect.PURE)
@@ -99,4 +98,4 @@ def float_to_tf32(op: Operands, mode: str) -> Callable:
         nudge = {"rna": 0x1000, "rn": 0xFFF + (bits >> 13 & 1), "rz": 0}[mode]
         return np.where(np.isnan(bits.view(np.float32)), 0x7FFFFFFF, bits + nudge) & 0xFFFFE000
 
-    return elementwise(op, convert, "b32", "b32")
+    return Elementwise(op, convert, "b32", "b32")

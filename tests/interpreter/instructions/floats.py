@@ -22,9 +22,12 @@ def _fused(a, b, c):
     return _fma(a, b, c)
 
 
+fused = _fused.ufunc
+
+
 def multiply_add(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
     """With one rounding, which NumPy lacks and libdevice's exp and log rely on."""
-    return a * b + c if a.dtype == np.longdouble else _fused(a, b, c)
+    return a * b + c if a.dtype == np.longdouble else fused(a, b, c)
 
 
 def flush(x: np.ndarray) -> np.ndarray:
