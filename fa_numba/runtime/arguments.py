@@ -13,7 +13,8 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from fa_numba.runtime.device import Device
 from fa_numba.runtime.tensor import Late, Tensor, TensorMap
 
 DESCRIPTOR_BYTES = 128
+_REMEMBERED_DESCRIPTORS = 64
 _word = struct.Struct("<Q").pack
 _signed_word = struct.Struct("<q").pack
 
@@ -64,22 +66,44 @@ def signature(argument: Any) -> str:
     return as_scalar(argument).dtype.name
 
 
+class Packer:
+    """Lays out one launch's parameters once, so that each call fills in only what it binds."""
+
+    def __init__(self, arguments: tuple[Any, ...], names: Sequence[str], device: Device):
+        self._constants: list[bytes] = []
+        self._holes: list[tuple[int, int, int]] = []  # the parameter, the bound value that fills it, and an offset
+        self._maps: list[tuple[Callable[[int], bytes], int, int]] = []  # an encoder, a bound address, and an offset
+        for leaf in leaves(arguments):
+            match leaf:
+                case None:
+                    self._constants.append(_word(0))
+                case Tensor():  # Numba's array: two unused pointers, size, item size, address, shape, strides
+                    self._constants += map(_word, (0, 0, leaf.size, leaf.dtype.itemsize))
+                    self._leave_hole(names.index(leaf.buffer), leaf.offset)
+                    self._constants += map(_signed_word, leaf.shape + leaf.strides)
+                case TensorMap():
+                    self._constants.append(np.int32(DESCRIPTOR_BYTES * len(self._maps)).tobytes())
+                    encode = lru_cache(_REMEMBERED_DESCRIPTORS)(partial(device.encode, leaf))
+                    self._maps.append((encode, names.index(leaf.tensor.buffer), leaf.tensor.offset))
+                case Late():
+                    self._leave_hole(names.index(leaf.name), 0)
+                case _:
+                    self._constants.append(as_scalar(leaf).tobytes())
+
+    def __call__(self, values: Sequence[int]) -> list[bytes]:
+        """One entry for each parameter of the PTX entry. `values` are in the order of `names`."""
+        packed = self._constants.copy()
+        for parameter, index, offset in self._holes:
+            packed[parameter] = _word(values[index] + offset)
+        if self._maps:
+            packed.append(b"".join([encode(values[index] + offset) for encode, index, offset in self._maps]))
+        return packed
+
+    def _leave_hole(self, index: int, offset: int) -> None:
+        self._holes.append((len(self._constants), index, offset))
+        self._constants.append(b"")
+
+
 def parameters(arguments: tuple[Any, ...], bound: Mapping[str, int], device: Device) -> list[bytes]:
-    """One value for each parameter of the PTX entry. `bound` gives each buffer's address and each late value."""
-    values: list[bytes] = []
-    descriptors = b""
-    for leaf in leaves(arguments):
-        match leaf:
-            case None:
-                values.append(_word(0))
-            case Tensor():  # Numba's array: two unused pointers, size, item size, address, shape, strides
-                values += [_word(0), _word(0), _word(leaf.size), _word(leaf.dtype.itemsize)]
-                values += [_word(bound[leaf.buffer] + leaf.offset), *map(_signed_word, leaf.shape + leaf.strides)]
-            case TensorMap():
-                values.append(np.int32(len(descriptors)).tobytes())
-                descriptors += device.encode(leaf, bound[leaf.tensor.buffer] + leaf.tensor.offset)
-            case Late():
-                values.append(_word(bound[leaf.name]))
-            case _:
-                values.append(as_scalar(leaf).tobytes())
-    return [*values, descriptors] if descriptors else values
+    """For a launch that happens once. `bound` gives each buffer's address and each late value."""
+    return Packer(arguments, list(bound), device)(list(bound.values()))

@@ -14,7 +14,6 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from cuda.pathfinder import find_nvidia_binary_utility
 from numba import cuda
 from numba.cuda import types
 from numba.cuda.np.numpy_support import from_dtype
@@ -24,6 +23,7 @@ from fa_numba.runtime.device import Binary
 from fa_numba.runtime.numba_compat import compiling_for
 from fa_numba.runtime.program import Kernel, Recipe
 from fa_numba.runtime.tensor import Tensor, TensorMap
+from fa_numba.runtime.toolkit import find_ptxas
 
 
 def compile_kernel(recipe: Recipe, arguments: tuple[Any, ...], capability: tuple[int, int]) -> Binary:
@@ -63,14 +63,7 @@ def _assemble(ptx: str, architecture: str) -> tuple[bytes, str]:
     with tempfile.TemporaryDirectory() as folder:
         source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
         source.write_text(ptx)
-        command = [
-            str(find_nvidia_binary_utility("ptxas")),
-            f"-arch={architecture}",
-            "-v",
-            str(source),
-            "-o",
-            str(cubin),
-        ]
+        command = [find_ptxas(), f"-arch={architecture}", "-v", str(source), "-o", str(cubin)]
         result = subprocess.run(command, capture_output=True, text=True)
         if result.returncode:
             raise RuntimeError(f"ptxas failed:\n{result.stderr}")

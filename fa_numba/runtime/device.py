@@ -37,6 +37,10 @@ class Binary:
     starts_early: bool = False  # may start while the stream's previous kernel ends, and waits for it by itself
 
 
+class RefusedBinaryError(RuntimeError):
+    """The driver would not load a cubin."""
+
+
 class Device(Protocol):
     """One GPU, with the allocator and the current stream of one array library."""
 

@@ -1,0 +1,110 @@
+"""Compiled kernels, kept in memory and on disk. Whatever is wrong with the disk costs a recompile and no more."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import sys
+import time
+import uuid
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from fa_numba.runtime.arguments import signature
+from fa_numba.runtime.device import Binary
+from fa_numba.runtime.fingerprint import fingerprint, is_unchanged
+from fa_numba.runtime.program import Recipe
+from fa_numba.runtime.toolkit import find_nvvm
+
+SUFFIX = ".kernel"
+_PATIENCE = 30.0  # seconds spent waiting for another process to compile the same kernel
+
+_in_memory: dict[str, Binary] = {}
+
+
+def folder() -> Path:
+    if chosen := os.environ.get("FA_NUMBA_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen))
+    user_cache = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
+    return Path(user_cache or os.path.expanduser("~/.cache"), "fa-numba")
+
+
+def binary_for(
+    recipe: Recipe, arguments: tuple[Any, ...], capability: tuple[int, int], *, recompile: bool = False
+) -> Binary:
+    """The kernel for the types of `arguments`. `recompile` replaces what the cache holds."""
+    identity = f"{recipe!r} {signature(arguments)} {capability}"
+    if not recompile and identity in _in_memory:
+        return _in_memory[identity]
+    key = hashlib.sha256(f"{identity} {fingerprint(recipe.builder)}".encode()).hexdigest()[:40]
+    path = folder() / (key + SUFFIX)
+    binary = None if recompile else _read(path)
+    if binary is None:
+        with _turn_to_compile(path):
+            binary = None if recompile else _read(path)
+            if binary is None:
+                binary = _compile(recipe, arguments, capability)
+                if is_unchanged(recipe.builder):
+                    _write(path, binary)
+    _in_memory[identity] = binary
+    return binary
+
+
+def _compile(recipe: Recipe, arguments: tuple[Any, ...], capability: tuple[int, int]) -> Binary:
+    find_nvvm()  # Numba's own complaint does not say what to install
+    from fa_numba.runtime.compiler import compile_kernel  # imports Numba, which takes a second
+
+    return compile_kernel(recipe, arguments, capability)
+
+
+def _read(path: Path) -> Binary | None:
+    try:
+        header, _, cubin = zlib.decompress(path.read_bytes()).partition(b"\0")  # zlib verifies a checksum
+        key, fields = json.loads(header)
+        return Binary(**fields, cubin=cubin) if key == path.stem else None
+    except (OSError, zlib.error, ValueError, TypeError):
+        return None
+
+
+def _write(path: Path, binary: Binary) -> None:
+    fields = asdict(binary)
+    cubin = fields.pop("cubin")
+    draft = path.with_suffix(f".{uuid.uuid4().hex}")
+    try:
+        draft.write_bytes(zlib.compress(json.dumps([path.stem, fields]).encode() + b"\0" + cubin))
+        draft.replace(path)  # atomic, so that no reader sees half a file
+    except OSError:
+        with suppress(OSError):
+            draft.unlink()
+
+
+@contextmanager
+def _turn_to_compile(path: Path) -> Iterator[None]:
+    """Wait a while for whoever is compiling the same kernel. This only saves work, so it may fail."""
+    lock = path.with_suffix(".lock")
+    with ExitStack() as cleanup:
+        with suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            _acquire(cleanup.enter_context(lock.open("a")).fileno())
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                lock.unlink()
+
+
+def _acquire(descriptor: int) -> None:
+    """The system releases the lock when its file is closed, or its process dies."""
+    if sys.platform != "win32":
+        import fcntl
+
+        deadline = time.monotonic() + _PATIENCE
+        while time.monotonic() < deadline:
+            with suppress(BlockingIOError):
+                return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            time.sleep(0.05)

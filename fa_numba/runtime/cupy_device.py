@@ -1,0 +1,56 @@
+"""A GPU with CuPy's allocator and CuPy's current stream. Importing this module registers CuPy's arrays."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from fa_numba.runtime.device import Description, device_of
+from fa_numba.runtime.driver import DriverDevice
+from fa_numba.runtime.tensor import ALIGNMENT
+from fa_numba.runtime.toolkit import import_cupy
+
+cupy = import_cupy()
+_current_index = cupy.cuda.runtime.getDevice
+_current_stream = cupy.cuda.get_current_stream
+
+
+class CupyDevice(DriverDevice):
+    def __init__(self, index: int):
+        super().__init__(index, lambda: _current_stream(index).ptr)
+
+    def describe(self, array: Any) -> tuple[int, Description]:
+        address = array.data.ptr
+        return address, (array.shape, array.strides, array.dtype, address % ALIGNMENT)
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> tuple[Any, int]:
+        if self._is_only_gpu or _current_index() == self.index:
+            array = cupy.ndarray(shape, dtype)
+        else:
+            with cupy.cuda.Device(self.index):
+                array = cupy.ndarray(shape, dtype)
+        return array, array.data.ptr
+
+    def upload(self, array: np.ndarray) -> Any:
+        with cupy.cuda.Device(self.index):
+            # CuPy stages pageable memory in a pinned buffer and does not wait. It would read pinned memory in place,
+            # after the caller may have changed it: hence the copy.
+            return cupy.asarray(np.array(array, order="C"))
+
+    def download(self, array: Any) -> np.ndarray:
+        with cupy.cuda.Device(self.index):
+            return array.get()
+
+
+_devices: dict[int, CupyDevice] = {}
+
+
+def cupy_device(index: int) -> CupyDevice:
+    """Always the same object for one GPU, even when two threads ask at once."""
+    return _devices.get(index) or _devices.setdefault(index, CupyDevice(index))
+
+
+@device_of.register(cupy.ndarray)
+def _(array: Any) -> CupyDevice:
+    return cupy_device(array.data.device_id)
