@@ -65,8 +65,8 @@ class Warpgroup:
     queue: Queue
     bits: int
     fenced: bool = False
-    accumulators: dict[frozenset[str], int] = field(default_factory=dict)
-    inputs: dict[frozenset[str], int] = field(default_factory=dict)
+    accumulators: dict[str, int] = field(default_factory=dict)
+    inputs: dict[str, int] = field(default_factory=dict)
 
 
 class Block:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tests.interpreter.batching import mentioned_by, written_by
 from tests.interpreter.block import Block
 from tests.interpreter.fault import Fault
 from tests.interpreter.memory import GlobalMemory
@@ -22,6 +23,7 @@ from tests.interpreter.shared import SharedMemory
 from tests.interpreter.steps import Step
 from tests.interpreter.table import Effect
 
+COPIES = ("mov.b32", "mov.f32", "mov.u32")
 RESHUFFLE_CHANCE = 0.05  # after each turn
 SPLIT_CHANCE = 0.1  # that a block without specialised warps runs as two crews, which takes twice as long
 PATIENCE = 2000  # backward branches in one turn, after which a path may be spinning and gives way
@@ -111,14 +113,17 @@ class Crew:
 
 def _check_registers(block: Block, step: Step, lanes: Lanes) -> None:
     for warpgroup in block.warpgroups.values():
-        if warpgroup.accumulators and warpgroup.bits & lanes.bits:
-            for names in warpgroup.accumulators:
-                chained = step.rule.effect is Effect.CHAIN and names == step.written
-                if not chained and not names.isdisjoint(step.mentioned):
-                    raise Fault(f"{min(names & step.mentioned)} is used before the wait for the wgmma that writes it")
-            for names in warpgroup.inputs:
-                if not names.isdisjoint(step.written):
-                    raise Fault(f"{min(names & step.written)} is written before the wait for a wgmma that reads it")
+        if (held := warpgroup.accumulators) and warpgroup.bits & lanes.bits:
+            if early := warpgroup.inputs.keys() & step.written:
+                raise Fault(f"{min(early)} is written before the wait for a wgmma that reads it")
+            for instruction in () if held.keys().isdisjoint(step.mentioned) else step.batch:
+                names = mentioned_by(instruction)
+                if instruction.opcode in COPIES and names[1] in held:
+                    held[names[0]] = held[names[1]]  # NVVM's copies are no use of it: ptxas gives both one register
+                    continue
+                chained = len(written_by(instruction)) if step.rule.effect is Effect.CHAIN else 0
+                if early := held.keys() & names[chained:]:
+                    raise Fault(f"{min(early)} is used before the wait for the wgmma that writes it")
 
 
 def _culprit(block: Block, step: Step, lanes: Lanes, error: Exception) -> tuple[Exception, Step]:

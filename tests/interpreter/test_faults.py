@@ -141,6 +141,10 @@ CASES = {
         f"{TILE} {FENCE} {WGMMA.format(1)} {WGMMA.format(2)} {FINISH.format(1)} add.u32 r8, t, t;\n"
         "add.f32 r9, r<11|21>, r10; // here",
     ),
+    "copy of an accumulator read": (
+        "r9 is used before the wait",
+        f"{TILE} {FENCE} {WGMMA.format(1)} mov.f32 r9, r10; <{FINISH.format(0)}|>\n add.f32 r8, r9, r9; // here",
+    ),
     "accumulator overwritten in flight": (
         "r10 is used before the wait",
         f"{TILE} {FENCE} {WGMMA.format(1)} <{FINISH.format(0)}|>\n mov.b32 r10, 0; // here",

@@ -185,7 +185,7 @@ def proxy_fence(op: Operands) -> Callable:
 @instruction(r"setmaxnreg.(?:inc|dec).sync.aligned.u32", gate=whole_warpgroup)
 @instruction(r"fence(?:.sc|.acq_rel)?.(?:cta|gpu|sys)|membar.(?:cta|gl|sys)|fence.proxy.async.global")
 @instruction(r"fence.mbarrier_init.release.cluster|griddepcontrol.(?:wait|launch_dependents)|nanosleep.u32")
-@instruction(r"prefetch(?:.\w+)*(?:::\w+)?|cp.async.bulk.prefetch[\w:.]*", Effect.STORE)
+@instruction(r"prefetch(?:.\w+)*(?:::\w+)?|cp.async.bulk.prefetch[\w:.]*|createpolicy[\w:.]*", Effect.STORE)
 def no_effect(op: Operands) -> Callable:
     """Global memory is always coherent here, and neither caches nor register budgets are modelled."""
     return lambda block, lanes: None

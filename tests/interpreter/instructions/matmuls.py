@@ -78,7 +78,7 @@ def wgmma(op: Operands, n: str, kind: str) -> Callable:
     a, b, keeps = op.source(1, "b32" if in_registers else "b64"), op.source(2, "b64"), op.source(3, "pred")
     names = list(op.first[0])
     read, write = op.reader(names, TYPES["f32"]), op.writer(names, TYPES["f32"])
-    accumulators, inputs = frozenset(names), frozenset(op.names(1) if in_registers else ())
+    inputs = op.names(1) if in_registers else ()
     if len(names) != n // 2:
         raise Fault(f"{len(names)} accumulator registers for {n} columns")
 
@@ -103,9 +103,8 @@ def wgmma(op: Operands, n: str, kind: str) -> Callable:
         product = product.reshape(4, 2, 8, n // 8, 4, 2).transpose(3, 1, 5, 0, 2, 4).reshape(n // 2, WARPGROUP)
         product = product if sign_a == sign_b else -product
         write(lanes, product + read(lanes) if all(kept) else product)
-        warpgroup.accumulators[accumulators] = time
-        if inputs:
-            warpgroup.inputs[inputs] = time
+        warpgroup.accumulators |= dict.fromkeys(names, time)
+        warpgroup.inputs |= dict.fromkeys(inputs, time)
 
     return run
 
@@ -121,8 +120,9 @@ def order_wgmma(op: Operands, action: str) -> Callable:
         else:
             warpgroup.fenced = False
             warpgroup.queue.wait(literal(op.first[0]), block.shared, lanes.warps)
-            for held in (warpgroup.accumulators, warpgroup.inputs):
-                for names in [names for names, time in held.items() if time <= warpgroup.queue.retired]:
-                    del held[names]
+            warpgroup.accumulators, warpgroup.inputs = (
+                {name: time for name, time in held.items() if time > warpgroup.queue.retired}
+                for held in (warpgroup.accumulators, warpgroup.inputs)
+            )
 
     return run
