@@ -47,7 +47,7 @@ def card_of(index: int) -> Card:
     handle = checked(cu.cuDeviceGet(index))
 
     def attribute(name: str) -> int:
-        return checked(cu.cuDeviceGetAttribute(cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], handle))
+        return checked(cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), handle))
 
     return Card(
         checked(cu.cuDeviceGetName(256, handle)).partition(b"\0")[0].decode(),
@@ -152,7 +152,7 @@ def _encoding_of(tensor_map: TensorMap) -> tuple[Any, ...]:
     """The arguments of cuTensorMapEncodeTiled but for the address. It lists axes from the innermost."""
     tensor = tensor_map.tensor
     return (
-        cu.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_{tensor.dtype.name.upper()}"],
+        getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{tensor.dtype.name.upper()}"),
         tensor.ndim,
         [cu.cuuint64_t(extent) for extent in reversed(tensor.shape)],
         [cu.cuuint64_t(stride) for stride in reversed(tensor.strides[:-1] or (0,))],
