@@ -10,7 +10,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from .block_rules import rule_from_name
+from .block_rules import rule_from_name, rule_name
 from .runs import Traffic
 from .spreadsheets import decode, find_table, read_number
 from .table import AXES, Point, Table
@@ -76,7 +76,7 @@ def _as_cell(value: Any) -> str:
         )
     if isinstance(value, bool):  # spreadsheets translate TRUE and FALSE
         return str(int(value))
-    return "" if value is None else str(value)
+    return "" if value is None else str(value).strip()
 
 
 def _read_json(text: str) -> Table:
@@ -105,7 +105,7 @@ def _read_csv(text: str) -> Table:
 
 def _check_stamp(cells: Cells, separator: str) -> None:
     if cells["format"].lower() != FORMAT or not cells["version"]:
-        raise ValueError(f"it does not end in the format {FORMAT} and a version: it is cut short, or not a sweep's")
+        raise ValueError(f"it lacks the format {FORMAT} or a version: it is cut short, or is not one of the points")
     version = _read_cell("version", cells["version"], separator)
     if not 1 <= version <= VERSION:
         raise ValueError(f"it has version {version}, and this release reads up to {VERSION}: upgrade fa-numba")
@@ -164,8 +164,8 @@ def _read_point(cells: Cells, separator: str) -> Point:
 def _read_cell(name: str, cell: str, separator: str) -> Any:
     try:
         if name == "block_rule":
-            rule_from_name(cell)
-        if name in ("schedule", "block_rule", "note"):
+            return rule_name(rule_from_name(cell.lower()))
+        if name in ("schedule", "note"):
             return cell
         if name == "by_tensor":
             return dict(map(_read_tensor, cell.split()))
@@ -183,7 +183,7 @@ def _read_cell(name: str, cell: str, separator: str) -> Any:
 
 
 def _read_tensor(entry: str) -> tuple[str, Traffic]:
-    match = re.fullmatch(r"(\w+)=(\d+)/(\d+)", entry)
+    match = re.fullmatch(r"(\w+)=(\d+)(?:\.0)?/(\d+)(?:\.0)?", entry)
     if not match:
         raise ValueError(f"{entry!r} is not tensor=reads/writes")
     return match[1], Traffic(int(match[2]), int(match[3]))

@@ -11,9 +11,12 @@ from ..table import Table
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# Okabe and Ito's colours, which stay apart for colour-blind readers, then darker ones for longer lists.
-_COLOURS = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
-_COLOURS_BEYOND = ("#882255", "#332288", "#999933", "#444444", "#8C564B", "#AAAAAA", "#F0E442", "#117733", "#FFAABB")
+# Okabe and Ito's colours, which stay apart for colour-blind readers, then enough for every built-in tensor.
+_COLOURS = (
+    "#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9",
+    "#882255", "#332288", "#999933", "#444444", "#8C564B", "#AAAAAA", "#F0E442",
+    "#117733", "#FFAABB", "#99DDCC", "#AA44FF", "#DDCC99", "#EE2233",
+)  # fmt: skip
 
 
 def new_figure(width: float, height: float) -> Figure:
@@ -23,7 +26,7 @@ def new_figure(width: float, height: float) -> Figure:
 
 
 def colours_for(names: Sequence[str]) -> dict[str, str]:
-    return dict(zip(names, cycle(_COLOURS + _COLOURS_BEYOND)))
+    return dict(zip(names, cycle(_COLOURS)))
 
 
 def require_counts(table: Table) -> None:

@@ -32,7 +32,9 @@ def plot_tensors(table: Table, at: float | None = None) -> Figure:
             left += reads + writes
     axes.set_yticks(range(len(points)), [f"{point.schedule}\n{point.traffic:,} words" for point in points])
     axes.invert_yaxis()
-    figure.legend(handles.values(), handles.keys(), loc="outside lower center", ncols=8, frameon=False)
+    figure.legend(
+        handles.values(), handles.keys(), loc="outside lower center", ncols=9 if len(handles) < 10 else 7, frameon=False
+    )
     return figure
 
 

@@ -49,12 +49,13 @@ def _draw_schedules(axes: Axes, table: Table) -> None:
         remark = ": not counted" if not values else "" if slope is None else f": slope {slope:z.2f}".replace("-", "−")
         axes.plot(values, traffic, color=colour, marker="" if many else "o", ms=4, ds=style, label=name + remark)
     if over := [(getattr(point, table.varies), point.traffic) for point in table if overflows(point)]:
-        axes.plot(*zip(*over, strict=True), "x", color="black", ms=7, label="blocks overflow SRAM")
+        axes.plot(*zip(*over, strict=True), "x", color="black", ms=2.5 if many else 7, label="blocks overflow SRAM")
 
 
 def _draw_floors(axes: Axes, table: Table) -> None:
     first = table.points[0]
-    if first.has_block_mask or (first.window_left, first.window_right) != (None, None):
+    sparse = first.has_block_mask or any(point.density < 1 for point in table)
+    if sparse or (first.window_left, first.window_right) != (None, None):
         return  # some inputs may never be needed
     at = {getattr(point, table.varies): point for point in table}
     values = swept_values(table)
@@ -64,8 +65,7 @@ def _draw_floors(axes: Axes, table: Table) -> None:
         floor = [compulsory_traffic(*size, backward=backward) for size in sizes]
         label = f"compulsory{', backward' * backward}:\ninputs and results once"
         axes.plot(values, floor, color="0.35", ls="-." if backward else ":", label=label)
-    dense = not first.causal and all(point.density == 1 for point in table)
-    if dense and False in directions:
+    if not first.causal and False in directions:
         bound = [forward_lower_bound(*size, at[value].sram) for size, value in zip(sizes, values, strict=True)]
         label = "lower bound (proof sketch):\ndense forward, ordinary dot\nproducts, each score once"
         axes.plot(values, bound, color="black", ls="--", lw=1, label=label)

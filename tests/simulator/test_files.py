@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 from pathlib import Path
 
 import pytest
@@ -71,6 +72,7 @@ RESAVED = {
     "percent": saved_again(lambda cell: "100%" if cell == "1.0" else cell),
     "title and blanks": ("Résultats\n\n" + saved_again(change_rows=lambda rows: [*rows, [""] * 9])).encode("cp1252"),
     "columns moved and added": saved_again(change_rows=lambda rows: [["mine", *row[::-1]] for row in rows]),
+    "capitalised values": CSV.replace(",fit,", ",Fit,").replace(",1.0,0,", ",1.0,FALSE,"),
     "capitals": saved_again(change_rows=lambda rows: [[name.upper() for name in rows[0]], *rows[1:]]),
 }
 
@@ -78,6 +80,10 @@ RESAVED = {
 @pytest.mark.parametrize("form", RESAVED)
 def test_saved_again_by_a_spreadsheet(load_bytes, form):
     assert load_bytes(RESAVED[form]) == load_bytes(CSV)
+
+
+def test_json_saved_again_with_floats(load_bytes):
+    assert load_bytes(json.dumps(json.loads(JSON, parse_int=float), indent=2, sort_keys=True)) == load_bytes(CSV)
 
 
 def test_totals_that_a_spreadsheet_rounded_are_restored(load_bytes):

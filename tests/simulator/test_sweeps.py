@@ -97,6 +97,10 @@ def test_the_bound_is_left_out_where_its_assumptions_fail(schedule, options):
     assert "lower bound" not in legend(plot(sweep(schedule, n=512, d=16, sram=[2000, 4000], **options)))
 
 
+def test_a_sparse_sweep_has_no_compulsory_floor_since_it_may_skip_inputs():
+    assert "compulsory" not in legend(plot(sweep("flash2", n=512, d=16, sram=4000, density=[0.01, 1])))
+
+
 def test_overflowing_points_are_marked():
     table = sweep("flash1", n=4096, d=64, sram=[2**14, 2**16], blocks="paper")
     assert str(table).count("(peak 1.26 M)") == 1
