@@ -13,7 +13,7 @@ import typer
 if TYPE_CHECKING:
     from simulator import Table
 
-_DEFAULT_SCHEDULES = "standard,flash1,flash2,tall,small-cache"
+_DEFAULT_SCHEDULES = "standard, flash1, flash2, tall, small-cache"
 _DEFAULT_SRAM_RANGE = "64..16777216"
 _DEFAULT_GPU = "H100"
 _IMAGE_SUFFIXES = (".png", ".svg")
@@ -60,8 +60,9 @@ def sweep(
 ) -> None:
     """Count HBM traffic as SRAM, N, d or sparsity varies.
 
-    Give one of --sram, --n, --d and --density a list (1024,4096), a range that doubles (1024..65536) or a range with
-    a number of points (1024..65536:20).
+    Give one of --sram, --n, --d and --density several values:
+    a list (1024,4096), a range that doubles (1024..65536),
+    or a range with a number of points (1024..65536:20).
     """
     import simulator
     from simulator.block_rules import rule_from_name
