@@ -63,9 +63,9 @@ def keeps(stream: Stream, threshold: int, i: Any, j: Any) -> Any:
 def stream_of(dropout: Dropout | None, head: Head) -> Stream | None:
     if dropout is None:
         return None
-    return stream_for(_seed_value(dropout.seed), head.sequence, head.number)
+    return stream_for(seed_value(dropout.seed), head.sequence, head.number)
 
 
 @by_type
-def _seed_value(seed: Any) -> Any:
+def seed_value(seed: Any) -> Any:
     return (lambda seed: seed[0]) if isinstance(seed, types.Array) else (lambda seed: seed)

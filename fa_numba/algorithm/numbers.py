@@ -70,3 +70,16 @@ def narrowed(value: Any, array: Any) -> Any:
         return np.uint16((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 if value == value else 0x7FFF)
 
     return to_bfloat16
+
+
+@by_type
+def unravel(number: Any, shape: Any) -> Any:
+    """The index of an array's element `number`, counting in C order."""
+    if len(shape) == 1:
+        return lambda number, shape: (uint64(number),)
+
+    def last_axis_first(number: Any, shape: Any) -> Any:
+        rest = uint64(number) // uint64(shape[-1])
+        return unravel(rest, shape[:-1]) + (uint64(number) - rest * uint64(shape[-1]),)  # noqa: RUF005
+
+    return last_axis_first

@@ -17,7 +17,9 @@ VARIABLE = re.compile(
     r"([\w$]+)(?:\[(\d*)\])?(?:\s*=\s*\{?([^;}]*))?"
 )
 CALL = re.compile(r"call(?:\.uni)?\s*(?:\(([^)]*)\)\s*,)?\s*([\w$]+)\s*(?:,\s*\(([^)]*)\))?\s*;")
-SPECIAL_REGISTER = re.compile(r"%(n?(tid|ctaid)\.[xyz]|laneid|warpid|lanemask_(lt|le|eq|ge|gt)|dynamic_smem_size)")
+SPECIAL_REGISTER = re.compile(
+    r"%(n?(tid|ctaid)\.[xyz]|laneid|warpid|lanemask_(lt|le|eq|ge|gt)|dynamic_smem_size|clock|globaltimer_lo)"
+)
 
 
 class Address(NamedTuple):

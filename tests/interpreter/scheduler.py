@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import random
+import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -147,6 +148,7 @@ def _special_registers(threads: int, blocks: int, index: int, shared_bytes: int)
         **{"%laneid": thread % WARP, "%warpid": thread // WARP, "%dynamic_smem_size": shared_bytes},
         **{"%lanemask_eq": own, "%lanemask_lt": own - 1, "%lanemask_le": 2 * own - 1},
         **{"%lanemask_ge": -own, "%lanemask_gt": -2 * own},
+        **{"%clock": time.perf_counter_ns() % 2**31, "%globaltimer_lo": time.time_ns() % 2**31},
     }
 
 

@@ -1,0 +1,125 @@
+"""The backward pass: Algorithm 2 of FlashAttention-2, as two kernels that need no atomics.
+
+Both recompute P = exp(S - L) from the forward's LSE, L, and then dS = P ∘ (dP - D), where dP = dO Vᵀ.
+"""
+
+from __future__ import annotations
+
+from numba import cuda
+
+from fa_numba.algorithm.dropout import stream_of
+from fa_numba.algorithm.rules import Array, Geometry, Order, Scoring
+from fa_numba.algorithm.sequences import head_of, span_of, transposed
+from fa_numba.algorithm.tile_ranges import tile_at, walk_of
+from fa_numba.algorithm.work_order import job_at
+from fa_numba.backends.portable.elements import own_place, rows_of, softmax_gradient
+from fa_numba.backends.portable.matmul import clear_panels, products, store
+from fa_numba.backends.portable.tiles import ACROSS, COLUMNS, Tiles
+from fa_numba.runtime.program import Kernel
+
+
+def build_dq(tiles: Tiles, panels: int) -> Kernel:
+    """A block owns a tile of queries, and visits the keys that they see."""
+    real, rows, scores_shape, slices_shape = tiles.real, tiles.rows, tiles.scores, tiles.slices
+    lanes, down, dq_shape = tiles.threads // rows, tiles.threads // ACROSS, (panels, *tiles.own)
+    multiply, add_product = products(tiles)
+
+    @cuda.jit
+    def portable_dq(
+        geometry: Geometry,
+        scoring: Scoring,
+        order: Order,
+        lists: Array | None,
+        q: Array,
+        k: Array,
+        v: Array,
+        dout: Array,
+        lse: Array,
+        deltas: Array,
+        dq: Array,
+    ) -> None:
+        sequence, number, i = job_at(order, geometry.queries, geometry.sequences, cuda.blockIdx.x, rows)
+        head = head_of(geometry, sequence, number)
+        if i >= head.queries.length:
+            return
+        S = cuda.shared.array(scores_shape, real, alignment=16)
+        dP = dS = cuda.shared.array(scores_shape, real, alignment=16)
+        slices = cuda.shared.array(slices_shape, real, alignment=16)
+        dQ = cuda.local.array(dq_shape, real)
+        Q, dO = rows_of(q, head.queries, number, i), rows_of(dout, head.queries, number, i)
+        L, D = rows_of(lse, head.queries, number, 0), rows_of(deltas, head.queries, number, 0)
+        stream = stream_of(scoring.dropout, head)
+        r, first_c = own_place(lanes)
+
+        clear_panels(dQ)
+        walk = walk_of(lists, head, head.band, i, rows, COLUMNS)
+        for step in range(walk.steps):
+            j, _ = tile_at(lists, head, walk, step, COLUMNS)
+            K, V = rows_of(k, head.keys, head.kv_number, j), rows_of(v, head.keys, head.kv_number, j)
+            multiply(S, Q, K, slices)  # S = Q Kᵀ
+            multiply(dP, dO, V, slices)  # dP = dO Vᵀ
+            for c in range(first_c, COLUMNS, lanes):
+                _, _, dS[r, c] = softmax_gradient(scoring, head, stream, S[r, c], dP[r, c], L, D, i + r, j + c)
+            add_product(dQ, dS, K, slices)  # dQ += dS K
+        store(rows_of(dq, head.queries, number, i), dQ, scoring.scale, down)
+
+    return Kernel(portable_dq, tiles.threads)
+
+
+def build_dkv(tiles: Tiles, key_panels: int, value_panels: int) -> Kernel:
+    """A block owns a tile of keys, and visits the queries that see them, in each head of their group.
+
+    Its tiles have a row for each key: they are Sᵀ, Pᵀ, dPᵀ and dSᵀ.
+    """
+    real, rows, scores_shape, slices_shape = tiles.real, tiles.rows, tiles.scores, tiles.slices
+    lanes, down = tiles.threads // rows, tiles.threads // ACROSS
+    dk_shape, dv_shape = (key_panels, *tiles.own), (value_panels, *tiles.own)
+    multiply, add_product = products(tiles)
+
+    @cuda.jit
+    def portable_dkv(
+        geometry: Geometry,
+        scoring: Scoring,
+        order: Order,
+        lists: Array | None,
+        q: Array,
+        k: Array,
+        v: Array,
+        dout: Array,
+        lse: Array,
+        deltas: Array,
+        dk: Array,
+        dv: Array,
+    ) -> None:
+        sequence, kv_number, j = job_at(order, geometry.keys, geometry.sequences, cuda.blockIdx.x, rows)
+        keys = span_of(geometry.keys, sequence)
+        if j >= keys.length:
+            return
+        S = P = cuda.shared.array(scores_shape, real, alignment=16)
+        dP = dS = cuda.shared.array(scores_shape, real, alignment=16)
+        slices = cuda.shared.array(slices_shape, real, alignment=16)
+        dK, dV = cuda.local.array(dk_shape, real), cuda.local.array(dv_shape, real)
+        K, V = rows_of(k, keys, kv_number, j), rows_of(v, keys, kv_number, j)
+        r, first_c = own_place(lanes)
+
+        clear_panels(dK)
+        clear_panels(dV)
+        for member in range(geometry.group):
+            head = head_of(geometry, sequence, kv_number * geometry.group + member)
+            L, D = rows_of(lse, head.queries, head.number, 0), rows_of(deltas, head.queries, head.number, 0)
+            stream = stream_of(scoring.dropout, head)
+            walk = walk_of(lists, head, transposed(head.band), j, rows, COLUMNS)
+            for step in range(walk.steps):
+                i, _ = tile_at(lists, head, walk, step, COLUMNS)
+                Q, dO = rows_of(q, head.queries, head.number, i), rows_of(dout, head.queries, head.number, i)
+                multiply(S, K, Q, slices)  # Sᵀ = K Qᵀ
+                multiply(dP, V, dO, slices)  # dPᵀ = V dOᵀ
+                for c in range(first_c, COLUMNS, lanes):
+                    s, dp = S[r, c], dP[r, c]
+                    P[r, c], _, dS[r, c] = softmax_gradient(scoring, head, stream, s, dp, L, D, i + c, j + r)
+                add_product(dV, P, dO, slices)  # dV += Pᵀ dO
+                add_product(dK, dS, Q, slices)  # dK += dSᵀ Q
+        store(rows_of(dk, keys, kv_number, j), dK, scoring.scale, down)
+        store(rows_of(dv, keys, kv_number, j), dV, real(1), down)
+
+    return Kernel(portable_dkv, tiles.threads)

@@ -1,0 +1,81 @@
+"""The gradient of the bias. A block owns a tile of it, and visits every tile of scores that the tile was added to."""
+
+from __future__ import annotations
+
+from numba import cuda
+
+from fa_numba.algorithm.dropout import stream_of
+from fa_numba.algorithm.numbers import inline, int32, unravel
+from fa_numba.algorithm.rules import Array, Geometry, Scoring
+from fa_numba.algorithm.sequences import Head, head_of
+from fa_numba.algorithm.tile_ranges import tile_at, walk_of
+from fa_numba.backends.portable.elements import own_place, rows_of, softmax_gradient
+from fa_numba.backends.portable.matmul import add_tile, clear_panels, products, store
+from fa_numba.backends.portable.tiles import ACROSS, COLUMNS, Tiles
+from fa_numba.runtime.program import Kernel
+
+
+def build(tiles: Tiles) -> Kernel:
+    real, rows, scores_shape, slices_shape = tiles.real, tiles.rows, tiles.scores, tiles.slices
+    lanes, down, sum_shape = tiles.threads // rows, tiles.threads // ACROSS, (1, *tiles.own)
+    multiply, _ = products(tiles)
+
+    @cuda.jit
+    def portable_dbias(
+        geometry: Geometry,
+        scoring: Scoring,
+        lists: Array | None,
+        q: Array,
+        k: Array,
+        v: Array,
+        dout: Array,
+        lse: Array,
+        deltas: Array,
+        sums: Array,
+        grid: tuple[int, ...],
+        repeats: tuple[int, ...],
+    ) -> None:
+        """`grid` counts the tiles of `sums` along each axis, and `repeats` how many tiles of scores fold onto one."""
+        S = cuda.shared.array(scores_shape, real, alignment=16)
+        dP = dS = cuda.shared.array(scores_shape, real, alignment=16)
+        slices = cuda.shared.array(slices_shape, real, alignment=16)
+        total = cuda.local.array(sum_shape, real)
+        r, first_c = own_place(lanes)
+
+        clear_panels(total)
+        own = unravel(cuda.blockIdx.x, grid)
+        for repeat in range(repeats[0] * repeats[1] * repeats[2] * repeats[3]):
+            fold = unravel(repeat, repeats)
+            head = head_of(geometry, int32(own[0] + fold[0]), int32(own[1] + fold[1]))
+            i, j = int32(int32(own[2] + fold[2]) * rows), int32(int32(own[3] + fold[3]) * COLUMNS)
+            if i < head.queries.length and _is_visited(lists, head, i, j, rows):
+                Q, dO = rows_of(q, head.queries, head.number, i), rows_of(dout, head.queries, head.number, i)
+                K, V = rows_of(k, head.keys, head.kv_number, j), rows_of(v, head.keys, head.kv_number, j)
+                L, D = rows_of(lse, head.queries, head.number, 0), rows_of(deltas, head.queries, head.number, 0)
+                stream = stream_of(scoring.dropout, head)
+                multiply(S, Q, K, slices)
+                multiply(dP, dO, V, slices)
+                for c in range(first_c, COLUMNS, lanes):
+                    _, dS[r, c], _ = softmax_gradient(scoring, head, stream, S[r, c], dP[r, c], L, D, i + r, j + c)
+                cuda.syncthreads()
+                add_tile(total, dS, down)
+        store(sums[own[0], own[1], int32(own[2]) * rows :, int32(own[3]) * COLUMNS :], total, real(1), down)
+
+    return Kernel(portable_dbias, tiles.threads)
+
+
+@inline
+def _is_visited(lists: Array | None, head: Head, i: int, j: int, rows: int) -> bool:
+    """Whether the queries from `i` on meet the keys from `j` on in their walk, which is in ascending order."""
+    walk = walk_of(lists, head, head.band, i, rows, COLUMNS)
+    low, high = 0, walk.steps
+    while low < high:
+        middle = (low + high) >> 1
+        column = tile_at(lists, head, walk, middle, COLUMNS)[0]
+        if column == j:
+            return True
+        if column < j:
+            low = middle + 1
+        else:
+            high = middle
+    return False

@@ -1,0 +1,72 @@
+"""What happens to each score between the matmuls. A few neighbouring threads share each row of a tile."""
+
+from __future__ import annotations
+
+import math
+
+from numba import cuda
+
+from fa_numba.algorithm.dropout import Stream, keeps
+from fa_numba.algorithm.numbers import inline, int32, like, quotient, uint32
+from fa_numba.algorithm.rules import Array, Dropout, Real, Scoring
+from fa_numba.algorithm.scores import capped, logit, through_cap
+from fa_numba.algorithm.sequences import Head, Span, visible_columns
+from fa_numba.algorithm.weights import weight
+
+_EVERY_LANE = 0xFFFFFFFF
+
+
+@inline
+def rows_of(array: Array, span: Span, head: int, first: int) -> Array:
+    """A sequence's tokens from its `first` on, in one head."""
+    return array[uint32(span.batch), uint32(head), span.start + first : span.start + span.length]
+
+
+@inline
+def own_place(lanes: int) -> tuple[int, int]:
+    """This thread's row, which `lanes` threads share, and its first column."""
+    row = quotient(cuda.threadIdx.x, lanes)
+    return uint32(row), uint32(cuda.threadIdx.x - row * lanes)
+
+
+@inline
+def row_max(value: Real, lanes: int) -> Real:
+    for bit in range(5):
+        if 1 << bit < lanes:
+            value = max(value, cuda.shfl_xor_sync(_EVERY_LANE, value, 1 << bit))
+    return value
+
+
+@inline
+def row_sum(value: Real, lanes: int) -> Real:
+    for bit in range(5):
+        if 1 << bit < lanes:
+            value += cuda.shfl_xor_sync(_EVERY_LANE, value, 1 << bit)
+    return value
+
+
+@inline
+def visible_logit(scoring: Scoring, head: Head, product: Real, i: int, j: int) -> Real:
+    """The logit of query `i` and key `j`, or -inf where the one may not see the other."""
+    start, stop = visible_columns(head.band, int32(i))
+    score = logit(scoring, head, product, int32(i), int32(j))
+    return score if (start <= int32(j)) & (int32(j) < stop) else like(-math.inf, score)
+
+
+@inline
+def after_dropout(value: Real, dropout: Dropout | None, stream: Stream | None, i: int, j: int) -> Real:
+    if dropout is None:
+        return value
+    return value * (dropout.boost if keeps(stream, dropout.threshold, int32(i), int32(j)) else like(0, value))
+
+
+@inline
+def softmax_gradient(
+    scoring: Scoring, head: Head, stream: Stream | None, s: Real, dp: Real, L: Array, D: Array, i: int, j: int
+) -> tuple[Real, Real, Real]:
+    """From s = q·k and dp = do·v: the weight of v in the output, and the gradients of the logit and of s / scale."""
+    query = min(uint32(i), uint32(L.size - 1))  # a row past the end has no visible logit
+    score, kept = visible_logit(scoring, head, s, i, j), after_dropout(like(1, s), scoring.dropout, stream, i, j)
+    p = weight(score, L[query])
+    dlogit = like(0, s) if score == like(-math.inf, s) else p * (kept * dp - D[query])
+    return kept * p, dlogit, through_cap(dlogit, capped(s * scoring.scale, scoring.softcap), scoring.softcap)

@@ -1,0 +1,91 @@
+"""The forward pass: Algorithm 1 of FlashAttention-2 (Dao, 2023), in its symbols.
+
+A block owns a tile of queries, from query i on. It visits each tile of keys that they may see, and keeps for each row
+the largest logit so far, m, the sum l of exp(logit - m), and the output O before its division by l. So the scores S
+and their weights P never leave the chip. They share one array, as P replaces S.
+"""
+
+from __future__ import annotations
+
+import math
+
+from numba import cuda
+
+from fa_numba.algorithm.dropout import stream_of
+from fa_numba.algorithm.rules import Array, Geometry, Order, Scoring
+from fa_numba.algorithm.scores import sink_of
+from fa_numba.algorithm.sequences import head_of
+from fa_numba.algorithm.tile_ranges import tile_at, walk_of
+from fa_numba.algorithm.weights import reciprocal, weight
+from fa_numba.algorithm.work_order import job_at
+from fa_numba.backends.portable.elements import after_dropout, own_place, row_max, row_sum, rows_of, visible_logit
+from fa_numba.backends.portable.matmul import clear_panels, products, scale_rows, store
+from fa_numba.backends.portable.tiles import ACROSS, COLUMNS, Tiles
+from fa_numba.runtime.program import Kernel
+
+
+def build(tiles: Tiles, panels: int) -> Kernel:
+    real, rows, scores_shape, slices_shape = tiles.real, tiles.rows, tiles.scores, tiles.slices
+    lanes, down, output_shape = tiles.threads // rows, tiles.threads // ACROSS, (panels, *tiles.own)
+    multiply, add_product = products(tiles)
+
+    @cuda.jit
+    def portable_forward(
+        geometry: Geometry,
+        scoring: Scoring,
+        order: Order,
+        lists: Array | None,
+        q: Array,
+        k: Array,
+        v: Array,
+        out: Array,
+        lse: Array | None,
+    ) -> None:
+        sequence, number, i = job_at(order, geometry.queries, geometry.sequences, cuda.blockIdx.x, rows)
+        head = head_of(geometry, sequence, number)
+        if i >= head.queries.length:
+            return
+        S = P = cuda.shared.array(scores_shape, real, alignment=16)
+        slices = cuda.shared.array(slices_shape, real, alignment=16)
+        factors = cuda.shared.array(rows, real)
+        O = cuda.local.array(output_shape, real)
+        Q, stream = rows_of(q, head.queries, number, i), stream_of(scoring.dropout, head)
+        r, first_c = own_place(lanes)
+
+        clear_panels(O)
+        m, l = sink_of(scoring.sinks, head, real(0)), real(1)  # a sink is a key that has been visited already
+        walk = walk_of(lists, head, head.band, i, rows, COLUMNS)
+        for step in range(walk.steps):
+            j, _ = tile_at(lists, head, walk, step, COLUMNS)
+            K, V = rows_of(k, head.keys, head.kv_number, j), rows_of(v, head.keys, head.kv_number, j)
+            multiply(S, Q, K, slices)  # S = Q Kᵀ
+
+            m_new = m
+            for c in range(first_c, COLUMNS, lanes):
+                S[r, c] = visible_logit(scoring, head, S[r, c], i + r, j + c)
+                m_new = max(m_new, S[r, c])
+            m_new = row_max(m_new, lanes)
+
+            l_tile = real(0)
+            for c in range(first_c, COLUMNS, lanes):
+                p = weight(S[r, c], m_new)  # exp(S - m)
+                l_tile += p
+                P[r, c] = after_dropout(p, scoring.dropout, stream, i + r, j + c)
+            alpha = weight(m, m_new)  # what was summed against the old maximum shrinks by this much
+            m, l = m_new, alpha * l + row_sum(l_tile, lanes)
+
+            if first_c == 0:
+                factors[r] = alpha
+            cuda.syncthreads()
+            scale_rows(O, factors)
+            add_product(O, P, V, slices)  # O = alpha O + P V
+
+        if first_c == 0:
+            factors[r] = reciprocal(l)
+            if lse is not None and r < Q.shape[0]:
+                rows_of(lse, head.queries, number, i)[r] = m + math.log(l)
+        cuda.syncthreads()
+        scale_rows(O, factors)
+        store(rows_of(out, head.queries, number, i), O, real(1), down)
+
+    return Kernel(portable_forward, tiles.threads)

@@ -1,0 +1,59 @@
+"""Tile shapes. Each fits the 48 KB of static shared memory that every GPU has, and keeps its sums in registers."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+COLUMNS = 64  # of a tile of scores, and of one panel of a result's features
+DEPTH = 16  # of the slices in which a matmul's operands pass through shared memory
+ACROSS = 16  # a block's threads form a grid this wide
+MAX_HEAD_SIZE = 512
+
+# (rows, threads), by the bytes of a number and the most panels that a kernel accumulates.
+_SHAPES = {
+    4: {2: (64, 128), 4: (64, 256), 8: (32, 256), 16: (16, 256)},
+    8: {4: (32, 128), 8: (16, 128), 16: (16, 256)},
+}
+
+
+class Tiles(NamedTuple):
+    """A block of `threads` works on `rows` x COLUMNS scores at a time, in numbers of the type `precision`."""
+
+    precision: str
+    rows: int
+    threads: int
+
+    @property
+    def real(self) -> type:
+        return np.dtype(self.precision).type
+
+    @property
+    def own(self) -> tuple[int, int]:
+        """The shape of one thread's part of a `rows` x COLUMNS product."""
+        return self.rows * ACROSS // self.threads, COLUMNS // ACROSS
+
+    @property
+    def scores(self) -> tuple[int, int]:
+        return self.rows, COLUMNS + self._padding
+
+    @property
+    def slices(self) -> tuple[int, int]:
+        """A slice of a matmul's left operand, above a slice of its right operand's transpose."""
+        return self.rows + COLUMNS, DEPTH + self._padding
+
+    @property
+    def _padding(self) -> int:
+        """16 bytes after each row of a shared array spread a column over the banks, and keep wide loads aligned."""
+        return 16 // np.dtype(self.precision).itemsize
+
+
+def panels(features: int) -> int:
+    return math.ceil(features / COLUMNS)
+
+
+def tiles_for(real: np.dtype, *accumulated_features: int) -> Tiles:
+    needed = sum(map(panels, accumulated_features))
+    return Tiles(real.name, *next(shape for most, shape in _SHAPES[real.itemsize].items() if needed <= most))

@@ -1,0 +1,139 @@
+"""Small kernels that every GPU back end needs. Each function here adds launches to a program, and imports no Numba.
+
+A kernel lives in the module that its recipe names.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fa_numba.algorithm.rules import Blocks, Dropout
+from fa_numba.backends.rules import dropout_threshold, geometry_of, scoring_of
+from fa_numba.backends.support.views import flattened, in_words
+from fa_numba.problem import Backward, Problem
+from fa_numba.runtime.program import Program, Recipe
+from fa_numba.runtime.tensor import Late, Tensor
+
+THREADS = 256  # in a block, for every kernel here
+WARP = 32
+WARPS = THREADS // WARP
+SHARE = 4  # elements that one thread of an elementwise kernel takes
+PARTS = 4  # that one launch merges
+_BLOCKS_TO_FILL_A_MULTIPROCESSOR = 4
+
+
+def fill(program: Program, tensor: Tensor, value: float) -> None:
+    (words,) = in_words(*flattened(tensor))
+    _launch_elementwise(program, "elementwise:build_fill", words, _bits(value, tensor, words))
+
+
+def copy(program: Program, source: Tensor, target: Tensor) -> None:
+    """`source` broadcasts to the target's shape, and is rounded to its dtype."""
+    pair = flattened(target, source.broadcast_to(target.shape))
+    _launch_elementwise(program, "elementwise:build_copy", *(in_words(*pair) if source.dtype == target.dtype else pair))
+
+
+def clear_padding(program: Program, problem: Problem, tensor: Tensor, *, keys: bool, value: float | Tensor = 0) -> None:
+    """Set the rows of a (batch, head, token[, feature]) result that no sequence owns, to a number or to one a head."""
+    geometry = geometry_of(problem)
+    side = geometry.keys if keys else geometry.queries
+    if side.offsets is None and side.lengths is None:
+        return
+    rows = tensor if tensor.ndim == 4 else tensor.expand_dims(3)
+    filling: Any = value
+    if not isinstance(value, Tensor):
+        (rows,) = in_words(rows)
+        filling = _bits(value, tensor, rows)
+    batches = rows.shape[0]
+    enough = _BLOCKS_TO_FILL_A_MULTIPROCESSOR * program.card.multiprocessors
+    shares = min(math.ceil(enough / max(batches, 1)), math.ceil(math.prod(rows.shape[1:]) / THREADS))
+    program.launch(_recipe("padding:build"), batches * shares, rows, filling, side, geometry.sequences, shares)
+
+
+def tile_lists(program: Program, problem: Problem, rows: int, columns: int, *, by_keys: bool) -> Tensor | None:
+    """What `tile_ranges.walk_of` reads: for each tile of rows, the tiles of columns that a block mask leaves."""
+    blocks, geometry = scoring_of(problem).blocks, geometry_of(problem)
+    if blocks is None:
+        return None
+    n_rows, n_columns = (problem.n_k, problem.n_q) if by_keys else (problem.n_q, problem.n_k)
+    if by_keys:
+        blocks = Blocks(blocks.live.transpose(0, 1, 3, 2), blocks.keys, blocks.queries)
+    lengths_vary = problem.seqlens_q is not None or problem.seqlens_k is not None
+    sequences = problem.sequences if blocks.live.strides[0] or lengths_vary else 1
+    heads = problem.heads if blocks.live.strides[1] else 1
+    lists = program.scratch((sequences, heads, math.ceil(n_rows / rows), 1 + math.ceil(n_columns / columns)), np.int32)
+    _launch_by_rows(program, "lists:build", lists, geometry, blocks, rows, columns, int(by_keys))
+    return lists.broadcast_to((problem.sequences, problem.heads, *lists.shape[2:]))
+
+
+def row_deltas(program: Program, problem: Problem, backward: Backward) -> Tensor:
+    """The paper's D = rowsum(dO ∘ O), less the gradient of the LSE. It has the axes of the LSE."""
+    deltas = program.scratch(backward.lse.shape, problem.sum_dtype)
+    _launch_by_rows(program, "sums:build_deltas", backward.out, backward.dout, backward.dlse, deltas)
+    return deltas
+
+
+def sink_gradients(program: Program, problem: Problem, backward: Backward, deltas: Tensor | None = None) -> None:
+    """Write `backward.dsinks`, if it is asked for. A back end that has `row_deltas` already may pass them."""
+    if backward.dsinks is None:
+        return
+    deltas = deltas or row_deltas(program, problem, backward)
+    terms, queries = program.scratch(deltas.shape, deltas.dtype), geometry_of(problem).queries
+    arguments = deltas, backward.lse, problem.sinks, queries, problem.sequences
+    _launch_elementwise(program, "sums:build_sink_terms", terms, *arguments)
+    sum_to(program, terms.expand_dims(3), backward.dsinks.expand_dims(0).expand_dims(2).expand_dims(3))
+
+
+def sum_to(program: Program, source: Tensor, target: Tensor) -> None:
+    """Sum, in a fixed order, over those of the four axes where the target has an extent of one."""
+    summed = [whole if kept == 1 else 1 for whole, kept in zip(source.shape, target.shape, strict=True)]
+    program.launch(_recipe("sums:build_sum"), target.size, source, target, tuple(summed))
+
+
+def plan_merge(
+    program: Program, outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor, lse: Tensor | None
+) -> None:
+    """Merge attention over disjoint sets of keys. One kernel takes a few parts at a time, with an unrounded carry."""
+    real = np.dtype(np.float64 if out.dtype == np.float64 else np.float32)
+    carry_shape = out.shape if len(outs) > PARTS else (0,) * 4
+    carry = (program.scratch(carry_shape, real), program.scratch(carry_shape[:3], real))
+    for first in range(0, len(outs), PARTS):
+        count = min(PARTS, len(outs) - first)
+        slots = [first + slot % count for slot in range(PARTS)]  # the spare slots repeat parts, and are not read
+        parts = tuple(outs[slot] for slot in slots), tuple(lses[slot] for slot in slots)
+        is_last = first + count == len(outs)
+        _launch_by_rows(program, "merge:build", out, lse, *parts, count, *carry, int(first > 0), int(is_last))
+
+
+def plan_seed(program: Program, seed_tensor: Tensor, entropy: Late) -> None:
+    """Draw a 64-bit seed. A graph replays `entropy` unchanged, so the GPU's clock is mixed in."""
+    program.launch(_recipe("randomness:build_seed"), 1, seed_tensor.view(np.dtype(np.uint64)), entropy)
+
+
+def plan_dropout_mask(program: Program, mask_tensor: Tensor, dropout_p: float, seed: Late | Tensor) -> None:
+    """Write what dropout keeps into (batch, head, query, key) booleans."""
+    mask = mask_tensor.view(np.dtype(np.uint8))
+    dropout = Dropout(seed, dropout_threshold(dropout_p), None)
+    _launch_elementwise(program, "randomness:build_mask", mask, dropout)
+
+
+def _recipe(builder: str) -> Recipe:
+    return Recipe(f"{__name__}.{builder}")
+
+
+def _launch_elementwise(program: Program, builder: str, target: Tensor, *arguments: Any) -> None:
+    program.launch(_recipe(builder), math.ceil(target.size / (THREADS * SHARE)), target, *arguments)
+
+
+def _launch_by_rows(program: Program, builder: str, rows: Tensor, *arguments: Any) -> None:
+    """One warp for each index into the first three axes."""
+    program.launch(_recipe(builder), math.ceil(math.prod(rows.shape[:3]) / WARPS), rows, *arguments)
+
+
+def _bits(value: float, tensor: Tensor, words: Tensor) -> np.generic:
+    """One of `words`, when every element of `tensor` is `value`."""
+    return np.full(words.dtype.itemsize // tensor.dtype.itemsize, value, tensor.dtype).view(words.dtype)[0]

@@ -1,0 +1,13 @@
+"""The GPU's clocks, as a source of entropy."""
+
+from __future__ import annotations
+
+from fa_numba.hardware.staging import primitive
+from fa_numba.hardware.values import I32, Value, ptx
+
+
+@primitive
+def clocks() -> tuple[Value, Value]:
+    """The low words of the GPU's nanosecond timer, which is coarse, and of this multiprocessor's cycle counter."""
+    (nanoseconds,), (cycles,) = (ptx(f"mov.u32 $0, %{name};", outputs=[I32]) for name in ("globaltimer_lo", "clock"))
+    return nanoseconds, cycles
