@@ -16,7 +16,7 @@ from fa_numba.algorithm.weights import weight
 _EVERY_LANE = 0xFFFFFFFF
 
 
-@inline
+@cuda.jit(device=True, inline="always")  # before typing, as a typed function may not return a view
 def rows_of(array: Array, span: Span, head: int, first: int) -> Array:
     """A sequence's tokens from its `first` on, in one head."""
     return array[uint32(span.batch), uint32(head), span.start + first : span.start + span.length]
