@@ -70,3 +70,11 @@ class Order(NamedTuple):
     section: int  # heads that take turns, tile by tile, while their data stays in the L2 cache
     backwards: int  # 1 to take a head's last tile first
     batch_first: int  # 1 to take a head in every batch entry before the next head
+
+
+class Statistics(NamedTuple):
+    """What the backward pass knows of each query, as (batch, head, row). Each sequence is padded to whole granules."""
+
+    lse: Array  # as an exponent of two; plus infinity in a row that sees nothing, so that its P is zero
+    delta: Array  # D = dO · O - dLSE
+    granule: int

@@ -10,6 +10,7 @@ from fa_numba.problem import Problem
 from fa_numba.runtime.tensor import Tensor
 
 _MASKING_BIAS = -1e9
+_LEAST_FOLDED_SCALE = 1e-30
 _DROPOUT_LEVELS = 2**16
 _SECTION_BYTES = 24 * 2**20  # of streamed data; about half of an H100's L2 cache
 
@@ -38,6 +39,18 @@ def scoring_of(problem: Problem) -> Scoring:
         dropout = Dropout(problem.seed, dropout_threshold(problem.dropout_p), real(1 / (1 - problem.dropout_p)))
     softcap = None if problem.softcap is None else real(problem.softcap)
     return Scoring(real(problem.scale), softcap, problem.alibi_slopes, bias, mask, blocks, problem.sinks, dropout)
+
+
+def tile_scoring_of(problem: Problem) -> tuple[Scoring, float]:
+    """The scoring for `score_tiles`, and what its scores must still be multiplied by.
+
+    A scale alone is left to the softmax, which folds it into its exponent. That needs it to keep the scores' order.
+    """
+    scoring = scoring_of(problem)
+    adds = (scoring.softcap, scoring.alibi_slopes, scoring.bias)
+    if scoring.scale >= _LEAST_FOLDED_SCALE and all(piece is None for piece in adds):
+        return scoring._replace(scale=None), float(problem.scale)
+    return scoring, 1.0
 
 
 def bias_floor(dtype: np.dtype) -> float:

@@ -1,0 +1,23 @@
+"""Where the backward pass keeps each query's statistics."""
+
+from __future__ import annotations
+
+from fa_numba.algorithm.numbers import inline, int32, uint32
+from fa_numba.algorithm.rules import Geometry, Real, Statistics
+from fa_numba.algorithm.sequences import Head
+from fa_numba.algorithm.work_order import first_slot
+
+
+@inline
+def first_statistic(statistics: Statistics, geometry: Geometry, head: Head) -> tuple[int, int, int]:
+    """The index of a head's first query."""
+    slot = first_slot(geometry.queries.offsets, head.queries, head.sequence, statistics.granule)
+    return head.queries.batch, head.number, int32(slot * statistics.granule)
+
+
+@inline
+def statistics_of(statistics: Statistics, geometry: Geometry, head: Head, i: int) -> tuple[Real, Real]:
+    """The LSE and D of query `i`. Past the sequence's end they mean nothing."""
+    batch, number, first = first_statistic(statistics, geometry, head)
+    index = uint32(batch), uint32(number), min(uint32(first + i), uint32(statistics.lse.shape[2] - 1))
+    return statistics.lse[index], statistics.delta[index]

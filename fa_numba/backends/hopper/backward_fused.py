@@ -1,0 +1,139 @@
+"""The backward pass in five matmuls, for head sizes up to 128.
+
+A block keeps 128 keys and values, with their gradients in registers, and streams Q and dO past them. It holds the
+scores transposed, so that P' and dS' are already the left operands of dV and dK. Each step's share of dQ is added to
+float32 sums in global memory, in whatever order the blocks get there.
+"""
+
+from __future__ import annotations
+
+from fa_numba.algorithm.numbers import inline
+from fa_numba.algorithm.routes import Tiling, route_of, tile_on
+from fa_numba.algorithm.score_tiles import (
+    Frame,
+    boosted,
+    dropped,
+    kept_by_dropout,
+    logits,
+    probabilities,
+    score_gradients,
+    view_of,
+)
+from fa_numba.algorithm.statistics import first_statistic
+from fa_numba.algorithm.work_order import Job
+from fa_numba.backends.hopper.call import Call
+from fa_numba.backends.hopper.roles import (
+    GROUP_ROWS,
+    GROUP_WARPS,
+    WARP_ROWS,
+    Crew,
+    Rings,
+    SideRings,
+    deliver_tile,
+    hopper_kernel,
+    staged_bias,
+)
+from fa_numba.backends.hopper.shapes import FUSED_KEYS, FusedShape, Widths, dq_share
+from fa_numba.hardware.copy_engine import publish_writes
+from fa_numba.hardware.rings import Ring, SharedMemory
+from fa_numba.hardware.shared import PANEL_COLUMNS, SharedTile
+from fa_numba.hardware.tiles import Tile, zeros
+from fa_numba.hardware.warps import WARPGROUP, Meeting, Turns
+from fa_numba.hardware.wgmma import matmul
+from fa_numba.runtime.program import Kernel
+
+_CONSUMERS = FUSED_KEYS // GROUP_ROWS
+
+
+def build(element: str, widths: Widths, shape: FusedShape, stages_bias: bool) -> Kernel:
+    (d, d_v), block_m, pins = widths, shape.queries, shape.pins
+    tiling, frame = Tiling(True, FUSED_KEYS, block_m), Frame(True, WARP_ROWS, block_m)
+    both_consumers = Meeting(1, _CONSUMERS * WARPGROUP)
+    dq_queries = dq_share(d, block_m)
+    by_features = dq_queries == block_m
+    dq_floats = dq_queries * PANEL_COLUMNS
+
+    memory = SharedMemory()
+    keys, values = (memory.ring(SharedTile.of(element, FUSED_KEYS, width), 1, _CONSUMERS) for width in widths)
+    queries = memory.ring(SharedTile.of(element, block_m, d), 2, _CONSUMERS, vectors=2)
+    douts = memory.ring(SharedTile.of(element, block_m, d_v), 2, _CONSUMERS)
+    score_tile = SharedTile.of(element, block_m, FUSED_KEYS)
+    biases = memory.ring(score_tile, 2, GROUP_WARPS * _CONSUMERS) if stages_bias else None
+    outbox = memory.ring(
+        SharedTile.of(element, GROUP_ROWS, max(widths)), 1, 1, dealt=_CONSUMERS, slot_bytes=4 * dq_floats
+    )
+
+    @inline
+    def consume(call: Call, rings: Rings, job: Job, warp: int) -> None:
+        group = warp >> 2
+        dk, dv = zeros(WARP_ROWS, d), zeros(WARP_ROWS, d_v)
+        k, v = rings.first.resident.acquire(), rings.second.resident.acquire()
+        own_k, own_v = k.tile.row_block(group, GROUP_ROWS), v.tile.row_block(group, GROUP_ROWS)
+        last = False
+        for member in range(call.geometry.group):
+            route = route_of(call.geometry, call.lists, tiling, job, member)
+            view = view_of(call.scoring, route, frame, job.row + WARP_ROWS * warp)
+            for step in range(route.walk.steps):
+                last = (member == call.geometry.group - 1) & (step == route.walk.steps - 1)
+                q = rings.first.streamed.acquire()
+                kq = matmul(own_k, q.tile.T)
+                do = rings.second.streamed.acquire()
+                vdo = matmul(own_v, do.tile.T)
+                bias, kept = staged_bias(rings.bias, group, block_m, True), kept_by_dropout(view, step)
+                s, capped = logits(view, step, kq.wait(newer=1), bias)
+                p = probabilities(s, call.unit, q.vector(0))
+                if pins:
+                    do.pin()
+                delta = q.vector(1)
+                ds = score_gradients(view, step, p, dropped(vdo.wait(), kept), delta, capped, call.dbias).rounded(
+                    element
+                )
+                v.release(last)
+
+                all_ds = rings.exchange.next()  # dQ needs the dS of both consumers
+                all_ds.panel(group).T.write(ds)  # before dV starts, or ptxas spills
+                new_dv = matmul(dropped(p, kept).rounded(element), do.tile, plus=dv)
+                publish_writes()
+                both_consumers.attend()
+                if by_features:
+                    new_dq = matmul(k.tile.panel(group).T, all_ds.T)
+                else:
+                    new_dq = matmul(k.tile.T, all_ds.row_block(group, dq_queries).T)
+                dv = new_dv.wait(newer=1)
+                do.release()
+                new_dk = matmul(ds, q.tile, plus=dk)
+                dq = new_dq.wait(newer=1)
+                k.release(last)
+                slot = rings.outbox.claim(group)
+                slot.tile.write_fragment(dq)
+                slot.hand_over()
+                dk = new_dk.wait()
+                q.release()
+        k.release(not last)
+        v.release(not last)
+        send(rings.outbox, group, boosted(dv, call.scoring))
+        send(rings.outbox, group, dk * call.scale)
+
+    @inline
+    def send(outbox: Ring, group: int, gradient: Tile) -> None:
+        slot = outbox.claim(group)
+        slot.tile.write(gradient.rounded(element))
+        slot.hand_over()
+
+    @inline
+    def deliver(call: Call, rings: Rings, job: Job, group: int) -> None:
+        for member in range(call.geometry.group):
+            route = route_of(call.geometry, call.lists, tiling, job, member)
+            batch, head, first = first_statistic(call.statistics, call.geometry, route.head)
+            for step in range(route.walk.steps):
+                row = first + tile_on(route, step)[0] + group * (block_m // _CONSUMERS)
+                slot = rings.outbox.collect(group)
+                slot.add_to(call.dq_sums, (batch, head, row), dq_floats)
+                slot.free()
+        keys, row = route_of(call.geometry, call.lists, tiling, job, 0).rows, job.row + GROUP_ROWS * group
+        deliver_tile(rings.outbox.collect(group), d_v, call.second.result, keys, row)
+        deliver_tile(rings.outbox.collect(group), d, call.first.result, keys, row)
+
+    rings = Rings(SideRings(keys, queries), SideRings(values, douts), biases, outbox, memory.tiles(score_tile, 2))
+    crew = Crew(consume, _CONSUMERS, deliver, _CONSUMERS, shape.registers, Turns(0, 0))
+    return hopper_kernel("hopper_backward", memory, rings, tiling, crew)

@@ -1,0 +1,43 @@
+"""The one argument of a Hopper kernel."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from fa_numba.algorithm.rules import Array, Geometry, Order, Real, Scoring, Statistics
+
+RAGGED_ROWS = 2**30  # see `sources.ragged_source`
+
+
+class Source(NamedTuple):
+    """An array as the copy engine sees it. A step is 0 along an axis that is broadcast."""
+
+    tensor_map: Any
+    head_step: int
+    batch_step: int
+    ragged: int | None  # RAGGED_ROWS, when tiles must stop at the end of their sequence
+
+
+class Side(NamedTuple):
+    """A kernel multiplies a resident tile by a stream of tiles, on one side or on two."""
+
+    resident: Source | None
+    streamed: Source
+    result: Source | None  # has the rows of the resident tile
+
+
+class Call(NamedTuple):
+    geometry: Geometry
+    scoring: Scoring
+    unit: Real  # a logit over a score: the scale, unless the score pipeline applies it
+    scale: Real
+    order: Order
+    counter: Array | None  # hands out jobs of uneven size; without it they go round the blocks
+    lists: Array | None
+    first: Side
+    second: Side
+    bias: Source | None  # if it is staged in shared memory
+    lse: Array | None = None  # has no tokens if nobody wants it
+    statistics: Statistics | None = None
+    dq_sums: Array | None = None
+    dbias: Array | None = None

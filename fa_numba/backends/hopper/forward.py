@@ -1,0 +1,112 @@
+"""The forward pass: O = softmax(Q K') V, for a tile of queries, streaming the keys and values past it."""
+
+from __future__ import annotations
+
+from fa_numba.algorithm.numbers import inline
+from fa_numba.algorithm.routes import Tiling, route_of
+from fa_numba.algorithm.score_tiles import Frame, View, boosted, dropped, kept_by_dropout, logits, view_of
+from fa_numba.algorithm.scores import sink_of
+from fa_numba.algorithm.softmax import Softmax, finish_softmax, start_softmax, weigh
+from fa_numba.algorithm.work_order import Job
+from fa_numba.backends.hopper.call import Call
+from fa_numba.backends.hopper.roles import (
+    GROUP_ROWS,
+    GROUP_WARPS,
+    WARP_ROWS,
+    Crew,
+    Rings,
+    SideRings,
+    deliver_tile,
+    hopper_kernel,
+    staged_bias,
+)
+from fa_numba.backends.hopper.shapes import ForwardShape, Widths
+from fa_numba.hardware.memory import store_column_vector
+from fa_numba.hardware.rings import SharedMemory
+from fa_numba.hardware.shared import SharedTile
+from fa_numba.hardware.tiles import Tile, zeros
+from fa_numba.hardware.warps import Turns
+from fa_numba.hardware.wgmma import matmul
+from fa_numba.runtime.program import Kernel
+
+
+def build(element: str, widths: Widths, shape: ForwardShape, stages_bias: bool) -> Kernel:
+    (d, d_v), consumers, block_n, pins = widths, shape.consumers, shape.keys, shape.pins
+    tiling, frame = Tiling(False, GROUP_ROWS * consumers, block_n), Frame(False, WARP_ROWS, block_n)
+    turns = Turns(1, consumers if shape.takes_turns else 0)
+
+    memory = SharedMemory()
+    out_bytes = SharedTile.of(element, GROUP_ROWS, d_v).nbytes  # O leaves through Q's slot
+    queries = memory.ring(
+        SharedTile.of(element, GROUP_ROWS, d), shape.q_stages, 1, dealt=consumers, slot_bytes=out_bytes
+    )
+    keys = memory.ring(SharedTile.of(element, block_n, d), shape.stages, consumers)
+    values = memory.ring(SharedTile.of(element, block_n, d_v), shape.stages, consumers)
+    biases = (
+        memory.ring(SharedTile.of(element, tiling.rows, block_n), 2, GROUP_WARPS * consumers) if stages_bias else None
+    )
+
+    @inline
+    def attend(call: Call, rings: Rings, view: View, q: SharedTile, group: int) -> tuple[Tile, Softmax]:
+        """The unnormalised output. Each step starts its own Q K' and the previous step's P V together."""
+        keys, values = rings.first.streamed, rings.second.streamed
+        o = zeros(WARP_ROWS, d_v)
+        softmax = start_softmax(o)
+        if view.route.walk.steps == 0:
+            return o, softmax
+
+        k = keys.acquire()
+        qk = matmul(q, k.tile.T)
+        bias, kept = staged_bias(rings.bias, group, block_n, False), kept_by_dropout(view, 0)
+        s = qk.wait()
+        k.release()
+        softmax, weights, _, _ = weigh(softmax, logits(view, 0, s, bias)[0], call.unit)
+        p = dropped(weights, kept).rounded(element)
+
+        for step in range(1, view.route.walk.steps):
+            k = keys.acquire()
+            turns.take(group)
+            qk = matmul(q, k.tile.T)
+            v = values.acquire()
+            pv = matmul(p, v.tile, plus=o)
+            turns.pass_on(group)
+            bias, kept = staged_bias(rings.bias, group, block_n, False), kept_by_dropout(view, step)
+            s = qk.wait(newer=1)
+            k.release()
+            softmax, weights, alpha, moved = weigh(softmax, logits(view, step, s, bias)[0], call.unit)
+            if pins:
+                v.pin()
+            o = pv.wait()
+            v.release()
+            p = dropped(weights, kept).rounded(element)
+            if moved:
+                o = o * alpha
+
+        v = values.acquire()
+        o = matmul(p, v.tile, plus=o).wait()
+        v.release()
+        return o, softmax
+
+    @inline
+    def consume(call: Call, rings: Rings, job: Job, warp: int) -> None:
+        route = route_of(call.geometry, call.lists, tiling, job, 0)
+        view = view_of(call.scoring, route, frame, job.row + WARP_ROWS * warp)
+        q = rings.first.resident.acquire(warp >> 2)
+        o, softmax = attend(call, rings, view, q.tile, warp >> 2)
+        factor, lse = finish_softmax(softmax, call.unit, sink_of(call.scoring.sinks, route.head, call.unit))
+        q.tile_of_width(d_v).write((o * boosted(factor, call.scoring)).rounded(element))
+        q.hand_over()
+        if call.lse.size:
+            span = route.rows.span
+            store_column_vector(call.lse, (span.batch, job.head, span.start), lse, view.row, span.length)
+
+    @inline
+    def deliver(call: Call, rings: Rings, job: Job, _: int) -> None:
+        rows = route_of(call.geometry, call.lists, tiling, job, 0).rows
+        for group in range(consumers):
+            deliver_tile(rings.first.resident.collect(), d_v, call.first.result, rows, job.row + GROUP_ROWS * group)
+
+    rings = Rings(SideRings(queries, keys), SideRings(None, values), biases)
+    return hopper_kernel(
+        "hopper_forward", memory, rings, tiling, Crew(consume, consumers, deliver, 1, shape.registers, turns)
+    )

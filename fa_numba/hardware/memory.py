@@ -1,0 +1,71 @@
+"""Wide and atomic accesses to global memory, which Numba's indexing does not make."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+from fa_numba.hardware.staging import primitive
+from fa_numba.hardware.tiles import Tile, unpacked
+from fa_numba.hardware.values import F32, I32, Value, address_of, f32, i32, operand_list, ptx
+from fa_numba.hardware.warps import WARPGROUP, from_partner, lane, thread
+
+
+@primitive
+def element_address(array: Value, index: Sequence[Any]) -> Value:
+    return address_of(array, *index)
+
+
+@primitive
+def load_eight(array: Value, index: Sequence[Any], when: Value) -> tuple[Value, ...]:
+    """Eight 16-bit numbers as four words, or zeros unless `when`."""
+    load = f"ld.global.v4.b32 {operand_list(0, 4)}, [$4];"
+    return tuple(ptx(load, address_of(array, *index), updated=[i32(0)] * 4, when=when))
+
+
+@primitive
+def dot_of_words(a: Sequence[Value], b: Sequence[Value], element: str) -> Value:
+    left, right = ([value for word in words for value in unpacked(word, element)] for words in (a, b))
+    return reduce(operator.add, map(operator.mul, left, right))
+
+
+@primitive
+def sum_over_lanes(value: Value, lanes: int) -> Value:
+    """Within each run of `lanes`, a power of two."""
+    for bit in range(lanes.bit_length() - 1):
+        value += from_partner(value, 1 << bit)
+    return value
+
+
+@primitive
+def store_four_zeros(array: Value, index: Sequence[Any]) -> None:
+    ptx(f"st.global.v4.b32 [$0], {operand_list(1, 4)};", address_of(array, *index), *[i32(0)] * 4)
+
+
+@primitive
+def add_float(array: Value, index: Sequence[Any], value: Value, when: Value) -> None:
+    ptx("red.global.add.f32 [$0], $1;", address_of(array, *index), f32(value), when=when)
+
+
+@primitive
+def next_ticket(counter: Value) -> Value:
+    return ptx("atom.global.add.u32 $0, [$1], 1;", address_of(counter), outputs=[I32])[0]
+
+
+@primitive
+def read_fragment(array: Value, index: Sequence[Any], columns: int) -> Tile:
+    """Read back from global memory what `SharedTile.write_fragment` laid out."""
+    start = address_of(array, *index) + thread() % WARPGROUP * 16
+    loads = (f"ld.global.v4.f32 {operand_list(0, 4)}, [$4 + {4 * WARPGROUP * i}];" for i in range(0, columns // 2, 4))
+    return Tile.from_accumulators([value for load in loads for value in ptx(load, start, outputs=[F32] * 4)])
+
+
+@primitive
+def store_column_vector(array: Value, index: Sequence[Any], vector: Tile, first_row: Value, rows: Value) -> None:
+    """Write `array[*index[:-1], index[-1] + row]` for each of the vector's rows that is under `rows`."""
+    *outer, start = index
+    for (value,), (row,) in zip(vector.values, vector.numbered_rows(first_row).values, strict=True):
+        own = (row < rows) & (lane() % 4).equals(0)
+        ptx("st.global.f32 [$0], $1;", address_of(array, *outer, row + start), value, when=own)

@@ -1,0 +1,62 @@
+"""Hopper's matmuls. A warpgroup starts one for 64 rows, and may work on while the tensor cores run it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fa_numba.hardware.shared import PANEL_COLUMNS, ROW_BYTES, SharedTile
+from fa_numba.hardware.staging import Record, primitive
+from fa_numba.hardware.tiles import PTX_TYPES, Halves, Tile
+from fa_numba.hardware.values import F32, Value, operand_list, ptx
+
+_DEPTH = 16  # of one instruction
+_DESCRIPTOR_HIGH = 8 * ROW_BYTES >> 4 | 1 << 30  # the distance between groups of 8 rows; the 128-byte swizzle
+
+
+@dataclass(frozen=True)
+class Running(Record):
+    """A product that is not ready. Being no tile, it cannot be used before the wait."""
+
+    registers: tuple[Value, ...]
+
+    def wait(self, newer: int = 0) -> Tile:
+        """Matmuls end in order; `newer` says how many were started after this one, and may run on."""
+        return Tile.from_accumulators(ptx(f"wgmma.wait_group.sync.aligned {newer:d};", updated=self.registers))
+
+
+@primitive
+def matmul(a: Halves | SharedTile, b: SharedTile, plus: Tile | None = None) -> Running:
+    """Start `a @ b`, or `a @ b + plus`."""
+    depth, columns = (b.columns, b.rows) if b.transposed else (b.rows, b.columns)
+    results = columns // 2
+    if isinstance(a, Halves):
+        left = [word for k in range(0, depth, _DEPTH) for word in a.square(k)]
+    else:
+        left = [a.address >> 4]
+    kind = PTX_TYPES[b.element]
+    steps = ["{ .reg .b64 a, b; .reg .b32 low;", "wgmma.fence.sync.aligned;"]
+    for k in range(0, depth, _DEPTH):
+        if isinstance(a, Halves):
+            operand, a_flag = operand_list(results + k // 4, 4), ""
+        else:
+            steps.append(_descriptor("a", results, a, k, deep_rows=a.transposed))
+            operand, a_flag = "a", f"{a.transposed:d}, "
+        steps.append(_descriptor("b", results + len(left), b, k, deep_rows=not b.transposed))
+        steps.append(
+            f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{kind}.{kind} {operand_list(0, results)}, "
+            f"{operand}, b, {k > 0 or plus is not None:d}, 1, 1, {a_flag}{not b.transposed:d};"
+        )
+    text = "\n".join([*steps, "wgmma.commit_group.sync.aligned; }"])
+    if plus is None:
+        return Running(tuple(ptx(text, *left, b.address >> 4, outputs=[F32] * results)))
+    return Running(tuple(ptx(text, *left, b.address >> 4, updated=plus.accumulators())))
+
+
+def _descriptor(name: str, operand: int, tile: SharedTile, k: int, *, deep_rows: bool) -> str:
+    """Point at the slice of depth that starts at `k`, which runs down the stored rows if `deep_rows`."""
+    if deep_rows:
+        offset, leading = k * ROW_BYTES, tile.panel_bytes
+    else:
+        offset, leading = k // PANEL_COLUMNS * tile.panel_bytes + k % PANEL_COLUMNS * 2, 16
+    low = (offset >> 4) + (leading >> 4 << 16)
+    return f"add.u32 low, ${operand}, {low}; mov.b64 {name}, {{low, {_DESCRIPTOR_HIGH}}};"
