@@ -182,7 +182,8 @@ def integer(op: Operands, name: str, kind: str) -> Callable:
 def floating(op: Operands, name: str, mode: str, ftz: str, nan: str, sat: str, kind: str, paired: str) -> Callable:
     """The approximate instructions are as exact as NumPy."""
     function, dtype, mode = FLOAT[name + (nan or "")], TYPES[kind], mode or "rn"
-    wider = np.float64 if dtype.itemsize == 2 else np.longdouble if mode != "rn" else None
+    native = mode == "rn" and dtype.itemsize > 2
+    wider = None if native else np.longdouble if kind == "f64" else np.float64
     if not (wider or ftz or sat):
         return Elementwise(op, fused if function is multiply_add else function, kind)
 
