@@ -1,1 +1,16 @@
 """FlashAttention in Python."""
+
+from fa_numba import reference
+from fa_numba.api import attention, attention_backward, attention_vjp, dropout_mask, explain, merge_attention
+from fa_numba.block_mask import BlockMask
+
+__all__ = [
+    "BlockMask",
+    "attention",
+    "attention_backward",
+    "attention_vjp",
+    "dropout_mask",
+    "explain",
+    "merge_attention",
+    "reference",
+]

@@ -11,6 +11,11 @@ from fa_numba.runtime.tensor import Late, Tensor
 MAX_LENGTH = 2**29 - 1  # of an array's token axis, so that sums of positions fit 32 bits
 
 
+def sum_dtype_of(dtype: np.dtype) -> np.dtype:
+    """The type of scores, sums and the LSE."""
+    return np.dtype(np.float64 if dtype == np.float64 else np.float32)
+
+
 @dataclass(frozen=True)
 class Problem:
     """Whatever the caller's layout, q, k and v have the axes (batch, head, token, feature).
@@ -45,8 +50,7 @@ class Problem:
 
     @property
     def sum_dtype(self) -> np.dtype:
-        """The type of scores, sums and the LSE."""
-        return np.dtype(np.float64 if self.dtype == np.float64 else np.float32)
+        return sum_dtype_of(self.dtype)
 
     @property
     def sequences(self) -> int:

@@ -1,0 +1,135 @@
+"""The public functions."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+from fa_numba import plans
+from fa_numba.binding import bind
+from fa_numba.explanation import Explanation, explanation_of
+from fa_numba.gradients import Gradients
+from fa_numba.options import BACKWARD_OPTIONS, FORWARD_OPTIONS, BackwardOptions, Options, is_integer, unknown_option
+from fa_numba.problem import MAX_LENGTH
+
+
+def attention(q: Any, k: Any, v: Any, **options: Unpack[Options]) -> Any:
+    """`softmax(scale * q @ k.T) @ v` for each head, without storing the scores. Returns `out`, or `(out, lse)`.
+
+    q, k and v are NumPy arrays, or CuPy or other GPU arrays, in float16, bfloat16, float32 or float64. k and v may
+    have fewer heads than q and another length, and v may have another head size. Query `i` sits at key position `p`.
+
+    layout="bshd"         The axes: "bshd", "bhsd", or for three axes "bsd", "shd", "hsd". Two axes are (tokens, d).
+    scale=None            1 / sqrt(d) by default.
+    causal=False          Keeps keys `j <= p`.
+    align="bottom_right"  `p = i + Nk - Nq`, or with "top_left" `p = i`.
+    window=None           (left, right) keeps `p - left <= j <= p + right`. None leaves a side open.
+    softcap=None          Turns a score `s` into `softcap * tanh(s / softcap)`.
+    alibi_slopes=None     (H,) or (B, H). Adds `-slope * abs(p - j)`.
+    bias=None             Added to the scores. Broadcasts to (B, H, Nq, Nk), in q's dtype or float32.
+    mask=None             Boolean, and broadcasts likewise. True takes part.
+    block_mask=None       A `BlockMask`.
+    sinks=None            (H,) logits that join each row's denominator.
+    dropout_p=0.0, seed=None
+                          Dropout after the softmax. The seed is an integer or a one-element array.
+    cu_seqlens_q=None, cu_seqlens_k=None, max_seqlen_q=None, max_seqlen_k=None
+                          The B + 1 offsets of packed sequences, and optional hints.
+    seqlens_q=None, seqlens_k=None
+                          The (B,) lengths in use of a batch that is padded on the right.
+    return_lse=False      Also return the log of each row's denominator, (B, H, Nq).
+    backend=None          "hopper", "portable" or "cpu". By default, the fastest that can run the call.
+    """
+    if not FORWARD_OPTIONS.issuperset(options):
+        raise unknown_option("attention", options, FORWARD_OPTIONS)
+    call = bind({"q": q, "k": k, "v": v}, options)
+    results = plans.execute(call, plans.forward_plan(call.device, call.signature))
+    return (results["out"], results["lse"]) if "lse" in results else results["out"]
+
+
+def attention_backward(
+    dout: Any, q: Any, k: Any, v: Any, out: Any, lse: Any, *, dlse: Any = None, **options: Unpack[BackwardOptions]
+) -> Gradients:
+    """The gradients of `attention`, from its results and the same options. They unpack as `dq, dk, dv`.
+
+    dlse=None            The gradient that arrives through the LSE.
+    deterministic=False  Gives the same bits on every run, at some cost in speed.
+    bias_grad=False      Also computes `.dbias`, summed to the bias's shape. `.dsinks` comes whenever there are sinks.
+    """
+    if not BACKWARD_OPTIONS.issuperset(options):
+        raise unknown_option("attention_backward", options, BACKWARD_OPTIONS)
+    call = bind({"q": q, "k": k, "v": v, "dout": dout, "out": out, "lse": lse}, {"dlse": dlse, **options})
+    return Gradients(**plans.execute(call, plans.backward_plan(call.device, call.signature)))
+
+
+class Pullback:
+    """`backward(dout, dlse=None)` returns the gradients. `seed` is the one that the forward pass used."""
+
+    def __init__(self, arrays: tuple[Any, ...], options: dict[str, Any]):
+        self._arrays, self._options = arrays, options
+
+    @property
+    def seed(self) -> Any:
+        return self._options.get("seed")
+
+    def __call__(self, dout: Any, dlse: Any = None) -> Gradients:
+        return attention_backward(dout, *self._arrays, dlse=dlse, **self._options)
+
+
+def attention_vjp(q: Any, k: Any, v: Any, **options: Unpack[BackwardOptions]) -> tuple[Any, Pullback]:
+    """What `attention` returns, and a function `backward(dout, dlse=None)` that remembers the arrays and options.
+
+    Dropout needs no seed here: one is drawn on the arrays' device, and shown as `backward.seed`. A seed array is
+    copied. No other array is, so leave the inputs and the output unchanged until `backward` has run.
+    """
+    if not BACKWARD_OPTIONS.issuperset(options):
+        raise unknown_option("attention_vjp", options, BACKWARD_OPTIONS)
+    arrays, remembered, seed = {"q": q, "k": k, "v": v}, dict(options), options.get("seed")
+    call = bind(arrays, {**options, "return_lse": True, "seed": secrets.randbits(64) if seed is None else seed})
+    plan = plans.forward_plan(call.device, call.signature)
+    if options.get("dropout_p") and not is_integer(seed):
+        plans.check_readable_lengths(call, plan.problem)  # bad input launches nothing
+        remembered["seed"] = plans.execute(call, plans.own_seed_plan(call.device, call.signature))["own"]
+        call = bind(arrays, {**remembered, "return_lse": True})
+        plan = plans.forward_plan(call.device, call.signature)
+    out, lse = plans.execute(call, plan).values()
+    return (out, lse) if options.get("return_lse") else out, Pullback((q, k, v, out, lse), remembered)
+
+
+def merge_attention(outs: Sequence[Any], lses: Sequence[Any], *, layout: str | None = None) -> tuple[Any, Any]:
+    """The `(out, lse)` of attention over all the keys, from those of the same queries over disjoint parts of them.
+
+    `layout` is that of the outputs, "bshd" by default. Give sinks to one part only.
+    """
+    for name, parts in (("outs", outs), ("lses", lses)):
+        if not isinstance(parts, list | tuple):
+            raise TypeError(f"{name} must be a list with an array for each part, not {type(parts).__name__}")
+    if not outs or len(outs) != len(lses):
+        raise ValueError(f"outs has {len(outs)} parts and lses {len(lses)}; they must have as many, and at least one")
+    arrays = {f"outs[{n}]": out for n, out in enumerate(outs)} | {f"lses[{n}]": lse for n, lse in enumerate(lses)}
+    call = bind(arrays, {"layout": layout})
+    out, lse = plans.execute(call, plans.merge_plan(call.device, call.signature)).values()
+    return out, lse
+
+
+def dropout_mask(shape: Sequence[int], dropout_p: float, seed: Any) -> Any:
+    """The entries that dropout keeps, as booleans of shape `(B, H, Nq, Nk)`. Every back end keeps the same.
+
+    The result is on the GPU if the seed is, and otherwise a NumPy array.
+    """
+    if not (isinstance(shape, list | tuple) and len(shape) == 4 and all(map(is_integer, shape))):
+        raise TypeError(f"shape must be four integers, (batch, heads, queries, keys), not {shape!r}")
+    if not all(0 <= extent <= MAX_LENGTH for extent in shape):
+        raise ValueError(f"shape must have extents from 0 to {MAX_LENGTH}, not {shape!r}")
+    call = bind({}, {"dropout_p": dropout_p, "seed": seed})
+    return plans.execute(call, plans.dropout_mask_plan(call.device, call.signature, tuple(map(int, shape))))["mask"]
+
+
+def explain(q: Any, k: Any, v: Any, **options: Unpack[BackwardOptions]) -> Explanation:
+    """How `attention` and its backward pass would run: back end, tiles, FLOPs, bytes, workspace and copies.
+
+    Nothing is compiled or launched. Lengths and block masks on a GPU are read, which synchronises.
+    """
+    if not BACKWARD_OPTIONS.issuperset(options):
+        raise unknown_option("explain", options, BACKWARD_OPTIONS)
+    return explanation_of(bind({"q": q, "k": k, "v": v}, options))

@@ -1,0 +1,111 @@
+"""Splits a call into what a plan depends on, and what changes from call to call. This is most of a warm call's work."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fa_numba.block_mask import BlockMask
+from fa_numba.options import SETTINGS, is_integer, seed_bits
+from fa_numba.runtime.exchange import adopt
+
+LENGTHS = ("cu_seqlens_q", "cu_seqlens_k", "seqlens_q", "seqlens_k")
+_PER_HEAD = ("alibi_slopes", "sinks")
+_SMALL = frozenset((*LENGTHS, *_PER_HEAD, "block_mask", "seed"))  # may stay on the host beside GPU arrays
+
+# Each argument's name, with a setting's value, an array's description, or None for an integer seed.
+Signature = tuple[tuple[str, Any], ...]
+
+
+class _Host:
+    """Stands where a `Device` does, for NumPy arrays. An array serves as its own address."""
+
+    card = None
+
+    def describe(self, array: np.ndarray) -> tuple[np.ndarray, Any]:
+        return array, (array.shape, array.strides, array.dtype, 0)
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+        array = np.empty(shape, dtype)
+        return array, array
+
+
+HOST = _Host()
+
+
+class Call(NamedTuple):
+    device: Any  # a Device, or HOST
+    signature: Signature
+    values: list[Any]  # each array's address and an integer seed, in the signature's order
+    arrays: dict[str, Any]  # on the device. This keeps uploads and DLPack views alive until the launch
+    on_host: dict[str, np.ndarray]
+
+    def read(self, name: str) -> np.ndarray:
+        """An argument's values. This synchronises if they came on a GPU."""
+        return self.on_host[name] if name in self.on_host else self.device.download(self.arrays[name])
+
+
+def bind(required: Mapping[str, Any], options: Mapping[str, Any]) -> Call:
+    """The first array decides the device."""
+    device: Any = None
+    signature: list[tuple[str, Any]] = []
+    values, arrays, on_host = [], {}, {}
+    for name, value in {**required, **options}.items():
+        if name not in required:
+            if value is None:
+                continue
+            if check := SETTINGS.get(name):
+                signature.append((name, check(name, value)))
+                continue
+            if name == "seed" and is_integer(value):
+                signature.append((name, None))
+                values.append(seed_bits(int(value)))
+                continue
+            if name == "block_mask":
+                if not isinstance(value, BlockMask):
+                    raise TypeError(f"block_mask must be a BlockMask(blocks, block_size), not {type(value).__name__}")
+                signature.append(("block_size", value.block_size))
+                value = value.blocks
+        if adopted := adopt(value):
+            owner, array = adopted
+        else:
+            owner, array = HOST, _host_array(name, value)
+            on_host[name] = array
+        if device is None:
+            device = owner
+        elif owner != device:
+            if owner is not HOST or name not in _SMALL:
+                raise _misplaced(name, owner, next(iter(arrays)), device)
+            # Lengths are checked before any launch, and then fit 32 bits. One type means one kernel.
+            array = device.upload(array.astype(np.int32) if name in LENGTHS and array.dtype.kind in "iu" else array)
+        address, description = device.describe(array)
+        signature.append((name, description))
+        values.append(address)
+        arrays[name] = array
+    return Call(HOST if device is None else device, tuple(signature), values, arrays, on_host)
+
+
+def _host_array(name: str, value: Any) -> np.ndarray:
+    expected = f"{name} must be {'an integer or ' * (name == 'seed')}an array of numbers"
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{expected}, but NumPy cannot read this {type(value).__name__}: {error}") from error
+    if array.dtype.kind in "OSU":
+        raise TypeError(f"{expected}, not {value!r:.60}")
+    if isinstance(value, list | tuple):  # which have no dtype of their own
+        if name in _PER_HEAD and array.dtype.kind == "i":
+            return array.astype(np.float64)
+        if name in LENGTHS and not array.size:
+            return array.astype(np.int32)
+    return array
+
+
+def _misplaced(name: str, owner: Any, first: str, device: Any) -> Exception:
+    if device is HOST:
+        return TypeError(f"{name} is on a GPU but {first} is on the host; move one with cupy.asarray or cupy.asnumpy")
+    if owner is HOST:
+        return TypeError(f"{name} is on the host but {first} is on a GPU; move {name} there with cupy.asarray")
+    return ValueError(f"{name} and {first} are on different GPUs or belong to different array libraries; move {name}")

@@ -1,0 +1,44 @@
+"""Which back end runs a problem."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any, NamedTuple
+
+from fa_numba.problem import Problem
+from fa_numba.runtime.device import Card
+
+# Fastest first. Each is a package of `fa_numba.backends` with `refusal`, `plan_forward`, `plan_backward` and `describe`.
+GPU_BACKENDS = ("hopper", "portable")
+BACKENDS = (*GPU_BACKENDS, "cpu")
+
+
+class Choice(NamedTuple):
+    name: str
+    refusals: tuple[tuple[str, str], ...] = ()  # each faster back end, and why it cannot run the problem
+
+    @property
+    def backend(self) -> Any:
+        return importlib.import_module(f"fa_numba.backends.{self.name}")
+
+
+def choose(problem: Problem, card: Card | None, forced: str | None) -> Choice:
+    """`card` is None for arrays on the host."""
+    if card is None:
+        if forced in GPU_BACKENDS:
+            raise ValueError(f"backend={forced!r} needs arrays on a GPU, but q is on the host; use cupy.asarray")
+        return Choice("cpu")
+    if forced == "cpu":
+        raise ValueError(f"backend='cpu' needs NumPy arrays, but q is on {card.name}; use cupy.asnumpy")
+    if not (problem.q.size and problem.k.size and problem.sequences):
+        return Choice("empty")
+    refusals: list[tuple[str, str]] = []
+    for name in GPU_BACKENDS if forced is None else (forced,):
+        choice = Choice(name, tuple(refusals))
+        if (reason := choice.backend.refusal(problem, card)) is None:
+            return choice
+        refusals.append((name, reason))
+    if forced is not None:
+        raise ValueError(f"backend={forced!r} cannot run this call: {reason}. backend=None takes the fastest that can")
+    reasons = "; ".join(f"{name}: {reason}" for name, reason in refusals)
+    raise ValueError(f"no GPU back end can run this call ({reasons}). The CPU back end can, given NumPy arrays")

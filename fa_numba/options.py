@@ -1,0 +1,147 @@
+"""The keyword options, and the checks that need no other argument."""
+
+from __future__ import annotations
+
+import difflib
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, TypedDict
+
+import numpy as np
+
+from fa_numba.block_mask import BlockMask
+from fa_numba.dispatch import BACKENDS
+from fa_numba.layouts import LAYOUTS
+
+
+class Options(TypedDict, total=False):
+    """`attention` says what each means. None always stands for the default."""
+
+    layout: str | None
+    scale: float | None
+    causal: bool
+    align: str
+    window: tuple[int | None, int | None] | None
+    softcap: float | None
+    alibi_slopes: Any
+    bias: Any
+    mask: Any
+    block_mask: BlockMask | None
+    sinks: Any
+    dropout_p: float
+    seed: Any
+    cu_seqlens_q: Any
+    cu_seqlens_k: Any
+    max_seqlen_q: int | None
+    max_seqlen_k: int | None
+    seqlens_q: Any
+    seqlens_k: Any
+    return_lse: bool
+    backend: str | None
+
+
+class BackwardOptions(Options, total=False):
+    deterministic: bool
+    bias_grad: bool
+
+
+FORWARD_OPTIONS = Options.__optional_keys__
+BACKWARD_OPTIONS = BackwardOptions.__optional_keys__
+INTEGER = (int, np.integer)
+_REAL = (float, int, np.floating, np.integer)
+
+# What PyTorch and flash-attn call our options, where the spelling is too far off to guess.
+_OTHER_NAMES = {"softmax_scale": "scale", "sm_scale": "scale", "attn_mask": "mask", "return_attn_probs": "return_lse"}
+
+
+def unknown_option(function: str, given: Iterable[str], known: frozenset[str]) -> TypeError:
+    name = next(name for name in given if name not in known)
+    if name in BACKWARD_OPTIONS or name == "dlse":
+        remedy = "it belongs to the backward pass"
+    elif close := difflib.get_close_matches(_OTHER_NAMES.get(name, name), known, 1):
+        remedy = f"did you mean {close[0]!r}?"
+    else:
+        remedy = f"it takes {', '.join(sorted(known))}"
+    return TypeError(f"{function}() has no option {name!r}; {remedy}")
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, INTEGER) and not isinstance(value, bool)
+
+
+def seed_bits(seed: int) -> int:
+    """A negative seed means what it does in an int64 array."""
+    if not -(2**63) <= seed < 2**64:
+        raise ValueError(f"seed must fit 64 bits, and {seed} does not")
+    return seed % 2**64
+
+
+def _flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def _finite(name: str, value: Any) -> float:
+    if not isinstance(value, _REAL) or isinstance(value, bool):
+        raise TypeError(f"{name} must be a Python or NumPy number, not {value!r}")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} must be finite, not {value}")
+    return float(value)
+
+
+def _softcap(name: str, value: Any) -> float:
+    if (cap := _finite(name, value)) <= 0:
+        raise ValueError(f"{name} must be positive, or None for no cap, not {value}")
+    return cap
+
+
+def _rate(name: str, value: Any) -> float:
+    if not 0 <= (rate := _finite(name, value)) < 1:
+        raise ValueError(f"{name} must be at least 0 and under 1, not {value}")
+    return rate
+
+
+def _window(name: str, value: Any) -> tuple[int | None, ...]:
+    if not (isinstance(value, tuple | list) and len(value) == 2 and all(s is None or is_integer(s) for s in value)):
+        raise TypeError(f"{name} must be a pair (left, right), each an integer or None, not {value!r}")
+    if any(side is not None and side < 0 for side in value):
+        raise ValueError(f"{name} has a negative side in {value!r}; use None to leave a side open")
+    return tuple(value)
+
+
+def _length_hint(name: str, value: Any) -> bool:
+    """Work is divided on the device, so a plan notes only that the hint came, and serves any value of it."""
+    if not is_integer(value):
+        raise TypeError(f"{name} must be an integer or None, not {value!r}")
+    if value < 0:
+        raise ValueError(f"{name} must be 0 or more, not {value}")
+    return True
+
+
+def _one_of(*choices: str) -> Callable[[str, Any], str]:
+    def check(name: str, value: Any) -> str:
+        if isinstance(value, str) and value in choices:
+            return value
+        error = ValueError if isinstance(value, str) else TypeError
+        raise error(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+    return check
+
+
+# The options that are not arrays. Each check returns a hashable value, and values that compare equal mean the same.
+SETTINGS: dict[str, Callable[[str, Any], Any]] = {
+    "layout": _one_of(*LAYOUTS),
+    "scale": _finite,
+    "causal": _flag,
+    "align": _one_of("bottom_right", "top_left"),
+    "window": _window,
+    "softcap": _softcap,
+    "dropout_p": _rate,
+    "max_seqlen_q": _length_hint,
+    "max_seqlen_k": _length_hint,
+    "return_lse": _flag,
+    "backend": _one_of(*BACKENDS),
+    "deterministic": _flag,
+    "bias_grad": _flag,
+}

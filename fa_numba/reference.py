@@ -1,0 +1,226 @@
+"""Attention as it is defined: float64 NumPy, with the whole matrix of scores in memory.
+
+This is what the back ends are tested against, so it shares no logic with them. It takes the same options as they do,
+checks few of them, and returns float64.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from fa_numba.api import dropout_mask
+from fa_numba.block_mask import BlockMask
+from fa_numba.gradients import Gradients
+
+__all__ = ["attention", "attention_backward"]
+
+
+def attention(q: Any, k: Any, v: Any, **options: Any) -> Any:
+    """Returns `out`, or `(out, lse)` with `return_lse=True`."""
+    call = _Call(q, k, v, **options)
+    out = np.zeros((*call.q.shape[:3], call.v.shape[3]))
+    lse = np.zeros(call.q.shape[:3]) + call.sinks[:, None]  # padding sees only the sink
+    for sequence in call.sequences():
+        p, _, lse[sequence.queries] = _softmax(call.logits(sequence)[0], call.sinks)
+        out[sequence.queries] = (p * sequence.dropout) @ sequence.v
+    return (call.restored(out), call.restored(lse)) if call.return_lse else call.restored(out)
+
+
+def attention_backward(dout: Any, q: Any, k: Any, v: Any, *, dlse: Any = None, **options: Any) -> Gradients:
+    """The gradients of `sum(out * dout) + sum(lse * dlse)`. It runs the forward pass itself."""
+    call = _Call(q, k, v, **options)
+    dout = call.standardised(dout)
+    dlse = np.zeros(dout.shape[:3]) if dlse is None else _float64(dlse).reshape(dout.shape[:3])
+    dq, dk, dv, dsinks = (np.zeros(array.shape) for array in (call.q, call.k, call.v, call.sinks))
+    dlogits_of_all = np.zeros(call.scores_shape) if call.bias_grad else None
+    for sequence in call.sequences():
+        logits, cap_slope = call.logits(sequence)
+        p, p_sink, _ = _softmax(logits, call.sinks)
+        dp = dout[sequence.queries] @ sequence.v.mT * sequence.dropout
+        delta = (p * dp).sum(-1) - dlse[sequence.queries]
+        dlogits = p * (dp - delta[..., None])
+        dproducts = dlogits * cap_slope * call.scale
+        dq[sequence.queries] = dproducts @ sequence.k
+        dk[sequence.keys] = call.summed_by_group(dproducts.mT @ sequence.q)
+        dv[sequence.keys] = call.summed_by_group((p * sequence.dropout).mT @ dout[sequence.queries])
+        dsinks -= (p_sink * delta).sum((0, 2))
+        if dlogits_of_all is not None:
+            dlogits_of_all[sequence.scores] = dlogits
+    dbias = None if dlogits_of_all is None else _summed_to(dlogits_of_all, call.bias.shape)
+    return Gradients(*map(call.restored, (dq, dk, dv)), dbias, dsinks if call.has_sinks else None)
+
+
+def _softmax(logits: np.ndarray, sinks: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The keys' probabilities, the sink's, and the LSE. A row of -inf has probabilities of 0."""
+    sink_column = np.broadcast_to(sinks[:, None, None], (*logits.shape[:3], 1))
+    logits = np.concatenate([logits, sink_column], -1)
+    largest = logits.max(-1, keepdims=True)
+    weights = np.exp(logits - np.where(np.isneginf(largest), 0, largest))
+    total = np.maximum(weights.sum(-1, keepdims=True), 1)  # the largest weighs 1, so only an empty row has less
+    p = weights / total
+    return p[..., :-1], p[..., -1], (largest + np.log(total))[..., 0]
+
+
+@dataclass
+class _Sequence:
+    """One sequence without its padding, or the whole batch when there are no lengths. Axes are (b, h, s, d)."""
+
+    queries: tuple[slice, ...]  # its place in q
+    keys: tuple[slice, ...]  # in k and v
+    scores: tuple[slice, ...]  # in whatever broadcasts to (B, H, Nq, Nk)
+    q: np.ndarray
+    k: np.ndarray  # repeated for each query head
+    v: np.ndarray
+    dropout: Any  # multiplies the probabilities
+
+
+class _Call:
+    """The arguments, with the axes (batch, head, token, feature)."""
+
+    def __init__(
+        self,
+        q: Any,
+        k: Any,
+        v: Any,
+        *,
+        layout: str | None = None,
+        scale: float | None = None,
+        causal: bool = False,
+        align: str | None = None,
+        window: tuple[int | None, int | None] | None = None,
+        softcap: float | None = None,
+        alibi_slopes: Any = None,
+        bias: Any = None,
+        mask: Any = None,
+        block_mask: BlockMask | None = None,
+        sinks: Any = None,
+        dropout_p: float = 0.0,
+        seed: Any = None,
+        cu_seqlens_q: Any = None,
+        cu_seqlens_k: Any = None,
+        seqlens_q: Any = None,
+        seqlens_k: Any = None,
+        return_lse: bool = False,
+        bias_grad: bool = False,
+        max_seqlen_q: int | None = None,  # these four change no result
+        max_seqlen_k: int | None = None,
+        backend: str | None = None,
+        deterministic: bool = False,
+    ):
+        if align not in (None, "bottom_right", "top_left"):
+            raise ValueError(f"align must be 'bottom_right' or 'top_left', not {align!r}")
+        self.axes = _axes(np.ndim(q), layout or "bshd", packed=cu_seqlens_q is not None)
+        self.q, self.k, self.v = map(self.standardised, (q, k, v))
+        self.scores_shape = (*self.q.shape[:3], self.k.shape[2])
+        self.group = self.q.shape[1] // max(self.k.shape[1], 1)
+        self.scale = float(self.q.shape[3] ** -0.5 if scale is None else scale)
+        self.causal, self.align, self.window, self.softcap = causal, align, window or (None, None), softcap
+        self.slopes, self.bias, self.mask, self.block_mask = _host(alibi_slopes), _host(bias), _host(mask), block_mask
+        self.has_sinks = sinks is not None
+        self.sinks = _float64(sinks) if self.has_sinks else np.full(self.q.shape[1], -np.inf)
+        self.dropout_p, self.seed = dropout_p, seed
+        self.offsets, self.lengths = (_host(cu_seqlens_q), _host(cu_seqlens_k)), (_host(seqlens_q), _host(seqlens_k))
+        self.return_lse, self.bias_grad = return_lse, bias_grad
+
+    def standardised(self, array: Any) -> np.ndarray:
+        present = "".join(axis for axis in "bhsd" if axis in self.axes)
+        array = np.einsum(f"{self.axes}->{present}", _float64(array))
+        return np.expand_dims(array, self._absent_axes())
+
+    def restored(self, array: np.ndarray) -> np.ndarray:
+        """With the caller's axes. An LSE, which has no feature axis, keeps its order."""
+        present = "".join(axis for axis in "bhsd" if axis in self.axes)
+        squeezed = array.squeeze(self._absent_axes())
+        return squeezed if array.ndim == 3 else np.einsum(f"{present}->{self.axes}", squeezed).copy()
+
+    def _absent_axes(self) -> tuple[int, ...]:
+        return tuple(number for number, axis in enumerate("bh") if axis not in self.axes)
+
+    def summed_by_group(self, array: np.ndarray) -> np.ndarray:
+        return array.reshape(len(array), self.k.shape[1], self.group, *array.shape[2:]).sum(2)
+
+    def sequences(self) -> Iterator[_Sequence]:
+        batch, heads, n_q, n_k = self.scores_shape
+        if self.offsets[0] is not None:
+            spans_q, spans_k = ([*zip(offsets[:-1], offsets[1:], strict=True)] for offsets in self.offsets)
+            numbers = [slice(number, number + 1) for number in range(len(spans_q))]
+            entries = [slice(0, 1)] * len(numbers)
+        elif any(lengths is not None for lengths in self.lengths):
+            spans_q, spans_k = (
+                [(0, length) for length in ([full] * batch if lengths is None else lengths)]
+                for lengths, full in zip(self.lengths, (n_q, n_k), strict=True)
+            )
+            entries = numbers = [slice(number, number + 1) for number in range(batch)]
+        else:
+            spans_q, spans_k = [(0, n_q)], [(0, n_k)]
+            entries = numbers = [slice(0, batch)]
+
+        keep = None
+        if self.dropout_p and numbers:
+            longest = (max(int(stop - start) for start, stop in spans) for spans in (spans_q, spans_k))
+            keep = _host(dropout_mask((numbers[-1].stop, heads, *longest), self.dropout_p, self.seed))
+        for entry, number, span_q, span_k in zip(entries, numbers, spans_q, spans_k, strict=True):
+            queries, keys = (entry, slice(None), slice(*span_q)), (entry, slice(None), slice(*span_k))
+            q, k, v = self.q[queries], self.k[keys].repeat(self.group, 1), self.v[keys].repeat(self.group, 1)
+            scores = (number, slice(None), slice(q.shape[2]), slice(k.shape[2]))
+            dropout = 1.0 if keep is None else keep[scores] / (1 - self.dropout_p)
+            yield _Sequence(queries, keys, scores, q, k, v, dropout)
+
+    def logits(self, sequence: _Sequence) -> tuple[np.ndarray, Any]:
+        """What enters the softmax, in the precision of the sequence's q; and the derivative of the soft cap."""
+        scores = sequence.q @ sequence.k.mT * self.scale
+        cap_slope: Any = 1.0
+        if self.softcap is not None:
+            tanh = np.tanh(scores / self.softcap)
+            scores, cap_slope = self.softcap * tanh, 1 - tanh**2
+
+        n_q, n_k = scores.shape[2:]
+        i, j = np.arange(n_q)[:, None], np.arange(n_k)
+        ahead = j - (i if self.align == "top_left" else i + n_k - n_q)  # of the query's own position
+        left, right = (np.inf if side is None else side for side in self.window)
+        visible = (-ahead <= left) & (ahead <= (0 if self.causal else right))
+
+        if self.slopes is not None:
+            slopes = _float64(self.slopes)
+            slopes = slopes if slopes.ndim == 1 else slopes[sequence.scores[0]]
+            scores -= slopes[..., None, None] * abs(ahead)
+        if self.bias is not None:
+            bias = _float64(np.broadcast_to(self.bias, self.scores_shape)[sequence.scores])
+            scores += bias
+            visible = visible & ~((bias <= -1e9) | (bias == float(ml_dtypes.finfo(self.bias.dtype).min)))
+        if self.mask is not None:
+            visible = visible & np.broadcast_to(self.mask, self.scores_shape)[sequence.scores]
+        if self.block_mask is not None:
+            rows, columns = self.block_mask.block_size
+            blocks = _host(self.block_mask.blocks)
+            blocks = np.broadcast_to(blocks, self.scores_shape[:2] + blocks.shape[-2:])[sequence.scores[0]]
+            visible = visible & blocks[:, :, i // rows, j // columns]
+        return np.where(visible, scores, -np.inf), cap_slope
+
+
+def _axes(ndim: int, layout: str, *, packed: bool) -> str:
+    if ndim == 2:
+        return "sd"
+    if ndim == 3 and packed and layout == "bshd":
+        return "shd"
+    if len(layout) != ndim:
+        raise ValueError(f"q has {ndim} axes, which layout={layout!r} does not fit; 3 axes take 'bsd', 'shd' or 'hsd'")
+    return layout
+
+
+def _summed_to(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    padded = (1,) * (array.ndim - len(shape)) + shape
+    return array.sum(tuple(axis for axis, extent in enumerate(padded) if extent == 1)).reshape(shape)
+
+
+def _host(array: Any) -> Any:
+    return None if array is None else np.asarray(array.get() if hasattr(array, "get") else array)  # `get` is CuPy's
+
+
+def _float64(array: Any) -> np.ndarray:
+    return _host(array).astype(np.float64)
