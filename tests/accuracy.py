@@ -1,0 +1,163 @@
+"""The accuracy rule.
+
+A result's largest error against the float64 reference is at most twice a baseline's (gradients: three times), plus
+two roundings of the largest value. The baseline is plain attention with scores and softmax in float32, which rounds
+only P, dS and the results to the input's dtype. Since dP - D cancels, dq gets one more rounding of
+`scale * (P * (|dO| @ |V|.T)) @ |K|`, and dk likewise. float64 agrees to 1e-12 in relative norm.
+
+dbias and dsinks are sums of that same difference, and get one rounding of the root sum of squares of its terms.
+The LSE is never rounded to 16 bits. Its error is a relative error in P, so it may be one rounding of P.
+"""
+
+from dataclasses import dataclass, replace
+
+import ml_dtypes
+import numpy as np
+
+from fa_numba import reference
+
+GRADIENTS = ("dq", "dk", "dv", "dbias", "dsinks")
+FLOAT64_RELATIVE_NORM = 1e-12
+
+
+def rounding(value, dtype):
+    """The most that rounding a number of this size to `dtype` changes it."""
+    limits = ml_dtypes.finfo(dtype)
+    return max(value * float(limits.eps), float(limits.smallest_subnormal)) / 2
+
+
+def largest(array):
+    return float(np.abs(array).max(initial=0))
+
+
+@dataclass(frozen=True)
+class Standard:
+    """What one result is judged by. Indexing it gives the standard for a part of the result."""
+
+    name: str
+    dtype: np.dtype  # of the result
+    input_dtype: np.dtype
+    exact: np.ndarray
+    baseline: np.ndarray
+    cancelling: np.ndarray  # the size of the terms that cancel in each element
+
+    def __getitem__(self, index):
+        return replace(self, exact=self.exact[index], baseline=self.baseline[index], cancelling=self.cancelling[index])
+
+    def check(self, result):
+        assert (result.shape, result.dtype) == (self.exact.shape, self.dtype), f"{self.name} has the wrong form"
+        result = result.astype(np.float64)
+        unseen = np.isneginf(self.exact)
+        assert np.isneginf(result[unseen]).all(), f"{self.name} must be -inf in rows that see nothing"
+        errors = np.subtract(result, self.exact, out=np.zeros(result.shape), where=~unseen)
+        error, tolerance = self[~unseen]._error_and_tolerance(errors)
+        assert np.isfinite(tolerance), f"the tolerance for {self.name} is {tolerance}"
+        if not error <= tolerance:
+            worst = tuple(map(int, np.unravel_index(np.abs(errors).argmax(), errors.shape)))
+            raise AssertionError(
+                f"{self.name} is off by {error:.3g}, where {tolerance:.3g} is allowed. The worst element, {worst} of "
+                f"{errors.shape}, is {result[worst]:.6g} for {self.exact[worst]:.6g}; "
+                f"{np.count_nonzero(~(np.abs(errors) <= tolerance))} are outside the tolerance"
+            )
+
+    def _error_and_tolerance(self, errors):
+        coarsest = max(self.dtype, self.input_dtype, key=lambda dtype: float(ml_dtypes.finfo(dtype).eps))
+        if coarsest == np.float64:
+            error, size, cancelling = map(np.linalg.norm, (errors, self.exact, self.cancelling))
+            return error, FLOAT64_RELATIVE_NORM * size + rounding(cancelling, coarsest)
+        size, baseline_error = largest(self.exact), largest(self.baseline - self.exact)
+        if self.name == "lse":
+            roundings = max(2 * rounding(size, self.dtype), rounding(min(size, 1), coarsest))
+        else:
+            roundings = 2 * rounding(size, coarsest)
+        if self.cancelling.any():
+            roundings += rounding(largest(self.cancelling), coarsest)
+        return largest(errors), (3 if self.name in GRADIENTS else 2) * baseline_error + roundings
+
+
+def standards(q, k, v, dout=None, dlse=None, **options):
+    """A `Standard` for each result of this call, by name. Without `dout`, only those of the forward pass."""
+    options = {**options, "return_lse": True}
+    exact = dict(zip(("out", "lse"), reference.attention(q, k, v, **options), strict=True))
+    if dout is not None:
+        gradients = reference.attention_backward(dout, q, k, v, dlse=dlse, **options)
+        exact |= {name: getattr(gradients, name) for name in GRADIENTS if getattr(gradients, name) is not None}
+    baseline, cancelling = _baseline(reference._Call(q, k, v, **options), q.dtype, dout, dlse)
+    dtypes = {"lse": np.dtype(np.float64 if q.dtype == np.float64 else np.float32)}
+    dtypes |= {name: np.asarray(options[name[1:]]).dtype for name in ("dbias", "dsinks") if name in exact}
+    return {
+        name: Standard(
+            name,
+            dtypes.get(name, q.dtype),
+            q.dtype,
+            values,
+            baseline[name].astype(np.float32 if name == "lse" else q.dtype).astype(np.float64),
+            cancelling.get(name, np.broadcast_to(0.0, values.shape)),
+        )
+        for name, values in exact.items()
+    }
+
+
+def assert_accurate(results, q, k, v, dout=None, dlse=None, **options):
+    """`results` holds every result of the call, by name, as NumPy arrays."""
+    expected = standards(q, k, v, dout, dlse, **options)
+    assert results.keys() == expected.keys()
+    failures = []
+    for name, standard in expected.items():
+        try:
+            standard.check(results[name])
+        except AssertionError as failure:
+            failures.append(str(failure))
+    assert not failures, "\n".join(failures)
+
+
+def _baseline(call, dtype, dout, dlse):
+    """Its results, not yet rounded, and the size of what cancels in each. `call` says what the options mean."""
+
+    def single(array):
+        return np.asarray(array, np.float32)
+
+    def rounded(array):
+        return single(array.astype(dtype))
+
+    rows = call.q.shape[:3]
+    like = {"out": (*rows, call.v.shape[3]), "dq": call.q.shape, "dk": call.k.shape, "dv": call.v.shape}
+    results = {name: np.zeros(shape, np.float32) for name, shape in like.items()}
+    results["lse"] = single(np.zeros(rows) + call.sinks[:, None])
+    sizes = {name: np.zeros(like[name], np.float32) for name in ("dq", "dk")}
+    dsinks, sink_squares = np.zeros((2, *call.sinks.shape))
+    ds_of_all, squares_of_all = np.zeros((2, *(call.scores_shape if call.bias_grad else ())), np.float32)
+    if dout is not None:
+        dout, dlse = single(call.standardised(dout)), single(np.zeros(rows) if dlse is None else dlse).reshape(rows)
+
+    for sequence in call.sequences():
+        queries, keys = sequence.queries, sequence.keys
+        q, k, v, dropout = map(single, (sequence.q, sequence.k, sequence.v, sequence.dropout))
+        logits, cap_slope = call.logits(replace(sequence, q=q, k=k))
+        p, p_sink, results["lse"][queries] = reference._softmax(logits, single(call.sinks))
+        assert p.dtype == np.float32
+        results["out"][queries] = rounded(p * dropout) @ v
+        if dout is None:
+            continue
+        dp = dout[queries] @ v.mT * dropout
+        delta = (p * dp).sum(-1) - dlse[queries]
+        dlogits = p * (dp - delta[..., None])
+        ds = rounded(dlogits * cap_slope)
+        results["dq"][queries] = ds @ k * call.scale
+        results["dk"][keys] = call.summed_by_group(ds.mT @ q) * call.scale
+        results["dv"][keys] = call.summed_by_group(rounded(p * dropout).mT @ dout[queries])
+        dsinks -= (p_sink * delta).sum((0, 2))
+
+        terms = p * (abs(dout[queries]) @ abs(v).mT)
+        sizes["dq"][queries] = terms @ abs(k) * abs(call.scale)
+        sizes["dk"][keys] = call.summed_by_group(terms.mT @ abs(q)) * abs(call.scale)
+        sink_squares += ((p_sink * terms.sum(-1)) ** 2).sum((0, 2))
+        if call.bias_grad:
+            ds_of_all[sequence.scores], squares_of_all[sequence.scores] = rounded(dlogits), terms**2
+
+    results, sizes = ({name: call.restored(array) for name, array in arrays.items()} for arrays in (results, sizes))
+    results["dsinks"], sizes["dsinks"] = dsinks, np.sqrt(sink_squares)
+    if call.bias_grad:
+        results["dbias"] = reference._summed_to(ds_of_all, call.bias.shape)
+        sizes["dbias"] = np.sqrt(reference._summed_to(squares_of_all, call.bias.shape))
+    return results, sizes

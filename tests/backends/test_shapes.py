@@ -1,0 +1,131 @@
+"""Plain and causal attention, over dtypes, head sizes, groups of heads and lengths."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import fa_numba
+from tests.accuracy import standards
+from tests.cases import D128, D256, TUNED, Case, assert_same_bits, cases
+from tests.targets import FLOATS
+
+TILES = (48, 64, 80, 96, 128, 192)
+HEAD_SIZES = (8, 40, 59, 64, 96, 128, 160, 192, 256, 320, 512)
+
+
+def test_worked_example(target):
+    q, k, v = np.zeros((1, 64), np.float16), np.zeros((4, 64), np.float16), np.zeros((4, 64), np.float16)
+    q[0, 0], k[:, 0], v[:, :2] = 1, [2, 1, 4, 3], [[1, 0], [0, 1], [2, 0], [0, 2]]
+    out = target.check(q=q, k=k, v=v, scale=1)["out"]
+    np.testing.assert_allclose(out[0, :2], [1.37497284, 0.50582424], rtol=2**-10)
+
+
+@cases(
+    Case(),
+    Case(d=96, dtype="bfloat16"),
+    Case(d=128, dtype="bfloat16"),
+    Case(d=192),
+    Case(d=192, d_v=128, dtype="bfloat16"),
+    Case(d=256),
+    *(Case(d=d) for d in (8, 40, 59, 160)),
+    Case(d=40, d_v=56),
+    Case(dtype="float32"),
+    Case(d=24, dtype="float64"),
+    Case(d=512, dtype="bfloat16"),
+    wide=[
+        Case(dtype="bfloat16"),
+        Case(d=96),
+        Case(d=128),
+        Case(d=256, dtype="bfloat16"),
+        Case(d=64, d_v=128),
+        Case(d=1, d_v=3),
+        Case(d=320, d_v=300, dtype="float32"),
+        Case(d=512, dtype="float64"),
+    ],
+    exhaustive=[Case(d=d, dtype=dtype, seed=1) for d in HEAD_SIZES for dtype in FLOATS],
+)
+@pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
+def test_dtypes_and_head_sizes(target, case, causal):
+    target.check(**case.but(n_q=150, n_k=210, heads=2 - causal, kv_heads=1, causal=causal).inputs())
+
+
+def _edges(tile, **fields):
+    lengths = (tile - 1, tile + 1), (tile, tile), (tile + 1, tile - 1)
+    return [Case(n_q, n_k, heads=1, causal=(n_q + tile // 16) % 2 == 0, **fields) for n_q, n_k in lengths]
+
+
+@cases(
+    *(case for tile in TILES for case in _edges(tile)),
+    *(case for tile in (80, 128) for case in _edges(tile, **D128)),
+    *(Case(n_q, n_k) for n_q, n_k in [(1, 1), (1, 200), (200, 1), (2, 3)]),
+    wide=[case for tile in (*TILES, 256, 512) for size in TUNED for case in _edges(tile, **size, seed=1)],
+)
+def test_tile_edges(target, case):
+    target.check(**case.inputs())
+
+
+@cases(
+    Case(70, 1000, heads=1),
+    Case(700, 70, heads=1),
+    Case(650, 650, heads=1, causal=True),
+    *(Case(40, 660, heads=1, **size) for size in TUNED),
+    *(Case(660, 40, heads=1, **size) for size in TUNED),
+    wide=[Case(1100, 1300, causal=causal, **size) for size in ({}, *TUNED) for causal in (False, True)],
+)
+def test_more_tiles_than_buffers(target, case):
+    """A buffer that is released too early shows only once the pipeline has wrapped around."""
+    target.check(**case.inputs())
+
+
+@cases(
+    Case(70, 90, batch=3, heads=3),
+    Case(200, 140, batch=2, heads=2, causal=True, **D128),
+    wide=[Case(140, 100, batch=9, heads=16, causal=causal, **size) for size in ({}, D128) for causal in (False, True)],
+)
+def test_more_jobs_than_multiprocessors(target, case):
+    target.check(**case.inputs())
+
+
+@cases(*(Case(70, 100, 2, heads, kv_heads, causal=True) for heads, kv_heads in [(4, 2), (3, 1), (6, 2)]))
+def test_grouped_heads(target, case):
+    target.check(**case.inputs())
+
+
+@cases(
+    *(
+        Case(n_q, n_k, heads=1, causal=True, align=align)
+        for (n_q, n_k), align in itertools.product([(70, 270), (270, 70), (1, 140)], ["bottom_right", "top_left"])
+    )
+)
+def test_alignments(target, case):
+    target.check(**case.inputs())
+
+
+@cases(*(Case(70, 90, scale=scale, causal=True) for scale in (0.0, -0.2, 0.03, 1.0)))
+def test_scales(target, case):
+    target.check(**case.inputs())
+
+
+@pytest.mark.parametrize("layout", ["bhsd", "bsd", "shd", "hsd", "sd"])
+def test_layouts(target, layout):
+    inputs = Case(50, 70, batch=2, heads=3, layout=layout).inputs()
+    target.check(**inputs | {"layout": None if layout == "sd" else layout})
+
+
+def test_output_without_lse(target):
+    inputs = Case().inputs()
+    q, k, v = (inputs[name] for name in "qkv")
+    standards(q, k, v)["out"].check(target.get(fa_numba.attention(**target.arguments(q=q, k=k, v=v))))
+
+
+@cases(
+    Case(200, 520, kv_heads=1, features="deterministic"),
+    Case(330, 400, heads=1, features="deterministic", causal=True),
+    wide=[Case(700, 900, 2, 2, 1, features="deterministic", causal=True, **size) for size in (D128, D256)],
+)
+def test_deterministic_gradients_repeat_bit_for_bit(target, case):
+    inputs = case.inputs()
+    first = target.check(**inputs)
+    for _ in range(1 if target.kind == "interpreted" else 4):  # the interpreter orders blocks anew in each launch
+        assert_same_bits(first, target.results(**inputs))

@@ -1,0 +1,60 @@
+"""Fixtures and switches that all tests share."""
+
+import os
+
+import pytest
+
+from tests.targets import DEVICES, TARGETS, why_no_gpu
+
+
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="also run the full grid of options, sizes and dtypes")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "exhaustive: runs only with --exhaustive")
+    config.addinivalue_line("markers", "wide: costs extra kernels or time, so needs a GPU or --exhaustive")
+    config.addinivalue_line("markers", "only_on(*kinds): limits `target` to some of 'cpu', 'interpreted' and 'gpu'")
+    config.addinivalue_line("markers", "any_backend: runs `target` once on each device, with backend=None")
+    os.environ.setdefault("FA_NUMBA_CACHE_DIR", str(config.rootpath / ".pytest_cache" / "kernels"))
+    os.environ.pop("FA_NUMBA_CHECK", None)
+
+
+@pytest.fixture
+def target(request):
+    """A back end on a device. A test that takes it runs on each of `targets.TARGETS`."""
+    with request.param.opened() as opened:
+        yield opened
+
+
+def pytest_generate_tests(metafunc):
+    if "target" in metafunc.fixturenames:
+        only_on = metafunc.definition.get_closest_marker("only_on")
+        targets = DEVICES if metafunc.definition.get_closest_marker("any_backend") else TARGETS
+        chosen = [target for target in targets if not only_on or target.kind in only_on.args]
+        parameters = [pytest.param(target, id=target.name, marks=target.marks) for target in chosen]
+        metafunc.parametrize("target", parameters, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    kept, dropped = [], []
+    for item in items:
+        (kept if _applies(item, config.getoption("--exhaustive")) else dropped).append(item)
+    config.hook.pytest_deselected(items=dropped)
+    # With each target's tests side by side, xdist workers seldom wait for each other to compile the same kernel.
+    items[:] = sorted(kept, key=lambda item: getattr(_parameters(item).get("target"), "name", ""))
+    for item in items:
+        if item.get_closest_marker("gpu") and why_no_gpu():
+            item.add_marker(pytest.mark.skip(reason=why_no_gpu()))
+
+
+def _parameters(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+def _applies(item, exhaustive):
+    parameters = _parameters(item)
+    if "target" in parameters and "case" in parameters and not parameters["target"].holds(parameters["case"]):
+        return False
+    too_wide = item.get_closest_marker("wide") and not item.get_closest_marker("gpu")
+    return exhaustive or not (too_wide or item.get_closest_marker("exhaustive"))

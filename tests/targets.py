@@ -1,0 +1,190 @@
+"""Where tests run: each back end on each kind of device. Tests hand a target NumPy arrays, and get NumPy arrays."""
+
+import copy
+import functools
+from contextlib import contextmanager
+from unittest import mock
+
+import numpy as np
+import pytest
+from numpy.lib.array_utils import byte_bounds
+
+import fa_numba
+from fa_numba.binding import HOST
+from tests.accuracy import GRADIENTS, assert_accurate
+from tests.interpreter import HOPPER, InterpretedDevice
+
+# The dtypes and the largest head size that each back end promises, and the compute capability that it needs.
+HALVES = ("float16", "bfloat16")
+FLOATS = (*HALVES, "float32", "float64")
+PROMISES = {"hopper": (HALVES, 256, lambda capability: capability == (9, 0))}
+ANYWHERE = (FLOATS, 512, lambda capability: True)
+
+
+class Target:
+    """The host, and what the other kinds of target share with it. Fresh memory is NaN on all of them."""
+
+    kind = "cpu"
+
+    def __init__(self, backend=None, name=None):
+        self.backend = backend
+        self.name = name or (self.kind if backend in (None, "cpu") else f"{self.kind}-{backend}")
+        self.marks = () if self.kind == "cpu" else getattr(pytest.mark, self.kind)
+        self.dtypes, self.largest_head, self.runs_on = PROMISES.get(backend, ANYWHERE)
+
+    def holds(self, case):
+        return case.dtype in self.dtypes and max(case.d, case.d_v or 0) <= self.largest_head
+
+    @contextmanager
+    def opened(self):
+        def poisoned(shape, dtype, empty=HOST.empty):
+            array, address = empty(shape, dtype)
+            array.reshape(-1).view(np.uint8)[:] = 0xFF
+            return array, address
+
+        with mock.patch.object(HOST, "empty", poisoned):
+            yield self
+
+    def mirror(self, view):
+        """The array on the device, with the same strides and misalignment."""
+        return view
+
+    def get(self, array):
+        assert isinstance(array, np.ndarray)
+        return array
+
+    def put(self, value):
+        """Moves NumPy arrays to the device. Lists stay on the host."""
+        if isinstance(value, fa_numba.BlockMask):
+            return fa_numba.BlockMask(self.put(value.blocks), value.block_size)
+        return self.mirror(value) if isinstance(value, np.ndarray) else value
+
+    def arguments(self, **arguments):
+        return {"backend": self.backend} | {name: self.put(value) for name, value in arguments.items()}
+
+    def attention(self, q, k, v, **options):
+        """The output and the LSE."""
+        return tuple(map(self.get, fa_numba.attention(**self.arguments(q=q, k=k, v=v, return_lse=True, **options))))
+
+    def results(self, q, k, v, dout=None, dlse=None, **options):
+        """Every result by name. Without `dout`, only the forward pass runs."""
+        given = dict(q=q, k=k, v=v, dout=dout, dlse=dlse, **options)
+        before = {name: value.tobytes() for name, value in given.items() if isinstance(value, np.ndarray)}
+        arguments = self.arguments(**given)
+        forward = {name: value for name, value in arguments.items() if name not in _BACKWARD_ONLY}
+        results = dict(zip(("out", "lse"), fa_numba.attention(**forward, return_lse=True), strict=True))
+        if dout is not None:
+            gradients = fa_numba.attention_backward(**arguments, **results)
+            results |= {name: getattr(gradients, name) for name in GRADIENTS if getattr(gradients, name) is not None}
+        for name, contents in before.items():
+            assert self.contents(arguments[name]) == contents, f"the call wrote to {name}"
+        return {name: self.get(array) for name, array in results.items()}
+
+    def contents(self, mirrored):
+        return self.get(mirrored).tobytes()
+
+    def check(self, **arguments):
+        """The results, once they have passed the accuracy rule."""
+        results = self.results(**arguments)
+        assert_accurate(results, **arguments)
+        return results
+
+
+_BACKWARD_ONLY = ("dout", "dlse", "deterministic", "bias_grad")
+
+
+class Interpreted(Target):
+    kind = "interpreted"
+
+    def __init__(self, backend=None, card=HOPPER, name=None):
+        super().__init__(backend, name)
+        self.card, self.device = card, None
+
+    @contextmanager
+    def opened(self):
+        opened = copy.copy(self)
+        opened.device = InterpretedDevice(self.card)
+        yield opened
+
+    def mirror(self, view):
+        return self.device.mirror(view)
+
+    def get(self, array):
+        return self.device.download(array)
+
+
+class Gpu(Target):
+    kind = "gpu"
+
+    @contextmanager
+    def opened(self):
+        import cupy
+
+        self.cupy, self._buffers = cupy, {}
+        capability = divmod(int(cupy.cuda.Device().compute_capability), 10)
+        if not self.runs_on(capability):
+            pytest.skip(f"{self.backend} cannot run on a GPU of compute capability {capability}")
+        pool = cupy.get_default_memory_pool()
+
+        def poisoned(size):
+            memory = pool.malloc(size)
+            if size:
+                memory.memset_async(0xFF, size)
+            return memory
+
+        with cupy.cuda.using_allocator(poisoned):
+            yield self
+        cupy.cuda.Device().synchronize()  # so that a fault is laid at this test's door
+        self._buffers.clear()
+        pool.free_all_blocks()  # other processes share the card
+
+    def mirror(self, view):
+        if not view.size:
+            return self.cupy.empty(view.shape, view.dtype)
+        start, stop = byte_bounds(view)
+        margin = start % 256
+        image = np.full(margin + stop - start, 0xFF, np.uint8)
+        layout = (view.shape, view.dtype, margin + view.ctypes.data - start, view.strides)
+        _strided(image, *layout)[...] = view
+        buffer = self.cupy.asarray(image)
+        array = self.cupy.ndarray(view.shape, view.dtype, buffer.data + layout[2], view.strides)
+        self._buffers[array.data.ptr] = buffer, layout
+        return array
+
+    def get(self, array):
+        return array.get()
+
+    def contents(self, mirrored):
+        if not mirrored.size:
+            return b""
+        buffer, layout = self._buffers[mirrored.data.ptr]  # reading a view would compile one of CuPy's kernels
+        return _strided(buffer.get(), *layout).tobytes()
+
+
+def _strided(buffer, shape, dtype, offset, strides):
+    return np.ndarray(shape, dtype, buffer, offset, strides)
+
+
+@functools.cache
+def why_no_gpu():
+    """None when there is one."""
+    from fa_numba.runtime.toolkit import MissingCudaError, import_cupy
+
+    try:
+        import_cupy()
+        from fa_numba.runtime.driver import gpu_count
+
+        gpu_count()
+    except (MissingCudaError, ImportError) as error:
+        return getattr(error, "problem", str(error))
+    return None
+
+
+TARGETS = (
+    Target("cpu"),
+    Interpreted("hopper"),
+    Interpreted("portable"),
+    Gpu("hopper"),
+    Gpu("portable"),
+)
+DEVICES = (Target(), Interpreted(), Gpu())
