@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from fa_numba.problem import Problem
 from fa_numba.runtime.device import Card
 
-# Fastest first. Each is a package of `fa_numba.backends` with `refusal`, `plan_forward`, `plan_backward` and `describe`.
+# Fastest first. Each is a package in `backends` with `refusal`, `plan_forward`, `plan_backward` and `describe`.
 GPU_BACKENDS = ("hopper", "portable")
 BACKENDS = (*GPU_BACKENDS, "cpu")
 

@@ -6,6 +6,7 @@ checks few of them, and returns float64.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -147,7 +148,7 @@ class _Call:
     def sequences(self) -> Iterator[_Sequence]:
         batch, heads, n_q, n_k = self.scores_shape
         if self.offsets[0] is not None:
-            spans_q, spans_k = ([*zip(offsets[:-1], offsets[1:], strict=True)] for offsets in self.offsets)
+            spans_q, spans_k = (list(itertools.pairwise(offsets)) for offsets in self.offsets)
             numbers = [slice(number, number + 1) for number in range(len(spans_q))]
             entries = [slice(0, 1)] * len(numbers)
         elif any(lengths is not None for lengths in self.lengths):

@@ -26,6 +26,10 @@ def rounding(value, dtype):
     return max(value * float(limits.eps), float(limits.smallest_subnormal)) / 2
 
 
+def by_name(gradients):
+    return {name: getattr(gradients, name) for name in GRADIENTS if getattr(gradients, name) is not None}
+
+
 def largest(array):
     return float(np.abs(array).max(initial=0))
 
@@ -80,8 +84,7 @@ def standards(q, k, v, dout=None, dlse=None, **options):
     options = {**options, "return_lse": True}
     exact = dict(zip(("out", "lse"), reference.attention(q, k, v, **options), strict=True))
     if dout is not None:
-        gradients = reference.attention_backward(dout, q, k, v, dlse=dlse, **options)
-        exact |= {name: getattr(gradients, name) for name in GRADIENTS if getattr(gradients, name) is not None}
+        exact |= by_name(reference.attention_backward(dout, q, k, v, dlse=dlse, **options))
     baseline, cancelling = _baseline(reference._Call(q, k, v, **options), q.dtype, dout, dlse)
     dtypes = {"lse": np.dtype(np.float64 if q.dtype == np.float64 else np.float32)}
     dtypes |= {name: np.asarray(options[name[1:]]).dtype for name in ("dbias", "dsinks") if name in exact}

@@ -128,6 +128,10 @@ def cases(*usual, wide=(), exhaustive=()):
     )
 
 
+def forward_only(inputs):
+    return {name: value for name, value in inputs.items() if name not in ("dout", "dlse", "deterministic", "bias_grad")}
+
+
 def normal(rng, shape, dtype):
     return rng.standard_normal(shape).astype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)
 

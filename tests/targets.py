@@ -11,7 +11,8 @@ from numpy.lib.array_utils import byte_bounds
 
 import fa_numba
 from fa_numba.binding import HOST
-from tests.accuracy import GRADIENTS, assert_accurate
+from tests.accuracy import assert_accurate, by_name
+from tests.cases import forward_only
 from tests.interpreter import HOPPER, InterpretedDevice
 
 # The dtypes and the largest head size that each back end promises, and the compute capability that it needs.
@@ -71,11 +72,10 @@ class Target:
         given = dict(q=q, k=k, v=v, dout=dout, dlse=dlse, **options)
         before = {name: value.tobytes() for name, value in given.items() if isinstance(value, np.ndarray)}
         arguments = self.arguments(**given)
-        forward = {name: value for name, value in arguments.items() if name not in _BACKWARD_ONLY}
-        results = dict(zip(("out", "lse"), fa_numba.attention(**forward, return_lse=True), strict=True))
+        results = dict(zip(("out", "lse"), fa_numba.attention(**forward_only(arguments), return_lse=True), strict=True))
         if dout is not None:
             gradients = fa_numba.attention_backward(**arguments, **results)
-            results |= {name: getattr(gradients, name) for name in GRADIENTS if getattr(gradients, name) is not None}
+            results |= by_name(gradients)
         for name, contents in before.items():
             assert self.contents(arguments[name]) == contents, f"the call wrote to {name}"
         return {name: self.get(array) for name, array in results.items()}
@@ -88,9 +88,6 @@ class Target:
         results = self.results(**arguments)
         assert_accurate(results, **arguments)
         return results
-
-
-_BACKWARD_ONLY = ("dout", "dlse", "deterministic", "bias_grad")
 
 
 class Interpreted(Target):

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import fa_numba
-from tests.accuracy import GRADIENTS, assert_accurate, rounding
-from tests.cases import PAIRWISE, VIEWS, Case, assert_same_bits, cases, int32, normal, viewed
+from tests.accuracy import assert_accurate, by_name, rounding
+from tests.cases import PAIRWISE, VIEWS, Case, assert_same_bits, cases, forward_only, int32, normal, viewed
 
 
 @pytest.mark.parametrize("view", VIEWS)
@@ -15,16 +15,12 @@ def test_views_of_every_argument_give_the_result_of_compact_copies(target, case,
     inputs = case.inputs()
     compact = target.results(**inputs)
     views = {name: viewed(value, view) for name, value in inputs.items()}
-    results = dict(zip(("out", "lse"), target.attention(**_forward(views)), strict=True))
+    results = dict(zip(("out", "lse"), target.attention(**forward_only(views)), strict=True))
     assert_same_bits(results, compact, ["out", "lse"])
     saved = {name: viewed(array, view) for name, array in results.items()}
     gradients = fa_numba.attention_backward(**target.arguments(**views, **saved))
-    results |= {name: target.get(getattr(gradients, name)) for name in GRADIENTS if name in compact}
+    results |= {name: target.get(gradient) for name, gradient in by_name(gradients).items()}
     assert_accurate(results, **inputs)
-
-
-def _forward(inputs):
-    return {name: value for name, value in inputs.items() if name not in ("dout", "dlse", "deterministic", "bias_grad")}
 
 
 @pytest.mark.parametrize("axis", range(4), ids=list("bshd"))
@@ -84,7 +80,9 @@ def _with_padding(inputs, value):
 
 def _assert_garbage_changes_nothing(clean, results, inputs, rows=slice(None), keys=slice(None)):
     """Only a deterministic backward pass fixes the order of dq's sum."""
-    places = {"out": rows, "lse": (..., rows), "dk": keys, "dv": keys} | {"dq": rows} * ("deterministic" in inputs)
+    places = {"out": rows, "lse": (..., rows), "dk": keys, "dv": keys}
+    if "deterministic" in inputs:
+        places["dq"] = rows
     assert_same_bits(*({name: some[name][place] for name, place in places.items()} for some in (results, clean)))
     expected = clean["dq"][rows].astype(np.float64)
     np.testing.assert_allclose(results["dq"][rows], expected, atol=2 * rounding(abs(expected).max(), np.float16))
@@ -145,7 +143,7 @@ def test_very_negative_logits(target):
 
 
 def test_window_without_causal_is_not_lost(target):
-    inputs = _forward(Case(128, 128, window=(3, 0)).inputs())
+    inputs = forward_only(Case(128, 128, window=(3, 0)).inputs())
     before = target.check(**inputs)["out"]
     inputs["v"][:, 64:] += 1
     after = target.check(**inputs)["out"]
