@@ -5,7 +5,8 @@ two roundings of the largest value. The baseline is plain attention with scores 
 only P, dS and the results to the input's dtype. Since dP - D cancels, dq gets one more rounding of
 `scale * (P * (|dO| @ |V|.T)) @ |K|`, and dk likewise. float64 agrees to 1e-12 in relative norm.
 
-dbias and dsinks are sums of that same difference, and get one rounding of the root sum of squares of its terms.
+dbias is a sum of that same difference, and dsinks one of D, which kernels take from the rounded output. Each gets one
+rounding of the root sum of squares of its terms: `P * (|dO| @ |V|.T)`, and `P_sink * rowsum(|dO * O|)`.
 The LSE is never rounded to 16 bits. Its error is a relative error in P, so it may be one rounding of P.
 """
 
@@ -154,7 +155,7 @@ def _baseline(call, dtype, dout, dlse):
         terms = p * (abs(dout[queries]) @ abs(v).mT)
         sizes["dq"][queries] = terms @ abs(k) * abs(call.scale)
         sizes["dk"][keys] = call.summed_by_group(terms.mT @ abs(q)) * abs(call.scale)
-        sink_squares += ((p_sink * terms.sum(-1)) ** 2).sum((0, 2))
+        sink_squares += ((p_sink * abs(dout[queries] * results["out"][queries]).sum(-1)) ** 2).sum((0, 2))
         if call.bias_grad:
             ds_of_all[sequence.scores], squares_of_all[sequence.scores] = rounded(dlogits), terms**2
 
