@@ -63,7 +63,7 @@ def build_dq(tiles: Tiles, panels: int) -> Kernel:
             add_product(dQ, dS, K, slices)  # dQ += dS K
         store(rows_of(dq, head.queries, number, i), dQ, scoring.scale, down)
 
-    return Kernel(portable_dq, tiles.threads)
+    return Kernel(portable_dq, tiles.threads, resident_blocks=tiles.resident_blocks)
 
 
 def build_dkv(tiles: Tiles, key_panels: int, value_panels: int) -> Kernel:
@@ -122,4 +122,4 @@ def build_dkv(tiles: Tiles, key_panels: int, value_panels: int) -> Kernel:
         store(rows_of(dk, keys, kv_number, j), dK, scoring.scale, down)
         store(rows_of(dv, keys, kv_number, j), dV, real(1), down)
 
-    return Kernel(portable_dkv, tiles.threads)
+    return Kernel(portable_dkv, tiles.threads, resident_blocks=tiles.resident_blocks)

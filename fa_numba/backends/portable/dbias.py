@@ -61,7 +61,7 @@ def build(tiles: Tiles) -> Kernel:
                 add_tile(total, dS, down)
         store(sums[own[0], own[1], int32(own[2]) * rows :, int32(own[3]) * COLUMNS :], total, real(1), down)
 
-    return Kernel(portable_dbias, tiles.threads)
+    return Kernel(portable_dbias, tiles.threads, resident_blocks=tiles.resident_blocks)
 
 
 @inline

@@ -88,4 +88,4 @@ def build(tiles: Tiles, panels: int) -> Kernel:
         scale_rows(O, factors)
         store(rows_of(out, head.queries, number, i), O, real(1), down)
 
-    return Kernel(portable_forward, tiles.threads)
+    return Kernel(portable_forward, tiles.threads, resident_blocks=tiles.resident_blocks)

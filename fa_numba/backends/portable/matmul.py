@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from numba import cuda
 
-from fa_numba.algorithm.numbers import inline, narrowed, uint32, uint64, widened
+from fa_numba.algorithm.numbers import inline, int32, narrowed, uint32, widened
 from fa_numba.algorithm.rules import Array, Real
 from fa_numba.backends.portable.tiles import ACROSS, COLUMNS, DEPTH, Tiles
 
@@ -29,27 +29,51 @@ def products(tiles: Tiles) -> tuple[Callable[..., None], Callable[..., None]]:
     """`multiply` and `add_product` for one tile shape. Their `slices` is a shared array of the shape `Tiles.slices`."""
     real, rows, own, down = tiles.real, tiles.rows, tiles.own, tiles.threads // ACROSS
     left_part, right_part, right_part_transposed = (own[0], 1), (COLUMNS // down, 1), (DEPTH // down, own[1])
+    wide = tiles.wide
+    left_operands, right_operands = (own[0], wide), (own[1], wide)
+
+    @inline
+    def add_slice(total: Array, left: Array, part: int, slices: Array) -> None:
+        """total += (DEPTH columns of `left`) times the right operand's slice. Nearly all the time goes here."""
+        y, x = own_corner()
+        a, b = cuda.local.array(left_operands, real), cuda.local.array(right_operands, real)
+        step = uint32(0)
+        while step < DEPTH // wide:
+            for k in range(wide):  # neighbours in memory, which the compiler joins into one load
+                for m in range(own[0]):
+                    a[m, k] = left[y + m * down, uint32(part) * DEPTH + step * wide + k]
+                for n in range(own[1]):
+                    b[n, k] = slices[rows + x + n * ACROSS, step * wide + k]
+            for k in range(wide):
+                for m in range(own[0]):
+                    for n in range(own[1]):
+                        total[m, n] += a[m, k] * b[n, k]
+            step = uint32(step + 1)
 
     @inline
     def multiply(S: Array, A: Array, B: Array, slices: Array) -> None:
-        """S = A Bᵀ, for the first rows of A and B in global memory. S is in shared memory, and ready on return."""
+        """S = A Bᵀ, for the first rows of A and B in global memory. S is in shared memory, and ready on return.
+
+        Where A or B runs out of rows, its last row stands in. The caller masks those scores.
+        """
         y, x = own_corner()
         total = cuda.local.array(own, real)
-        a, b = cuda.local.array(left_part, real), cuda.local.array(right_part, real)
+        a, b = cuda.local.array(left_part, A.dtype), cuda.local.array(right_part, B.dtype)
         clear(total)
         _fetch(a, A, 0, 0, down)
         _fetch(b, B, 0, 0, down)
-        for feature in range(DEPTH, A.shape[1] + DEPTH, DEPTH):
+        for feature in range(0, A.shape[1], DEPTH):
             cuda.syncthreads()
+            exists = int32(feature + x) < int32(A.shape[1])
             for m in range(left_part[0]):
-                slices[y + m * down, x] = a[m, 0]
+                slices[y + m * down, x] = widened(a[m, 0]) if exists else real(0)
             for m in range(right_part[0]):
-                slices[rows + y + m * down, x] = b[m, 0]
+                slices[rows + y + m * down, x] = widened(b[m, 0]) if exists else real(0)
             cuda.syncthreads()
-            if feature < A.shape[1]:  # the next slice is on its way during the arithmetic
-                _fetch(a, A, 0, feature, down)
-                _fetch(b, B, 0, feature, down)
-            _add_slice(total, slices, 0, slices, rows, down)
+            if feature + DEPTH < A.shape[1]:  # the next slice is on its way during the arithmetic
+                _fetch(a, A, 0, feature + DEPTH, down)
+                _fetch(b, B, 0, feature + DEPTH, down)
+            add_slice(total, slices, 0, slices)
         for m in range(own[0]):
             for n in range(own[1]):
                 S[y + m * down, x + n * ACROSS] = total[m, n]
@@ -59,20 +83,21 @@ def products(tiles: Tiles) -> tuple[Callable[..., None], Callable[..., None]]:
     def add_product(accumulator: Array, P: Array, B: Array, slices: Array) -> None:
         """accumulator += P B, for P in shared memory and the first rows of B in global memory."""
         y, x = own_corner()
-        total, b = cuda.local.array(own, real), cuda.local.array(right_part_transposed, real)
-        tokens = min(B.shape[0], COLUMNS)
+        total, b = cuda.local.array(own, real), cuda.local.array(right_part_transposed, B.dtype)
+        tokens = int32(min(B.shape[0], COLUMNS))
         for feature in range(0, B.shape[1], COLUMNS):
             clear(total)  # summing each tile apart also keeps long sums accurate
             _fetch(b, B, 0, feature, down)
             for step in range((tokens + DEPTH - 1) // DEPTH):
                 cuda.syncthreads()
                 for m in range(right_part_transposed[0]):
+                    exists = int32(step * DEPTH + y + m * down) < tokens
                     for n in range(own[1]):
-                        slices[rows + x + n * ACROSS, y + m * down] = b[m, n]
+                        slices[rows + x + n * ACROSS, y + m * down] = widened(b[m, n]) if exists else real(0)
                 cuda.syncthreads()
                 if (step + 1) * DEPTH < tokens:
                     _fetch(b, B, (step + 1) * DEPTH, feature, down)
-                _add_slice(total, P, step * DEPTH, slices, rows, down)
+                add_slice(total, P, step, slices)
             _add_to_panel(accumulator, feature, total)
 
     return multiply, add_product
@@ -80,24 +105,13 @@ def products(tiles: Tiles) -> tuple[Callable[..., None], Callable[..., None]]:
 
 @inline
 def _fetch(part: Array, source: Array, row: int, column: int, down: int) -> None:
-    """This thread's elements of the tile of `source` at (row, column), with zeros past its edges."""
+    """Start to load this thread's elements of the tile at (row, column). Past an edge, it takes the nearest one."""
     y, x = own_corner()
     last_row, last_column = uint32(source.shape[0] - 1), uint32(source.shape[1] - 1)
     for m in range(part.shape[0]):
         for n in range(part.shape[1]):
             i, j = uint32(row + y + m * down), uint32(column + x + n * ACROSS)
-            nearest = widened(source[min(i, last_row), min(j, last_column)])  # with no branch, the loads overlap
-            part[m, n] = nearest if (i <= last_row) & (j <= last_column) else part.dtype.type(0)
-
-
-@inline
-def _add_slice(total: Array, left: Array, column: int, right: Array, row: int, down: int) -> None:
-    """total += left[:, column : column + DEPTH] right[row:, :DEPTH]ᵀ. Nearly all the time goes here."""
-    y, x = own_corner()
-    for k in range(DEPTH):
-        for m in range(total.shape[0]):
-            for n in range(total.shape[1]):
-                total[m, n] += left[y + m * down, uint64(column + k)] * right[row + x + n * ACROSS, k]
+            part[m, n] = source[min(i, last_row), min(j, last_column)]
 
 
 @inline

@@ -12,10 +12,10 @@ DEPTH = 16  # of the slices in which a matmul's operands pass through shared mem
 ACROSS = 16  # a block's threads form a grid this wide
 MAX_HEAD_SIZE = 512
 
-# (rows, threads), by the bytes of a number and the most panels that a kernel accumulates.
+# (rows, threads, blocks that share a multiprocessor), by the bytes of a number and the most panels that a kernel accumulates.
 _SHAPES = {
-    4: {2: (64, 128), 4: (64, 256), 8: (32, 256), 16: (16, 256)},
-    8: {4: (32, 128), 8: (16, 128), 16: (16, 256)},
+    4: {2: (64, 256, 2), 4: (64, 256, 1), 8: (32, 256, 1), 16: (16, 256, 1)},
+    8: {4: (32, 128, 2), 8: (16, 128, 2), 16: (16, 256, 1)},
 }
 
 
@@ -25,6 +25,7 @@ class Tiles(NamedTuple):
     precision: str
     rows: int
     threads: int
+    resident_blocks: int
 
     @property
     def real(self) -> type:
@@ -37,16 +38,16 @@ class Tiles(NamedTuple):
 
     @property
     def scores(self) -> tuple[int, int]:
-        return self.rows, COLUMNS + self._padding
+        return self.rows, COLUMNS + self.wide
 
     @property
     def slices(self) -> tuple[int, int]:
         """A slice of a matmul's left operand, above a slice of its right operand's transpose."""
-        return self.rows + COLUMNS, DEPTH + self._padding
+        return self.rows + COLUMNS, DEPTH + self.wide
 
     @property
-    def _padding(self) -> int:
-        """16 bytes after each row of a shared array spread a column over the banks, and keep wide loads aligned."""
+    def wide(self) -> int:
+        """The numbers in the widest load. As many after each row of a shared array spread its columns over the banks."""
         return 16 // np.dtype(self.precision).itemsize
 
 
