@@ -1,7 +1,8 @@
 """Random inputs from a short description.
 
-A kernel is compiled for each dtype, head size and set of `features`, which takes seconds. Lengths, strides, heads,
-`causal`, `align`, `window` and seeds cost nothing. So tests vary the latter freely, and reuse the former.
+A kernel is compiled for each dtype, head size and set of `features`, which takes seconds; some back ends also have one
+for calls with no band at all. Lengths, strides, heads, window sizes and seeds cost nothing. So tests vary the latter
+freely, and reuse the former.
 """
 
 import dataclasses
@@ -31,7 +32,7 @@ PAIRWISE = (
 
 # The head sizes, other than the default of 64, that have tiles of their own.
 D128, D256 = {"d": 128, "dtype": "bfloat16"}, {"d": 256}
-TUNED = ({"d": 96, "dtype": "bfloat16"}, D128, {"d": 192}, {"d": 192, "d_v": 128, "dtype": "bfloat16"}, D256)
+TUNED = (D128, {"d": 96, "dtype": "bfloat16"}, {"d": 192}, {"d": 192, "d_v": 128, "dtype": "bfloat16"}, D256)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,9 +121,9 @@ class Case:
 _PLAIN = ("dtype", "features", "layout", "align")  # whose values need no name
 
 
-def cases(*usual, wide=(), exhaustive=()):
+def cases(*usual, long=(), wide=(), exhaustive=()):
     """Runs a test with each of these as `case`, on the targets that promise its dtype and head size."""
-    groups = (usual, ()), (wide, pytest.mark.wide), (exhaustive, pytest.mark.exhaustive)
+    groups = (usual, ()), (long, pytest.mark.long), (wide, pytest.mark.wide), (exhaustive, pytest.mark.exhaustive)
     return pytest.mark.parametrize(
         "case", [pytest.param(case, id=str(case), marks=marks) for group, marks in groups for case in group]
     )

@@ -14,6 +14,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "exhaustive: runs only with --exhaustive")
     config.addinivalue_line("markers", "wide: costs extra kernels or time, so needs a GPU or --exhaustive")
+    config.addinivalue_line("markers", "long: too much arithmetic for a slow target, unless with --exhaustive")
     config.addinivalue_line("markers", "only_on(*kinds): limits `target` to some of 'cpu', 'interpreted' and 'gpu'")
     config.addinivalue_line("markers", "any_backend: runs `target` once on each device, with backend=None")
     os.environ.setdefault("FA_NUMBA_CACHE_DIR", str(config.rootpath / ".pytest_cache" / "kernels"))
@@ -42,7 +43,7 @@ def pytest_collection_modifyitems(config, items):
         (kept if _applies(item, config.getoption("--exhaustive")) else dropped).append(item)
     config.hook.pytest_deselected(items=dropped)
     # With each target's tests side by side, xdist workers seldom wait for each other to compile the same kernel.
-    items[:] = sorted(kept, key=lambda item: getattr(_parameters(item).get("target"), "name", ""))
+    items[:] = sorted(kept, key=lambda item: getattr(_target_of(item), "name", ""))
     for item in items:
         if item.get_closest_marker("gpu") and why_no_gpu():
             item.add_marker(pytest.mark.skip(reason=why_no_gpu()))
@@ -52,9 +53,14 @@ def _parameters(item):
     return item.callspec.params if hasattr(item, "callspec") else {}
 
 
+def _target_of(item):
+    return _parameters(item).get("target")
+
+
 def _applies(item, exhaustive):
-    parameters = _parameters(item)
-    if "target" in parameters and "case" in parameters and not parameters["target"].holds(parameters["case"]):
+    target, case = _target_of(item), _parameters(item).get("case")
+    if target and case and not target.holds(case):
         return False
     too_wide = item.get_closest_marker("wide") and not item.get_closest_marker("gpu")
-    return exhaustive or not (too_wide or item.get_closest_marker("exhaustive"))
+    too_long = item.get_closest_marker("long") and target.is_slow
+    return exhaustive or not (too_wide or too_long or item.get_closest_marker("exhaustive"))

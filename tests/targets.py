@@ -26,6 +26,7 @@ class Target:
     """The host, and what the other kinds of target share with it. Fresh memory is NaN on all of them."""
 
     kind = "cpu"
+    is_slow = False
 
     def __init__(self, backend=None, name=None):
         self.backend = backend
@@ -96,6 +97,7 @@ class Interpreted(Target):
     def __init__(self, backend=None, card=HOPPER, name=None):
         super().__init__(backend, name)
         self.card, self.device = card, None
+        self.is_slow = backend == "portable"  # each multiply-add is an instruction to interpret
 
     @contextmanager
     def opened(self):

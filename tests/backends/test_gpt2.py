@@ -30,5 +30,5 @@ def test_reference_agrees_with_the_model(layer):
 
 @cases(Case(), wide=[Case(dtype="bfloat16"), Case(dtype="float32")])
 def test_gpt2_layer(target, case, layer):
-    heads = slice(-3, None) if target.kind == "interpreted" else slice(None)
+    heads = slice(-2, None) if target.kind == "interpreted" else slice(None)
     target.check(**{name: layer[name][:, :, heads].astype(case.dtype) for name in ("q", "k", "v", "dout")}, causal=True)

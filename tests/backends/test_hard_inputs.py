@@ -89,7 +89,7 @@ def _assert_garbage_changes_nothing(clean, results, inputs, rows=slice(None), ke
 
 
 @pytest.mark.parametrize("features", ["padded", PAIRWISE[1], PAIRWISE[2]])
-@pytest.mark.parametrize("garbage", [np.nan, np.inf])
+@pytest.mark.parametrize("garbage", [np.nan, pytest.param(np.inf, marks=pytest.mark.long)])
 def test_garbage_in_padding(target, features, garbage):
     inputs = Case(140, 150, batch=2, heads=1, features=features).inputs()
     inputs |= {"seqlens_q": int32(133, 20), "seqlens_k": int32(37, 131)}

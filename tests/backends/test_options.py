@@ -41,7 +41,7 @@ def test_pairwise_sets_hold_every_pair_of_features():
 
 
 @cases(
-    *(BASE.but(features=features) for features in (*ALONE, *PAIRWISE)),
+    *(BASE.but(features=features) for features in PAIRWISE),
     wide=[
         *(BASE.but(features=features, **D128) for features in FEATURES),
         *(BASE.but(features=features, **size) for features in PAIRWISE[2::2] for size in TUNED),
@@ -55,35 +55,46 @@ def test_pairwise_sets_hold_every_pair_of_features():
 )
 @pytest.mark.parametrize(
     "band",
-    [{}, {"causal": True}, {"window": (50, 20), "align": "top_left"}],
-    ids=["full", "causal", "window"],
+    [
+        pytest.param({"causal": True}, id="causal"),
+        pytest.param({}, id="full", marks=pytest.mark.long),
+        pytest.param({"window": (50, 20), "align": "top_left"}, id="window", marks=pytest.mark.long),
+    ],
 )
 def test_features(target, case, band):
     target.check(**case.but(**band).inputs())
 
 
+@cases(*(BASE.but(features=features, batch=3, heads=1) for features in ALONE))
+def test_common_features_alone(target, case):
+    target.check(**case.inputs())
+
+
 @cases(
-    *(Case(270, 300, heads=1, window=window) for window in [(0, 0), (40, 0), (None, 17), (129, None), (64, 64)]),
+    *(Case(270, 300, heads=1, window=window) for window in [(0, 0), (40, 0)]),
     Case(300, 140, heads=1, window=(30, 5)),
     Case(300, 140, heads=1, window=(30, 5), align="top_left"),
     Case(130, 600, heads=1, window=(100, 70), causal=True),
     Case(70, 90, window=(2**40, 2**70)),
-    Case(270, 300, heads=1, window=(90, 0), **D128),
+    long=[
+        *(Case(270, 300, heads=1, window=window) for window in [(None, 17), (129, None), (64, 64)]),
+        Case(270, 300, heads=1, window=(90, 0), **D128),
+    ],
 )
 def test_windows(target, case):
     target.check(**case.inputs())
 
 
-@pytest.mark.parametrize("shape", [(), (90,), (70, 1), (3, 70, 90), (2, 1, 1, 90), (2, 3, 1, 1)], ids=str)
+@pytest.mark.parametrize("shape", [(), (90,), (50, 1), (2, 50, 90), (2, 1, 1, 90), (2, 2, 1, 1)], ids=str)
 def test_bias_broadcasts_and_its_gradient_is_summed(target, shape):
-    inputs = Case(70, 90, batch=2, heads=3, features=WITH_BIAS).inputs()
+    inputs = Case(50, 90, batch=2, heads=2, features=WITH_BIAS).inputs()
     target.check(**inputs | {"bias": normal(np.random.default_rng(0), shape, np.float16)})
 
 
-@pytest.mark.parametrize("shape", [(), (90,), (70, 1), (3, 70, 90), (2, 1, 1, 90)], ids=str)
+@pytest.mark.parametrize("shape", [(), (90,), (50, 1), (2, 50, 90), (2, 1, 1, 90)], ids=str)
 def test_mask_broadcasts(target, shape):
     mask = np.asarray(np.random.default_rng(0).random(shape) < 0.7)
-    target.check(**Case(70, 90, batch=2, heads=3).inputs(), mask=mask)
+    target.check(**Case(50, 90, batch=2, heads=2).inputs(), mask=mask)
 
 
 @cases(Case(70, 90, features=WITH_BIAS), wide=[Case(70, 90, features="bias", **D128)])
@@ -99,8 +110,8 @@ def test_lowest_bias_masks(target, case):
 
 @pytest.mark.parametrize("size", [16, 48, 128, (32, 80), (256, 16)], ids=str)
 def test_block_sizes(target, size):
-    inputs, sides = Case(270, 400, heads=1, features=WITH_BLOCKS).inputs(), np.broadcast_to(size, 2).tolist()
-    blocks = random_blocks(np.random.default_rng(1), (), 270, 400, sides, density=0.3).blocks
+    inputs, sides = Case(140, 400, heads=1, features=WITH_BLOCKS).inputs(), np.broadcast_to(size, 2).tolist()
+    blocks = random_blocks(np.random.default_rng(1), (), 140, 400, sides, density=0.3).blocks
     target.check(**inputs | {"block_mask": BlockMask(blocks, size)})
 
 
@@ -129,7 +140,7 @@ def test_extreme_sinks(target, sinks):
     [([0, 1, 128, 200], [150, 0, 129, 1]), ([200, 64, 0, 7], [150, 150, 0, 128])],
     ids=["short", "long"],
 )
-@pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
+@pytest.mark.parametrize("causal", [pytest.param(False, marks=pytest.mark.long), True], ids=["full", "causal"])
 def test_padded_lengths(target, queries, keys, causal):
     inputs = Case(200, 150, batch=4, heads=1, causal=causal).inputs()
     target.check(**inputs, seqlens_q=int32(*queries), seqlens_k=int32(*keys))

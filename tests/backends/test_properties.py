@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.cases import ALONE, FEATURES, NOT_WITH_PACKED, PAIRWISE, TUNED, VIEWS, Case, viewed
+from tests.cases import D128, FEATURES, NOT_WITH_PACKED, PAIRWISE, TUNED, VIEWS, Case, viewed
 from tests.targets import FLOATS
 
 
@@ -37,13 +37,14 @@ def check_random_call(target, rng, longest, **kernel):
 @seeds(8, 30, 200)
 def test_shapes_and_strides(target, seed):
     rng = np.random.default_rng([1, seed])
-    check_random_call(target, rng, 200, **pick(rng, [{}, {"d": int(rng.integers(33, 65))}, pick(rng, TUNED)]))
+    sizes = [{}, {"d": int(rng.integers(33, 65))}, D128, *(TUNED if seed >= 8 else ())]
+    check_random_call(target, rng, 200, **pick(rng, sizes))
 
 
 @seeds(12, 50, 300)
 def test_options(target, seed):
     rng = np.random.default_rng([2, seed])
-    check_random_call(target, rng, 200, features=pick(rng, [*ALONE, *PAIRWISE, *PAIRWISE]))
+    check_random_call(target, rng, 200, features=pick(rng, ["packed", "padded", *PAIRWISE]))
 
 
 @pytest.mark.only_on("cpu")

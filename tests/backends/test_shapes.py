@@ -21,33 +21,35 @@ def test_worked_example(target):
     np.testing.assert_allclose(out[0, :2], [1.37497284, 0.50582424], rtol=2**-10)
 
 
+def _grouped(**fields):
+    return Case(150, 210, heads=2, kv_heads=1, **fields)
+
+
 @cases(
-    Case(),
-    Case(d=96, dtype="bfloat16"),
-    Case(d=128, dtype="bfloat16"),
-    Case(d=192),
-    Case(d=192, d_v=128, dtype="bfloat16"),
-    Case(d=256),
-    *(Case(d=d) for d in (8, 40, 59, 160)),
-    Case(d=40, d_v=56),
-    Case(dtype="float32"),
-    Case(d=24, dtype="float64"),
-    Case(d=512, dtype="bfloat16"),
+    *(_grouped(causal=causal) for causal in (False, True)),
+    *(Case(70, 140, heads=1, causal=causal, **D128) for causal in (False, True)),
+    *(Case(70, 140, heads=1, d=d) for d in (8, 40, 59)),
+    Case(70, 140, heads=1, d=40, d_v=56),
+    Case(70, 140, heads=1, dtype="float32", causal=True),
+    Case(70, 140, heads=1, d=24, dtype="float64"),
+    Case(40, 70, heads=1, d=512, dtype="bfloat16", causal=True),
+    long=[_grouped(causal=True, **size) for size in (*TUNED, {"d": 160})],
     wide=[
-        Case(dtype="bfloat16"),
-        Case(d=96),
-        Case(d=128),
-        Case(d=256, dtype="bfloat16"),
-        Case(d=64, d_v=128),
-        Case(d=1, d_v=3),
-        Case(d=320, d_v=300, dtype="float32"),
-        Case(d=512, dtype="float64"),
+        *(_grouped(**size) for size in TUNED),
+        *(_grouped(d=d, causal=True) for d in (96, 128)),
+        *(_grouped(d=d, dtype="bfloat16") for d in (64, 256)),
+        _grouped(d=64, d_v=128),
+        _grouped(d=1, d_v=3),
+        _grouped(d=320, d_v=300, dtype="float32"),
+        _grouped(d=512, dtype="float64", causal=True),
     ],
-    exhaustive=[Case(d=d, dtype=dtype, seed=1) for d in HEAD_SIZES for dtype in FLOATS],
+    exhaustive=[
+        _grouped(d=d, dtype=dtype, causal=causal, seed=1)
+        for d, dtype, causal in itertools.product(HEAD_SIZES, FLOATS, (False, True))
+    ],
 )
-@pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
-def test_dtypes_and_head_sizes(target, case, causal):
-    target.check(**case.but(n_q=150, n_k=210, heads=2 - causal, kv_heads=1, causal=causal).inputs())
+def test_dtypes_and_head_sizes(target, case):
+    target.check(**case.inputs())
 
 
 def _edges(tile, **fields):
@@ -56,9 +58,9 @@ def _edges(tile, **fields):
 
 
 @cases(
-    *(case for tile in TILES for case in _edges(tile)),
-    *(case for tile in (80, 128) for case in _edges(tile, **D128)),
-    *(Case(n_q, n_k) for n_q, n_k in [(1, 1), (1, 200), (200, 1), (2, 3)]),
+    *(case for tile in TILES[:-1] for case in _edges(tile)),
+    *(Case(n_q, n_k, heads=1) for n_q, n_k in [(1, 1), (1, 200), (200, 1), (2, 3)]),
+    long=[*_edges(TILES[-1]), *_edges(80, **D128), *_edges(128, **D128)],
     wide=[case for tile in (*TILES, 256, 512) for size in TUNED for case in _edges(tile, **size, seed=1)],
 )
 def test_tile_edges(target, case):
@@ -66,11 +68,13 @@ def test_tile_edges(target, case):
 
 
 @cases(
-    Case(70, 1000, heads=1),
-    Case(700, 70, heads=1),
-    Case(650, 650, heads=1, causal=True),
-    *(Case(40, 660, heads=1, **size) for size in TUNED),
-    *(Case(660, 40, heads=1, **size) for size in TUNED),
+    Case(40, 1000, heads=1),
+    Case(700, 40, heads=1),
+    long=[
+        Case(650, 650, heads=1, causal=True),
+        *(Case(40, 660, heads=1, causal=True, **size) for size in TUNED),
+        *(Case(660, 40, heads=1, causal=True, align="top_left", **size) for size in TUNED),
+    ],
     wide=[Case(1100, 1300, causal=causal, **size) for size in ({}, *TUNED) for causal in (False, True)],
 )
 def test_more_tiles_than_buffers(target, case):
@@ -79,15 +83,15 @@ def test_more_tiles_than_buffers(target, case):
 
 
 @cases(
-    Case(70, 90, batch=3, heads=3),
-    Case(200, 140, batch=2, heads=2, causal=True, **D128),
+    Case(50, 90, batch=3, heads=3),
+    long=[Case(200, 140, batch=2, heads=2, causal=True, **D128)],
     wide=[Case(140, 100, batch=9, heads=16, causal=causal, **size) for size in ({}, D128) for causal in (False, True)],
 )
 def test_more_jobs_than_multiprocessors(target, case):
     target.check(**case.inputs())
 
 
-@cases(*(Case(70, 100, 2, heads, kv_heads, causal=True) for heads, kv_heads in [(4, 2), (3, 1), (6, 2)]))
+@cases(*(Case(40, 60, 2, heads, kv_heads, causal=True) for heads, kv_heads in [(4, 2), (3, 1), (6, 2)]))
 def test_grouped_heads(target, case):
     target.check(**case.inputs())
 
@@ -120,8 +124,8 @@ def test_output_without_lse(target):
 
 
 @cases(
-    Case(200, 520, kv_heads=1, features="deterministic"),
-    Case(330, 400, heads=1, features="deterministic", causal=True),
+    Case(100, 300, kv_heads=1, features="deterministic", causal=True),
+    long=[Case(330, 660, kv_heads=1, features="deterministic", causal=True)],
     wide=[Case(700, 900, 2, 2, 1, features="deterministic", causal=True, **size) for size in (D128, D256)],
 )
 def test_deterministic_gradients_repeat_bit_for_bit(target, case):
