@@ -66,7 +66,9 @@ def logits(view: View, step: int, products: Tile, bias: Halves | None) -> tuple[
     s = _with_pieces(view, column, capped, bias)
     if partly_dead:
         s = _in_live_blocks(view, column, s)
-    if cuts(view.route.band, view.row, s.rows, column, s.columns):
+    # Results for queries past the end are dropped anyway, but a key past the end would add to dQ.
+    overhangs = view.frame.by_keys and view.row + s.rows > view.route.band.rows
+    if overhangs or cuts(view.route.band, view.row, s.rows, column, s.columns):
         start, stop = apply(visible_columns, view.route.band, s.numbered_rows(view.row))
         s = s.outside(start, stop, column, -math.inf)
     return s, capped
@@ -135,10 +137,12 @@ def probabilities(s: Tile, unit: Real, lse: Tile) -> Tile:
 @primitive
 def score_gradients(view: View, step: Any, p: Tile, dp: Tile, delta: Tile, capped: Tile, dbias: Array | None) -> Tile:
     """dS = P (dP - D), carried back through the softcap. The bias takes its share on the way."""
-    ds = p * (boosted(dp, view.scoring) - delta)
+    difference = boosted(dp, view.scoring) - delta
     if dbias is not None:
-        apply(_add_to_bias, dbias, view.route.head, ds, *view.frame.positions(view.row, _column(view, step)))
-    return ds if view.scoring.softcap is None else apply(scores.through_cap, ds, capped, view.scoring.softcap)
+        positions = view.frame.positions(view.row, _column(view, step))
+        apply(_add_to_bias, dbias, view.route.head, p * difference, *positions)
+    softcap = view.scoring.softcap
+    return (p if softcap is None else apply(scores.through_cap, p, capped, softcap)) * difference
 
 
 @inline

@@ -25,7 +25,7 @@ def logit(scoring: Scoring, head: Head, product: Real, i: int, j: int) -> Real:
 def capped(score: Real, softcap: Real | None) -> Real:
     if softcap is None:
         return score
-    return softcap * math.tanh(score / softcap)
+    return softcap * math.tanh(score * (like(1, softcap) / softcap))
 
 
 @inline

@@ -76,7 +76,10 @@ def visible_columns(band: Band, row: int) -> tuple[int, int]:
 
 @inline
 def cuts(band: Band, row: int, rows: int, column: int, columns: int) -> bool:
-    """Whether the tile with its corner at (row, column) holds a score outside the band."""
+    """Whether the tile with its corner at (row, column) has columns that one of its rows does not see."""
     last_row, last_column = int32(row + rows - 1), int32(column + columns - 1)
-    outside = (last_row >= band.rows) | (last_column >= band.columns)
-    return outside | (int32(last_column - row) > band.highest) | (int32(column - last_row) < band.lowest)
+    return (
+        (last_column >= band.columns)
+        | (int32(last_column - row) > band.highest)
+        | (int32(column - last_row) < band.lowest)
+    )

@@ -146,9 +146,10 @@ class Mailbox(Record):
 
     ring: Ring
     message: Any  # the tuple's class
+    sent: Any = None  # the sender's count, since it may read its own messages
 
     def send(self, message: Sequence[Any]) -> None:
-        slot = self.ring.claim()
+        slot = replace(self.ring, taken=self.sent).claim()
         for index, number in enumerate(message):
             ptx("st.shared.b32 [$0], $1;", slot.notes + 4 * index, i32(number))
         slot.skip()
@@ -241,7 +242,7 @@ def _opened(part: Any) -> Any:
     if isinstance(part, tuple):
         return getattr(part, "_make", tuple)(map(_opened, part))
     if isinstance(part, Mailbox):
-        return replace(part, ring=_opened(part.ring))
+        return replace(part, ring=_opened(part.ring), sent=new_counter())
     if isinstance(part, Ring):
         slot = Slot(part, thread(), i32(0))
         for event, arrivals in ((_LOADED, 1), (_WRITTEN, WARPGROUP // WARP), (_FREE, part.readers)):

@@ -33,7 +33,7 @@ from fa_numba.backends.hopper.roles import (
     hopper_kernel,
     staged_bias,
 )
-from fa_numba.backends.hopper.shapes import FUSED_KEYS, FusedShape, Widths, dq_share
+from fa_numba.backends.hopper.shapes import FUSED_KEYS, FusedShape, Variant, dq_share
 from fa_numba.hardware.copy_engine import publish_writes
 from fa_numba.hardware.rings import Ring, SharedMemory
 from fa_numba.hardware.shared import PANEL_COLUMNS, SharedTile
@@ -45,7 +45,8 @@ from fa_numba.runtime.program import Kernel
 _CONSUMERS = FUSED_KEYS // GROUP_ROWS
 
 
-def build(element: str, widths: Widths, shape: FusedShape, stages_bias: bool) -> Kernel:
+def build(variant: Variant, shape: FusedShape) -> Kernel:
+    element, widths, stages_bias, loader_registers = variant
     (d, d_v), block_m, pins = widths, shape.queries, shape.pins
     tiling, frame = Tiling(True, FUSED_KEYS, block_m), Frame(True, WARP_ROWS, block_m)
     both_consumers = Meeting(1, _CONSUMERS * WARPGROUP)
@@ -109,8 +110,10 @@ def build(element: str, widths: Widths, shape: FusedShape, stages_bias: bool) ->
                 slot.hand_over()
                 dk = new_dk.wait()
                 q.release()
-        k.release(not last)
-        v.release(not last)
+        if not last:
+            both_consumers.attend()  # no matmul has shown that every warp has seen these slots
+            k.release()
+            v.release()
         send(rings.outbox, group, boosted(dv, call.scoring))
         send(rings.outbox, group, dk * call.scale)
 
@@ -135,5 +138,5 @@ def build(element: str, widths: Widths, shape: FusedShape, stages_bias: bool) ->
         deliver_tile(rings.outbox.collect(group), d, call.first.result, keys, row)
 
     rings = Rings(SideRings(keys, queries), SideRings(values, douts), biases, outbox, memory.tiles(score_tile, 2))
-    crew = Crew(consume, _CONSUMERS, deliver, _CONSUMERS, shape.registers, Turns(0, 0))
+    crew = Crew(consume, _CONSUMERS, deliver, _CONSUMERS, loader_registers, Turns(0, 0))
     return hopper_kernel("hopper_backward", memory, rings, tiling, crew)

@@ -30,6 +30,7 @@ from fa_numba.algorithm.work_order import Job
 from fa_numba.backends.hopper.call import Call
 from fa_numba.backends.hopper.roles import (
     GROUP_ROWS,
+    GROUP_WARPS,
     WARP_ROWS,
     Crew,
     Rings,
@@ -37,7 +38,7 @@ from fa_numba.backends.hopper.roles import (
     deliver_tile,
     hopper_kernel,
 )
-from fa_numba.backends.hopper.shapes import Sweep, Widths
+from fa_numba.backends.hopper.shapes import Sweep, Variant
 from fa_numba.hardware.rings import SharedMemory
 from fa_numba.hardware.shared import SharedTile
 from fa_numba.hardware.tiles import apply, zeros
@@ -46,7 +47,8 @@ from fa_numba.hardware.wgmma import matmul
 from fa_numba.runtime.program import Kernel
 
 
-def build(element: str, widths: Widths, sweep: Sweep) -> Kernel:
+def build(variant: Variant, sweep: Sweep) -> Kernel:
+    element, widths, _, loader_registers = variant
     (d, d_v), consumers, columns = widths, sweep.consumers, sweep.columns
     by_keys, uses_ds, uses_p = "q" not in sweep.gradients, sweep.gradients != "v", "v" in sweep.gradients
     tiling, frame = Tiling(by_keys, GROUP_ROWS * consumers, columns), Frame(by_keys, WARP_ROWS, columns)
@@ -56,8 +58,10 @@ def build(element: str, widths: Widths, sweep: Sweep) -> Kernel:
     a_tile, b_tile = (SharedTile.of(element, GROUP_ROWS, width) for width in widths)
     # Results leave through the resident slots: dS X through A's, and P Y through B's, or A's if there is no B.
     a_ring = memory.ring(a_tile, 1, 1, dealt=consumers, slot_bytes=0 if uses_ds else b_tile.nbytes)
-    b_ring = memory.ring(b_tile, 1, 1, dealt=consumers) if uses_ds else None
-    x_ring = memory.ring(SharedTile.of(element, columns, d), sweep.stages[0], consumers, vectors=2 * by_keys)
+    b_ring = memory.ring(b_tile, 1, 1 if uses_p else GROUP_WARPS, dealt=consumers) if uses_ds else None
+    x_ring = memory.ring(
+        SharedTile.of(element, columns, d), sweep.stages[0], GROUP_WARPS * consumers, vectors=2 * by_keys
+    )
     y_ring = memory.ring(SharedTile.of(element, columns, d_v), sweep.stages[1], consumers)
 
     @inline
@@ -96,7 +100,7 @@ def build(element: str, widths: Widths, sweep: Sweep) -> Kernel:
                     y.release()
                 if uses_ds:
                     ds_x = new_ds_x.wait()
-                x.release()
+                x.release_by_warp()  # each warp read the statistics for itself
         if uses_ds:
             a.tile.write((ds_x * call.scale).rounded(element))
             a.hand_over()
@@ -104,7 +108,7 @@ def build(element: str, widths: Widths, sweep: Sweep) -> Kernel:
             b.tile_of_width(d_v).write(boosted(p_y, call.scoring).rounded(element))
             b.hand_over()
         else:
-            b.release()
+            b.release_by_warp()
 
     @inline
     def deliver(call: Call, rings: Rings, job: Job, _: int) -> None:
@@ -117,5 +121,5 @@ def build(element: str, widths: Widths, sweep: Sweep) -> Kernel:
                 deliver_tile(ring.collect(), d_v, call.second.result, rows, row)
 
     rings = Rings(SideRings(a_ring, x_ring), SideRings(b_ring, y_ring))
-    crew = Crew(consume, consumers, deliver, 1, sweep.registers, turns)
+    crew = Crew(consume, consumers, deliver, 1, loader_registers, turns)
     return hopper_kernel(f"hopper_backward_d{sweep.gradients}", memory, rings, tiling, crew)

@@ -20,7 +20,7 @@ from fa_numba.backends.hopper.roles import (
     hopper_kernel,
     staged_bias,
 )
-from fa_numba.backends.hopper.shapes import ForwardShape, Widths
+from fa_numba.backends.hopper.shapes import ForwardShape, Variant
 from fa_numba.hardware.memory import store_column_vector
 from fa_numba.hardware.rings import SharedMemory
 from fa_numba.hardware.shared import SharedTile
@@ -30,7 +30,8 @@ from fa_numba.hardware.wgmma import matmul
 from fa_numba.runtime.program import Kernel
 
 
-def build(element: str, widths: Widths, shape: ForwardShape, stages_bias: bool) -> Kernel:
+def build(variant: Variant, shape: ForwardShape) -> Kernel:
+    element, widths, stages_bias, loader_registers = variant
     (d, d_v), consumers, block_n, pins = widths, shape.consumers, shape.keys, shape.pins
     tiling, frame = Tiling(False, GROUP_ROWS * consumers, block_n), Frame(False, WARP_ROWS, block_n)
     turns = Turns(1, consumers if shape.takes_turns else 0)
@@ -108,5 +109,5 @@ def build(element: str, widths: Widths, shape: ForwardShape, stages_bias: bool) 
 
     rings = Rings(SideRings(queries, keys), SideRings(None, values), biases)
     return hopper_kernel(
-        "hopper_forward", memory, rings, tiling, Crew(consume, consumers, deliver, 1, shape.registers, turns)
+        "hopper_forward", memory, rings, tiling, Crew(consume, consumers, deliver, 1, loader_registers, turns)
     )

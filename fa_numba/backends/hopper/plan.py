@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from fa_numba.algorithm.rules import Order, Statistics
-from fa_numba.backends import support
+from fa_numba.backends import portable, support
 from fa_numba.backends.hopper import shapes
 from fa_numba.backends.hopper.call import Call, Side, Source
 from fa_numba.backends.hopper.sources import can_describe, is_ragged, source
@@ -105,7 +105,7 @@ def plan_forward(program: Program, problem: Problem, forward: Forward) -> None:
     else:
         support.clear_padding(program, problem, lse, keys=False, value=problem.sinks or -math.inf)
     bias = source(problem.bias, rows) if problem.bias and staged else None
-    recipe = _recipe("forward:build", problem, shapes.widths_of(problem), shape, staged)
+    recipe = _recipe("forward:build", _variant(problem, staged), shape)
     plan.launch(recipe, False, rows, shape.keys, (Side(q, k, out), Side(None, v, None)), bias=bias, lse=lse)
     plan.finish()
 
@@ -128,7 +128,7 @@ def plan_backward(program: Program, problem: Problem, backward: Backward) -> Non
     order = Order(batches * problem.heads * tiles, problem.heads, batches, tiles, problem.heads, 0, 0)
     inputs = arrays["out"], arrays["dout"], backward.lse, backward.dlse
     widths = shapes.widths_of(problem)
-    recipe = _recipe("backward_ends:build_statistics", problem, widths.d_v, granule)
+    recipe = _recipe("backward_ends:build_statistics", problem.dtype.name, widths.d_v, granule)
     program.launch(recipe, order.jobs, geometry, order, statistics, inputs, dq_sums)
 
     def side(resident: str | None, streamed: str, result: str | None, rows: int, columns: int) -> Side:
@@ -139,9 +139,9 @@ def plan_backward(program: Program, problem: Problem, backward: Backward) -> Non
         staged, keys = stages_bias(problem), shapes.FUSED_KEYS
         sides = side("k", "q", "dk", keys, granule), side("v", "dout", "dv", keys, granule)
         bias = source(problem.bias, granule) if problem.bias and staged else None
-        recipe = _recipe("backward_fused:build", problem, widths, fused, staged)
+        recipe = _recipe("backward_fused:build", _variant(problem, staged), fused)
         plan.launch(recipe, True, keys, granule, sides, bias=bias, statistics=statistics, dq_sums=dq_sums, dbias=dbias)
-        recipe = _recipe("backward_ends:build_dq", problem, widths.d, granule)
+        recipe = _recipe("backward_ends:build_dq", problem.dtype.name, widths.d, granule)
         dq = plan.source(arrays["dq"], granule, keys=False)
         program.launch(recipe, order.jobs, geometry, order, statistics, dq_sums, float(problem.scale), dq)
     else:
@@ -154,7 +154,7 @@ def plan_backward(program: Program, problem: Problem, backward: Backward) -> Non
             }[sweep.gradients]
             sides = side(*names[0], _GROUP_ROWS, sweep.columns), side(*names[1], _GROUP_ROWS, sweep.columns)
             by_keys, rows = sweep.gradients != "q", _GROUP_ROWS * sweep.consumers
-            recipe = _recipe("backward_split:build", problem, widths, sweep)
+            recipe = _recipe("backward_split:build", _variant(problem, False), sweep)
             own_dbias = None if by_keys else dbias
             plan.launch(recipe, by_keys, rows, sweep.columns, sides, bias=None, statistics=statistics, dbias=own_dbias)
     support.sink_gradients(program, problem, backward)
@@ -168,8 +168,6 @@ def _bias_sums(plan: _Planner, backward: Backward) -> Tensor | None:
         return None
     scores = (problem.sequences, problem.heads, problem.n_q, problem.n_k)
     if backward.deterministic and dbias.shape != scores:  # several blocks would add to one element
-        from fa_numba.backends import portable
-
         portable.bias_gradient(program, problem, backward)
         return None
     sums = dbias
@@ -180,5 +178,11 @@ def _bias_sums(plan: _Planner, backward: Backward) -> Tensor | None:
     return sums.broadcast_to(scores)
 
 
-def _recipe(builder: str, problem: Problem, *settings: object) -> Recipe:
-    return Recipe(f"{__package__}.{builder}", (problem.dtype.name, *settings))
+def _variant(problem: Problem, staged: bool) -> shapes.Variant:
+    return shapes.Variant(
+        problem.dtype.name, shapes.widths_of(problem), staged, 40 if shapes.looks_up_tiles(problem) else 24
+    )
+
+
+def _recipe(builder: str, *settings: object) -> Recipe:
+    return Recipe(f"{__package__}.{builder}", settings)

@@ -19,6 +19,15 @@ class Widths(NamedTuple):
     d_v: int
 
 
+class Variant(NamedTuple):
+    """What every kernel is compiled for, besides its tile shape and the options that are on."""
+
+    element: str
+    widths: Widths
+    stages_bias: bool
+    loader_registers: int  # the consumers share the rest
+
+
 class ForwardShape(NamedTuple):
     consumers: int  # warpgroups, of 64 queries each
     keys: int
@@ -27,15 +36,10 @@ class ForwardShape(NamedTuple):
     takes_turns: bool
     pins: bool  # keep the wait for P V below the softmax
 
-    @property
-    def registers(self) -> int:
-        return 160 if self.consumers == 3 else 232
-
 
 class FusedShape(NamedTuple):
     queries: int
     pins: bool  # keep the wait for dP below the exponentials
-    registers: int
 
 
 class Sweep(NamedTuple):
@@ -44,7 +48,6 @@ class Sweep(NamedTuple):
     stages: tuple[int, int] = (2, 2)
     takes_turns: bool = True
     consumers: int = 2
-    registers: int = 232
 
 
 def widths_of(problem: Problem) -> Widths:
@@ -72,13 +75,13 @@ def fused_shape(problem: Problem) -> FusedShape | None:
     widest = max(widths_of(problem))
     if widest > 128:
         return None
-    if _has_pieces(problem):
-        return FusedShape(64, False, 232)
+    if _has_pieces(problem) or looks_up_tiles(problem):
+        return FusedShape(64, False)
     if widest == 64:
-        return FusedShape(128, True, 240)
+        return FusedShape(128, True)
     if problem.right is None and problem.d > _PANEL:
-        return FusedShape(80, True, 240)
-    return FusedShape(64, False, 232)
+        return FusedShape(80, True)
+    return FusedShape(64, False)
 
 
 def dq_share(d: int, queries: int) -> int:
@@ -96,6 +99,12 @@ def sweeps(problem: Problem) -> tuple[Sweep, ...]:
         return Sweep("kv", 48), Sweep("q", 64)
     columns = 64 if sum(widths) <= 448 else 48
     return Sweep("v", columns), Sweep("k", columns), Sweep("q", columns)
+
+
+def looks_up_tiles(problem: Problem) -> bool:
+    """Whether the loading warps read lengths or tile lists, and so need more than the fewest registers."""
+    tables = (problem.cu_seqlens_q, problem.seqlens_q, problem.seqlens_k, problem.block_mask)
+    return any(table is not None for table in tables)
 
 
 def _has_pieces(problem: Problem) -> bool:

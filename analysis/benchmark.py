@@ -1,0 +1,90 @@
+"""Time the public calls beside their peers: `python -m analysis.benchmark [suite ...]`. Needs a GPU and PyTorch."""
+
+from __future__ import annotations
+
+import json
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Annotated, Any
+
+import cupy
+import torch
+import typer
+
+from analysis import benchmark_report
+from analysis.contenders import OURS, Contender, contender, errors, random_data
+from analysis.timing import milliseconds
+from analysis.workloads import PLAIN, SUITES, Workload
+
+_LARGEST_ERROR = 0.01  # relative; bfloat16 gives about 0.003
+
+
+def measure(work: Workload, rounds: int) -> dict[str, Any]:
+    """TFLOP/s by direction and contender, our errors, and why any peer could not run."""
+    data = random_data(work)
+    runners, refused = _contenders(work, data, work.peers)
+    row: dict[str, Any] = {"name": work.name, "peers": work.peers, "refused": refused}
+    row["errors"] = errors(work, data, runners[OURS])
+    for direction in Contender._fields[work.deterministic :]:
+        times = milliseconds({name: getattr(runner, direction) for name, runner in runners.items()}, rounds)
+        row[direction] = {name: work.flops(backward=direction == "backward") / ms / 1e9 for name, ms in times.items()}
+    return row
+
+
+def _contenders(work: Workload, data: Any, peers: tuple[str, ...]) -> tuple[dict[str, Contender], dict[str, str]]:
+    runners, refused = {OURS: contender(OURS, work, data)}, {}
+    runners[OURS].backward()
+    for name in peers:
+        try:
+            peer = contender(name, work, data)
+            peer.backward()
+            runners[name] = peer
+        except RuntimeError as error:
+            refused[name] = str(error).partition("\n")[0]
+    return runners, refused
+
+
+def _rehearse(work: Workload) -> None:
+    """Fill the disk caches, ours and the peers'."""
+    _contenders(work, random_data(work), tuple(name for name in work.peers if name != PLAIN))
+    _free_memory()
+
+
+def _free_memory() -> None:
+    cupy.cuda.Device().synchronize()
+    cupy.get_default_memory_pool().free_all_blocks()
+    torch.cuda.empty_cache()
+
+
+def main(
+    suites: Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join(SUITES)}. By default, grid.")] = None,
+    output: Annotated[Path, typer.Option(help="The folder for tables, figures and plots.")] = Path("benchmark-results"),
+    only: Annotated[str, typer.Option(help="Run the workloads whose name has this in it.")] = "",
+    rounds: int = 5,
+) -> None:
+    if unknown := set(suites or ()) - set(SUITES):
+        raise typer.BadParameter(f"there is no suite {unknown.pop()!r}; choose from {', '.join(SUITES)}")
+    chosen = {suite: [work for work in SUITES[suite] if only in work.name] for suite in suites or ["grid"]}
+    with ProcessPoolExecutor(min(os.cpu_count() or 1, 12), multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(_rehearse, [work for workloads in chosen.values() for work in workloads]))
+
+    output.mkdir(parents=True, exist_ok=True)
+    setup = f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
+    worst = 0.0
+    for suite, workloads in chosen.items():
+        rows = []
+        for work in workloads:
+            rows.append(measure(work, rounds))
+            _free_memory()
+        results = {"suite": suite, "setup": setup, "rows": rows}
+        (output / f"{suite}.json").write_text(json.dumps(results, indent=1))
+        print(benchmark_report.write(results, output), flush=True)
+        worst = max([worst, *(error if error == error else 1 for row in rows for error in row["errors"])])
+    if worst > _LARGEST_ERROR:
+        raise SystemExit(f"a result is wrong: its relative error is {worst:.2g}")
+
+
+if __name__ == "__main__":
+    typer.run(main)

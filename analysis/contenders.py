@@ -1,0 +1,160 @@
+"""Our attention and its peers on the same data, and the plain attention that checks them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import cupy
+import numpy as np
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.functional import scaled_dot_product_attention
+
+import fa_numba
+from analysis.workloads import BLOCK, CUDNN, DEFAULT_BACKWARD, EFFICIENT, FLASH2, FLEX, PLAIN, Workload
+
+OURS = "fa-numba"
+_SEED = 1
+_SDPA = {
+    CUDNN: SDPBackend.CUDNN_ATTENTION,
+    FLASH2: SDPBackend.FLASH_ATTENTION,
+    EFFICIENT: SDPBackend.EFFICIENT_ATTENTION,
+}
+Data = dict[str, torch.Tensor]
+
+
+class Contender(NamedTuple):
+    """Each function returns arrays of (batch, token, head, feature): the output, or dq, dk and dv."""
+
+    forward: Callable[[], Any]
+    backward: Callable[[], Any]
+
+
+def random_data(work: Workload) -> Data:
+    shapes = work.shapes() | ({"bias": (1, work.heads, work.n, work.n)} if work.bias else {})
+    return {name: torch.randn(shape, device="cuda", dtype=getattr(torch, work.dtype)) for name, shape in shapes.items()}
+
+
+def contender(name: str, work: Workload, data: Data) -> Contender:
+    if name == OURS:
+        return _ours(work, data)
+    if name == DEFAULT_BACKWARD:
+        return _ours(replace(work, deterministic=False), data)
+    if name == PLAIN:
+        return _plain(work, data)
+    inputs = [data[key].detach().requires_grad_() for key in "qkv"]
+    bias = data["bias"].detach().requires_grad_(work.bias_grad) if work.bias else None
+    if name == FLEX:
+        attend = _flex(work)
+    elif work.lengths or work.window:
+        attend = _flash2(work)
+    else:
+        attend = partial(_sdpa, _SDPA[name], work, bias)
+    out, wanted = attend(*inputs), [*inputs, *[bias] * work.bias_grad]
+    return Contender(lambda: attend(*inputs), lambda: torch.autograd.grad(out, wanted, data["dout"], retain_graph=True))
+
+
+def _ours(work: Workload, data: Data) -> Contender:
+    arrays = {name: cupy.from_dlpack(tensor) for name, tensor in data.items()}
+    options: dict[str, Any] = {"causal": work.causal, "backend": work.backend, "softcap": work.softcap}
+    if work.window:
+        options["window"] = (work.window - 1, 0)
+    if work.alibi:
+        options["alibi_slopes"] = cupy.asarray(work.slopes())
+    if work.bias:
+        options["bias"] = arrays["bias"]
+    if work.dropout_p:
+        options |= {"dropout_p": work.dropout_p, "seed": _SEED}
+    if work.density:
+        options["block_mask"] = fa_numba.BlockMask(cupy.asarray(work.blocks()), BLOCK)
+    if work.lengths:
+        arrays = {name: array[0] for name, array in arrays.items()}
+        options["cu_seqlens_q"] = options["cu_seqlens_k"] = cupy.asarray(_offsets(work))
+    inputs = [arrays[name] for name in "qkv"]
+    out, lse = fa_numba.attention(*inputs, return_lse=True, **options)
+    modes = {"deterministic": work.deterministic, "bias_grad": work.bias_grad}
+    return Contender(
+        lambda: fa_numba.attention(*inputs, return_lse=True, **options)[0],
+        lambda: fa_numba.attention_backward(arrays["dout"], *inputs, out, lse, **options, **modes),
+    )
+
+
+def _plain(work: Workload, data: Data) -> Contender:
+    raise NotImplementedError
+
+
+def _sdpa(backend: SDPBackend, work: Workload, bias: Any, *inputs: torch.Tensor) -> torch.Tensor:
+    with sdpa_kernel(backend):
+        heads_first = (tensor.transpose(1, 2) for tensor in inputs)
+        out = scaled_dot_product_attention(
+            *heads_first, bias, work.dropout_p, work.causal, enable_gqa=bool(work.kv_heads)
+        )
+    return out.transpose(1, 2)
+
+
+def _flash2(work: Workload) -> Callable[..., torch.Tensor]:
+    """The operator behind `varlen_attn`, which also takes a window."""
+    flash = torch.ops.aten._flash_attention_forward
+    if work.lengths:
+        offsets, longest = torch.as_tensor(_offsets(work), device="cuda"), max(work.lengths)
+        packing = (offsets, offsets, longest, longest)
+        return lambda *inputs: flash(*(x.squeeze(0) for x in inputs), *packing, 0.0, work.causal, False)[0].unsqueeze(0)
+    window = {"window_size_left": (work.window or 0) - 1, "window_size_right": 0}
+    return lambda *inputs: flash(*inputs, None, None, work.n, work.n, 0.0, True, False, **window)[0]
+
+
+def _flex(work: Workload) -> Callable[..., torch.Tensor]:
+    torch.compiler.reset()
+    torch._functorch.config.donated_buffer = False  # the backward pass is run many times
+    visible, modified = _rules(work)
+    blocks = create_block_mask(visible, None, None, work.n, work.n, BLOCK_SIZE=BLOCK)
+    compiled = torch.compile(flex_attention, dynamic=False)
+    return lambda *inputs: compiled(*(x.transpose(1, 2) for x in inputs), modified, blocks).transpose(1, 2)
+
+
+def _rules(work: Workload) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """Which scores are visible and how each is changed, as FlexAttention takes them."""
+    slopes = torch.as_tensor(work.slopes(), device="cuda")
+    blocks = torch.as_tensor(work.blocks(), device="cuda") if work.density else None
+    causal, window, softcap, alibi = work.causal, work.window, work.softcap, work.alibi
+
+    def visible(batch: Any, head: Any, i: Any, j: Any) -> Any:
+        if blocks is not None:
+            return blocks[i // BLOCK, j // BLOCK]
+        return (j <= i) & (i - j < window) if window else j <= i if causal else j >= 0
+
+    def modified(score: Any, batch: Any, head: Any, i: Any, j: Any) -> Any:
+        score = softcap * torch.tanh(score / softcap) if softcap else score
+        return score - slopes[head] * (i - j) if alibi else score
+
+    return visible, modified
+
+
+def _offsets(work: Workload) -> np.ndarray:
+    return np.cumsum((0, *(work.lengths or ())), dtype=np.int32)
+
+
+def errors(work: Workload, data: Data, runner: Contender) -> list[float]:
+    """The relative errors of out, dq, dk and dv against plain float32 attention, on one key head of one sequence."""
+    group, tokens = work.heads // (work.kv_heads or work.heads), slice(work.lengths[0] if work.lengths else None)
+
+    def part(array: Any, name: str) -> torch.Tensor:
+        tensor = array.detach() if isinstance(array, torch.Tensor) else torch.from_dlpack(array)
+        return tensor.reshape(data[name].shape)[0, tokens, : 1 if name in "kv" else group].float().transpose(0, 1)
+
+    q, k, v = (part(data[name], name).requires_grad_() for name in "qkv")
+    i, j = torch.arange(q.shape[1], device="cuda")[:, None], torch.arange(k.shape[1], device="cuda")
+    visible, modified = _rules(work)
+    scores = modified(q @ k.mT / work.d**0.5, 0, 0, i, j) + (data["bias"][0, :group] if work.bias else 0)
+    p = scores.masked_fill(~visible(0, 0, i, j), -torch.inf).softmax(-1)
+    if work.dropout_p:
+        kept = fa_numba.dropout_mask((1, *p.shape), work.dropout_p, cupy.asarray([_SEED], np.uint64))
+        p = p * torch.from_dlpack(kept)[0] / (1 - work.dropout_p)
+    out = p @ v
+    exact = (out.detach(), *torch.autograd.grad(out, (q, k, v), part(data["dout"], "dout")))
+    results = map(part, (runner.forward(), *runner.backward()), ("dout", "q", "k", "v"))
+    return [float((result - right).norm() / right.norm()) for result, right in zip(results, exact, strict=True)]

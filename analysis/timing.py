@@ -1,0 +1,53 @@
+"""Time GPU work fairly."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import cupy
+
+_REST = 0.06  # seconds
+_TURN = 8.0  # milliseconds of work to aim for
+_SLOW = 40.0  # milliseconds; a contender this slow is timed once
+
+
+def milliseconds(contenders: Mapping[str, Callable[[], Any]], rounds: int = 5) -> dict[str, float]:
+    """The median time of each contender, all on the default stream.
+
+    The card slows by 10% or more as it draws power, so whoever ran second would lose. Each turn therefore starts from
+    rest, and the order alternates. The clock starts behind a call that is already running, with the queue full.
+    """
+    estimates = {name: _turn(run, 1) for name, run in contenders.items()}
+    times: dict[str, list[float]] = {name: [] for name in contenders if estimates[name] < _SLOW}
+    for turn in range(rounds):
+        for name in [*times][:: 1 if turn % 2 else -1]:
+            time.sleep(_REST)
+            times[name].append(_turn(contenders[name], max(2, round(_TURN / estimates[name]))))
+    return estimates | {name: statistics.median(own) for name, own in times.items()}
+
+
+def _turn(run: Callable[[], Any], repeats: int) -> float:
+    start, end = cupy.cuda.Event(), cupy.cuda.Event()
+    run()
+    run()
+    start.record()
+    for _ in range(repeats):
+        run()
+    end.record()
+    end.synchronize()
+    return cupy.cuda.get_elapsed_time(start, end) / repeats
+
+
+def host_microseconds(run: Callable[[], Any], calls: int = 200, rounds: int = 9) -> float:
+    """What a call costs the host. A round is short enough that the queue of launches never fills."""
+    times = []
+    for _ in range(rounds):
+        cupy.cuda.Device().synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            run()
+        times.append((time.perf_counter() - start) / calls * 1e6)
+    return statistics.median(times)

@@ -1,0 +1,117 @@
+"""What the benchmark runs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+CUDNN, FLASH2, EFFICIENT, FLEX, PLAIN = "cuDNN", "FlashAttention-2", "memory-efficient", "FlexAttention", "plain CuPy"
+BLOCK = 128  # of the block mask
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    batch: int
+    heads: int
+    n: int
+    d: int
+    causal: bool = False
+    peers: tuple[str, ...] = (CUDNN, FLASH2)  # ratios are to the first
+    dtype: str = "bfloat16"
+    kv_heads: int | None = None
+    n_k: int | None = None
+    d_v: int | None = None
+    window: int | None = None  # keys that a causal query sees
+    softcap: float | None = None
+    alibi: bool = False
+    bias: bool = False  # of shape (1, heads, n, n)
+    bias_grad: bool = False
+    dropout_p: float = 0.0
+    density: float | None = None  # of a block mask
+    lengths: tuple[int, ...] | None = None  # of packed sequences, which add up to n
+    deterministic: bool = False
+    backend: str | None = None
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """As (batch, token, head, feature)."""
+        queries, keys = (self.batch, self.n, self.heads), (self.batch, self.n_k or self.n, self.kv_heads or self.heads)
+        d_v = self.d_v or self.d
+        return {"q": (*queries, self.d), "k": (*keys, self.d), "v": (*keys, d_v), "dout": (*queries, d_v)}
+
+    def blocks(self) -> np.ndarray:
+        """The diagonal, and random blocks up to the density in every row."""
+        assert self.density is not None
+        count = self.n // BLOCK
+        rank = (np.random.default_rng(0).random((count, count)) - np.eye(count)).argsort(1).argsort(1)
+        return rank < round(self.density * count)
+
+    def slopes(self) -> np.ndarray:
+        return 2 ** (-8 * np.arange(1, self.heads + 1, dtype=np.float32) / self.heads)
+
+    def flops(self, *, backward: bool) -> float:
+        """Of the visible scores alone. The backward pass has five matmuls to the forward's two."""
+        scores = float(sum(n * (self.n_k or n) for n in self.lengths or (self.n,))) * (self.density or 1)
+        if self.window:
+            scores = self.window * (self.n - self.window / 2)
+        elif self.causal:
+            scores /= 2
+        d_v = self.d_v or self.d
+        return 2 * self.batch * self.heads * scores * (3 * self.d + 2 * d_v if backward else self.d + d_v)
+
+
+def grid(sizes: tuple[int, ...] = (64, 128, 256), lengths: tuple[int, ...] = (1024, 4096, 16384)) -> list[Workload]:
+    """16,384 tokens a batch, and heads x d = 2048."""
+    return [
+        Workload(f"d={d} N={n}{' causal' * causal}", max(1, 16384 // n), 2048 // d, n, d, causal)
+        for d in sizes
+        for causal in (False, True)
+        for n in lengths
+    ]
+
+
+def _variants() -> list[Workload]:
+    full = Workload("dense", 4, 16, 4096, 128)
+    causal, flex = replace(full, name="causal", causal=True), (FLEX,)
+    lengths = (8000, 100, 3100, 450, 1200, 5200, 230, 760, 2400, 150, 6100, 1700, 320, 980, 1900, 178)
+    packed = replace(full, batch=1, n=sum(lengths), lengths=lengths, peers=(FLASH2,))
+    return [
+        full,
+        replace(causal, name="causal, dropout 0.1", dropout_p=0.1),
+        replace(full, name="bias", bias=True, peers=(CUDNN, EFFICIENT)),
+        replace(full, name="bias with gradient", bias=True, bias_grad=True, peers=(EFFICIENT,)),
+        replace(causal, name="causal window of 1024", window=1024, peers=(FLEX, FLASH2)),
+        replace(causal, name="causal ALiBi", alibi=True, peers=flex),
+        replace(causal, name="causal softcap", softcap=50.0, peers=flex),
+        replace(packed, name="packed"),
+        replace(packed, name="packed, causal", causal=True),
+        replace(full, name="block mask, a quarter full", density=0.25, peers=flex),
+    ]
+
+
+def _models() -> list[Workload]:
+    return [
+        *grid((128,), (512, 32768)),
+        *(replace(work, name=f"{work.name} float16", dtype="float16") for work in grid((64, 128), (2048,))),
+        Workload("32 heads on 8, N=8192 causal", 2, 32, 8192, 128, True, kv_heads=8),
+        Workload("one sequence, 32 heads on 8, N=2048 causal", 1, 32, 2048, 128, True, kv_heads=8),
+        Workload("one sequence, 16 heads on 1, N=4096 causal", 1, 16, 4096, 128, True, kv_heads=1),
+        Workload("d=128 N=3000 causal", 5, 16, 3000, 128, True),
+        Workload("d=64 N=1500", 16, 20, 1500, 64),
+        Workload("vision, d=64 N=197", 128, 12, 197, 64),
+        Workload("vision, d=64 N=577", 64, 16, 577, 64),
+        Workload("d=96 N=4096 causal", 4, 32, 4096, 96, True),
+        Workload("d=192, d_v=128, N=4096 causal", 4, 16, 4096, 192, True, d_v=128),
+        Workload("cross, d=64, 4096 x 77", 16, 10, 4096, 64, n_k=77),
+        Workload("cross, d=128, 4096 x 512", 4, 24, 4096, 128, n_k=512),
+    ]
+
+
+DEFAULT_BACKWARD = "our default"
+SUITES = {
+    "grid": [replace(work, peers=(CUDNN, FLASH2, PLAIN)) for work in grid()],
+    "variants": _variants(),
+    "models": _models(),
+    "deterministic": [replace(work, deterministic=True, peers=(DEFAULT_BACKWARD,)) for work in grid()],
+}
