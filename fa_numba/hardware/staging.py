@@ -21,7 +21,7 @@ from numba.cuda import extending, types
 from numba.cuda.core.imputils import lower_constant
 from numba.cuda.typing import templates
 
-from fa_numba.hardware.values import Value, aggregate, call, emit, emitting, i32, member
+from fa_numba.hardware.values import BOOL, Value, aggregate, call, cast, emit, emitting, i32, member
 
 
 class Record:
@@ -126,7 +126,7 @@ def to_numba(thing: Any) -> Value:
     if thing is None:
         return emit(types.none, lambda context, _: context.get_dummy_value())
     if isinstance(thing, int):
-        return i32(thing)
+        return cast(thing, BOOL) if isinstance(thing, bool) else i32(thing)
     if isinstance(thing, MethodType):
         return to_numba(_Primitive(thing.__func__, (thing.__self__,)))
     if isinstance(thing, tuple):
