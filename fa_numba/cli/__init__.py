@@ -2,7 +2,7 @@
 
 import typer
 
-from . import simulate
+from . import demo, doctor, simulate
 
 app = typer.Typer(
     help="FlashAttention in Python, and a simulator of its memory traffic.",
@@ -10,6 +10,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(demo.demo)
+app.command()(doctor.doctor)
 app.command()(simulate.sweep)
 app.command()(simulate.plot)
 app.command()(simulate.verify)

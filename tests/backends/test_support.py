@@ -73,7 +73,9 @@ def test_clear_padding_of_a_padded_batch(bench, width):
 def test_clear_padding_before_and_after_packed_sequences(bench, value):
     offsets, expected = bench.put(np.array([7, 40, 40, 100], np.int32)), normal(1, 2, 128)
     tensor, problem = bench.put(expected), problem_of(1, 2, 128, 128, cu_seqlens_q=offsets, cu_seqlens_k=offsets)
-    support.clear_padding(bench.program, problem, tensor, keys=False, value=bench.put(value) if np.ndim(value) else value)
+    support.clear_padding(
+        bench.program, problem, tensor, keys=False, value=bench.put(value) if np.ndim(value) else value
+    )
     expected[..., :7] = expected[..., 100:] = np.reshape(value, (-1, 1))
     np.testing.assert_array_equal(bench.run().get(tensor), expected)
 
@@ -91,7 +93,9 @@ def test_tile_lists_hold_the_tiles_in_the_band_with_a_live_block(bench, by_keys,
     n_q, n_k, key_lengths = 600, 700, [700, 450]
     live = np.random.default_rng(1).random((1, 2, 19, 15)) < 0.3
     options = {"block_mask": bench.put(live), "block_size": (32, 48), "seqlens_k": bench.put(np.int32(key_lengths))}
-    lists = support.tile_lists(bench.program, problem_of(2, 2, n_q, n_k, right=right, **options), rows, columns, by_keys=by_keys)
+    lists = support.tile_lists(
+        bench.program, problem_of(2, 2, n_q, n_k, right=right, **options), rows, columns, by_keys=by_keys
+    )
     found = bench.copy_out(lists)
     for (batch, length), head in itertools.product(enumerate(key_lengths), range(2)):
         alive = live[0, head].repeat(32, 0).repeat(48, 1)[:n_q, :length]
@@ -99,7 +103,9 @@ def test_tile_lists_hold_the_tiles_in_the_band_with_a_live_block(bench, by_keys,
         alive, band = (alive.T, band.T) if by_keys else (alive, band)
         for tile, (count, *entries) in enumerate(found[batch, head]):
             cuts = [np.s_[tile * rows : (tile + 1) * rows, j : j + columns] for j in range(0, band.shape[1], columns)]
-            expected = [2 * n + (not alive[cut].all()) for n, cut in enumerate(cuts) if band[cut].any() & alive[cut].any()]
+            expected = [
+                2 * n + (not alive[cut].all()) for n, cut in enumerate(cuts) if band[cut].any() & alive[cut].any()
+            ]
             assert entries[:count] == expected
 
 

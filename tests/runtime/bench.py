@@ -45,3 +45,16 @@ class Bench:
         kept = self.blank(scratch.shape, scratch.dtype)
         support.copy(self.program, scratch, kept)
         return self.run().get(kept)
+
+
+ROW = 300
+
+
+def copier(device):
+    """Copies ROW float32 numbers from its first address to its second, by way of a workspace."""
+    program = Program(device.card)
+    source, target = (Tensor.compact(name, np.dtype(np.float32), (ROW,)) for name in ("source", "target"))
+    between = program.scratch((ROW,), np.float32)
+    support.copy(program, source, between)
+    support.copy(program, between, target)
+    return Executable(program, device, ["source", "target"])

@@ -65,7 +65,7 @@ def bias_gradient(program: Program, problem: Problem, backward: Backward, deltas
     def in_tiles(batches: int, heads: int, queries: int, keys: int) -> tuple[int, ...]:
         return batches, heads, math.ceil(queries / tiles.rows), math.ceil(keys / COLUMNS)
 
-    grid, whole = in_tiles(*sums.shape), in_tiles(*backward.lse.shape, problem.n_k)
+    grid, whole = in_tiles(*sums.shape), in_tiles(problem.sequences, problem.heads, problem.n_q, problem.n_k)
     repeats = tuple(every // own for every, own in zip(whole, grid, strict=True))
     saved = (backward.dout, backward.lse, deltas or support.row_deltas(program, problem, backward))
     lists = support.tile_lists(program, problem, tiles.rows, COLUMNS, by_keys=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from numba import cuda
 
@@ -54,7 +55,7 @@ def visible_logit(scoring: Scoring, head: Head, product: Real, i: int, j: int) -
 
 
 @inline
-def after_dropout(value: Real, dropout: Dropout | None, stream: Stream | None, i: int, j: int) -> Real:
+def after_dropout(value: Real, dropout: Dropout | None, stream: Any, i: int, j: int) -> Real:
     if dropout is None:
         return value
     return value * (dropout.boost if keeps(stream, dropout.threshold, int32(i), int32(j)) else like(0, value))
@@ -64,7 +65,7 @@ def after_dropout(value: Real, dropout: Dropout | None, stream: Stream | None, i
 def softmax_gradient(
     scoring: Scoring, head: Head, stream: Stream | None, s: Real, dp: Real, L: Array, D: Array, i: int, j: int
 ) -> tuple[Real, Real, Real]:
-    """From s = q·k and dp = do·v: the weight of v in the output, and the gradients of the logit and of s / scale."""
+    """From s = q·k and dp = do·v: the weight of v in the output, and the gradients of the logit and of scale * s."""
     query = min(uint32(i), uint32(L.size - 1))  # a row past the end has no visible logit
     score, kept = visible_logit(scoring, head, s, i, j), after_dropout(like(1, s), scoring.dropout, stream, i, j)
     p = weight(score, L[query])

@@ -5,6 +5,7 @@ the largest logit so far, m, the sum l of exp(logit - m), and the output O befor
 and their weights P never leave the chip. They share one array, as P replaces S.
 """
 
+# ruff: noqa: E741 (O and l are the paper's names)
 from __future__ import annotations
 
 import math

@@ -12,7 +12,7 @@ DEPTH = 16  # of the slices in which a matmul's operands pass through shared mem
 ACROSS = 16  # a block's threads form a grid this wide
 MAX_HEAD_SIZE = 512
 
-# (rows, threads, blocks that share a multiprocessor), by the bytes of a number and the most panels that a kernel accumulates.
+# By the bytes of a number, then the most panels that a kernel accumulates: rows, threads and resident blocks.
 _SHAPES = {
     4: {2: (64, 256, 2), 4: (64, 256, 1), 8: (32, 256, 1), 16: (16, 256, 1)},
     8: {4: (32, 128, 2), 8: (16, 128, 2), 16: (16, 256, 1)},
@@ -25,7 +25,7 @@ class Tiles(NamedTuple):
     precision: str
     rows: int
     threads: int
-    resident_blocks: int
+    resident_blocks: int  # on one multiprocessor, which caps the registers
 
     @property
     def real(self) -> type:
@@ -47,7 +47,7 @@ class Tiles(NamedTuple):
 
     @property
     def wide(self) -> int:
-        """The numbers in the widest load. As many after each row of a shared array spread its columns over the banks."""
+        """The numbers in the widest load. Padding shared rows by as many spreads a column over the banks."""
         return 16 // np.dtype(self.precision).itemsize
 
 

@@ -1,6 +1,6 @@
 """Small kernels that every GPU back end needs. Each function here adds launches to a program, and imports no Numba.
 
-A kernel lives in the module that its recipe names.
+A kernel lives in the module that its recipe names. The bias's gradient needs matmuls: see `portable.bias_gradient`.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import numpy as np
 from fa_numba.algorithm.rules import Blocks, Dropout
 from fa_numba.backends.rules import dropout_threshold, geometry_of, scoring_of
 from fa_numba.backends.support.views import flattened, in_words
-from fa_numba.problem import Backward, Problem
+from fa_numba.problem import Backward, Problem, sum_dtype_of
 from fa_numba.runtime.program import Program, Recipe
 from fa_numba.runtime.tensor import Late, Tensor
 
@@ -98,7 +98,7 @@ def plan_merge(
     program: Program, outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor, lse: Tensor | None
 ) -> None:
     """Merge attention over disjoint sets of keys. One kernel takes a few parts at a time, with an unrounded carry."""
-    real = np.dtype(np.float64 if out.dtype == np.float64 else np.float32)
+    real = sum_dtype_of(out.dtype)
     carry_shape = out.shape if len(outs) > PARTS else (0,) * 4
     carry = (program.scratch(carry_shape, real), program.scratch(carry_shape[:3], real))
     for first in range(0, len(outs), PARTS):

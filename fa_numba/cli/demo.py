@@ -1,0 +1,138 @@
+"""`fa-numba demo`: both passes on the best device present, beside plain attention."""
+
+from __future__ import annotations
+
+import math
+import time
+import tracemalloc
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import typer
+from rich.console import Console
+from rich.table import Table
+
+import fa_numba
+from fa_numba.cli.simulate import demo_sweep
+from fa_numba.runtime.toolkit import MissingCudaError, find_nvvm, find_ptxas, import_cupy
+
+Arrays = tuple[Any, ...]
+
+
+class _Cpu:
+    xp: Any = np
+    shape, dtype, repeats = (4, 2048, 64), "float32", 1  # heads, tokens, features
+
+    def download(self, array: Any) -> np.ndarray:
+        return array
+
+    def synchronize(self) -> None:
+        """NumPy has finished when it returns."""
+
+    def peak_bytes(self, run: Callable[[], Any]) -> int:
+        tracemalloc.start()
+        try:
+            run()
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+
+class _Gpu:
+    shape, dtype, repeats = (8, 4096, 128), "float16", 10
+
+    def __init__(self) -> None:
+        from fa_numba.runtime.driver import gpu_count
+
+        for require in (gpu_count, find_nvvm, find_ptxas):
+            require()
+        self.xp: Any = import_cupy()
+
+    def download(self, array: Any) -> np.ndarray:
+        return array.get()
+
+    def synchronize(self) -> None:
+        self.xp.cuda.get_current_stream().synchronize()
+
+    def peak_bytes(self, run: Callable[[], Any]) -> int:
+        pool = self.xp.cuda.MemoryPool()
+        with self.xp.cuda.using_allocator(pool.malloc):
+            run()
+        self.synchronize()
+        return pool.total_bytes()
+
+
+class _Measurement(NamedTuple):
+    error: float
+    seconds: float
+    peak_bytes: int
+
+
+def demo() -> None:
+    """Run attention forward and backward on the best device present, beside plain attention."""
+    machine: _Cpu | _Gpu
+    try:
+        machine = _Gpu()
+    except MissingCudaError:
+        machine = _Cpu()
+        typer.echo("No GPU is ready, so this runs on the CPU. `fa-numba doctor` says why.")
+    _compare(machine)
+    demo_sweep()
+
+
+def _compare(machine: _Cpu | _Gpu) -> None:
+    host = np.random.default_rng(0).standard_normal((4, *machine.shape), np.float32).astype(machine.dtype)
+    dout, q, k, v = map(machine.xp.asarray, host)
+    plan = fa_numba.explain(q, k, v, layout="hsd")
+    heads, tokens, d = machine.shape
+    typer.echo(f"{heads} heads x {tokens} tokens x {d} features in {machine.dtype}: {plan.backend} on {plan.device}")
+
+    first_head = host[:, 0]
+    exact = {
+        "forward": (fa_numba.reference.attention(*first_head[1:]),),
+        "backward": tuple(fa_numba.reference.attention_backward(*first_head)),
+    }
+    out, lse = fa_numba.attention(q, k, v, layout="hsd", return_lse=True)
+    contenders: dict[tuple[str, str], Callable[[], Arrays]] = {
+        ("forward", "fa-numba"): lambda: (fa_numba.attention(q, k, v, layout="hsd"),),
+        ("backward", "fa-numba"): lambda: tuple(fa_numba.attention_backward(dout, q, k, v, out, lse, layout="hsd")),
+    }
+    try:
+        saved = _plain_forward(machine.xp, q, k, v)
+    except ImportError:  # CuPy loads cuBLAS at its first matmul
+        typer.echo("Plain attention is left out, as it needs cuBLAS: `pip install 'cuda-toolkit[cublas]'`.")
+    else:
+        contenders["forward", "plain"] = lambda: _plain_forward(machine.xp, q, k, v)[:1]
+        contenders["backward", "plain"] = lambda: _plain_backward(dout, q, k, v, *saved)
+
+    table = Table("pass", "attention", "error", "time", "TFLOP/s", "memory")
+    table.caption = "Error: largest, against float64, in the first head. Memory: the peak beyond the inputs."
+    for direction, name in sorted(contenders, key=lambda label: label[0] == "backward"):
+        error, seconds, peak = _measure(machine, contenders[direction, name], exact[direction])
+        rate = getattr(plan, direction).flops / seconds / 1e12
+        table.add_row(direction, name, f"{error:.1e}", f"{seconds * 1e3:.3f} ms", f"{rate:.3g}", f"{peak / 1e6:.1f} MB")
+    Console().print(table)
+
+
+def _measure(machine: _Cpu | _Gpu, run: Callable[[], Arrays], exact: Arrays) -> _Measurement:
+    errors = [np.abs(machine.download(found)[0] - wanted).max() for found, wanted in zip(run(), exact, strict=True)]
+    start = time.perf_counter()  # the run above compiled the kernels, and its download waited for them
+    for _ in range(machine.repeats):
+        run()
+    machine.synchronize()
+    return _Measurement(np.max(errors), (time.perf_counter() - start) / machine.repeats, machine.peak_bytes(run))
+
+
+def _plain_forward(xp: Any, q: Any, k: Any, v: Any) -> Arrays:
+    """The output, and the N x N weights that the backward pass needs."""
+    s = q @ k.swapaxes(1, 2) / math.sqrt(q.shape[-1])
+    p = xp.exp(s - s.max(-1, keepdims=True))
+    p /= p.sum(-1, keepdims=True)
+    return p @ v, p
+
+
+def _plain_backward(dout: Any, q: Any, k: Any, v: Any, out: Any, p: Any) -> Arrays:
+    ds = p * (dout @ v.swapaxes(1, 2) - (dout * out).sum(-1, keepdims=True))
+    scale = 1 / math.sqrt(q.shape[-1])
+    return ds @ k * scale, ds.swapaxes(1, 2) @ q * scale, p.swapaxes(1, 2) @ dout

@@ -1,0 +1,152 @@
+"""The kernel cache, seen from processes of its own."""
+
+import os
+import subprocess
+import sys
+from dataclasses import asdict
+
+import numpy as np
+import pytest
+
+from fa_numba.runtime import cache, fingerprint
+from fa_numba.runtime.program import Recipe
+from fa_numba.runtime.tensor import Tensor
+
+KERNEL = """
+from pathlib import Path
+from numba import cuda
+from fa_numba.runtime.program import Kernel
+
+def build(value):
+    with Path(__file__).with_name("builds.log").open("a") as log:
+        log.write("x")
+
+    @cuda.jit
+    def store(array):
+        array[0] = value
+
+    return Kernel(store, 32, shared_bytes=16, starts_early=True)
+"""
+SEVEN = str(np.float32(7).view(np.uint32))  # as the PTX stores it
+FETCH = """
+import sys, time
+import numpy as np
+from fa_numba.runtime import cache
+from fa_numba.runtime.program import Recipe
+from fa_numba.runtime.tensor import Tensor
+
+start = time.process_time()
+cache.binary_for(Recipe("{}:build", (7,)), (Tensor.compact("a", np.dtype("f4"), (1,)),), (8, 0))
+print("numba" in sys.modules, time.process_time() - start)
+"""
+
+
+class Project:
+    """A kernel's source in a folder of its own, with an empty cache."""
+
+    def __init__(self, root):
+        self.module, self.source, self.cache = f"kernel_{root.name}", root / "source", root / "cache"
+        self.source.mkdir()
+        (self.source / f"{self.module}.py").write_text(KERNEL)
+
+    @property
+    def builds(self):
+        return len((self.source / "builds.log").read_text())
+
+    def fetch(self, value=7, dtype="f4", length=1, capability=(8, 0), **options):
+        arguments = (Tensor.compact("a", np.dtype(dtype), (length,)),)
+        return cache.binary_for(Recipe(f"{self.module}:build", (value,)), arguments, capability, **options)
+
+    def fetch_as_a_new_process_would(self):
+        cache._in_memory.clear()
+        fingerprint._first_seen.cache_clear()
+        return self.fetch()
+
+    def start_process(self):
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        command = [sys.executable, "-c", FETCH.format(self.module)]
+        return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    project = Project(tmp_path)
+    monkeypatch.syspath_prepend(project.source)
+    monkeypatch.setenv("FA_NUMBA_CACHE_DIR", str(project.cache))
+    monkeypatch.setattr(cache, "_in_memory", {})
+    return project
+
+
+def test_two_processes_compile_once_and_a_third_needs_no_numba(project):
+    for process in [project.start_process(), project.start_process()]:
+        process.communicate()
+        assert process.returncode == 0
+    imported_numba, seconds = project.start_process().communicate()[0].split()
+    assert (project.builds, imported_numba) == (1, "False")
+    assert float(seconds) < 0.5
+    assert [path.suffix for path in project.cache.iterdir()] == [cache.SUFFIX]
+
+
+def test_the_disk_returns_what_was_compiled(project):
+    assert asdict(project.fetch()) == asdict(project.fetch_as_a_new_process_would())
+    assert project.builds == 1
+
+
+def test_settings_types_and_target_make_a_new_kernel_but_shapes_do_not(project):
+    first = project.fetch()
+    assert project.fetch(length=99) is first
+    others = project.fetch(value=8), project.fetch(dtype="f8"), project.fetch(capability=(7, 5))
+    assert [binary.ptx.count(SEVEN) for binary in (first, *others)] == [1, 0, 0, 1]
+    assert ".target sm_75" in others[-1].ptx and project.builds == 4
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: b"", lambda data: data[:-9], lambda data: data[:99] + bytes([data[99] ^ 1]) + data[100:]],
+    ids=["empty", "cut", "flipped"],
+)
+def test_a_damaged_entry_is_compiled_again_and_repaired(project, damage):
+    project.fetch()
+    (entry,) = project.cache.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    again, repaired = (project.fetch_as_a_new_process_would() for _ in range(2))
+    assert again.cubin == repaired.cubin and project.builds == 2
+
+
+def test_an_entry_under_another_kernel_s_name_is_not_used(project):
+    project.fetch()
+    (entry,) = project.cache.iterdir()
+    project.fetch(value=8)
+    (other,) = set(project.cache.iterdir()) - {entry}
+    other.replace(entry)
+    assert SEVEN in project.fetch_as_a_new_process_would().ptx
+
+
+def test_an_edit_beside_the_builder_makes_the_entry_stale(project):
+    project.fetch()
+    (project.source / "helper.py").write_text("SIZE = 2")
+    project.fetch_as_a_new_process_would()
+    assert project.builds == 2
+
+
+def test_a_process_whose_source_changed_under_it_stores_nothing(project):
+    project.fetch()
+    (project.source / "helper.py").write_text("SIZE = 2")
+    project.fetch(value=8)
+    assert len(list(project.cache.iterdir())) == 1
+
+
+def test_a_cache_that_cannot_be_written_still_serves_from_memory(project):
+    project.cache.write_text("a file where the folder should be")
+    assert project.fetch() is project.fetch()
+
+
+def test_a_lock_that_is_never_released_only_delays(project, monkeypatch):
+    fcntl = pytest.importorskip("fcntl")
+    project.fetch()
+    (entry,) = project.cache.iterdir()
+    monkeypatch.setattr(cache, "_PATIENCE", 0.1)
+    with entry.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        project.fetch(recompile=True)
+    assert project.builds == 2

@@ -1,0 +1,92 @@
+"""Arrays from other libraries, and machines that lack a part of CUDA."""
+
+import subprocess
+import sys
+
+import ml_dtypes
+import numpy as np
+import pytest
+from cuda import pathfinder
+
+import fa_numba
+from fa_numba.runtime import cache, fingerprint
+from fa_numba.runtime.exchange import adopt
+from fa_numba.runtime.toolkit import MissingCudaError
+from tests.interpreter import InterpretedDevice
+from tests.targets import why_no_gpu
+
+
+class Foreign:
+    """An array of some other library, on GPU 0."""
+
+    def __init__(self, array=None):
+        self.array = array
+
+    def __dlpack_device__(self):
+        return 2, 0
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+
+@pytest.mark.parametrize("data", [np.ones(3), np.ones(3, ml_dtypes.bfloat16), [1, 2], 3.0])
+def test_host_data_is_not_adopted(data):
+    assert adopt(data) is None
+
+
+def test_a_registered_type_is_taken_as_it_is():
+    array = InterpretedDevice().upload(np.ones(3))
+    assert adopt(array) == (array.device, array)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
+def test_dlpack_shares_memory_and_keeps_strides(dtype):
+    import cupy
+
+    view = cupy.asarray(np.ones((6, 8), dtype))[1:, ::2]
+    (device, own), (same_device, adopted) = adopt(view), adopt(Foreign(view))
+    assert own is view and same_device is device
+    assert device.describe(adopted) == device.describe(view)
+
+
+def test_without_cupy_a_gpu_call_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.raises(MissingCudaError, match=r"CuPy.*pip install 'fa-numba\[cu13\]'"):
+        fa_numba.attention(Foreign(), Foreign(), Foreign())
+
+
+def test_without_a_gpu_a_gpu_call_says_what_to_install():
+    pytest.importorskip("cupy")
+    if not why_no_gpu():
+        pytest.skip("this machine has a GPU")
+    with pytest.raises(MissingCudaError, match="Install NVIDIA's driver"):
+        fa_numba.attention(Foreign(), Foreign(), Foreign())
+
+
+def _not_found(name):
+    raise pathfinder.DynamicLibNotFoundError(name)
+
+
+@pytest.mark.parametrize(
+    ("tool", "finder", "stand_in"),
+    [("ptxas", "find_nvidia_binary_utility", lambda name: None), ("NVVM", "load_nvidia_dynamic_lib", _not_found)],
+)
+def test_without_a_compiler_a_gpu_call_says_what_to_install(monkeypatch, tmp_path, tool, finder, stand_in):
+    monkeypatch.setattr(pathfinder, finder, stand_in)
+    monkeypatch.setattr(cache, "_in_memory", {})
+    monkeypatch.setenv("FA_NUMBA_CACHE_DIR", str(tmp_path))
+    fingerprint._tools.cache_clear()
+    q = InterpretedDevice().upload(np.ones((3, 5), np.float32))
+    with pytest.raises(MissingCudaError, match=f"{tool}.*pip install"):
+        fa_numba.attention(q, q, q, backend="portable", scale=0.123)
+
+
+def test_numpy_calls_work_with_no_cuda_package_at_all(pytestconfig):
+    script = """
+import sys
+sys.modules.update(dict.fromkeys(["cupy", "numba", "cuda.bindings"]))
+import numpy as np, fa_numba
+print(fa_numba.attention(np.ones((1, 1)), np.ones((2, 1)), np.array([[1.0], [3.0]])).item())
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=pytestconfig.rootpath, text=True) == "2.0\n"
