@@ -146,13 +146,18 @@ class Mailbox(Record):
 
     ring: Ring
     message: Any  # the tuple's class
-    sent: Any = None  # the sender's count, since it may read its own messages
+    spare: int  # a word of shared memory
 
     def send(self, message: Sequence[Any]) -> None:
-        slot = replace(self.ring, taken=self.sent).claim()
+        slot = self.ring.claim()
         for index, number in enumerate(message):
             ptx("st.shared.b32 [$0], $1;", slot.notes + 4 * index, i32(number))
         slot.skip()
+
+    def uniform(self, number: Value) -> Value:
+        """The sender's number, by way of shared memory: ptxas then lets it, and all that follows, use uniform registers."""
+        ptx("st.volatile.shared.b32 [$0], $1;", shared_base() + self.spare, i32(number))
+        return ptx("ld.volatile.shared.b32 $0, [$1];", shared_base() + self.spare, outputs=[I32])[0]
 
     def receive(self, whole_warp: bool = False) -> Any:
         slot = self.ring.acquire()
@@ -197,7 +202,7 @@ class SharedMemory:
     def mailbox(self, message: Any, readers: int, stages: int = 2) -> Mailbox:
         note_bytes = 4 * len(message._fields)
         notes, barriers = self._take_small(stages * note_bytes), self._take_small(stages * _BARRIER_BYTES)
-        return Mailbox(Ring(None, stages, readers, 1, 0, 0, notes, note_bytes, barriers), message)
+        return Mailbox(Ring(None, stages, readers, 1, 0, 0, notes, note_bytes, barriers), message, self._take_small(4))
 
     def _take(self, nbytes: int) -> int:
         assert nbytes % 1024 == 0, "the swizzle repeats every 1,024 bytes"
@@ -242,7 +247,7 @@ def _opened(part: Any) -> Any:
     if isinstance(part, tuple):
         return getattr(part, "_make", tuple)(map(_opened, part))
     if isinstance(part, Mailbox):
-        return replace(part, ring=_opened(part.ring), sent=new_counter())
+        return replace(part, ring=_opened(part.ring))
     if isinstance(part, Ring):
         slot = Slot(part, thread(), i32(0))
         for event, arrivals in ((_LOADED, 1), (_WRITTEN, WARPGROUP // WARP), (_FREE, part.readers)):

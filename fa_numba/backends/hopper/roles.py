@@ -68,7 +68,7 @@ class Crew(NamedTuple):
 
 def hopper_kernel(name: str, memory: SharedMemory, rings: Rings, tiling: Tiling, crew: Crew) -> Kernel:
     consume, consumers, deliver, couriers, loader_registers, turns = crew
-    layout = Layout((memory.mailbox(Job, readers=2 + couriers + GROUP_WARPS * consumers), rings))
+    layout = Layout((memory.mailbox(Job, readers=1 + couriers + GROUP_WARPS * consumers), rings))
     threads = WARPGROUP * (1 + consumers)
     pool = 2**16 // threads // 8 * 8 * (1 + consumers)  # registers come in eights
     registers = (pool - min(loader_registers, 32 if consumers == 3 else 40)) // consumers // 8 * 8
@@ -81,20 +81,16 @@ def hopper_kernel(name: str, memory: SharedMemory, rings: Rings, tiling: Tiling,
         if warp < GROUP_WARPS:
             give_up_registers(spare_registers)
             if warp < 2 + couriers and elected():
-                number = cuda.blockIdx.x
-                while True:
-                    if warp == 0:
-                        number = _announce(call, jobs, tiling, number)
-                    job = jobs.receive()
-                    if job.sequence < 0:
-                        break
-                    if warp == 0:
-                        _feed(call, call.first, rings.first, rings.bias, tiling, job)
-                        number = _following(number, call.counter)
-                    elif warp == 1:
+                if warp == 0:
+                    _lead(call, rings, jobs, tiling)
+                    return
+                job = jobs.receive()
+                while job.sequence >= 0:
+                    if warp == 1:
                         _feed(call, call.second, rings.second, None, tiling, job)
                     else:
                         deliver(call, rings, job, int32(warp - 2))
+                    job = jobs.receive()
         else:
             take_registers(registers)
             turns.begin((warp >> 2) - 1)
@@ -108,27 +104,23 @@ def hopper_kernel(name: str, memory: SharedMemory, rings: Rings, tiling: Tiling,
 
 
 @inline
-def _announce(call: Call, jobs: Mailbox, tiling: Tiling, number: int) -> int:
-    """Send the first job from `number` on that has any rows, or else the end, and return its number.
-
-    The sender reads it back like the others. That tells ptxas that it is uniform, which saves the loader's registers.
-    """
+def _lead(call: Call, rings: Rings, jobs: Mailbox, tiling: Tiling) -> None:
     side = call.geometry.keys if tiling.by_keys else call.geometry.queries
+    number = cuda.blockIdx.x
     while number < call.order.jobs:
         job = job_at(call.order, side, call.geometry.sequences, number, tiling.rows)
         if job.row < span_of(side, job.sequence).length:
             jobs.send(job)
-            return number
-        number = _following(number, call.counter)
+            _feed(call, call.first, rings.first, rings.bias, tiling, job)
+        number = int32(_after(number, call.counter, jobs) + cuda.gridDim.x)
     jobs.send((-1, 0, 0))
-    return number
 
 
 @inline
-def _following(number: int, counter: Array | None) -> int:
+def _after(number: int, counter: Array | None, jobs: Mailbox) -> int:
     if counter is None:
-        return int32(number + cuda.gridDim.x)
-    return int32(next_ticket(counter) + cuda.gridDim.x)
+        return number
+    return jobs.uniform(next_ticket(counter))
 
 
 @inline
