@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -32,10 +33,11 @@ class _Host:
         return array, array
 
 
-HOST = _Host()
+HOST: Any = _Host()
 
 
-class Call(NamedTuple):
+@dataclass(slots=True)
+class Call:
     device: Any  # a Device, or HOST
     signature: Signature
     values: list[Any]  # each array's address and an integer seed, in the signature's order
@@ -51,7 +53,9 @@ def bind(required: Mapping[str, Any], options: Mapping[str, Any]) -> Call:
     """The first array decides the device."""
     device: Any = None
     signature: list[tuple[str, Any]] = []
-    values, arrays, on_host = [], {}, {}
+    values: list[Any] = []
+    arrays: dict[str, Any] = {}
+    on_host: dict[str, np.ndarray] = {}
     for name, value in {**required, **options}.items():
         if name not in required:
             if value is None:
@@ -68,10 +72,8 @@ def bind(required: Mapping[str, Any], options: Mapping[str, Any]) -> Call:
                     raise TypeError(f"block_mask must be a BlockMask(blocks, block_size), not {type(value).__name__}")
                 signature.append(("block_size", value.block_size))
                 value = value.blocks
-        if adopted := adopt(value):
-            owner, array = adopted
-        else:
-            owner, array = HOST, _host_array(name, value)
+        owner, array = adopt(value) or (HOST, _host_array(name, value))
+        if owner is HOST:
             on_host[name] = array
         if device is None:
             device = owner

@@ -47,7 +47,8 @@ class BackwardOptions(Options, total=False):
 
 FORWARD_OPTIONS = Options.__optional_keys__
 BACKWARD_OPTIONS = BackwardOptions.__optional_keys__
-INTEGER = (int, np.integer)
+_BOOLEAN = (bool, np.bool_)
+_INTEGER = (int, np.integer)
 _REAL = (float, int, np.floating, np.integer)
 
 # What PyTorch and flash-attn call our options, where the spelling is too far off to guess.
@@ -66,7 +67,7 @@ def unknown_option(function: str, given: Iterable[str], known: frozenset[str]) -
 
 
 def is_integer(value: Any) -> bool:
-    return isinstance(value, INTEGER) and not isinstance(value, bool)
+    return isinstance(value, _INTEGER) and not isinstance(value, bool)
 
 
 def seed_bits(seed: int) -> int:
@@ -77,7 +78,7 @@ def seed_bits(seed: int) -> int:
 
 
 def _flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool | np.bool_):
+    if not isinstance(value, _BOOLEAN):
         raise TypeError(f"{name} must be True or False, not {value!r}")
     return bool(value)
 
@@ -102,12 +103,13 @@ def _rate(name: str, value: Any) -> float:
     return rate
 
 
-def _window(name: str, value: Any) -> tuple[int | None, ...]:
-    if not (isinstance(value, tuple | list) and len(value) == 2 and all(s is None or is_integer(s) for s in value)):
-        raise TypeError(f"{name} must be a pair (left, right), each an integer or None, not {value!r}")
-    if any(side is not None and side < 0 for side in value):
-        raise ValueError(f"{name} has a negative side in {value!r}; use None to leave a side open")
-    return tuple(value)
+def _window(name: str, value: Any) -> tuple[int | None, int | None]:
+    match value:
+        case (left, right) if (left is None or is_integer(left)) and (right is None or is_integer(right)):
+            if (left or 0) < 0 or (right or 0) < 0:
+                raise ValueError(f"{name} has a negative side in {value!r}; use None to leave a side open")
+            return left, right
+    raise TypeError(f"{name} must be a pair (left, right), each an integer or None, not {value!r}")
 
 
 def _length_hint(name: str, value: Any) -> bool:

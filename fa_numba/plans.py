@@ -54,17 +54,13 @@ def check_readable_lengths(call: Call, problem: Problem | None, *, synchronise: 
 
 @_kept
 def forward_plan(device: Any, signature: Signature) -> Plan:
-    operands = Operands(device, signature)
-    problem, layout = problem_of(operands)
-    backend = choose(problem, device.card, operands.settings.get("backend")).backend
+    operands, problem, layout, backend = _checked(device, signature)
     return _plan(operands, backend.plan_forward, problem, forward_of(operands, problem, layout), problem=problem)
 
 
 @_kept
 def backward_plan(device: Any, signature: Signature) -> Plan:
-    operands = Operands(device, signature)
-    problem, layout = problem_of(operands)
-    backend = choose(problem, device.card, operands.settings.get("backend")).backend
+    operands, problem, layout, backend = _checked(device, signature)
     return _plan(operands, backend.plan_backward, problem, backward_of(operands, problem, layout), problem=problem)
 
 
@@ -130,6 +126,13 @@ def backward_of(operands: Operands, problem: Problem, layout: Layout) -> Backwar
 def results_of(problem: Problem, layout: Layout) -> tuple[Tensor, Tensor]:
     """The output and the LSE, as the caller sees them."""
     return _out_and_lse(problem.dtype, (*problem.q.shape[:3], problem.d_v), layout)
+
+
+def _checked(device: Any, signature: Signature) -> tuple[Operands, Problem, Layout, Any]:
+    """The last is the back end."""
+    operands = Operands(device, signature)
+    problem, layout = problem_of(operands)
+    return operands, problem, layout, choose(problem, device.card, operands.settings.get("backend")).backend
 
 
 def _out_and_lse(dtype: np.dtype, extents: tuple[int, ...], layout: Layout) -> tuple[Tensor, Tensor]:

@@ -53,7 +53,7 @@ def attention_backward(dout: Any, q: Any, k: Any, v: Any, *, dlse: Any = None, *
         if dlogits_of_all is not None:
             dlogits_of_all[sequence.scores] = dlogits
     dbias = None if dlogits_of_all is None else _summed_to(dlogits_of_all, call.bias.shape)
-    return Gradients(*map(call.restored, (dq, dk, dv)), dbias, dsinks if call.has_sinks else None)
+    return Gradients(call.restored(dq), call.restored(dk), call.restored(dv), dbias, dsinks if call.has_sinks else None)
 
 
 def _softmax(logits: np.ndarray, sinks: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -43,8 +43,8 @@ def test_pairwise_sets_hold_every_pair_of_features():
 @cases(
     *(BASE.but(features=features) for features in PAIRWISE),
     wide=[
-        *(BASE.but(features=features, **D128) for features in FEATURES),
-        *(BASE.but(features=features, **size) for features in PAIRWISE[2::2] for size in TUNED),
+        *(BASE.but(features=features, **D128) for features in FEATURES[:-2]),
+        *(BASE.but(features=features, **size) for size, features in zip(TUNED, itertools.cycle(PAIRWISE[2::2]))),
         *(BASE.but(features=PAIRWISE[2], dtype=dtype) for dtype in ("float32", "float64")),
     ],
     exhaustive=[

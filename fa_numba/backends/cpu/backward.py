@@ -13,7 +13,7 @@ from fa_numba.problem import Backward, Problem
 def run_backward(problem: Problem, backward: Backward, memory: Memory) -> None:
     for gradient in (backward.dq, backward.dk, backward.dv):
         memory.view(gradient)[...] = 0  # padding keeps these values
-    dbias = None if backward.dbias is None else np.zeros(backward.dbias.shape, problem.sum_dtype)
+    dbias = None if backward.dbias is None else np.zeros(backward.dbias.shape, _roomy(problem))
     dsinks = np.zeros(problem.heads)
     for heads in heads_of(problem, memory):
         _differentiate(heads, backward, None if dbias is None else heads.of_pairs(dbias), dsinks[heads.heads])
@@ -22,15 +22,18 @@ def run_backward(problem: Problem, backward: Backward, memory: Memory) -> None:
             memory.view(result)[...] = total
 
 
+def _roomy(problem: Problem) -> np.dtype:
+    """dP - D cancels, so it needs more bits than the input has. Scores stay as the forward pass made them."""
+    return np.dtype(np.float32 if problem.dtype.itemsize == 2 else np.float64)
+
+
 def _differentiate(heads: Heads, backward: Backward, dbias: np.ndarray | None, dsinks: np.ndarray) -> None:
     """Writes these heads' dq, dk and dv, and adds to dbias and dsinks."""
-    problem = heads.problem
-    dk, dv = np.zeros(heads.k.shape, heads.real), np.zeros(heads.v.shape, heads.real)
+    problem, real = heads.problem, _roomy(heads.problem)
+    dk, dv = np.zeros(heads.k.shape, real), np.zeros(heads.v.shape, real)
     for rows in heads.query_tiles():
-        q, dout, out, lse = (
-            heads.load(heads.of_queries(tensor), rows)
-            for tensor in (problem.q, backward.dout, backward.out, backward.lse)
-        )
+        q, saved = heads.load(heads.q, rows), (backward.dout, backward.out, backward.lse)
+        dout, out, lse = (heads.load(heads.of_queries(tensor), rows).astype(real, copy=False) for tensor in saved)
         lse = subtractable(lse)[..., None]
         delta = (dout * out).sum(3, keepdims=True)
         if backward.dlse is not None:
@@ -39,7 +42,7 @@ def _differentiate(heads: Heads, backward: Backward, dbias: np.ndarray | None, d
             sinks = heads.memory.view(problem.sinks)[heads.heads, None, None].astype(heads.real)
             dsinks -= (_probability(sinks, lse) * delta).sum((0, 2, 3), np.float64)
 
-        dq = np.zeros_like(q)
+        dq = np.zeros(q.shape, real)
         for tile in heads.key_tiles(q, rows):
             p = kept_p = _probability(tile.logits, lse)
             dp = heads.times(dout, heads.load(heads.v, tile.columns).mT)
@@ -60,5 +63,5 @@ def _differentiate(heads: Heads, backward: Backward, dbias: np.ndarray | None, d
 
 
 def _probability(logits: np.ndarray, lse: np.ndarray) -> np.ndarray:
-    """At most 1, even where rounding has left a huge LSE far below its row's largest logit."""
-    return np.exp(np.minimum(logits - lse, 0))
+    """Finite, even where rounding has left a huge LSE far below its row's largest logit."""
+    return np.exp(np.minimum(logits - lse, 1))

@@ -28,13 +28,13 @@ def run_forward(problem: Problem, forward: Forward, memory: Memory) -> None:
 def _attend(heads: Heads, rows: slice, sinks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     q = heads.load(heads.q, rows)
     maximum = np.broadcast_to(sinks, (*q.shape[:3], 1))
-    total = np.exp(maximum - subtractable(maximum))
+    total = np.exp(maximum - subtractable(maximum), dtype=np.float64)  # so that the LSE is rounded only once
     out = np.zeros((*q.shape[:3], heads.problem.d_v), heads.real)
     for tile in heads.key_tiles(q, rows):
         old_maximum, maximum = maximum, np.maximum(maximum, tile.logits.max(3, keepdims=True))
         shift = subtractable(maximum)
         p = np.exp(np.subtract(tile.logits, shift, out=tile.logits), out=tile.logits)
-        rescale = np.exp(old_maximum - shift)
+        rescale = np.exp(old_maximum.astype(np.float64) - shift)
         total = total * rescale + p.sum(3, keepdims=True)
         if tile.dropout is not None:
             p *= tile.dropout

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,14 @@ from fa_numba.runtime.tensor import Late, Tensor
 class Memory(dict[str, Any]):
     """What a call binds to each name."""
 
+    def __init__(self, values: Iterable[tuple[str, Any]]):
+        super().__init__(values)
+        self._views: dict[Tensor, np.ndarray] = {}  # making one takes as long as a short sequence's arithmetic
+
     def view(self, tensor: Tensor) -> np.ndarray:
-        return as_strided(self[tensor.buffer], tensor.shape, tensor.strides)
+        if (view := self._views.get(tensor)) is None:
+            view = self._views[tensor] = as_strided(self[tensor.buffer], tensor.shape, tensor.strides)
+        return view
 
     def seed(self, seed: Late | Tensor) -> int:
         return self[seed.name] if isinstance(seed, Late) else int(self.view(seed)[0]) % 2**64
