@@ -12,10 +12,13 @@ DEPTH = 16  # of the slices in which a matmul's operands pass through shared mem
 ACROSS = 16  # a block's threads form a grid this wide
 MAX_HEAD_SIZE = 512
 
-# By the bytes of a number, then the most panels that a kernel accumulates: rows, threads and resident blocks.
+# (rows, threads, resident blocks): by the precision and the number of results that a kernel accumulates, and then by
+# the most panels in the widest of them. They were chosen for their registers, and have not been tuned by timing.
 _SHAPES = {
-    4: {2: (64, 256, 2), 4: (64, 256, 1), 8: (32, 256, 1), 16: (16, 256, 1)},
-    8: {4: (32, 128, 2), 8: (16, 128, 2), 16: (16, 256, 1)},
+    ("float32", 1): {2: (64, 256, 2), 4: (64, 256, 1), 8: (32, 256, 1)},
+    ("float32", 2): {1: (64, 256, 2), 2: (64, 256, 1), 4: (32, 256, 1), 8: (16, 256, 1)},
+    ("float64", 1): {2: (32, 128, 2), 4: (32, 256, 1), 8: (16, 256, 1)},
+    ("float64", 2): {2: (32, 128, 2), 4: (32, 256, 1), 8: (16, 256, 1)},
 }
 
 
@@ -56,5 +59,5 @@ def panels(features: int) -> int:
 
 
 def tiles_for(real: np.dtype, *accumulated_features: int) -> Tiles:
-    needed = sum(map(panels, accumulated_features))
-    return Tiles(real.name, *next(shape for most, shape in _SHAPES[real.itemsize].items() if needed <= most))
+    shapes, widest = _SHAPES[real.name, len(accumulated_features)], panels(max(accumulated_features))
+    return Tiles(real.name, *next(shape for most, shape in shapes.items() if widest <= most))
