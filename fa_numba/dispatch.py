@@ -9,7 +9,7 @@ from fa_numba.problem import Problem
 from fa_numba.runtime.device import Card
 
 # Fastest first. Each is a package in `backends` with `refusal`, `plan_forward`, `plan_backward` and `describe`.
-GPU_BACKENDS = ("hopper", "portable")
+GPU_BACKENDS = ("hopper", "mma", "portable")
 BACKENDS = (*GPU_BACKENDS, "cpu")
 
 

@@ -102,6 +102,10 @@ def f32(value: Any) -> Value:
     return cast(value, F32)
 
 
+def element_bytes(element: str) -> int:
+    return 4 if element == "float32" else 2
+
+
 def reinterpret(value: Value, kind: Any) -> Value:
     return emit(kind, lambda context, builder: builder.bitcast(value.llvm, context.get_value_type(kind)))
 
@@ -206,6 +210,13 @@ def address_of(array: Value, *indices: Any) -> Value:
     for axis, index in enumerate(indices):
         address += field(lambda builder, fields, axis=axis: builder.extract_value(fields.strides, axis)) * index  # type: ignore[misc]
     return address
+
+
+def extent_of(array: Value, axis: int) -> Value:
+    def code(context: Any, builder: Any) -> Any:
+        return builder.extract_value(context.make_array(array.type)(context, builder, array.llvm).shape, axis)
+
+    return i32(emit(I64, code))
 
 
 def new_counter() -> Value:

@@ -1,0 +1,95 @@
+"""A warp's own matmuls, on the tensor cores of every GPU since Turing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from fa_numba.hardware.matrices import AMPERE, STEP_BYTES, Fragments, Matrix
+from fa_numba.hardware.staging import primitive
+from fa_numba.hardware.tiles import PTX_TYPES, Tile
+from fa_numba.hardware.values import F32, I32, Value, element_bytes, f32, operand_list, ptx, reinterpret
+
+Words = Sequence[Value]
+Sums = list[list[Words]]  # four registers for each band of 16 rows and each 8 columns
+
+_TF32_SPARE = 1 << 13  # tensor cores ignore a float32's bits under this
+_CHAINED_STEPS = 2  # of float32, between additions outside the tensor cores
+_CHAINED_COLUMNS = 32  # whose chains are interleaved
+
+
+@primitive
+def matmul(a: Fragments | Matrix, b: Matrix, plus: Tile | None = None) -> Tile:
+    """`a @ b`, or `a @ b + plus`.
+
+    In float32, the order within a step of depth follows from how it is read. So a transposed `b` goes with an `a`
+    that is stored as it is used, or was `read`; and a plain `b` goes with one that is transposed, or was `rounded`.
+    """
+    depth, columns = (b.columns, b.rows) if b.transposed else (b.rows, b.columns)
+    bands = len(a.words) // 2 if isinstance(a, Fragments) else (a.columns if a.transposed else a.rows) // 16
+    given = (plus.accumulators(band) if plus else [] for band in range(bands))
+    sums: Sums = [[band[first : first + 4] for first in range(0, columns // 2, 4)] for band in given]
+    steps = depth * element_bytes(b.element) // STEP_BYTES
+    (_add_split_products if b.element == "float32" else _add_products)(sums, a, b, steps)
+    return Tile.from_accumulators(*([value for block in band for value in block] for band in sums))
+
+
+def _add_products(sums: Sums, a: Fragments | Matrix, b: Matrix, steps: int) -> None:
+    kind = PTX_TYPES[b.element]
+    for step in range(steps):
+        lefts = [_left(a, band, step) for band in range(len(sums))]
+        for n, right in enumerate(_rights(b, range(len(sums[0])), step)):
+            for band, left in zip(sums, lefts, strict=True):
+                if b.capability >= AMPERE:
+                    band[n] = _mma(16, kind, left, right, band[n])
+                else:
+                    band[n] = _mma(8, kind, left[2:], right[1:], _mma(8, kind, left[:2], right[:1], band[n]))
+
+
+def _add_split_products(sums: Sums, a: Fragments | Matrix, b: Matrix, steps: int) -> None:
+    """Each float32 is the sum of two TF32 numbers, and three of the four products are large enough to matter.
+
+    Tensor cores truncate their sums, and over a long chain that bias would far exceed float32's rounding. So a chain
+    is short and has its small terms first, and ordinary additions collect the chains.
+    """
+    blocks = range(len(sums[0]))
+    for first in range(0, steps, _CHAINED_STEPS):
+        chained = range(first, first + _CHAINED_STEPS)
+        lefts = [[_split(_left(a, band, step)) for step in chained] for band in range(len(sums))]
+        for start in blocks[:: _CHAINED_COLUMNS // 8]:
+            some = blocks[start : start + _CHAINED_COLUMNS // 8]
+            rights = [[*map(_split, _rights(b, some, step))] for step in chained]
+            for band, band_lefts in zip(sums, lefts, strict=True):
+                chains: list[Words] = [[] for _ in some]
+                for of_a, of_b in ((1, 0), (0, 1), (0, 0)):
+                    for left, step_rights in zip(band_lefts, rights, strict=True):
+                        pairs = zip(step_rights, chains, strict=True)
+                        chains = [_mma(8, "tf32", left[of_a], right[of_b], chain) for right, chain in pairs]
+                for n, chain in zip(some, chains, strict=True):
+                    band[n] = [old + new for old, new in zip(band[n], chain, strict=True)] if band[n] else chain
+
+
+def _split(words: Words) -> tuple[Words, Words]:
+    """The nearest TF32 numbers, and the rest."""
+    highs = [word + _TF32_SPARE // 2 & -_TF32_SPARE for word in words]
+    lows = (reinterpret(word, F32) - reinterpret(high, F32) for word, high in zip(words, highs, strict=True))
+    return highs, [reinterpret(low, I32) for low in lows]
+
+
+def _left(a: Fragments | Matrix, band: int, step: int) -> Words:
+    if isinstance(a, Matrix):
+        return a.block(16 * band, step, left=True)
+    return [a.words[2 * band + half][2 * step + side] for side in range(2) for half in range(2)]
+
+
+def _rights(b: Matrix, blocks: range, step: int) -> Iterator[Words]:
+    for n in blocks[::2]:
+        words = b.block(8 * n, step, left=False)
+        yield from (words[:2], words[2:])
+
+
+def _mma(depth: int, kind: str, left: Words, right: Words, plus: Words) -> Words:
+    """With an empty `plus`, nothing is added."""
+    a, b, c = 4, 4 + len(left), 4 + len(left) + len(right)
+    operands = ", ".join(map(operand_list, (0, a, b, c), (4, len(left), len(right), 4)))
+    opcode = f"mma.sync.aligned.m16n8k{depth}.row.col.f32.{kind}.{kind}.f32"
+    return ptx(f"{opcode} {operands};", *left, *right, *(plus or [f32(0)] * 4), outputs=[F32] * 4)
