@@ -38,7 +38,7 @@ def attention(q: Any, k: Any, v: Any, **options: Unpack[Options]) -> Any:
     seqlens_q=None, seqlens_k=None
                           The (B,) lengths in use of a batch that is padded on the right.
     return_lse=False      Also return the log of each row's denominator, (B, H, Nq).
-    backend=None          "hopper", "portable" or "cpu". By default, the fastest that can run the call.
+    backend=None          "hopper", "mma", "portable" or "cpu". By default, the fastest that can run the call.
     """
     if not FORWARD_OPTIONS.issuperset(options):
         raise unknown_option("attention", options, FORWARD_OPTIONS)
