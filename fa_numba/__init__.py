@@ -1,7 +1,15 @@
 """FlashAttention in Python."""
 
 from fa_numba import reference
-from fa_numba.api import attention, attention_backward, attention_vjp, dropout_mask, explain, merge_attention
+from fa_numba.api import (
+    attention,
+    attention_backward,
+    attention_vjp,
+    attention_with_kvcache,
+    dropout_mask,
+    explain,
+    merge_attention,
+)
 from fa_numba.block_mask import BlockMask
 
 __all__ = [
@@ -9,6 +17,7 @@ __all__ = [
     "attention",
     "attention_backward",
     "attention_vjp",
+    "attention_with_kvcache",
     "dropout_mask",
     "explain",
     "merge_attention",

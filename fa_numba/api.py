@@ -8,9 +8,19 @@ from typing import Any, Unpack
 
 from fa_numba import plans
 from fa_numba.binding import bind
+from fa_numba.cache_checks import check_appendable
 from fa_numba.explanation import Explanation, explanation_of
 from fa_numba.gradients import Gradients
-from fa_numba.options import BACKWARD_OPTIONS, FORWARD_OPTIONS, BackwardOptions, Options, is_integer, unknown_option
+from fa_numba.options import (
+    BACKWARD_OPTIONS,
+    CACHE_OPTIONS,
+    FORWARD_OPTIONS,
+    BackwardOptions,
+    CacheOptions,
+    Options,
+    is_integer,
+    unknown_option,
+)
 from fa_numba.problem import MAX_LENGTH
 
 
@@ -94,6 +104,38 @@ def attention_vjp(q: Any, k: Any, v: Any, **options: Unpack[BackwardOptions]) ->
         plan = plans.forward_plan(call.device, call.signature)
     out, lse = plans.execute(call, plan).values()
     return (out, lse) if options.get("return_lse") else out, Pullback((q, k, v, out, lse), remembered)
+
+
+def attention_with_kvcache(q: Any, k_cache: Any, v_cache: Any, **options: Unpack[CacheOptions]) -> Any:
+    """Appends `k` and `v` to the caches in place, then attends to all that they hold. Returns `out`, or `(out, lse)`.
+
+    The caches are (slots, capacity, Hkv, d), or (pages, page size, Hkv, d); with layout="bhsd", heads come second.
+    It takes `layout`, `scale`, `causal`, `window`, `softcap`, `alibi_slopes`, `sinks`, `return_lse` and `backend` as
+    `attention` does. The last query sits at the last key. There is no backward pass.
+
+    cache_seqlens=None    An integer or (B,): the tokens held before this call, left padding included. The caller
+                          advances it. None means that the caches are full.
+    k=None, v=None        New tokens, with the axes of q, which are written from `cache_seqlens` on.
+    page_table=None       (B, most pages): the pages of each sequence, in order.
+    cache_batch_idx=None  (B,): each sequence's slot, if that is not its own number.
+    cache_leftpad=None    (B,): the first token in use.
+    rotary_cos=None, rotary_sin=None, rotary_interleaved=True
+                          (positions, pairs) tables that rotate token `i` of q and of k at `cache_seqlens + i`.
+                          Pair `t` is features 2t and 2t + 1, or if not interleaved, t and t + pairs.
+    cu_seqlens_q=None, max_seqlen_q=None
+                          The B + 1 offsets that pack q, k and v, and an optional hint.
+    num_splits=None       The parts into which a GPU cuts each sequence's keys. If it is given, a sequence's result
+                          does not depend on the others in the batch.
+    """
+    if not CACHE_OPTIONS.issuperset(options):
+        raise unknown_option("attention_with_kvcache", options, CACHE_OPTIONS)
+    caches = {"k_cache": k_cache, "v_cache": v_cache}
+    call = bind({"q": q, **caches}, options)
+    plan = plans.cache_plan(call.device, call.signature)
+    if "k" in call.on_host:
+        check_appendable(caches, call.on_host)
+    results = plans.execute(call, plan)
+    return (results["out"], results["lse"]) if "lse" in results else results["out"]
 
 
 def merge_attention(outs: Sequence[Any], lses: Sequence[Any], *, layout: str | None = None) -> tuple[Any, Any]:

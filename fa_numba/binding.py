@@ -13,10 +13,12 @@ from fa_numba.options import SETTINGS, is_integer, seed_bits
 from fa_numba.runtime.exchange import adopt
 
 LENGTHS = ("cu_seqlens_q", "cu_seqlens_k", "seqlens_q", "seqlens_k")
+CACHE_INDICES = ("cache_seqlens", "page_table", "cache_batch_idx", "cache_leftpad")
+_INDICES = (*LENGTHS, *CACHE_INDICES)
 _PER_HEAD = ("alibi_slopes", "sinks")
-_SMALL = frozenset((*LENGTHS, *_PER_HEAD, "block_mask", "seed"))  # may stay on the host beside GPU arrays
+_SMALL = frozenset((*_INDICES, *_PER_HEAD, "block_mask", "seed"))  # may stay on the host beside GPU arrays
 
-# Each argument's name, with a setting's value, an array's description, or None for an integer seed.
+# Each argument's name, with a setting's value, an array's description, or None for an integer seed or fill level.
 Signature = tuple[tuple[str, Any], ...]
 
 
@@ -40,7 +42,7 @@ HOST: Any = _Host()
 class Call:
     device: Any  # a Device, or HOST
     signature: Signature
-    values: list[Any]  # each array's address and an integer seed, in the signature's order
+    values: list[Any]  # each array's address and each such integer, in the signature's order
     arrays: dict[str, Any]  # on the device. This keeps uploads and DLPack views alive until the launch
     on_host: dict[str, np.ndarray]
 
@@ -67,6 +69,11 @@ def bind(required: Mapping[str, Any], options: Mapping[str, Any]) -> Call:
                 signature.append((name, None))
                 values.append(seed_bits(int(value)))
                 continue
+            if name == "cache_seqlens" and is_integer(value):  # one plan serves every step
+                signature.append((name, None))
+                values.append(int(value))
+                on_host[name] = np.asarray(value)
+                continue
             if name == "block_mask":
                 if not isinstance(value, BlockMask):
                     raise TypeError(f"block_mask must be a BlockMask(blocks, block_size), not {type(value).__name__}")
@@ -81,7 +88,7 @@ def bind(required: Mapping[str, Any], options: Mapping[str, Any]) -> Call:
             if owner is not HOST or name not in _SMALL:
                 raise _misplaced(name, owner, next(iter(arrays)), device)
             # Lengths are checked before any launch, and then fit 32 bits. One type means one kernel.
-            array = device.upload(array.astype(np.int32) if name in LENGTHS and array.dtype.kind in "iu" else array)
+            array = device.upload(array.astype(np.int32) if name in _INDICES and array.dtype.kind in "iu" else array)
         address, description = device.describe(array)
         signature.append((name, description))
         values.append(address)
@@ -90,7 +97,7 @@ def bind(required: Mapping[str, Any], options: Mapping[str, Any]) -> Call:
 
 
 def _host_array(name: str, value: Any) -> np.ndarray:
-    expected = f"{name} must be {'an integer or ' * (name == 'seed')}an array of numbers"
+    expected = f"{name} must be {'an integer or ' * (name in ('seed', 'cache_seqlens'))}an array of numbers"
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -100,7 +107,7 @@ def _host_array(name: str, value: Any) -> np.ndarray:
     if isinstance(value, list | tuple):  # which have no dtype of their own
         if name in _PER_HEAD and array.dtype.kind == "i":
             return array.astype(np.float64)
-        if name in LENGTHS and not array.size:
+        if name in _INDICES and not array.size:
             return array.astype(np.int32)
     return array
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import ml_dtypes
@@ -24,9 +24,9 @@ _BOOLEAN = (np.dtype(np.bool_),)
 def problem_of(operands: Operands) -> tuple[Problem, Layout]:
     packed = "cu_seqlens_q" in operands.tensors or "cu_seqlens_k" in operands.tensors
     layout = layout_of(operands.tensors["q"], operands.settings.get("layout"), packed=packed)
-    problem = _plain_problem(operands, layout)
+    problem = plain_problem(operands, "qkv", layout, layout)
     problem = _with_offsets(problem, operands) if packed else _with_lengths(problem, operands)
-    for add_options in (_with_band, _with_score_terms, _with_masks, _with_dropout):
+    for add_options in (with_band, with_score_terms, _with_masks, _with_dropout):
         problem = add_options(problem, operands)
     _check_alignment_is_meant(problem)
     return problem, layout
@@ -70,18 +70,20 @@ def check_lengths(problem: Problem, name: str, values: np.ndarray) -> None:
         raise ValueError(f"{name}[{index}] is {values[index]}; {rule}")
 
 
-def _plain_problem(operands: Operands, layout: Layout) -> Problem:
-    given = [operands.tensors[name] for name in "qkv"]
+def plain_problem(operands: Operands, names: Iterable[str], layout: Layout, of_keys: Layout) -> Problem:
+    """`names` are those of the queries, the keys and the values."""
+    given = [operands.tensors[name] for name in names]
     check_dtype(given[0], FLOATS)
     shapes = ", ".join(f"{tensor.buffer} is {tensor.shape}" for tensor in given) + f", read as {layout.axes!r}"
     for tensor in given[1:]:
         check_dtype(tensor, [given[0].dtype], ", like q")
-        if tensor.ndim != given[0].ndim:
+        if tensor.ndim != len(of_keys.axes):
             raise ValueError(f"q, k and v must have the same number of axes, but {shapes}")
-    q, k, v = map(layout.standardised, given)
+    q, k, v = layout.standardised(given[0]), *map(of_keys.standardised, given[1:])
     (batch, heads, n_q, d), (_, kv_heads, n_k, _) = q.shape, k.shape
+    is_cache = given[1].buffer == "k_cache"  # whose first axis counts slots or pages
     rules = {
-        "q, k and v must have the same batch size": batch == k.shape[0] == v.shape[0],
+        "q, k and v must have the same batch size": k.shape[0] == v.shape[0] and (is_cache or batch == k.shape[0]),
         "k and v must have the same heads and tokens": k.shape[1:3] == v.shape[1:3],
         "q and k must have the same head size": d == k.shape[3],
         "the head sizes of q and v must be at least 1": d > 0 and v.shape[3] > 0,
@@ -94,7 +96,7 @@ def _plain_problem(operands: Operands, layout: Layout) -> Problem:
     return Problem(q, k, v, operands.settings.get("scale", 1 / math.sqrt(d)))
 
 
-def _indices(operands: Operands, name: str) -> Tensor | None:
+def indices(operands: Operands, name: str) -> Tensor | None:
     tensor = operands.tensors.get(name)
     if tensor is not None and not (operands.device is HOST and tensor.dtype.kind in "iu"):
         check_dtype(tensor, _INDICES)
@@ -102,12 +104,18 @@ def _indices(operands: Operands, name: str) -> Tensor | None:
 
 
 def _with_offsets(problem: Problem, operands: Operands) -> Problem:
-    queries, keys = _indices(operands, "cu_seqlens_q"), _indices(operands, "cu_seqlens_k")
+    queries, keys = indices(operands, "cu_seqlens_q"), indices(operands, "cu_seqlens_k")
     if queries is None or keys is None:
         raise ValueError("cu_seqlens_q and cu_seqlens_k go together; for self-attention pass the same offsets as both")
     for name in ("bias", "mask", "block_mask", *LENGTHS[2:]):
         if name in operands.tensors:
             raise ValueError(f"{name} cannot be combined with cu_seqlens_q; use a padded batch, with seqlens_q")
+    problem = with_packed_queries(problem, queries)
+    check_shape(keys, [queries.shape], "as many offsets as cu_seqlens_q")
+    return replace(problem, cu_seqlens_k=keys)
+
+
+def with_packed_queries(problem: Problem, queries: Tensor) -> Problem:
     if problem.q.shape[0] != 1:
         raise ValueError(
             f"cu_seqlens_q packs sequences along the token axis, but q has a batch of {problem.q.shape[0]}; "
@@ -115,27 +123,26 @@ def _with_offsets(problem: Problem, operands: Operands) -> Problem:
         )
     if queries.ndim != 1 or not queries.size:
         raise ValueError(f"cu_seqlens_q has shape {queries.shape}; it must be (sequences + 1,), starting with 0")
-    check_shape(keys, [queries.shape], "as many offsets as cu_seqlens_q")
-    return replace(problem, cu_seqlens_q=queries, cu_seqlens_k=keys)
+    return replace(problem, cu_seqlens_q=queries)
 
 
 def _with_lengths(problem: Problem, operands: Operands) -> Problem:
     for name in ("max_seqlen_q", "max_seqlen_k"):
         if name in operands.settings:
             raise ValueError(f"{name} describes packed sequences; pass cu_seqlens_q and cu_seqlens_k too, or drop it")
-    queries, keys = _indices(operands, "seqlens_q"), _indices(operands, "seqlens_k")
+    queries, keys = indices(operands, "seqlens_q"), indices(operands, "seqlens_k")
     for lengths in filter(None, (queries, keys)):
         check_shape(lengths, [(problem.sequences,)], "a length for each batch entry")
     return replace(problem, seqlens_q=queries, seqlens_k=keys)
 
 
-def _with_band(problem: Problem, operands: Operands) -> Problem:
+def with_band(problem: Problem, operands: Operands) -> Problem:
     left, right = (None if side is None else int(side) for side in operands.settings.get("window", (None, None)))
     bottom_right = operands.settings.get("align") != "top_left"
     return replace(problem, left=left, right=0 if operands.settings.get("causal") else right, bottom_right=bottom_right)
 
 
-def _with_score_terms(problem: Problem, operands: Operands) -> Problem:
+def with_score_terms(problem: Problem, operands: Operands) -> Problem:
     limits = np.finfo(problem.sum_dtype)
     softcap = operands.settings.get("softcap")
     for name, value, least in (("scale", problem.scale, 0), ("softcap", softcap, float(limits.tiny))):

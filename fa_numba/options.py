@@ -14,30 +14,46 @@ from fa_numba.dispatch import BACKENDS
 from fa_numba.layouts import LAYOUTS
 
 
-class Options(TypedDict, total=False):
-    """`attention` says what each means. None always stands for the default."""
-
+class _CommonOptions(TypedDict, total=False):
     layout: str | None
     scale: float | None
     causal: bool
-    align: str
     window: tuple[int | None, int | None] | None
     softcap: float | None
     alibi_slopes: Any
+    sinks: Any
+    cu_seqlens_q: Any
+    max_seqlen_q: int | None
+    return_lse: bool
+    backend: str | None
+
+
+class Options(_CommonOptions, total=False):
+    """`attention` says what each means. None always stands for the default."""
+
+    align: str
     bias: Any
     mask: Any
     block_mask: BlockMask | None
-    sinks: Any
     dropout_p: float
     seed: Any
-    cu_seqlens_q: Any
     cu_seqlens_k: Any
-    max_seqlen_q: int | None
     max_seqlen_k: int | None
     seqlens_q: Any
     seqlens_k: Any
-    return_lse: bool
-    backend: str | None
+
+
+class CacheOptions(_CommonOptions, total=False):
+    cache_seqlens: Any
+    k: Any
+    v: Any
+    page_table: Any
+    cache_batch_idx: Any
+    cache_leftpad: Any
+    rotary_cos: Any
+    rotary_sin: Any
+    rotary_interleaved: bool
+    num_splits: int | None
 
 
 class BackwardOptions(Options, total=False):
@@ -49,15 +65,22 @@ FORWARD_OPTIONS = Options.__optional_keys__
 BACKWARD_OPTIONS = BackwardOptions.__optional_keys__
 _BOOLEAN = (bool, np.bool_)
 _INTEGER = (int, np.integer)
+CACHE_OPTIONS = CacheOptions.__optional_keys__
+MAX_SPLITS = 128
 _REAL = (float, int, np.floating, np.integer)
 
 # What PyTorch and flash-attn call our options, where the spelling is too far off to guess.
 _OTHER_NAMES = {"softmax_scale": "scale", "sm_scale": "scale", "attn_mask": "mask", "return_attn_probs": "return_lse"}
+_OTHER_NAMES |= {"block_table": "page_table", "return_softmax_lse": "return_lse"}
 
 
 def unknown_option(function: str, given: Iterable[str], known: frozenset[str]) -> TypeError:
     name = next(name for name in given if name not in known)
-    if name in BACKWARD_OPTIONS or name == "dlse":
+    if name in FORWARD_OPTIONS:
+        remedy = "attention() has, but a KV cache takes no dropout, bias, masks, top-left alignment or other lengths"
+    elif name in CACHE_OPTIONS:
+        remedy = "it belongs to attention_with_kvcache"
+    elif name in BACKWARD_OPTIONS or name == "dlse":
         remedy = "it belongs to the backward pass"
     elif close := difflib.get_close_matches(_OTHER_NAMES.get(name, name), known, 1):
         remedy = f"did you mean {close[0]!r}?"
@@ -121,6 +144,15 @@ def _length_hint(name: str, value: Any) -> bool:
     return True
 
 
+def _splits(name: str, value: Any) -> int | None:
+    """0 is flash-attn's word for None."""
+    if not is_integer(value):
+        raise TypeError(f"{name} must be an integer or None, not {value!r}")
+    if not 0 <= value <= MAX_SPLITS:
+        raise ValueError(f"{name} must be from 1 to {MAX_SPLITS}, or None to leave the choice open, not {value}")
+    return int(value) or None
+
+
 def _one_of(*choices: str) -> Callable[[str, Any], str]:
     def check(name: str, value: Any) -> str:
         if isinstance(value, str) and value in choices:
@@ -146,4 +178,6 @@ SETTINGS: dict[str, Callable[[str, Any], Any]] = {
     "backend": _one_of(*BACKENDS),
     "deterministic": _flag,
     "bias_grad": _flag,
+    "rotary_interleaved": _flag,
+    "num_splits": _splits,
 }

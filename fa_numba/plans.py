@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -12,11 +13,12 @@ import numpy as np
 
 from fa_numba.backends import cpu, support
 from fa_numba.binding import HOST, LENGTHS, Call, Signature
+from fa_numba.cache_checks import cache_problem_of, check_cache_indices
 from fa_numba.checks import FLOATS, check_dtype, check_lengths, check_shape, checked_seed, problem_of
 from fa_numba.dispatch import choose
 from fa_numba.layouts import Layout, layout_of
 from fa_numba.operands import Operands
-from fa_numba.problem import Backward, Forward, Problem, sum_dtype_of
+from fa_numba.problem import Append, Backward, Forward, Problem, sum_dtype_of
 from fa_numba.runtime.executable import Executable
 from fa_numba.runtime.program import Program
 from fa_numba.runtime.tensor import Tensor
@@ -44,12 +46,14 @@ def execute(call: Call, plan: Plan) -> dict[str, Any]:
 
 def check_readable_lengths(call: Call, problem: Problem | None, *, synchronise: bool = False) -> None:
     """Those on a GPU are read only on request, since that waits for the stream."""
-    if problem is None or call.arrays.keys().isdisjoint(LENGTHS):
+    if problem is None or (problem.cache is None and call.arrays.keys().isdisjoint(LENGTHS)):
         return
-    readable = call.arrays if synchronise or os.environ.get("FA_NUMBA_CHECK") == "1" else call.on_host
+    readable = call.on_host | call.arrays if synchronise or os.environ.get("FA_NUMBA_CHECK") == "1" else call.on_host
     for name in LENGTHS:
         if name in readable:
             check_lengths(problem, name, call.read(name))
+    if problem.cache is not None and readable:
+        check_cache_indices(problem, problem.cache, call, readable)
 
 
 @_kept
@@ -62,6 +66,21 @@ def forward_plan(device: Any, signature: Signature) -> Plan:
 def backward_plan(device: Any, signature: Signature) -> Plan:
     operands, problem, layout, backend = _checked(device, signature)
     return _plan(operands, backend.plan_backward, problem, backward_of(operands, problem, layout), problem=problem)
+
+
+@_kept
+def cache_plan(device: Any, signature: Signature) -> Plan:
+    operands = Operands(device, signature)
+    problem, append, layout = cache_problem_of(operands)
+    if device is not HOST:
+        raise ValueError("attention_with_kvcache takes NumPy arrays, but q is on a GPU")
+    backend = choose(problem, device.card, operands.settings.get("backend")).backend
+
+    def append_and_attend(program: Any, append: Append | None, forward: Forward) -> None:
+        q = problem.q if append is None else _helpers(device).plan_append(program, problem, append)
+        backend.plan_forward(program, replace(problem, q=q), forward)
+
+    return _plan(operands, append_and_attend, append, forward_of(operands, problem, layout), problem=problem)
 
 
 @_kept

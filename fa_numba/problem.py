@@ -17,6 +17,34 @@ def sum_dtype_of(dtype: np.dtype) -> np.dtype:
 
 
 @dataclass(frozen=True)
+class Cache:
+    """Says that a problem's k and v are caches, whose first axis counts slots or pages. Indices are int32 or int64."""
+
+    levels: Tensor | Late | None  # (sequences,), or one for all: the tokens held before the call. None when full
+    appended: int  # tokens for each sequence. Packed sequences append as many as they have queries, unless this is 0
+    pages: Tensor | None  # (sequences, most pages)
+    slots: Tensor | None  # (sequences,)
+    pads: Tensor | None  # (sequences,)
+    splits: int | None
+
+
+@dataclass(frozen=True)
+class Rotary:
+    cos: Tensor  # (position, pair of features)
+    sin: Tensor
+    interleaved: bool
+
+
+@dataclass(frozen=True)
+class Append:
+    """What a call adds to its caches before it attends to them, with the axes of `Problem`."""
+
+    k: Tensor
+    v: Tensor
+    rotary: Rotary | None
+
+
+@dataclass(frozen=True)
 class Problem:
     """Whatever the caller's layout, q, k and v have the axes (batch, head, token, feature).
 
@@ -43,6 +71,7 @@ class Problem:
     cu_seqlens_k: Tensor | None = None
     seqlens_q: Tensor | None = None
     seqlens_k: Tensor | None = None
+    cache: Cache | None = None
 
     @property
     def dtype(self) -> np.dtype:
@@ -70,7 +99,12 @@ class Problem:
 
     @property
     def n_k(self) -> int:
-        return self.k.shape[2]
+        """For a cache, its capacity."""
+        return self.k.shape[2] * (1 if self.pages is None else self.pages.shape[1])
+
+    @property
+    def pages(self) -> Tensor | None:
+        return None if self.cache is None else self.cache.pages
 
     @property
     def d(self) -> int:

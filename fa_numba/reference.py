@@ -7,7 +7,7 @@ checks few of them, and returns float64.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,7 @@ from fa_numba.api import dropout_mask
 from fa_numba.block_mask import BlockMask
 from fa_numba.gradients import Gradients
 
-__all__ = ["attention", "attention_backward"]
+__all__ = ["attention", "attention_backward", "attention_with_kvcache"]
 
 
 def attention(q: Any, k: Any, v: Any, **options: Any) -> Any:
@@ -54,6 +54,90 @@ def attention_backward(dout: Any, q: Any, k: Any, v: Any, *, dlse: Any = None, *
             dlogits_of_all[sequence.scores] = dlogits
     dbias = None if dlogits_of_all is None else _summed_to(dlogits_of_all, call.bias.shape)
     return Gradients(call.restored(dq), call.restored(dk), call.restored(dv), dbias, dsinks if call.has_sinks else None)
+
+
+def attention_with_kvcache(q: Any, k_cache: Any, v_cache: Any, **options: Any) -> Any:
+    """Returns `out`, or `(out, lse)`. It appends to NumPy caches in place, and leaves those on a GPU as they are.
+
+    Rotated queries and keys are rounded to their own dtype, as if the caller had rotated them.
+    """
+    arguments, restored = _without_cache(q, k_cache, v_cache, **options)
+    results = attention(**arguments)
+    return tuple(map(restored, results)) if options.get("return_lse") else restored(results)
+
+
+def _without_cache(
+    q: Any,
+    k_cache: Any,
+    v_cache: Any,
+    *,
+    layout: str | None = None,
+    cache_seqlens: Any = None,
+    k: Any = None,
+    v: Any = None,
+    page_table: Any = None,
+    cache_batch_idx: Any = None,
+    cache_leftpad: Any = None,
+    rotary_cos: Any = None,
+    rotary_sin: Any = None,
+    rotary_interleaved: bool | None = None,
+    cu_seqlens_q: Any = None,
+    num_splits: int | None = None,  # changes no result
+    **options: Any,
+) -> tuple[dict[str, Any], Callable[[np.ndarray], np.ndarray]]:
+    """Appends. Returns the arguments of an equal call of `attention`, and what gives its results the caller's axes."""
+    q, k, v, k_cache, v_cache, offsets = map(_host, (q, k, v, k_cache, v_cache, cu_seqlens_q))
+    layout, packed = layout or "bshd", offsets is not None
+    axes = "shd" if packed and q.ndim == 3 and len(layout) == 4 else _axes(q.ndim, layout, packed=packed)
+    cache_axes = axes if k_cache.ndim == q.ndim else layout if len(layout) == k_cache.ndim else "b" + axes
+    q, caches = _as_bhsd(q.copy(), axes), [_as_bhsd(cache, cache_axes) for cache in (k_cache, v_cache)]
+    pages, slots, pads = map(_host, (page_table, cache_batch_idx, cache_leftpad))
+    size, count = caches[0].shape[2], len(offsets) - 1 if packed else len(q)
+    capacity = size if pages is None else size * pages.shape[1]
+    levels = np.broadcast_to(capacity if cache_seqlens is None else _host(cache_seqlens), count).tolist()
+
+    def places(number: int, start: int, stop: int) -> tuple[Any, ...]:
+        """Indexing a cache with this gives (token, head, feature)."""
+        j = np.arange(start, stop)
+        if pages is None:
+            return np.full_like(j, number if slots is None else slots[number]), slice(None), j
+        return pages[number, j // size], slice(None), j % size
+
+    def rotated(x: np.ndarray, first: int) -> np.ndarray:
+        if rotary_cos is None:
+            return x
+        turn = (_float64(rotary_cos) + 1j * _float64(rotary_sin))[first : first + x.shape[1]]
+        t, wide = np.arange(turn.shape[1]), _float64(x)
+        real, imaginary = (t, t + len(t)) if rotary_interleaved is False else (2 * t, 2 * t + 1)
+        turned = (wide[..., real] + 1j * wide[..., imaginary]) * turn
+        wide[..., real], wide[..., imaginary] = turned.real, turned.imag
+        return wide.astype(x.dtype)
+
+    spans = []
+    for number, level in enumerate(levels):
+        own = (0, slice(None), slice(*offsets[number : number + 2])) if packed else number
+        is_idle, stop = packed and offsets[number] == offsets[number + 1], level
+        if k is not None and not is_idle:
+            new = rotated(_as_bhsd(k, axes)[own], level), _as_bhsd(v, axes)[own]
+            q[own], stop = rotated(q[own], level), level + new[0].shape[1]
+            for cache, tokens in zip(caches, new, strict=True):
+                cache[places(number, level, stop)] = tokens.swapaxes(0, 1)
+        spans.append((0, 0) if is_idle else (0 if pads is None else int(pads[number]), stop))
+
+    lengths = [stop - start for start, stop in spans]
+    starts = np.cumsum([0, *lengths])
+    shape = (1, starts[-1]) if packed else (count, max(lengths, default=0))
+    for name, cache in zip("kv", caches, strict=True):
+        gathered = np.zeros((*shape, cache.shape[1], cache.shape[3]), cache.dtype)
+        for number, span in enumerate(spans):
+            target = gathered[0, starts[number] :] if packed else gathered[number]
+            target[: lengths[number]] = cache[places(number, *span)]
+        options[name] = gathered.swapaxes(1, 2)
+    if packed:
+        options |= {"cu_seqlens_q": offsets, "cu_seqlens_k": starts}
+    else:
+        options |= {"seqlens_q": [q.shape[2]] * count, "seqlens_k": lengths}
+    return {"q": q, "layout": "bhsd", **options}, lambda array: _from_bhsd(array, axes)
 
 
 def _softmax(logits: np.ndarray, sinks: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -129,18 +213,10 @@ class _Call:
         self.return_lse, self.bias_grad = return_lse, bias_grad
 
     def standardised(self, array: Any) -> np.ndarray:
-        present = "".join(axis for axis in "bhsd" if axis in self.axes)
-        array = np.einsum(f"{self.axes}->{present}", _float64(array))
-        return np.expand_dims(array, self._absent_axes())
+        return _as_bhsd(_float64(array), self.axes)
 
     def restored(self, array: np.ndarray) -> np.ndarray:
-        """With the caller's axes. An LSE, which has no feature axis, keeps its order."""
-        present = "".join(axis for axis in "bhsd" if axis in self.axes)
-        squeezed = array.squeeze(self._absent_axes())
-        return squeezed if array.ndim == 3 else np.einsum(f"{present}->{self.axes}", squeezed).copy()
-
-    def _absent_axes(self) -> tuple[int, ...]:
-        return tuple(number for number, axis in enumerate("bh") if axis not in self.axes)
+        return _from_bhsd(array, self.axes)
 
     def summed_by_group(self, array: np.ndarray) -> np.ndarray:
         return array.reshape(len(array), self.k.shape[1], self.group, *array.shape[2:]).sum(2)
@@ -212,6 +288,22 @@ def _axes(ndim: int, layout: str, *, packed: bool) -> str:
     if len(layout) != ndim:
         raise ValueError(f"q has {ndim} axes, which layout={layout!r} does not fit; 3 axes take 'bsd', 'shd' or 'hsd'")
     return layout
+
+
+def _as_bhsd(array: np.ndarray, axes: str) -> np.ndarray:
+    """A view."""
+    return np.expand_dims(array.transpose([axes.index(axis) for axis in "bhsd" if axis in axes]), _absent(axes))
+
+
+def _from_bhsd(array: np.ndarray, axes: str) -> np.ndarray:
+    """With the caller's axes. An LSE, which has no feature axis, keeps its order."""
+    present = [axis for axis in "bhsd" if axis in axes]
+    squeezed = array.squeeze(_absent(axes))
+    return squeezed if array.ndim == 3 else squeezed.transpose([present.index(axis) for axis in axes]).copy()
+
+
+def _absent(axes: str) -> tuple[int, ...]:
+    return tuple(number for number, axis in enumerate("bh") if axis not in axes)
 
 
 def _summed_to(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

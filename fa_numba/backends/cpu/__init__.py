@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 
 from fa_numba.backends.cpu.backward import run_backward
+from fa_numba.backends.cpu.cache import rotate_queries, run_append
 from fa_numba.backends.cpu.forward import run_forward
 from fa_numba.backends.cpu.heads import KEY_TILE, QUERY_TILE
 from fa_numba.backends.cpu.memory import Memory
 from fa_numba.backends.cpu.support import copy_array, draw_seed, merge, write_dropout_mask
 from fa_numba.backends.report import Report
-from fa_numba.problem import Problem
+from fa_numba.problem import Append, Problem
+from fa_numba.runtime.tensor import Tensor
 
 
 class Steps:
@@ -41,6 +43,16 @@ plan_merge = _planner(merge)
 plan_dropout_mask = _planner(write_dropout_mask)
 plan_seed = _planner(draw_seed)
 copy = _planner(copy_array)
+
+
+def plan_append(steps: Steps, problem: Problem, append: Append) -> Tensor:
+    """Returns the queries to attend with."""
+    _planner(run_append)(steps, problem, append)
+    if append.rotary is None:
+        return problem.q
+    rotated = Tensor.compact("rotated q", problem.dtype, problem.q.shape)
+    _planner(rotate_queries)(steps, problem, append.rotary, rotated)
+    return rotated
 
 
 def describe(problem: Problem, card: None, *, backward: bool, deterministic: bool) -> Report:

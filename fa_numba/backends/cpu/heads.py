@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from fa_numba.backends.cpu.cache import CachedTokens
 from fa_numba.backends.cpu.memory import Memory
 from fa_numba.backends.cpu.spans import Sequence, sequences_of
 from fa_numba.backends.cpu.support import kept
@@ -44,7 +45,9 @@ class Heads:
     def of_queries(self, tensor: Tensor) -> np.ndarray:
         return self.memory.view(tensor)[self.sequence.batch, self.heads, self.sequence.queries]
 
-    def of_keys(self, tensor: Tensor) -> np.ndarray:
+    def of_keys(self, tensor: Tensor) -> Any:
+        if self.problem.cache is not None:
+            return CachedTokens(self.memory, self.memory.view(tensor)[:, self.kv_heads], self.sequence)
         return self.memory.view(tensor)[self.sequence.batch, self.kv_heads, self.sequence.keys]
 
     def of_pairs(self, array: np.ndarray) -> np.ndarray:
@@ -64,7 +67,7 @@ class Heads:
         return self._stacked(scores).mT @ self._stacked(by_query)
 
     def _stacked(self, by_query: np.ndarray) -> np.ndarray:
-        return by_query.reshape(*self.k.shape[:2], -1, by_query.shape[3])
+        return by_query.reshape(len(by_query), self.kv_heads.stop - self.kv_heads.start, -1, by_query.shape[3])
 
     def query_tiles(self) -> Iterator[slice]:
         return _tiles(0, self.sequence.n_q, QUERY_TILE)

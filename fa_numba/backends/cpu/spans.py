@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fa_numba.problem import Problem
+from fa_numba.problem import Cache, Problem
 
 
 class Sequence(NamedTuple):
@@ -38,14 +38,27 @@ class Sequence(NamedTuple):
 def sequences_of(problem: Problem, arrays: Mapping[str, Any]) -> Iterator[Sequence]:
     """`arrays` holds the problem's offsets or lengths by name."""
     packed = problem.cu_seqlens_q is not None
-    ragged = packed or problem.seqlens_q is not None or problem.seqlens_k is not None
+    ragged = packed or any(lengths is not None for lengths in (problem.seqlens_q, problem.seqlens_k, problem.cache))
     everyone = range(problem.sequences)
     for numbers in (everyone[n : n + 1] for n in everyone) if ragged else [everyone]:
         queries, keys = _span(arrays, "q", problem.n_q, numbers.start), _span(arrays, "k", problem.n_k, numbers.start)
+        if problem.cache is not None:
+            keys = _cached_span(problem, problem.cache, arrays, numbers.start, queries.stop - queries.start)
         n_q, n_k = queries.stop - queries.start, keys.stop - keys.start
         left, right = (n_q + n_k if side is None else min(side, n_q + n_k) for side in (problem.left, problem.right))
         batch = slice(0, 1) if packed else slice(numbers.start, numbers.stop)
         yield Sequence(numbers, batch, queries, keys, (n_k - n_q) * problem.bottom_right, left, right)
+
+
+def level_of(problem: Problem, arrays: Mapping[str, Any], number: int) -> int:
+    """The tokens that a sequence's cache held before the call."""
+    return int(np.broadcast_to(arrays.get("cache_seqlens", problem.n_k), problem.sequences)[number])
+
+
+def _cached_span(problem: Problem, cache: Cache, arrays: Mapping[str, Any], number: int, n_q: int) -> slice:
+    appended = n_q if cache.appended and problem.cu_seqlens_q is not None else cache.appended
+    start = 0 if cache.pads is None else int(arrays["cache_leftpad"][number])
+    return slice(start, level_of(problem, arrays, number) + appended)
 
 
 def _span(arrays: Mapping[str, Any], side: str, tokens: int, number: int) -> slice:
