@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Report:
-    """The main kernel's tile, and the bytes that it moves to and from global memory; None where not predicted."""
+    """The main kernel's tile, and the whole pass's bytes to and from global memory; None where not predicted."""
 
     query_tile: int
     key_tile: int

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from fa_numba.backends.hopper import shapes
-from fa_numba.backends.hopper.plan import plan_backward, plan_forward, stages_bias
+from fa_numba.backends.hopper import shapes, traffic
+from fa_numba.backends.hopper.plan import plan_backward, plan_forward
 from fa_numba.backends.report import Report
 from fa_numba.problem import Problem
 from fa_numba.runtime.device import Card
@@ -22,5 +22,4 @@ def refusal(problem: Problem, card: Card) -> str | None:
 
 
 def describe(problem: Problem, card: Card, *, backward: bool, deterministic: bool) -> Report:
-    shape = shapes.forward_shape(problem, stages_bias(problem))
-    return Report(64 * shape.consumers, shape.keys)
+    return traffic.backward_report(problem, deterministic) if backward else traffic.forward_report(problem)

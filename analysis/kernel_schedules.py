@@ -1,0 +1,139 @@
+"""The Hopper kernels as schedules for the simulator. They make the kernels' transfers, and leave out the arithmetic.
+
+Each is one kernel's work for one key head, whose `group` query heads take their turns.
+"""
+
+# ruff: noqa: E741 (O is the paper's name)
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import simulator
+from fa_numba.backends.hopper import shapes, traffic
+from fa_numba.problem import Problem
+from simulator import Machine
+
+_FLOAT32 = ("lse", "statistics", "dq_sums")
+_ON_CHIP_WORDS = 2**18  # more than a multiprocessor has: the tiles are given, so this decides nothing
+
+Step = tuple[Callable[..., None], int, int]  # a schedule, and its query rows and key rows
+
+
+def forward(machine: Machine, group: int) -> None:
+    Q, K, V = machine.inputs("q", "k", "v")
+    O, L = machine.allocate("out", machine.n, machine.d_v), machine.allocate("lse", machine.n)
+    for _ in range(group):
+        for i in machine.query_blocks():
+            if _any(machine.key_blocks(i)):
+                machine.load(Q, i)
+            for j in machine.key_blocks(i):
+                machine.load(K, j), machine.load(V, j)
+            _store_rows(machine, i, O, L)
+
+
+def prepare(machine: Machine, group: int, granule: int, lanes: int, sums_width: int = 0) -> None:
+    O, dO, L = machine.inputs("out", "dout", "lse")
+    padded = _padded_tensors(machine, granule, sums_width)
+    for _ in range(group):
+        for i in machine.query_blocks():
+            machine.load(O, i), machine.load(dO, i)
+            for _ in range(lanes):
+                machine.load(L, i)
+            for tensor in padded:
+                machine.store(machine.tile(*tensor.shape[1:]), tensor, i)
+
+
+def by_keys(machine: Machine, group: int, granule: int, gradients: str, sums_width: int = 0) -> None:
+    """With `sums_width`, this is the fused kernel."""
+    Q, K, V, dO = machine.inputs("q", "k", "v", "dout")
+    statistics, *sums = _padded_tensors(machine, granule, sums_width)
+    results = [machine.allocate("d" + x.name, *x.shape) for x in (K, V) if x.name in gradients]
+    for j in machine.key_blocks():
+        if _any(machine.query_blocks(j)):
+            machine.load(K, j)
+            if gradients != "v":
+                machine.load(V, j)
+        for _ in range(group):
+            for i in machine.query_blocks(j):
+                machine.load(Q, i), machine.load(dO, i), machine.load(statistics, i)
+                for tensor in sums:
+                    machine.store(machine.tile(granule, sums_width), tensor, i, add=True)
+        _store_rows(machine, j, *results)
+
+
+def by_queries(machine: Machine, group: int, rows: int) -> None:
+    Q, K, V, dO = machine.inputs("q", "k", "v", "dout")
+    (statistics,), dQ = _padded_tensors(machine, rows, 0), machine.allocate("dq", *Q.shape)
+    for _ in range(group):
+        for i in machine.query_blocks():
+            for _ in range(traffic.LANES_IN_ROW):
+                machine.load(statistics, i)
+            if _any(machine.key_blocks(i)):
+                machine.load(Q, i), machine.load(dO, i)
+            for j in machine.key_blocks(i):
+                machine.load(K, j), machine.load(V, j)
+            _store_rows(machine, i, dQ)
+
+
+def convert(machine: Machine, group: int, granule: int, sums_width: int) -> None:
+    (_, sums), dQ = _padded_tensors(machine, granule, sums_width), machine.allocate("dq", machine.n, machine.d)
+    for _ in range(group):
+        for i in machine.query_blocks():
+            machine.load(sums, i)
+            _store_rows(machine, i, dQ)
+
+
+def forward_steps(problem: Problem) -> list[Step]:
+    shape = shapes.forward_shape(problem, False)
+    return [(forward, traffic.GROUP_ROWS * shape.consumers, shape.keys)]
+
+
+def backward_steps(problem: Problem, deterministic: bool) -> list[Step]:
+    lanes = traffic.lse_readers(problem)
+    if fused := None if deterministic else shapes.fused_shape(problem):
+        sums = {"granule": fused.queries, "sums_width": traffic.dq_sums_width(problem)}
+        kernels = partial(prepare, lanes=lanes), partial(by_keys, gradients="kv"), partial(convert)
+        return [(partial(kernel, **sums), fused.queries, shapes.FUSED_KEYS) for kernel in kernels]
+    sweeps = shapes.sweeps(problem)
+    granule = sweeps[0].columns
+    steps: list[Step] = [(partial(prepare, granule=granule, lanes=lanes), granule, 1)]
+    for sweep in sweeps:
+        rows = traffic.GROUP_ROWS * sweep.consumers
+        if sweep.gradients == "q":
+            steps.append((partial(by_queries, rows=rows), rows, sweep.columns))
+        else:
+            steps.append((partial(by_keys, granule=granule, gradients=sweep.gradients), granule, rows))
+    return steps
+
+
+def simulated_bytes(problem: Problem, steps: list[Step]) -> tuple[int, int]:
+    """Read and written, over all heads."""
+    if not problem.bottom_right and problem.n_q != problem.n_k:
+        raise ValueError("the simulator aligns its masks at the bottom right")
+    sizes = {"n": problem.n_q, "n_k": problem.n_k, "d": problem.d, "d_v": problem.d_v, "sram": _ON_CHIP_WORDS}
+    options: dict[str, Any] = {**sizes, "window": (problem.left, problem.right)}
+    read = written = 0
+    for kernel, queries, keys in steps:
+        schedule = partial(kernel, group=problem.heads // problem.kv_heads)
+        run = simulator.simulate(schedule, blocks=(queries, keys), **options)
+        moved = run.in_bytes(problem.dtype.itemsize, **{name: 4 for name in _FLOAT32 if name in run.by_tensor})
+        read, written = read + moved.reads, written + moved.writes
+    heads = problem.sequences * problem.kv_heads
+    return heads * read, heads * written
+
+
+def _padded_tensors(machine: Machine, granule: int, sums_width: int) -> list[Any]:
+    """Each query's LSE and D, and its sums for dQ if it has any. They are stacks, so a ragged tile moves whole."""
+    widths = {"statistics": 2, "dq_sums": sums_width}
+    return [machine.allocate(name, -(-machine.n // granule), granule, width) for name, width in widths.items() if width]
+
+
+def _store_rows(machine: Machine, block: Any, *tensors: Any) -> None:
+    for tensor in tensors:
+        machine.store(machine.tile(len(block), *tensor.shape[1:]), tensor, block)
+
+
+def _any(blocks: Iterator[Any]) -> bool:
+    return any(True for _ in blocks)

@@ -1,0 +1,105 @@
+"""The bytes that the Hopper kernels ask of global memory, kernel by kernel. docs/api.md says what counts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from fa_numba.backends.hopper import shapes
+from fa_numba.backends.hopper.plan import stages_bias
+from fa_numba.backends.report import Report
+from fa_numba.backends.visits import is_predictable, visits_of
+from fa_numba.problem import Problem
+
+Moved = tuple[int, int]  # bytes read and written, for one key head and its query heads
+
+GROUP_ROWS = 64
+LANES_IN_ROW = 4  # of a register tile; each reads the row's statistics for itself
+_FLOAT = 4
+_STATISTICS = 2 * _FLOAT  # a query's LSE and D
+
+
+def forward_report(problem: Problem) -> Report:
+    shape = shapes.forward_shape(problem, stages_bias(problem))
+    rows = GROUP_ROWS * shape.consumers
+    return _report(problem, rows, shape.keys, _forward(problem, rows, shape.keys))
+
+
+def backward_report(problem: Problem, deterministic: bool) -> Report:
+    if fused := None if deterministic else shapes.fused_shape(problem):
+        return _report(problem, fused.queries, shapes.FUSED_KEYS, _fused(problem, fused.queries))
+    sweeps = shapes.sweeps(problem)
+    return _report(problem, sweeps[0].columns, GROUP_ROWS * sweeps[0].consumers, _split(problem, sweeps))
+
+
+def dq_sums_width(problem: Problem) -> int:
+    """The float32 sums that the fused kernel keeps for each query: whole panels of features."""
+    return -(-problem.d // 64) * 64
+
+
+def lse_readers(problem: Problem) -> int:
+    """The threads that share a query in the statistics kernel. Each takes eight features, and reads the LSE."""
+    return 1 << (shapes.widths_of(problem).d_v // 8 - 1).bit_length()
+
+
+def _report(problem: Problem, queries: int, keys: int, kernels: Iterator[Moved]) -> Report:
+    if not is_predictable(problem):
+        return Report(queries, keys)
+    heads = problem.sequences * problem.kv_heads
+    return Report(queries, keys, *(heads * sum(counts) for counts in zip(*kernels, strict=True)))
+
+
+def _forward(problem: Problem, rows: int, keys: int) -> Iterator[Moved]:
+    (q, v), visits = _row_bytes(problem), visits_of(problem, rows, keys, by_keys=False)
+    yield _in_group(problem, visits.resident * q + visits.streamed * (q + v), problem.n_q * (v + _FLOAT))
+
+
+def _fused(problem: Problem, queries: int) -> Iterator[Moved]:
+    q, _ = _row_bytes(problem)
+    sums = queries * dq_sums_width(problem) * _FLOAT  # of one tile, which is never clipped
+    all_sums = -(-problem.n_q // queries) * sums
+    steps = visits_of(problem, shapes.FUSED_KEYS, queries, by_keys=True).steps
+    yield _statistics(problem, queries)
+    yield _in_group(problem, 0, all_sums)  # which the same kernel zeroes
+    yield from _by_keys(problem, "kv", shapes.FUSED_KEYS, queries)
+    yield _in_group(problem, 0, steps * sums)  # and every step adds to
+    yield _in_group(problem, all_sums, problem.n_q * q)
+
+
+def _split(problem: Problem, sweeps: tuple[shapes.Sweep, ...]) -> Iterator[Moved]:
+    yield _statistics(problem, sweeps[0].columns)
+    for sweep in sweeps:
+        rows = GROUP_ROWS * sweep.consumers
+        if sweep.gradients == "q":
+            yield _by_queries(problem, rows, sweep.columns)
+        else:
+            yield from _by_keys(problem, sweep.gradients, rows, sweep.columns)
+
+
+def _statistics(problem: Problem, granule: int) -> Moved:
+    _, v = _row_bytes(problem)
+    lse = _FLOAT * lse_readers(problem)
+    return _in_group(problem, problem.n_q * (2 * v + lse), -(-problem.n_q // granule) * granule * _STATISTICS)
+
+
+def _by_keys(problem: Problem, gradients: str, keys: int, queries: int) -> Iterator[Moved]:
+    """The resident tiles and the results serve the whole group, and each query head streams past them."""
+    (k, v), visits = _row_bytes(problem), visits_of(problem, keys, queries, by_keys=True)
+    has_dk, has_dv = "k" in gradients, "v" in gradients
+    yield visits.resident * (k + v * has_dk), problem.n_k * (k * has_dk + v * has_dv)
+    yield _in_group(problem, visits.streamed * (k + v) + visits.steps * queries * _STATISTICS, 0)
+
+
+def _by_queries(problem: Problem, queries: int, keys: int) -> Moved:
+    (q, v), visits = _row_bytes(problem), visits_of(problem, queries, keys, by_keys=False)
+    statistics = visits.jobs * queries * LANES_IN_ROW * _STATISTICS
+    return _in_group(problem, (visits.resident + visits.streamed) * (q + v) + statistics, problem.n_q * q)
+
+
+def _in_group(problem: Problem, read: int, written: int) -> Moved:
+    group = problem.heads // problem.kv_heads
+    return group * read, group * written
+
+
+def _row_bytes(problem: Problem) -> tuple[int, ...]:
+    """Of a query or key, and of a value. A head size is padded to a multiple of 8, in a copy."""
+    return tuple(-(-size // 8) * 8 * problem.dtype.itemsize for size in (problem.d, problem.d_v))

@@ -1,0 +1,118 @@
+"""The bytes that `explain` predicts, the simulator counts, and the kernels move in the interpreter are the same."""
+
+import itertools
+import time
+
+import numpy as np
+import pytest
+
+import fa_numba
+from analysis import kernel_schedules
+from fa_numba.backends import hopper
+from fa_numba.problem import Problem
+from fa_numba.runtime.tensor import Tensor
+from tests.cases import D128, D256, TUNED, Case, cases, forward_only
+from tests.interpreter import HOPPER
+from tests.targets import Interpreted
+
+TICKET_BYTES = 4
+SPLIT = {"features": "deterministic"}
+
+
+@pytest.fixture
+def interpreted():
+    with Interpreted("hopper").opened() as opened:
+        yield opened
+
+
+def problem_of(case):
+    def tensor(heads, tokens, d):
+        return Tensor.compact("x", np.dtype(np.float16), (case.batch, heads, tokens, d))
+
+    kv_heads, (left, right) = case.kv_heads or case.heads, case.window or (None, None)
+    k, v = (tensor(kv_heads, case.n_k, d) for d in (case.d, case.d_v or case.d))
+    q = tensor(case.heads, case.n_q, case.d)
+    return Problem(q, k, v, 1.0, left, 0 if case.causal else right, case.align == "bottom_right")
+
+
+def predicted(report):
+    return report.bytes_read, report.bytes_written
+
+
+def simulated(case):
+    problem = problem_of(case)
+    passes = kernel_schedules.forward_steps(problem), kernel_schedules.backward_steps(problem, bool(case.features))
+    return [kernel_schedules.simulated_bytes(problem, steps) for steps in passes]
+
+
+def moved(launches, fused_jobs):
+    """Leaves out the job counter: the kernel that zeroes it, and its tickets, which are all that most kernels add."""
+    own = [launch for launch in launches if launch.name.startswith("hopper") and launch.read]
+    sums = sum(launch.added - TICKET_BYTES * fused_jobs for launch in own if launch.name == "hopper_backward")
+    return sum(launch.read for launch in own), sum(launch.written for launch in own) + sums
+
+
+@pytest.mark.interpreted
+@cases(
+    Case(210, 150, batch=2, heads=1),
+    Case(150, 330, heads=2, kv_heads=1, causal=True),
+    Case(470, 70, heads=1, causal=True),  # some tiles of queries see no key
+    Case(70, 470, heads=1, window=(50, 20)),  # and here, some tiles of keys no query
+    Case(300, 140, heads=1, window=(30, 5), align="top_left"),
+    Case(70, 140, heads=1, d=40, d_v=56),
+    Case(170, 140, heads=1, **D128),
+    Case(170, 140, heads=1, causal=True, **TUNED[1]),
+    Case(150, 300, heads=2, kv_heads=1, causal=True, **SPLIT),
+    Case(330, 70, heads=1, causal=True, **SPLIT),
+    Case(70, 330, heads=1, window=(50, 20), **SPLIT),
+    Case(150, 140, heads=1, causal=True, **TUNED[3]),
+    Case(70, 140, heads=2, kv_heads=1, causal=True, **D256),
+    exhaustive=[
+        Case(270, 330, 2, 4, 2, window=window, features=features, **size)
+        for size, window, features in itertools.product(TUNED, (None, (100, 30)), ("", "deterministic"))
+    ],
+)
+def test_prediction_equals_the_simulator_and_the_interpreter(interpreted, case):
+    inputs = case.inputs()
+    options = interpreted.arguments(**forward_only(inputs), deterministic=bool(case.features), return_lse=True)
+    plan = fa_numba.explain(**options)
+    interpreted.results(**inputs)
+    launches = interpreted.device.launches
+    first = [launch.name for launch in launches].index("hopper_forward") + 1
+    jobs = case.batch * (case.kv_heads or case.heads) * -(-case.n_k // plan.backward.key_tile)
+    tickets = jobs if case.causal or case.window else 0
+
+    predictions = [predicted(plan.forward), predicted(plan.backward)]
+    assert predictions == [moved(launches[:first], 0), moved(launches[first:], tickets)]
+    if case.align == "bottom_right":  # the simulator's only alignment
+        assert predictions == simulated(case)
+
+
+def test_prediction_equals_the_simulator_on_random_shapes():
+    rng = np.random.default_rng(0)
+    for _ in range(60):
+        n_q, n_k, left, right = rng.integers(1, 900, 4).tolist()
+        d, d_v = (8 * rng.integers(1, 33, 2)).tolist()
+        window = tuple(side // 3 if side % 2 else None for side in (left, right))
+        case = Case(n_q, n_k, 2, 6, int(rng.choice([1, 3, 6])), d, d_v, window=window, **SPLIT if n_q % 2 else {})
+        assert [predicted(report) for report in described(case)] == simulated(case), case
+
+
+def described(case):
+    options = {"deterministic": bool(case.features)}
+    return [hopper.describe(problem_of(case), HOPPER, backward=backward, **options) for backward in (False, True)]
+
+
+def test_a_million_tokens_take_no_time():
+    n, start = 2**20, time.process_time()
+    forward, backward = described(Case(n, n, heads=64, causal=True, **D128))
+    assert time.process_time() - start < 0.2
+    assert forward.bytes_read == pytest.approx(64 * n * n / 2 / forward.query_tile * 512, rel=1e-3)
+    assert backward.bytes_written == pytest.approx(64 * n * n / 2 / backward.key_tile * 512, rel=1e-3)
+
+
+@pytest.mark.parametrize("feature", ["padded", "packed", "block_mask", "mask", "bias", "alibi", "sinks"])
+def test_no_bytes_are_predicted_when_an_option_is_an_array(interpreted, feature):
+    plan = fa_numba.explain(**interpreted.arguments(**forward_only(Case(features=feature).inputs())))
+    assert predicted(plan.forward) == predicted(plan.backward) == (None, None)
+    assert plan.forward.query_tile and plan.backward.key_tile
