@@ -91,7 +91,7 @@ def _plot_bars(axes: Any, panel: dict[str, Any], rows: list[Row]) -> None:
     y = np.arange(len(rows))
     axes.barh(y, [row["simulated"][0] / 1e9 for row in rows], 0.3, color=_SIMULATED)
     axes.plot([row[READ] / 1e9 for row in rows], y, "o", color=_MEASURED)
-    axes.plot([row[DRAM_READ] / 1e9 for row in rows], y, "s", color=_DRAM)
+    axes.plot([row[DRAM_READ] / 1e9 for row in rows], y, "s", color=_DRAM, markeredgecolor="white")
     axes.set_yticks(y, [row["name"].replace(", ", "\n", 1) for row in rows], fontsize=9)
     axes.invert_yaxis()
     axes.set_xlabel("GB read")

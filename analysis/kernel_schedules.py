@@ -68,10 +68,10 @@ def by_queries(machine: Machine, group: int, rows: int) -> None:
     (statistics,), dQ = _padded_tensors(machine, rows, 0), machine.allocate("dq", *Q.shape)
     for _ in range(group):
         for i in machine.query_blocks():
-            for _ in range(traffic.LANES_IN_ROW):
-                machine.load(statistics, i)
             if _any(machine.key_blocks(i)):
                 machine.load(Q, i), machine.load(dO, i)
+                for _ in range(traffic.LANES_IN_ROW):
+                    machine.load(statistics, i)
             for j in machine.key_blocks(i):
                 machine.load(K, j), machine.load(V, j)
             _store_rows(machine, i, dQ)

@@ -14,9 +14,9 @@ from fa_numba.runtime.tensor import Tensor
 class Visits(NamedTuple):
     """For one query head. A ragged tile counts only its real rows."""
 
-    jobs: int  # tiles of rows
+    jobs: int  # tiles of rows that have a step
     steps: int  # tiles of scores
-    resident: int  # rows, in the jobs that have a step
+    resident: int  # rows, in those jobs
     streamed: int  # columns, over all steps
 
 
@@ -36,5 +36,5 @@ def visits_of(problem: Problem, rows: int, columns: int, *, by_keys: bool) -> Vi
     bottom = np.minimum(top + rows, n_rows)
     start, stop = np.maximum(top + lowest, 0), np.minimum(bottom + highest, n_columns)
     first, end = start // columns, -(-stop // columns)
-    each = (end - first, bottom - top, np.minimum(end * columns, n_columns) - first * columns)
-    return Visits(len(top), *(int(counts[start < stop].sum()) for counts in each))
+    each = (np.ones_like(top), end - first, bottom - top, np.minimum(end * columns, n_columns) - first * columns)
+    return Visits(*(int(counts[start < stop].sum()) for counts in each))
