@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from fa_numba.algorithm.numbers import clamp, inline, int32, quotient, uint32
-from fa_numba.algorithm.rules import Array, Order, Sequences
-from fa_numba.algorithm.sequences import Span, span_of
+from fa_numba.algorithm.rules import Array, Geometry, Order, Sequences
+from fa_numba.algorithm.sequences import Head, Span, head_of, span_of
 
 
 class Job(NamedTuple):
@@ -33,6 +33,16 @@ def job_at(order: Order, side: Sequences, sequences: int, number: int, rows: int
     sequence = _owner(side.offsets, side.tokens, sequences, batch, tile, rows)
     own_tile = int32(tile - first_slot(side.offsets, span_of(side, sequence), sequence, rows))
     return Job(sequence, head, int32(own_tile * rows) if own_tile >= 0 else side.tokens)
+
+
+@inline
+def granule_at(order: Order, geometry: Geometry, number: int, rows: int) -> tuple[Head, int]:
+    """The head and the first query of a short kernel's job.
+
+    They go last to first: what the main kernel touches first, and what it touched last, is then in the L2 cache.
+    """
+    job = job_at(order, geometry.queries, geometry.sequences, order.jobs - 1 - number, rows)
+    return head_of(geometry, job.sequence, job.head), job.row
 
 
 @inline

@@ -83,6 +83,12 @@ def order_of(problem: Problem, rows: int, *, by_keys: bool) -> Order:
     return Order(heads * batches * tiles, heads, batches, tiles, section, int(backwards), int(batch_first))
 
 
+def plain_order(problem: Problem, rows: int) -> Order:
+    """For short kernels, whose jobs of `rows` queries are all alike."""
+    batches, tiles = problem.q.shape[0], slots(geometry_of(problem).queries, problem.sequences, rows)
+    return Order(batches * problem.heads * tiles, problem.heads, batches, tiles, problem.heads, 0, 0)
+
+
 def has_uneven_jobs(problem: Problem) -> bool:
     uneven = (
         problem.left,

@@ -9,7 +9,7 @@ from typing import Any
 
 from fa_numba.hardware.staging import primitive
 from fa_numba.hardware.tiles import Tile, unpacked
-from fa_numba.hardware.values import F32, I32, Value, address_of, f32, i32, operand_list, ptx
+from fa_numba.hardware.values import F32, I32, Value, address_of, f32, i32, operand_list, ptx, reinterpret
 from fa_numba.hardware.warps import WARPGROUP, from_partner, lane, thread
 
 
@@ -27,8 +27,12 @@ def load_eight(array: Value, index: Sequence[Any], when: Value) -> tuple[Value, 
 
 @primitive
 def dot_of_words(a: Sequence[Value], b: Sequence[Value], element: str) -> Value:
-    left, right = ([value for word in words for value in unpacked(word, element)] for words in (a, b))
+    left, right = ([value for word in words for value in _numbers(word, element)] for words in (a, b))
     return reduce(operator.add, map(operator.mul, left, right))
+
+
+def _numbers(word: Value, element: str) -> list[Value]:
+    return [reinterpret(word, F32)] if element == "float32" else unpacked(word, element)
 
 
 @primitive

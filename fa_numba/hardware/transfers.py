@@ -7,10 +7,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from fa_numba.hardware.matrices import AMPERE, CHUNK_BYTES, HOPPER, Fragments, Matrix, swizzled
-from fa_numba.hardware.shared import ROW_BYTES
+from fa_numba.hardware.shared import ROW_BYTES, read_row_vector
 from fa_numba.hardware.staging import Record, primitive
 from fa_numba.hardware.tiles import Tile
-from fa_numba.hardware.values import F32, Value, address_of, element_bytes, i32, i64, operand_list, ptx, select
+from fa_numba.hardware.values import (
+    F32,
+    Value,
+    address_of,
+    element_bytes,
+    i32,
+    i64,
+    operand_list,
+    ptx,
+    select,
+    shared_base,
+)
 from fa_numba.hardware.warps import WARP, from_partner, lane, thread
 
 _ROW_THREADS = ROW_BYTES // CHUNK_BYTES
@@ -73,6 +84,27 @@ def load_chunk(
     flags = i32(exists), i32(1 if takes_part is None else takes_part)
     ptx(f"{{ .reg .pred absent, run; {tests} {copy} }}", target, source, *flags)
     return Loading(True)
+
+
+@dataclass(frozen=True)
+class RowVectors(Record):
+    """Room in shared memory for two vectors of float32, in each stage."""
+
+    capability: tuple[int, int]
+    columns: int
+    start: int
+
+    def load(self, stage: Any, first: Value, second: Value, exist: Value) -> Loading:
+        """From these two addresses."""
+        byte, nbytes = thread() * CHUNK_BYTES, 4 * self.columns
+        source = select(byte < nbytes, first, second - nbytes) + byte
+        return load_chunk(self.capability, self._address(stage) + byte, source, exist, byte < 2 * nbytes)
+
+    def read(self, stage: Any, index: int) -> Tile:
+        return read_row_vector(self._address(stage) + 4 * self.columns * index, self.columns)
+
+    def _address(self, stage: Any) -> Value:
+        return shared_base() + self.start + i32(stage) * (8 * self.columns)
 
 
 def store_rows(tile: Fragments, row_address: Callable[[Value, int], Value], rows: Value, columns: Value) -> None:

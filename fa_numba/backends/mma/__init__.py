@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from fa_numba.backends.mma import shapes
-from fa_numba.backends.mma.plan import plan_forward
-from fa_numba.backends.portable import plan_backward
+from fa_numba.backends.mma.plan import plan_backward, plan_forward
 from fa_numba.backends.report import Report
 from fa_numba.backends.variants import MAX_WIDTH
 from fa_numba.problem import Problem
@@ -29,5 +28,8 @@ def refusal(problem: Problem, card: Card) -> str | None:
 
 
 def describe(problem: Problem, card: Card, *, backward: bool, deterministic: bool) -> Report:
+    if backward:
+        sweep = shapes.sweeps(problem, card, deterministic=deterministic)[0]
+        return Report(sweep.columns, sweep.rows)
     shape = shapes.forward_shape(problem, card)
     return Report(shape.queries, shape.keys)

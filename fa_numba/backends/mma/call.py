@@ -25,7 +25,7 @@ class Side(NamedTuple):
 
     resident: Array
     streamed: Array
-    result: Array  # has the rows of the resident tile
+    result: Array  # has the rows of the resident tile; unused if the sweep has no such gradient
 
 
 class BackwardCall(NamedTuple):

@@ -7,6 +7,7 @@ registers for other things, do without. Two resident blocks hide each other's ba
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple, TypeVar
 
 from fa_numba.backends.variants import Widths, has_pieces, widths_of
@@ -14,6 +15,7 @@ from fa_numba.problem import Problem
 from fa_numba.runtime.device import Card
 
 _PANEL_BYTES = 128
+_MOST_SUMS = 256  # columns of gradients that a warp can keep for its 16 rows
 _RESERVED_BYTES = 1024  # of shared memory for each block, from compute capability 8.0
 
 
@@ -36,13 +38,21 @@ class ForwardShape(NamedTuple):
 class Sweep(NamedTuple):
     """One kernel of the backward pass. Its rows are keys, unless it makes dQ alone."""
 
-    gradients: str  # some of "qkv"
     rows: int
     columns: int
     warps: int
     resident_blocks: int
     stages: int  # of the streamed tiles
     holds_rows: bool = False  # in registers
+    gradients: str = ""  # some of "qkv"
+
+    @property
+    def by_keys(self) -> bool:
+        return self.gradients != "q"
+
+    @property
+    def adds_dq(self) -> bool:
+        return self.by_keys and "q" in self.gradients
 
 
 Shape = TypeVar("Shape")
@@ -59,6 +69,27 @@ FORWARD = {  # by kind of kernel, and by the widest head that the row serves
     ("float32", 256): (),
 }
 
+_S = Sweep
+_SMALL_SWEEPS = (_S(64, 32, 4, 1, 2), _S(64, 32, 4, 1, 1), _S(64, 16, 4, 1, 1), _S(32, 16, 2, 1, 1))
+BY_KEYS = {
+    ("plain", 64): (_S(128, 32, 4, 2, 2), _S(128, 64, 8, 1, 2, True)),
+    ("plain", 128): (_S(128, 64, 8, 1, 2), _S(128, 32, 8, 1, 2), _S(128, 32, 8, 1, 1)),
+    ("plain", 256): (_S(128, 32, 8, 1, 2), _S(128, 32, 8, 1, 1)),
+    ("lean", 64): (_S(128, 64, 8, 1, 2), _S(128, 64, 8, 1, 1)),
+    ("lean", 256): (_S(128, 32, 8, 1, 2), _S(128, 32, 8, 1, 1)),
+    ("float32", 64): (_S(128, 64, 8, 1, 2), _S(128, 32, 8, 1, 2), _S(128, 32, 8, 1, 1)),
+    ("float32", 128): (_S(128, 32, 8, 1, 2),),
+    ("float32", 256): (),
+}
+BY_QUERIES = {
+    ("plain", 64): (_S(128, 64, 4, 2, 2), _S(128, 32, 4, 2, 2)),
+    ("plain", 128): (_S(128, 64, 8, 1, 2), _S(128, 32, 8, 1, 2)),
+    ("plain", 256): (_S(128, 32, 8, 1, 2), _S(128, 32, 8, 1, 1)),
+    ("lean", 256): (_S(128, 32, 8, 1, 2), _S(128, 32, 8, 1, 1)),
+    ("float32", 128): (_S(128, 32, 8, 1, 2),),
+    ("float32", 256): (),
+}
+
 
 def variant_of(problem: Problem, card: Card) -> Variant:
     return Variant(problem.dtype.name, widths_of(problem), card.capability)
@@ -71,6 +102,34 @@ def forward_shape(problem: Problem, card: Card) -> ForwardShape:
         for shape in (*_row(FORWARD, problem, card), *_SMALL_FORWARD)
         if _fits(card, shape.resident_blocks, shape.queries * q_bytes + shape.keys * (q_bytes + v_bytes))
     )
+
+
+def sweeps(problem: Problem, card: Card, *, deterministic: bool) -> tuple[Sweep, ...]:
+    """dK and dV share a kernel if they fit the registers together. dQ comes with dK, if atomic sums will do."""
+    parts = ["kv"] if sum(widths_of(problem)) <= _MOST_SUMS else ["k", "v"]
+    with_dq = None if deterministic else next(_fitting(problem, card, "q" + parts[0]), None)
+    if with_dq:
+        return with_dq, *(next(_fitting(problem, card, gradients)) for gradients in parts[1:])
+    return tuple(next(_fitting(problem, card, gradients)) for gradients in (*parts, "q"))
+
+
+def dq_shares(sweep: Sweep, d: int) -> list[tuple[int, int]]:
+    """The queries and features that a warp's share of a step's dQ can have. The first, the squarest, reads least."""
+    cuts = [(parts, sweep.warps // parts) for parts in (1, 2, 4, 8) if parts <= sweep.warps]
+    even = [(down, across) for down, across in cuts if sweep.columns % (16 * down) == d % (16 * across) == 0]
+    return sorted(((sweep.columns // down, d // across) for down, across in even), key=sum)
+
+
+def _fitting(problem: Problem, card: Card, gradients: str) -> Iterator[Sweep]:
+    widths = widths_of(problem)
+    first, second = (_row_bytes(problem, width) for width in widths)
+    for shape in (*_row(BY_QUERIES if gradients == "q" else BY_KEYS, problem, card), *_SMALL_SWEEPS):
+        sweep = shape._replace(gradients=gradients)
+        stage = sweep.columns * (first + second + 8 * sweep.by_keys)
+        stage += sweep.rows * _row_bytes(problem, sweep.columns) * sweep.adds_dq
+        nbytes = sweep.rows * (first + second * (gradients != "v")) + sweep.stages * stage
+        if _fits(card, sweep.resident_blocks, nbytes) and (dq_shares(sweep, widths.d) or not sweep.adds_dq):
+            yield sweep
 
 
 def _row(table: dict[tuple[str, int], tuple[Shape, ...]], problem: Problem, card: Card) -> tuple[Shape, ...]:

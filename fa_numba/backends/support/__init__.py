@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from fa_numba.algorithm.rules import Blocks, Dropout
-from fa_numba.backends.rules import dropout_threshold, geometry_of, scoring_of
+from fa_numba.algorithm.rules import Blocks, Dropout, Statistics
+from fa_numba.backends.rules import dropout_threshold, geometry_of, plain_order, scoring_of
 from fa_numba.backends.support.views import flattened, in_words
+from fa_numba.backends.variants import widths_of
 from fa_numba.problem import Backward, Problem, sum_dtype_of
 from fa_numba.runtime.program import Program, Recipe
 from fa_numba.runtime.tensor import Late, Tensor
@@ -75,6 +76,24 @@ def row_deltas(program: Program, problem: Problem, backward: Backward) -> Tensor
     deltas = program.scratch(backward.lse.shape, problem.sum_dtype)
     _launch_by_rows(program, "sums:build_deltas", backward.out, backward.dout, backward.dlse, deltas)
     return deltas
+
+
+def row_statistics(
+    program: Program, problem: Problem, backward: Backward, granule: int, dq_width: int | None
+) -> tuple[Statistics, Tensor | None]:
+    """What a tensor-core backward pass starts from, and zeroed float32 sums for dQ if it has a `dq_width`.
+
+    The rows of `backward.out` and `backward.dout` are whole 16-byte chunks.
+    """
+    order = plain_order(problem, granule)
+    padded = (order.batches, order.heads, order.tiles * granule)
+    statistics = Statistics(program.scratch(padded, np.float32), program.scratch(padded, np.float32), granule)
+    dq_sums = program.scratch((*padded, dq_width), np.float32) if dq_width else None
+    settings = problem.dtype.name, widths_of(problem).d_v, granule, program.card.capability >= (9, 0)
+    inputs = backward.out, backward.dout, backward.lse, backward.dlse
+    recipe = Recipe(f"{__name__}.statistics:build", settings)
+    program.launch(recipe, order.jobs, geometry_of(problem), order, statistics, inputs, dq_sums)
+    return statistics, dq_sums
 
 
 def sink_gradients(program: Program, problem: Problem, backward: Backward, deltas: Tensor | None = None) -> None:
