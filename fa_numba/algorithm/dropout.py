@@ -9,7 +9,9 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from numba.cuda import types
+import numpy as np
+from numba.cuda import libdevice, types
+from numba.cuda.extending import overload
 
 from fa_numba.algorithm.numbers import by_type, inline, uint32, uint64
 from fa_numba.algorithm.rules import Dropout
@@ -28,13 +30,28 @@ class Stream(NamedTuple):
     key_salt: int
 
 
+def _halves(number: Any) -> tuple[Any, Any]:
+    return uint32(number >> uint64(32)), uint32(number)
+
+
+@overload(_halves, jit_options={"forceinline": True}, strict=False)
+def _(number: Any) -> Any:
+    """Given a shift, the compiler would do all the rounds in 64 bits, with half as many instructions again."""
+
+    def by_way_of_a_double(number: Any) -> tuple[Any, Any]:
+        bits = uint64(number).view(np.float64)
+        return uint32(libdevice.double2hiint(bits)), uint32(libdevice.double2loint(bits))
+
+    return by_way_of_a_double
+
+
 @inline
 def philox(first: Any, second: Any, key: Any) -> tuple[Any, Any]:
     high, low = uint32(first), uint32(second)
     for turn in range(_ROUNDS):
-        product = uint64(high) * uint64(_MULTIPLIER)
         round_key = uint32(uint64(key) + uint64(turn * _KEY_STEP))
-        high, low = uint32(uint32(product >> uint64(32)) ^ round_key ^ low), uint32(product)
+        upper, lower = _halves(uint64(high) * uint64(_MULTIPLIER))
+        high, low = uint32(upper ^ round_key ^ low), lower
     return high, low
 
 
@@ -55,8 +72,14 @@ def draw(stream: Stream, i: Any, j: Any) -> tuple[Any, Any]:
 @inline
 def keeps(stream: Stream, threshold: int, i: Any, j: Any) -> Any:
     near, far = draw(stream, i & ~8, j & ~8)
+    return clears(near, far, threshold, i, j)
+
+
+@inline
+def clears(near: Any, far: Any, threshold: int, i: Any, j: Any) -> Any:
+    """Whether the 16 bits that a draw holds for query i and key j reach the threshold."""
     word = uint32(near ^ (near ^ far) * uint32(i >> 3 & 1))
-    return (word >> uint32(2 * (j & 8)) & 0xFFFF) >= threshold
+    return uint32(word << uint32(16 - 2 * (j & 8))) >= uint32(threshold << 16)  # the lower bits cannot matter
 
 
 @inline

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from fa_numba.algorithm.numbers import inline, int32
 from fa_numba.algorithm.rules import Array, Geometry
 from fa_numba.algorithm.sequences import Band, Head, Span, head_of, transposed
-from fa_numba.algorithm.tile_ranges import Walk, tile_at, walk_of
+from fa_numba.algorithm.tile_ranges import Walk, tile_at, tiles_in_band, walk_of
 from fa_numba.algorithm.work_order import Job
 
 
@@ -56,3 +56,19 @@ def route_of(geometry: Geometry, lists: Array | None, tiling: Tiling, job: Job, 
 def tile_on(route: Route, step: int) -> tuple[int, bool]:
     """The first column of a step's tile, and whether the block mask hides part of it."""
     return tile_at(route.lists, route.head, route.walk, step, route.width)
+
+
+@inline
+def steps_needed(route: Route, row: int, rows: int) -> int:
+    """The steps after these show nothing to a part of the job's rows."""
+    own = tiles_in_band(route.band, row, rows, route.width)
+    if own.steps == 0:
+        return int32(0)
+    return _steps_until(route.lists, route.walk, own.first + own.steps)
+
+
+@inline
+def _steps_until(lists: Array | None, walk: Walk, tile: int) -> int:
+    if lists is None:
+        return int32(tile - walk.first)
+    return walk.steps

@@ -113,8 +113,9 @@ def kept_by_dropout(view: View, step: Any) -> Flags | None:
     """This needs no scores, so call it while their matmul runs."""
     if view.scoring.dropout is None:
         return None
-    positions = view.frame.positions(view.row, _column(view, step))
-    return apply(dropout.keeps, view.stream, view.scoring.dropout.threshold, *positions).flags()
+    i, j = view.frame.positions(view.row, _column(view, step))
+    words = apply(dropout.draw, view.stream, i.without_eights(), j.without_eights())
+    return apply(dropout.clears, *words, view.scoring.dropout.threshold, i, j).flags()
 
 
 @primitive

@@ -122,10 +122,6 @@ class Slot(Record):
         """Add the slot's float32 fragment to an array, from the given index on."""
         copy_engine.add_floats(address_of(array, *index), self.tile.address, 4 * floats)
 
-    def pin(self) -> None:
-        """Wait again for the load. That costs little, and ptxas moves no later wait above this branch."""
-        self.wait(_LOADED)
-
     def wait(self, event: int) -> Slot:
         """A new barrier counts as having ended the lap before the first, so every slot starts free."""
         lap = self.lap ^ 1 if event == _FREE else self.lap

@@ -9,7 +9,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, partial, reduce
 from itertools import chain
 from typing import Any
 
@@ -69,6 +69,12 @@ class Tile(Record):
 
     def numbered_rows(self, first: Any) -> Tile:
         return Tile.row_numbers(first, self.rows)
+
+    def without_eights(self) -> Tile:
+        """In each 16 x 16 block, the upper left quarter in place of the other three."""
+        return Tile(
+            tuple(tuple(self.values[r & ~1][c & ~2] for c in range(len(row))) for r, row in enumerate(self.values))
+        )
 
     def per_row(self, number: Any) -> Tile:
         """A column vector of one number."""
@@ -221,8 +227,8 @@ where = _elementwise(lambda condition, chosen, otherwise: select(condition, f32(
 
 @primitive
 def apply(function: Any, *operands: Any) -> Any:
-    """Call a scalar function, which Numba compiles, on each element."""
-    return broadcast(lambda *each: scalar(function, *each), *operands)
+    """Call a scalar function, which Numba compiles, on each element. Repeated arguments share one call."""
+    return broadcast(cache(partial(scalar, function)), *operands)
 
 
 @primitive

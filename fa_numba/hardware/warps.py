@@ -62,13 +62,13 @@ def await_earlier_kernels() -> None:
 
 @dataclass(frozen=True)
 class Meeting(Record):
-    """A barrier for some of a block's threads."""
+    """A barrier for some of a block's threads, or a row of such barriers."""
 
     barrier: int
     threads: int
 
-    def attend(self) -> None:
-        ptx(f"bar.sync {self.barrier}, {self.threads};")
+    def attend(self, which: Value | int = 0) -> None:
+        ptx(f"bar.sync $0, {self.threads};", i32(which) + self.barrier)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from fa_numba.backends.hopper import shapes, traffic
 from fa_numba.backends.hopper.plan import plan_backward, plan_forward
 from fa_numba.backends.report import Report
+from fa_numba.backends.variants import MAX_WIDTH
 from fa_numba.problem import Problem
 from fa_numba.runtime.device import Card
 
@@ -16,8 +17,8 @@ def refusal(problem: Problem, card: Card) -> str | None:
         return "it needs compute capability 9.0, and the {} has {}.{}".format(card.name, *card.capability)
     if problem.dtype.itemsize != 2:
         return f"it takes float16 and bfloat16, not {problem.dtype.name}"
-    if max(problem.d, problem.d_v) > shapes.MAX_WIDTH:
-        return f"it takes head sizes up to {shapes.MAX_WIDTH}, not {max(problem.d, problem.d_v)}"
+    if max(problem.d, problem.d_v) > MAX_WIDTH:
+        return f"it takes head sizes up to {MAX_WIDTH}, not {max(problem.d, problem.d_v)}"
     return None
 
 

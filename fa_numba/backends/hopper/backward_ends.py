@@ -31,7 +31,7 @@ def build_statistics(element: str, d_v: int, granule: int) -> Kernel:
     lanes = 1 << (d_v // 8 - 1).bit_length()  # that share a row, eight features each
 
     @cuda.jit
-    def hopper_statistics(geometry: Geometry, order: Order, statistics: Statistics, inputs: Array, sums: Array) -> None:
+    def hopper_statistics(geometry: Geometry, order: Order, statistics: Statistics, sums: Array, inputs: Array) -> None:
         out, dout, lse, dlse = inputs
         await_earlier_kernels()
         head, first_row = _granule(geometry, order, granule)
@@ -87,7 +87,8 @@ def build_dq(element: str, d: int, granule: int) -> Kernel:
 
 @inline
 def _granule(geometry: Geometry, order: Order, granule: int) -> tuple[Head, int]:
-    job = job_at(order, geometry.queries, geometry.sequences, cuda.blockIdx.x, granule)
+    """Last to first: what the main kernel touches first, and what it touched last, is then still in the L2 cache."""
+    job = job_at(order, geometry.queries, geometry.sequences, order.jobs - 1 - cuda.blockIdx.x, granule)
     return head_of(geometry, job.sequence, job.head), job.row
 
 

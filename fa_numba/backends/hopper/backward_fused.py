@@ -23,7 +23,6 @@ from fa_numba.algorithm.statistics import first_statistic
 from fa_numba.algorithm.work_order import Job
 from fa_numba.backends.hopper.call import Call
 from fa_numba.backends.hopper.roles import (
-    GROUP_ROWS,
     GROUP_WARPS,
     WARP_ROWS,
     Crew,
@@ -33,7 +32,7 @@ from fa_numba.backends.hopper.roles import (
     hopper_kernel,
     staged_bias,
 )
-from fa_numba.backends.hopper.shapes import FUSED_KEYS, FusedShape, Variant, dq_share
+from fa_numba.backends.hopper.shapes import FUSED_KEYS, GROUP_ROWS, FusedShape, Variant, dq_share
 from fa_numba.hardware.copy_engine import publish_writes
 from fa_numba.hardware.rings import Ring, SharedMemory
 from fa_numba.hardware.shared import PANEL_COLUMNS, SharedTile
@@ -47,7 +46,7 @@ _CONSUMERS = FUSED_KEYS // GROUP_ROWS
 
 def build(variant: Variant, shape: FusedShape) -> Kernel:
     element, widths, stages_bias, loader_registers = variant
-    (d, d_v), block_m, pins = widths, shape.queries, shape.pins
+    (d, d_v), block_m = widths, shape.queries
     tiling, frame = Tiling(True, FUSED_KEYS, block_m), Frame(True, WARP_ROWS, block_m)
     both_consumers = Meeting(1, _CONSUMERS * WARPGROUP)
     dq_queries = dq_share(d, block_m)
@@ -83,8 +82,6 @@ def build(variant: Variant, shape: FusedShape) -> Kernel:
                 bias, kept = staged_bias(rings.bias, group, block_m, True), kept_by_dropout(view, step)
                 s, capped = logits(view, step, kq.wait(newer=1), bias)
                 p = probabilities(s, call.unit, q.vector(0))
-                if pins:
-                    do.pin()
                 delta = q.vector(1)
                 ds = score_gradients(view, step, p, dropped(vdo.wait(), kept), delta, capped, call.dbias).rounded(
                     element

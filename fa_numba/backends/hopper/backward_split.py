@@ -29,7 +29,6 @@ from fa_numba.algorithm.statistics import statistics_of
 from fa_numba.algorithm.work_order import Job
 from fa_numba.backends.hopper.call import Call
 from fa_numba.backends.hopper.roles import (
-    GROUP_ROWS,
     GROUP_WARPS,
     WARP_ROWS,
     Crew,
@@ -38,7 +37,7 @@ from fa_numba.backends.hopper.roles import (
     deliver_tile,
     hopper_kernel,
 )
-from fa_numba.backends.hopper.shapes import Sweep, Variant
+from fa_numba.backends.hopper.shapes import GROUP_ROWS, Sweep, Variant
 from fa_numba.hardware.rings import SharedMemory
 from fa_numba.hardware.shared import SharedTile
 from fa_numba.hardware.tiles import apply, zeros
@@ -52,7 +51,7 @@ def build(variant: Variant, sweep: Sweep) -> Kernel:
     (d, d_v), consumers, columns = widths, sweep.consumers, sweep.columns
     by_keys, uses_ds, uses_p = "q" not in sweep.gradients, sweep.gradients != "v", "v" in sweep.gradients
     tiling, frame = Tiling(by_keys, GROUP_ROWS * consumers, columns), Frame(by_keys, WARP_ROWS, columns)
-    turns = Turns(1, consumers if sweep.takes_turns else 0)
+    turns = Turns(1, consumers)
 
     memory = SharedMemory()
     a_tile, b_tile = (SharedTile.of(element, GROUP_ROWS, width) for width in widths)

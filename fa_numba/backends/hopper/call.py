@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from fa_numba.algorithm.rules import Array, Geometry, Order, Real, Scoring, Statistics
 
-RAGGED_ROWS = 2**30  # see `sources.ragged_source`
+RAGGED_ROWS = 2**30  # see `sources.source`
 
 
 class Source(NamedTuple):
@@ -37,7 +37,7 @@ class Call(NamedTuple):
     first: Side
     second: Side
     bias: Source | None  # if it is staged in shared memory
+    statistics: Statistics | None
     lse: Array | None = None  # has no tokens if nobody wants it
-    statistics: Statistics | None = None
     dq_sums: Array | None = None
     dbias: Array | None = None

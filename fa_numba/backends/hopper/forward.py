@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from fa_numba.algorithm.numbers import inline
-from fa_numba.algorithm.routes import Tiling, route_of
+from fa_numba.algorithm.routes import Tiling, route_of, steps_needed
 from fa_numba.algorithm.score_tiles import Frame, View, boosted, dropped, kept_by_dropout, logits, view_of
 from fa_numba.algorithm.scores import sink_of
 from fa_numba.algorithm.softmax import Softmax, finish_softmax, start_softmax, weigh
 from fa_numba.algorithm.work_order import Job
 from fa_numba.backends.hopper.call import Call
 from fa_numba.backends.hopper.roles import (
-    GROUP_ROWS,
     GROUP_WARPS,
     WARP_ROWS,
     Crew,
@@ -20,21 +19,21 @@ from fa_numba.backends.hopper.roles import (
     hopper_kernel,
     staged_bias,
 )
-from fa_numba.backends.hopper.shapes import ForwardShape, Variant
+from fa_numba.backends.hopper.shapes import GROUP_ROWS, ForwardShape, Variant
 from fa_numba.hardware.memory import store_column_vector
 from fa_numba.hardware.rings import SharedMemory
 from fa_numba.hardware.shared import SharedTile
 from fa_numba.hardware.tiles import Tile, zeros
-from fa_numba.hardware.warps import Turns
+from fa_numba.hardware.warps import WARPGROUP, Meeting, Turns
 from fa_numba.hardware.wgmma import matmul
 from fa_numba.runtime.program import Kernel
 
 
 def build(variant: Variant, shape: ForwardShape) -> Kernel:
     element, widths, stages_bias, loader_registers = variant
-    (d, d_v), consumers, block_n, pins = widths, shape.consumers, shape.keys, shape.pins
+    (d, d_v), consumers, block_n = widths, shape.consumers, shape.keys
     tiling, frame = Tiling(False, GROUP_ROWS * consumers, block_n), Frame(False, WARP_ROWS, block_n)
-    turns = Turns(1, consumers if shape.takes_turns else 0)
+    turns, own_warps = Turns(1, consumers), Meeting(1 + consumers, WARPGROUP)
 
     memory = SharedMemory()
     out_bytes = SharedTile.of(element, GROUP_ROWS, d_v).nbytes  # O leaves through Q's slot
@@ -48,12 +47,12 @@ def build(variant: Variant, shape: ForwardShape) -> Kernel:
     )
 
     @inline
-    def attend(call: Call, rings: Rings, view: View, q: SharedTile, group: int) -> tuple[Tile, Softmax]:
+    def attend(call: Call, rings: Rings, view: View, q: SharedTile, group: int, steps: int) -> tuple[Tile, Softmax]:
         """The unnormalised output. Each step starts its own Q K' and the previous step's P V together."""
         keys, values = rings.first.streamed, rings.second.streamed
         o = zeros(WARP_ROWS, d_v)
         softmax = start_softmax(o)
-        if view.route.walk.steps == 0:
+        if steps == 0:
             return o, softmax
 
         k = keys.acquire()
@@ -64,7 +63,7 @@ def build(variant: Variant, shape: ForwardShape) -> Kernel:
         softmax, weights, _, _ = weigh(softmax, logits(view, 0, s, bias)[0], call.unit)
         p = dropped(weights, kept).rounded(element)
 
-        for step in range(1, view.route.walk.steps):
+        for step in range(1, steps):
             k = keys.acquire()
             turns.take(group)
             qk = matmul(q, k.tile.T)
@@ -75,8 +74,6 @@ def build(variant: Variant, shape: ForwardShape) -> Kernel:
             s = qk.wait(newer=1)
             k.release()
             softmax, weights, alpha, moved = weigh(softmax, logits(view, step, s, bias)[0], call.unit)
-            if pins:
-                v.pin()
             o = pv.wait()
             v.release()
             p = dropped(weights, kept).rounded(element)
@@ -89,11 +86,29 @@ def build(variant: Variant, shape: ForwardShape) -> Kernel:
         return o, softmax
 
     @inline
+    def sit_out(rings: Rings, group: int, step: int) -> None:
+        """Pass on a step's tiles, which only the other consumers need."""
+        k = rings.first.streamed.acquire()
+        if step > 0:
+            turns.take(group)
+            turns.pass_on(group)
+        staged_bias(rings.bias, group, block_n, False)
+        own_warps.attend(group)  # all four must have seen a slot before one of them frees it
+        k.release()
+        v = rings.second.streamed.acquire()
+        own_warps.attend(group)
+        v.release()
+
+    @inline
     def consume(call: Call, rings: Rings, job: Job, warp: int) -> None:
         route = route_of(call.geometry, call.lists, tiling, job, 0)
         view = view_of(call.scoring, route, frame, job.row + WARP_ROWS * warp)
-        q = rings.first.resident.acquire(warp >> 2)
-        o, softmax = attend(call, rings, view, q.tile, warp >> 2)
+        group = warp >> 2
+        steps = steps_needed(route, job.row + GROUP_ROWS * group, GROUP_ROWS)
+        q = rings.first.resident.acquire(group)
+        o, softmax = attend(call, rings, view, q.tile, group, steps)
+        for step in range(steps, route.walk.steps):
+            sit_out(rings, group, step)
         factor, lse = finish_softmax(softmax, call.unit, sink_of(call.scoring.sinks, route.head, call.unit))
         q.tile_of_width(d_v).write((o * boosted(factor, call.scoring)).rounded(element))
         q.hand_over()

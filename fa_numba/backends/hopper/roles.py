@@ -22,6 +22,7 @@ from fa_numba.algorithm.sequences import span_of
 from fa_numba.algorithm.statistics import first_statistic
 from fa_numba.algorithm.work_order import Job, job_at
 from fa_numba.backends.hopper.call import Call, Side, Source
+from fa_numba.backends.hopper.shapes import GROUP_ROWS
 from fa_numba.hardware.copy_engine import store_tile
 from fa_numba.hardware.memory import element_address, next_ticket
 from fa_numba.hardware.rings import Buffers, Layout, Mailbox, Ring, SharedMemory, Slot
@@ -29,6 +30,7 @@ from fa_numba.hardware.shared import SharedTile
 from fa_numba.hardware.staging import primitive, scalar
 from fa_numba.hardware.tiles import Halves
 from fa_numba.hardware.warps import (
+    WARP,
     WARPGROUP,
     Turns,
     await_earlier_kernels,
@@ -39,7 +41,7 @@ from fa_numba.hardware.warps import (
 )
 from fa_numba.runtime.program import Kernel
 
-GROUP_ROWS, WARP_ROWS, GROUP_WARPS = 64, 16, 4
+WARP_ROWS, GROUP_WARPS = 16, 4
 
 
 class SideRings(NamedTuple):
@@ -70,9 +72,7 @@ def hopper_kernel(name: str, memory: SharedMemory, rings: Rings, tiling: Tiling,
     consume, consumers, deliver, couriers, loader_registers, turns = crew
     layout = Layout((memory.mailbox(Job, readers=1 + couriers + GROUP_WARPS * consumers), rings))
     threads = WARPGROUP * (1 + consumers)
-    pool = 2**16 // threads // 8 * 8 * (1 + consumers)  # registers come in eights
-    registers = (pool - min(loader_registers, 32 if consumers == 3 else 40)) // consumers // 8 * 8
-    spare_registers = pool - registers * consumers
+    registers, spare_registers = _share_registers(consumers, loader_registers)
 
     def kernel(call: Call) -> None:
         jobs, rings = layout.open()
@@ -101,6 +101,25 @@ def hopper_kernel(name: str, memory: SharedMemory, rings: Rings, tiling: Tiling,
 
     kernel.__name__ = name
     return Kernel(cuda.jit(kernel), threads, memory.nbytes, starts_early=True)
+
+
+def _share_registers(consumers: int, loader_wants: int) -> tuple[int, int]:
+    """For each thread of a consumer, and of the first warpgroup. A block has 65,536, which come in eights."""
+    pool = 2**16 // WARPGROUP // (1 + consumers) // 8 * 8 * (1 + consumers)
+    least_for_loader = loader_wants if consumers == 2 else 24  # more consumers have none to spare
+    each = (pool - least_for_loader) // consumers // 8 * 8
+    return each, pool - each * consumers
+
+
+def build_counter() -> Kernel:
+    """Zero the counter that hands out jobs. Unlike a plain fill, this overlaps the kernels on either side."""
+
+    @cuda.jit
+    def hopper_counter(counter: Array) -> None:
+        await_earlier_kernels()
+        counter[0] = 0  # by every lane alike
+
+    return Kernel(hopper_counter, WARP, starts_early=True)
 
 
 @inline

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from fa_numba.algorithm.rules import Sequences
 from fa_numba.backends.hopper.call import RAGGED_ROWS, Source
+from fa_numba.backends.hopper.shapes import PANEL
+from fa_numba.backends.rules import geometry_of
+from fa_numba.problem import Problem
 from fa_numba.runtime.tensor import ALIGNMENT, Tensor, TensorMap
 
-_PANEL_COLUMNS = 64
 _STRIDE_LIMIT = 2**40
 _ROW_LIMIT = 2**31 - 2**16  # coordinates are signed 32-bit numbers
 
 
-def is_ragged(side: Sequences) -> bool:
+def is_ragged(problem: Problem, keys: bool) -> bool:
+    """Whether the sequences' keys, or their queries, may end before the array does."""
+    geometry = geometry_of(problem)
+    side = geometry.keys if keys else geometry.queries
     return side.offsets is not None or side.lengths is not None
 
 
@@ -44,7 +48,7 @@ def source(tensor: Tensor, rows: int, *, ragged: bool = False) -> Source:
         axes = [(batches, batch_stride) if batch_stride else (1, ALIGNMENT), head_axis, (tokens, token_stride)]
         batch_step = int(batch_stride > 0)
     shape, strides = zip(*axes, (features, tensor.dtype.itemsize), strict=True)
-    box = (*[1] * (len(axes) - 1), rows, _PANEL_COLUMNS)
+    box = (*[1] * (len(axes) - 1), rows, PANEL)
     tensor_map = TensorMap(replace(tensor, shape=shape, strides=strides), box)
     return Source(tensor_map, int(head_stride > 0), batch_step, RAGGED_ROWS if ragged else None)
 
