@@ -151,7 +151,7 @@ class Mailbox(Record):
         slot.skip()
 
     def uniform(self, number: Value) -> Value:
-        """The sender's number, by way of shared memory: ptxas then lets it, and all that follows, use uniform registers."""
+        """Pass the sender's number through shared memory, after which ptxas lets it live in a uniform register."""
         ptx("st.volatile.shared.b32 [$0], $1;", shared_base() + self.spare, i32(number))
         return ptx("ld.volatile.shared.b32 $0, [$1];", shared_base() + self.spare, outputs=[I32])[0]
 

@@ -91,8 +91,18 @@ def test_more_jobs_than_multiprocessors(target, case):
     target.check(**case.inputs())
 
 
-@cases(*(Case(40, 60, 2, heads, kv_heads, causal=True) for heads, kv_heads in [(4, 2), (3, 1), (6, 2)]))
+@cases(
+    *(Case(40, 60, 2, heads, kv_heads, causal=True) for heads, kv_heads in [(4, 2), (3, 1), (6, 2)]),
+    Case(20, 30, 3, 4, 2, causal=True),
+    Case(20, 30, 3, 4, 1, causal=True, features="deterministic"),
+    wide=[
+        Case(70, 700, 9, 16, kv_heads, causal=True, features=features)
+        for kv_heads in (4, 8)
+        for features in ("", "deterministic", "packed", "block_mask")
+    ],
+)
 def test_grouped_heads(target, case):
+    """With few keys for the card, Hopper's backward pass divides a group among jobs. These do and do not."""
     target.check(**case.inputs())
 
 

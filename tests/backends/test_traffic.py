@@ -9,6 +9,7 @@ import pytest
 import fa_numba
 from analysis import kernel_schedules
 from fa_numba.backends import hopper
+from fa_numba.backends.hopper import shapes
 from fa_numba.problem import Problem
 from fa_numba.runtime.tensor import Tensor
 from tests.cases import D128, D256, TUNED, Case, cases, forward_only
@@ -35,12 +36,16 @@ def problem_of(case):
     return Problem(q, k, v, 1.0, left, 0 if case.causal else right, case.align == "bottom_right")
 
 
+def divided(case):
+    return shapes.with_enough_key_heads(problem_of(case), HOPPER)
+
+
 def predicted(report):
     return report.bytes_read, report.bytes_written
 
 
 def simulated(case):
-    problem = problem_of(case)
+    problem = divided(case)
     passes = kernel_schedules.forward_steps(problem), kernel_schedules.backward_steps(problem, bool(case.features))
     return [kernel_schedules.simulated_bytes(problem, steps) for steps in passes]
 
@@ -56,6 +61,7 @@ def moved(launches, fused_jobs):
 @cases(
     Case(210, 150, batch=2, heads=1),
     Case(150, 330, heads=2, kv_heads=1, causal=True),
+    Case(70, 330, batch=2, heads=2, kv_heads=1),  # enough keys that a job takes the whole group
     Case(470, 70, heads=1, causal=True),  # some tiles of queries see no key
     Case(70, 470, heads=1, window=(50, 20)),  # and here, some tiles of keys no query
     Case(300, 140, heads=1, window=(30, 5), align="top_left"),
@@ -79,7 +85,7 @@ def test_prediction_equals_the_simulator_and_the_interpreter(interpreted, case):
     interpreted.results(**inputs)
     launches = interpreted.device.launches
     first = [launch.name for launch in launches].index("hopper_forward") + 1
-    jobs = case.batch * (case.kv_heads or case.heads) * -(-case.n_k // plan.backward.key_tile)
+    jobs = case.batch * divided(case).kv_heads * -(-case.n_k // plan.backward.key_tile)
     tickets = jobs if case.causal or case.window else 0
 
     predictions = [predicted(plan.forward), predicted(plan.backward)]

@@ -23,4 +23,6 @@ def refusal(problem: Problem, card: Card) -> str | None:
 
 
 def describe(problem: Problem, card: Card, *, backward: bool, deterministic: bool) -> Report:
-    return traffic.backward_report(problem, deterministic) if backward else traffic.forward_report(problem)
+    if backward:
+        return traffic.backward_report(shapes.with_enough_key_heads(problem, card), deterministic)
+    return traffic.forward_report(problem)

@@ -24,6 +24,7 @@ class Side(NamedTuple):
     resident: Source | None
     streamed: Source
     result: Source | None  # has the rows of the resident tile
+    sharing: int  # heads of the result for each resident head
 
 
 class Call(NamedTuple):

@@ -49,6 +49,10 @@ def plan_forward(program: Program, problem: Problem, forward: Forward) -> None:
 def plan_backward(program: Program, problem: Problem, backward: Backward) -> None:
     stand_ins = _stand_ins(program, problem)
     arrays, dbias = stand_ins.of_backward(backward), stand_ins.bias_sums(backward)
+    by_keys, wholes = shapes.with_enough_key_heads(problem, program.card), {}
+    if by_keys.kv_heads > problem.kv_heads:
+        wholes = {name: arrays[name] for name in ("dk", "dv")}
+        arrays |= {name: _parts_of(name, whole, program, by_keys) for name, whole in wholes.items()}
     fused = None if backward.deterministic else shapes.fused_shape(problem)
     granule = fused.queries if fused else shapes.sweeps(problem)[0].columns
 
@@ -66,13 +70,15 @@ def plan_backward(program: Program, problem: Problem, backward: Backward) -> Non
     launch_end("build_statistics", widths.d_v, (arrays["out"], arrays["dout"], backward.lse, backward.dlse))
     if fused:
         tiles, sums = _Tiles("kv", FUSED_KEYS, granule, FUSED_KEYS), {"dq_sums": dq_sums, "dbias": dbias}
-        _launch(program, problem, "backward_fused", fused, tiles, arrays, stages_bias(problem), statistics, **sums)
+        _launch(program, by_keys, "backward_fused", fused, tiles, arrays, stages_bias(problem), statistics, **sums)
         launch_end("build_dq", widths.d, float(problem.scale), _source(problem, arrays, "dq", granule))
     else:
         for sweep in shapes.sweeps(problem):
             tiles = _Tiles(sweep.gradients, GROUP_ROWS * sweep.consumers, sweep.columns)
-            own_dbias = dbias if sweep.gradients == "q" else None
-            _launch(program, problem, "backward_split", sweep, tiles, arrays, False, statistics, dbias=own_dbias)
+            divided, own_dbias = (problem, dbias) if sweep.gradients == "q" else (by_keys, None)
+            _launch(program, divided, "backward_split", sweep, tiles, arrays, False, statistics, dbias=own_dbias)
+    for name, whole in wholes.items():
+        support.add_heads(program, arrays[name], whole)
     support.sink_gradients(program, problem, backward)
     stand_ins.finish()
 
@@ -97,10 +103,13 @@ def _launch(
     **results: Tensor | None,
 ) -> None:
     by_keys, boxes = _is_by_keys(tiles.computes), (tiles.resident_rows, tiles.columns, GROUP_ROWS)
-    first, second = (
-        Side(*(name and _source(problem, arrays, name, rows) for name, rows in zip(names, boxes, strict=True)))
-        for names in _SIDES[tiles.computes]
-    )
+    sharing = problem.kv_heads // arrays["k"].shape[1]
+
+    def side(*names: str | None) -> Side:
+        resident, streamed, result = (_source(problem, arrays, *each) for each in zip(names, boxes, strict=True))
+        return Side(resident, streamed, result, sharing)
+
+    first, second = (side(*names) for names in _SIDES[tiles.computes])
     bias = source(problem.bias, tiles.columns if by_keys else tiles.rows) if problem.bias and staged else None
     lists = support.tile_lists(program, problem, tiles.rows, tiles.columns, by_keys=by_keys)
     order, counter = order_of(problem, tiles.rows, by_keys=by_keys), None
@@ -113,12 +122,19 @@ def _launch(
     program.launch(recipe, min(order.jobs, program.card.multiprocessors), call)
 
 
+def _parts_of(name: str, whole: Tensor, program: Program, by_keys: Problem) -> Tensor:
+    parts = program.scratch((*by_keys.k.shape[:3], whole.shape[3]), whole.dtype)
+    support.clear_padding(program, by_keys, parts, keys=True)
+    program.copies.append(f"{name}: it is summed from parts, so that the few key heads fill the GPU")
+    return parts
+
+
 def _stand_ins(program: Program, problem: Problem) -> StandIns:
     return StandIns(program, problem, lambda tensor, keys: can_describe(tensor, ragged=is_ragged(problem, keys)))
 
 
-def _source(problem: Problem, arrays: dict[str, Tensor], name: str, rows: int) -> Any:
-    return source(arrays[name], rows, ragged=is_ragged(problem, _is_by_keys(name)))
+def _source(problem: Problem, arrays: dict[str, Tensor], name: str | None, rows: int) -> Any:
+    return name and source(arrays[name], rows, ragged=is_ragged(problem, _is_by_keys(name)))
 
 
 def _is_by_keys(name: str) -> bool:

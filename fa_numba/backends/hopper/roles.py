@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from numba import cuda
 
-from fa_numba.algorithm.numbers import inline, int32
+from fa_numba.algorithm.numbers import inline, int32, quotient
 from fa_numba.algorithm.routes import Route, Tiling, Tokens, route_of, routes_in_job, tile_on
 from fa_numba.algorithm.rules import Array
 from fa_numba.algorithm.sequences import span_of
@@ -152,7 +152,9 @@ def _feed(call: Call, side: Side, rings: SideRings, bias: Ring | None, tiling: T
             column, _ = tile_on(route, step)
             _load_streamed(rings.streamed, side.streamed, call, route, column)
             if not started:
-                _load_resident(rings.resident, side.resident, route.rows, job.row)
+                _load_resident(
+                    rings.resident, side.resident, Tokens(route.rows.span, quotient(job.head, side.sharing)), job.row
+                )
                 started = True
             _load_bias(bias, call.bias, route, (column, job.row) if tiling.by_keys else (job.row, column))
     if not started:

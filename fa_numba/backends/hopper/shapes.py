@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from fa_numba.backends.variants import Widths, has_pieces, widths_of
 from fa_numba.problem import Problem
+from fa_numba.runtime.device import Card
 
 GROUP_ROWS = 64  # that one consumer owns
 FUSED_KEYS = 2 * GROUP_ROWS
 PANEL = 64  # columns; a shared tile is a whole number of panels wide
+_WAVES = 3  # jobs for each multiprocessor, which even out a causal mask
 _TILE_BYTES = 224 * 1024  # of shared memory
 
 
@@ -73,6 +76,22 @@ def fused_shape(problem: Problem) -> FusedShape | None:
         return FusedShape(128)
     # 80 gains 2% on long sequences, but loses more on a causal diagonal, which it crosses in three steps for two.
     return FusedShape(80 if problem.right is None and problem.d > PANEL else 64)
+
+
+def with_enough_key_heads(problem: Problem, card: Card) -> Problem:
+    """The problem as the backward pass divides it. Only the shapes of its k and v mean anything.
+
+    A job by keys serves a whole group of query heads. Where that leaves too few jobs for the card, each key head poses
+    as several, with a part of the group each, and their dK and dV are added afterwards.
+    """
+    group = problem.heads // problem.kv_heads
+    jobs = problem.k.shape[0] * problem.kv_heads * -(-problem.n_k // FUSED_KEYS)
+    enough = (
+        parts for parts in range(1, group) if group % parts == 0 and jobs * parts >= _WAVES * card.multiprocessors
+    )
+    heads = problem.kv_heads * next(enough, group)
+    k, v = (replace(tensor, shape=(tensor.shape[0], heads, *tensor.shape[2:])) for tensor in (problem.k, problem.v))
+    return replace(problem, k=k, v=v)
 
 
 def dq_share(d: int, queries: int) -> int:

@@ -38,6 +38,11 @@ def copy(program: Program, source: Tensor, target: Tensor) -> None:
     _launch_elementwise(program, "elementwise:build_copy", *(in_words(*pair) if source.dtype == target.dtype else pair))
 
 
+def add_heads(program: Program, source: Tensor, target: Tensor) -> None:
+    """Each head of a (batch, head, token, feature) target is the sum, in order, of a run of the source's heads."""
+    _launch_elementwise(program, "elementwise:build_add_heads", target, source, source.shape[1] // target.shape[1])
+
+
 def clear_padding(program: Program, problem: Problem, tensor: Tensor, *, keys: bool, value: float | Tensor = 0) -> None:
     """Set the rows of a (batch, head, token[, feature]) result that no sequence owns, to a number or to one a head."""
     geometry = geometry_of(problem)

@@ -1,4 +1,4 @@
-"""Fill and copy."""
+"""Fill, copy and add."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 from numba import cuda
 from numba.cuda import types
 
-from fa_numba.algorithm.numbers import by_type, narrowed, unravel, widened
+from fa_numba.algorithm.numbers import by_type, float32, narrowed, uint32, unravel, widened
 from fa_numba.algorithm.rules import Array
 from fa_numba.backends.support import SHARE, THREADS
 from fa_numba.backends.support.indices import own_element
@@ -35,6 +35,20 @@ def build_copy() -> Kernel:
                 target[unravel(min(own_element(turn), target.size - 1), target.shape)] = _converted(held[turn], target)
 
     return Kernel(copy, THREADS)
+
+
+def build_add_heads() -> Kernel:
+    @cuda.jit
+    def add_heads(target: Array, source: Array, run: int) -> None:
+        for turn in range(SHARE):
+            if own_element(turn) < target.size:
+                batch, head, token, feature = index = unravel(own_element(turn), target.shape)
+                total = float32(0)
+                for part in range(run):
+                    total += widened(source[batch, uint32(head * run + part), token, feature])
+                target[index] = narrowed(total, target)
+
+    return Kernel(add_heads, THREADS)
 
 
 @by_type
