@@ -16,9 +16,11 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import fa_numba
 from analysis.workloads import BLOCK, CUDNN, DEFAULT_BACKWARD, EFFICIENT, FLASH2, FLEX, PLAIN, Workload
+from fa_numba.cli import plain
 
 OURS = "fa-numba"
 _SEED = 1
+_PLAIN_SCORES = 2**29
 _SDPA = {
     CUDNN: SDPBackend.CUDNN_ATTENTION,
     FLASH2: SDPBackend.FLASH_ATTENTION,
@@ -28,7 +30,7 @@ Data = dict[str, torch.Tensor]
 
 
 class Contender(NamedTuple):
-    """Each function returns arrays of (batch, token, head, feature): the output, or dq, dk and dv."""
+    """Ours and PyTorch's return arrays of (batch, token, head, feature): the output, or dq, dk and dv."""
 
     forward: Callable[[], Any]
     backward: Callable[[], Any]
@@ -74,17 +76,28 @@ def _ours(work: Workload, data: Data) -> Contender:
     if work.lengths:
         arrays = {name: array[0] for name, array in arrays.items()}
         options["cu_seqlens_q"] = options["cu_seqlens_k"] = cupy.asarray(_offsets(work))
-    inputs = [arrays[name] for name in "qkv"]
-    out, lse = fa_numba.attention(*inputs, return_lse=True, **options)
-    modes = {"deterministic": work.deterministic, "bias_grad": work.bias_grad}
+    dout, q, k, v = (arrays[name] for name in ("dout", "q", "k", "v"))
+    out, lse = fa_numba.attention(q, k, v, return_lse=True, **options)
+    backward_options = options | {"deterministic": work.deterministic, "bias_grad": work.bias_grad}
     return Contender(
-        lambda: fa_numba.attention(*inputs, return_lse=True, **options)[0],
-        lambda: fa_numba.attention_backward(arrays["dout"], *inputs, out, lse, **options, **modes),
+        lambda: fa_numba.attention(q, k, v, return_lse=True, **options)[0],
+        lambda: fa_numba.attention_backward(dout, q, k, v, out, lse, **backward_options),
     )
 
 
 def _plain(work: Workload, data: Data) -> Contender:
-    raise NotImplementedError
+    """In float16, which CuPy's matmul takes, and a few heads at a time, so that the scores fit in memory."""
+    heads_first = {
+        name: cupy.from_dlpack(x.half().transpose(1, 2).flatten(0, 1).contiguous()) for name, x in data.items()
+    }
+    count = max(1, work.batch * work.heads * work.n**2 // _PLAIN_SCORES)
+    parts = [*zip(*(cupy.array_split(heads_first[name], count) for name in ("dout", "q", "k", "v")), strict=True)]
+
+    def forward() -> list[Any]:
+        return [plain.forward(cupy, *part[1:], causal=work.causal) for part in parts]
+
+    saved = forward()
+    return Contender(forward, lambda: [plain.backward(*part, *kept) for part, kept in zip(parts, saved, strict=True)])
 
 
 def _sdpa(backend: SDPBackend, work: Workload, bias: Any, *inputs: torch.Tensor) -> torch.Tensor:

@@ -11,7 +11,7 @@ import cupy
 
 _REST = 0.06  # seconds
 _TURN = 8.0  # milliseconds of work to aim for
-_SLOW = 40.0  # milliseconds; a contender this slow is timed once
+_SLOW = 10.0  # a contender this many times slower than the fastest is timed only once
 
 
 def milliseconds(contenders: Mapping[str, Callable[[], Any]], rounds: int = 5) -> dict[str, float]:
@@ -21,7 +21,7 @@ def milliseconds(contenders: Mapping[str, Callable[[], Any]], rounds: int = 5) -
     rest, and the order alternates. The clock starts behind a call that is already running, with the queue full.
     """
     estimates = {name: _turn(run, 1) for name, run in contenders.items()}
-    times: dict[str, list[float]] = {name: [] for name in contenders if estimates[name] < _SLOW}
+    times: dict[str, list[float]] = {name: [] for name, ms in estimates.items() if ms < _SLOW * min(estimates.values())}
     for turn in range(rounds):
         for name in [*times][:: 1 if turn % 2 else -1]:
             time.sleep(_REST)
@@ -31,7 +31,6 @@ def milliseconds(contenders: Mapping[str, Callable[[], Any]], rounds: int = 5) -
 
 def _turn(run: Callable[[], Any], repeats: int) -> float:
     start, end = cupy.cuda.Event(), cupy.cuda.Event()
-    run()
     run()
     start.record()
     for _ in range(repeats):

@@ -18,6 +18,8 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "only_on(*kinds): limits `target` to some of 'cpu', 'interpreted' and 'gpu'")
     config.addinivalue_line("markers", "any_backend: runs `target` once on each device, with backend=None")
     os.environ.setdefault("FA_NUMBA_CACHE_DIR", str(config.rootpath / ".pytest_cache" / "kernels"))
+    for library in ("OPENBLAS", "OMP"):  # xdist's workers, which inherit this, already fill the cores
+        os.environ.setdefault(f"{library}_NUM_THREADS", "1")
     os.environ.pop("FA_NUMBA_CHECK", None)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import time
 import tracemalloc
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from rich.console import Console
 from rich.table import Table
 
 import fa_numba
+from fa_numba.cli import plain
 from fa_numba.cli.simulate import demo_sweep
 from fa_numba.runtime.toolkit import MissingCudaError, find_nvvm, find_ptxas, import_cupy
 
@@ -99,12 +99,12 @@ def _compare(machine: _Cpu | _Gpu) -> None:
         ("backward", "fa-numba"): lambda: tuple(fa_numba.attention_backward(dout, q, k, v, out, lse, layout="hsd")),
     }
     try:
-        saved = _plain_forward(machine.xp, q, k, v)
+        saved = plain.forward(machine.xp, q, k, v)
     except ImportError:  # CuPy loads cuBLAS at its first matmul
         typer.echo("Plain attention is left out, as it needs cuBLAS: `pip install 'cuda-toolkit[cublas]'`.")
     else:
-        contenders["forward", "plain"] = lambda: _plain_forward(machine.xp, q, k, v)[:1]
-        contenders["backward", "plain"] = lambda: _plain_backward(dout, q, k, v, *saved)
+        contenders["forward", "plain"] = lambda: plain.forward(machine.xp, q, k, v)[:1]
+        contenders["backward", "plain"] = lambda: plain.backward(dout, q, k, v, *saved)
 
     table = Table("pass", "attention", "error", "time", "TFLOP/s", "memory")
     table.caption = "Error: largest, against float64, in the first head. Memory: the peak beyond the inputs."
@@ -122,17 +122,3 @@ def _measure(machine: _Cpu | _Gpu, run: Callable[[], Arrays], exact: Arrays) -> 
         run()
     machine.synchronize()
     return _Measurement(np.max(errors), (time.perf_counter() - start) / machine.repeats, machine.peak_bytes(run))
-
-
-def _plain_forward(xp: Any, q: Any, k: Any, v: Any) -> Arrays:
-    """The output, and the N x N weights that the backward pass needs."""
-    s = q @ k.swapaxes(1, 2) / math.sqrt(q.shape[-1])
-    p = xp.exp(s - s.max(-1, keepdims=True))
-    p /= p.sum(-1, keepdims=True)
-    return p @ v, p
-
-
-def _plain_backward(dout: Any, q: Any, k: Any, v: Any, out: Any, p: Any) -> Arrays:
-    ds = p * (dout @ v.swapaxes(1, 2) - (dout * out).sum(-1, keepdims=True))
-    scale = 1 / math.sqrt(q.shape[-1])
-    return ds @ k * scale, ds.swapaxes(1, 2) @ q * scale, p.swapaxes(1, 2) @ dout

@@ -99,7 +99,7 @@ class Tile(Record):
     def row_sum(self) -> Tile:
         return broadcast(lambda value: _across_row(operator.add, value), self.lane_sum())
 
-    def any(self) -> Value:
+    def any(self) -> Any:
         """Whether a tile of conditions holds anywhere in the warp."""
         own = i32(reduce(operator.or_, chain(*self.values)))
         vote = "{ .reg .pred p; setp.ne.s32 p, $1, 0; vote.sync.any.pred p, p, -1; selp.s32 $0, 1, 0, p; }"

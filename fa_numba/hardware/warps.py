@@ -81,14 +81,14 @@ class Turns(Record):
     first_barrier: int
     groups: int
 
-    def begin(self, group: Value) -> None:
+    def begin(self, group: Value | int) -> None:
         if self.groups:
             ptx(f"bar.arrive {self.first_barrier}, {2 * WARPGROUP};", when=i32(group).equals(self.groups - 1))
 
-    def take(self, group: Value) -> None:
+    def take(self, group: Value | int) -> None:
         if self.groups:
             ptx(f"bar.sync $0, {2 * WARPGROUP};", i32(group) + self.first_barrier)
 
-    def pass_on(self, group: Value) -> None:
+    def pass_on(self, group: Value | int) -> None:
         if self.groups:
             ptx(f"bar.arrive $0, {2 * WARPGROUP};", (i32(group) + 1) % self.groups + self.first_barrier)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from fa_numba.algorithm.rules import Array, Geometry, Order, Real, Scoring, Statistics
 
+Unused = Any  # None, in a kernel that has no use for the field
 RAGGED_ROWS = 2**30  # see `sources.source`
 
 
@@ -38,7 +39,7 @@ class Call(NamedTuple):
     first: Side
     second: Side
     bias: Source | None  # if it is staged in shared memory
-    statistics: Statistics | None
-    lse: Array | None = None  # has no tokens if nobody wants it
-    dq_sums: Array | None = None
-    dbias: Array | None = None
+    statistics: Statistics | Unused
+    lse: Array | Unused = None  # has no tokens if nobody wants it
+    dq_sums: Array | Unused = None
+    dbias: Array | Unused = None

@@ -100,7 +100,7 @@ def _launch(
     arrays: dict[str, Tensor],
     staged: bool,
     statistics: Statistics | None = None,
-    **results: Tensor | None,
+    **results: Any,
 ) -> None:
     by_keys, boxes = _is_by_keys(tiles.computes), (tiles.resident_rows, tiles.columns, GROUP_ROWS)
     sharing = problem.kv_heads // arrays["k"].shape[1]

@@ -21,7 +21,7 @@ from fa_numba.algorithm.rules import Array
 from fa_numba.algorithm.sequences import span_of
 from fa_numba.algorithm.statistics import first_statistic
 from fa_numba.algorithm.work_order import Job, job_at
-from fa_numba.backends.hopper.call import Call, Side, Source
+from fa_numba.backends.hopper.call import Call, Side, Source, Unused
 from fa_numba.backends.hopper.shapes import GROUP_ROWS
 from fa_numba.hardware.copy_engine import store_tile
 from fa_numba.hardware.memory import element_address, next_ticket
@@ -45,7 +45,7 @@ WARP_ROWS, GROUP_WARPS = 16, 4
 
 
 class SideRings(NamedTuple):
-    resident: Ring | None
+    resident: Ring | Unused
     streamed: Ring
 
 
@@ -53,8 +53,8 @@ class Rings(NamedTuple):
     first: SideRings
     second: SideRings
     bias: Ring | None = None
-    outbox: Ring | None = None
-    exchange: Buffers | None = None
+    outbox: Ring | Unused = None
+    exchange: Buffers | Unused = None
 
 
 class Crew(NamedTuple):
@@ -139,7 +139,7 @@ def _lead(call: Call, rings: Rings, jobs: Mailbox, tiling: Tiling) -> None:
 def _after(number: int, counter: Array | None, jobs: Mailbox) -> int:
     if counter is None:
         return number
-    return jobs.uniform(next_ticket(counter))
+    return int32(jobs.uniform(next_ticket(counter)))
 
 
 @inline
