@@ -16,7 +16,7 @@ import typer
 from analysis import benchmark_report
 from analysis.contenders import OURS, Contender, contender, errors, random_data
 from analysis.timing import milliseconds
-from analysis.workloads import PLAIN, SUITES, Workload
+from analysis.workloads import FLEX, PLAIN, SUITES, Workload
 
 _LARGEST_ERROR = 0.01  # relative; bfloat16 gives about 0.003
 
@@ -41,7 +41,7 @@ def _contenders(work: Workload, data: Any, peers: tuple[str, ...]) -> tuple[dict
             peer = contender(name, work, data)
             peer.backward()
             runners[name] = peer
-        except RuntimeError as error:
+        except Exception as error:  # a peer refuses in many ways, and the table says how
             refused[name] = str(error).partition("\n")[0]
     return runners, refused
 
@@ -67,8 +67,9 @@ def main(
     if unknown := set(suites or ()) - set(SUITES):
         raise typer.BadParameter(f"there is no suite {unknown.pop()!r}; choose from {', '.join(SUITES)}")
     chosen = {suite: [work for work in SUITES[suite] if only in work.name] for suite in suites or ["grid"]}
-    with ProcessPoolExecutor(min(os.cpu_count() or 1, 12), multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(_rehearse, [work for workloads in chosen.values() for work in workloads]))
+    with ProcessPoolExecutor(min(os.cpu_count() or 1, 16), multiprocessing.get_context("spawn")) as pool:
+        everything = [work for workloads in chosen.values() for work in workloads]
+        list(pool.map(_rehearse, sorted(everything, key=lambda work: FLEX not in work.peers)))  # slowest first
 
     output.mkdir(parents=True, exist_ok=True)
     setup = f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"

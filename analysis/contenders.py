@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import cupy
 import numpy as np
 import torch
+import torch._functorch.config
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
@@ -78,7 +79,7 @@ def _ours(work: Workload, data: Data) -> Contender:
         options["cu_seqlens_q"] = options["cu_seqlens_k"] = cupy.asarray(_offsets(work))
     dout, q, k, v = (arrays[name] for name in ("dout", "q", "k", "v"))
     out, lse = fa_numba.attention(q, k, v, return_lse=True, **options)
-    backward_options = options | {"deterministic": work.deterministic, "bias_grad": work.bias_grad}
+    backward_options: dict[str, Any] = options | {"deterministic": work.deterministic, "bias_grad": work.bias_grad}
     return Contender(
         lambda: fa_numba.attention(q, k, v, return_lse=True, **options)[0],
         lambda: fa_numba.attention_backward(dout, q, k, v, out, lse, **backward_options),
