@@ -4,11 +4,12 @@ import os
 
 import pytest
 
-from tests.targets import DEVICES, TARGETS, why_no_gpu
+from tests.targets import DEVICES, TARGETS, Gpu, why_no_gpu
 
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="also run the full grid of options, sizes and dtypes")
+    parser.addoption("--unpooled", action="store_true", help="allocate each GPU array alone, for compute-sanitizer")
 
 
 def pytest_configure(config):
@@ -20,6 +21,7 @@ def pytest_configure(config):
     os.environ.setdefault("FA_NUMBA_CACHE_DIR", str(config.rootpath / ".pytest_cache" / "kernels"))
     for library in ("OPENBLAS", "OMP"):  # xdist's workers, which inherit this, already fill the cores
         os.environ.setdefault(f"{library}_NUM_THREADS", "1")
+    Gpu.pooled = not config.getoption("--unpooled")
     os.environ.pop("FA_NUMBA_CHECK", None)
 
 

@@ -114,6 +114,7 @@ class Interpreted(Target):
 
 class Gpu(Target):
     kind = "gpu"
+    pooled = True
 
     @contextmanager
     def opened(self):
@@ -126,7 +127,7 @@ class Gpu(Target):
         pool = cupy.get_default_memory_pool()
 
         def poisoned(size):
-            memory = pool.malloc(size)
+            memory = pool.malloc(size) if self.pooled else cupy.cuda.MemoryPointer(cupy.cuda.Memory(size), 0)
             if size:
                 memory.memset_async(0xFF, size)
             return memory
