@@ -5,7 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import Any, NamedTuple
 
-from fa_numba.problem import Problem
+from fa_numba.backends.report import Report
+from fa_numba.problem import Forward, Problem
 from fa_numba.runtime.device import Card
 
 # Fastest first. Each is a package in `backends` with `refusal`, `plan_forward`, `plan_backward` and `describe`.
@@ -16,10 +17,26 @@ BACKENDS = (*GPU_BACKENDS, "cpu")
 class Choice(NamedTuple):
     name: str
     refusals: tuple[tuple[str, str], ...] = ()  # each faster back end, and why it cannot run the problem
+    decodes: bool = False  # whether mma's decoding kernel takes the forward pass of sequences with few queries
 
     @property
     def backend(self) -> Any:
         return importlib.import_module(f"fa_numba.backends.{self.name}")
+
+    def plan_forward(self, program: Any, problem: Problem, forward: Forward) -> None:
+        if self.decodes:
+            _decoding().plan_forward(program, problem, forward, self.backend.plan_forward)
+        else:
+            self.backend.plan_forward(program, problem, forward)
+
+    def describe(self, problem: Problem, card: Card | None, *, backward: bool, deterministic: bool) -> Report:
+        if self.decodes and not backward:
+            return _decoding().describe(problem, card)
+        return self.backend.describe(problem, card, backward=backward, deterministic=deterministic)
+
+
+def _decoding() -> Any:
+    return importlib.import_module("fa_numba.backends.mma.decoding")
 
 
 def choose(problem: Problem, card: Card | None, forced: str | None) -> Choice:
@@ -30,13 +47,13 @@ def choose(problem: Problem, card: Card | None, forced: str | None) -> Choice:
         return Choice("cpu")
     if forced == "cpu":
         raise ValueError(f"backend='cpu' needs NumPy arrays, but q is on {card.name}; use cupy.asnumpy")
-    if not (problem.q.size and problem.k.size and problem.sequences):
+    if not (problem.q.size and problem.k.size and problem.n_k and problem.sequences):
         return Choice("empty")
     refusals: list[tuple[str, str]] = []
     for name in GPU_BACKENDS if forced is None else (forced,):
         choice = Choice(name, tuple(refusals))
         if (reason := choice.backend.refusal(problem, card)) is None:
-            return choice
+            return choice._replace(decodes=forced in (None, "mma") and _decoding().suits(problem, card))
         refusals.append((name, reason))
     if forced is not None:
         raise ValueError(f"backend={forced!r} cannot run this call: {reason}. backend=None takes the fastest that can")

@@ -38,6 +38,7 @@ class Explanation:
     refusals: tuple[tuple[str, str], ...]  # each faster back end, and why it cannot run the call
     forward: Pass
     backward: Pass
+    decodes: bool = False  # whether mma's decoding kernel takes the forward pass
 
     def __str__(self) -> str:
         rows: dict[str, Callable[[Pass], str]] = {
@@ -48,6 +49,7 @@ class Explanation:
             "workspace": lambda one: _amount(one.workspace_bytes, "B"),
         }
         lines = [f"{self.backend} on {self.device}", *(f"not {name}: {reason}" for name, reason in self.refusals)]
+        lines += ["few queries and many keys: the forward pass runs on mma's decoding kernel"] * self.decodes
         lines.append(f"{'':21}{'forward':>14}{'backward':>14}")
         lines += [f"{label:21}{cell(self.forward):>14}{cell(self.backward):>14}" for label, cell in rows.items()]
         passes = {"forward": self.forward, "backward": self.backward}
@@ -68,9 +70,7 @@ def explanation_of(call: Call) -> Explanation:
     uploads = [f"{name}: uploaded from the host" for name in call.on_host if card]
 
     def described(plan: Callable[..., None], results: Any, flops_a_score: int) -> Pass:
-        report = choice.backend.describe(
-            problem, card, backward=results is backward, deterministic=backward.deterministic
-        )
+        report = choice.describe(problem, card, backward=results is backward, deterministic=backward.deterministic)
         workspace, copies = None, uploads
         if card:
             plan(program := Program(card), problem, results)
@@ -82,8 +82,9 @@ def explanation_of(call: Call) -> Explanation:
         choice.name,
         card.name if card else "the host",
         choice.refusals,
-        described(choice.backend.plan_forward, forward, 2 * (problem.d + problem.d_v)),  # S and O
+        described(choice.plan_forward, forward, 2 * (problem.d + problem.d_v)),  # S and O
         described(choice.backend.plan_backward, backward, 2 * (3 * problem.d + 2 * problem.d_v)),  # S, dQ, dK; dP, dV
+        choice.decodes,
     )
 
 

@@ -15,7 +15,7 @@ from fa_numba.backends import cpu, support
 from fa_numba.binding import HOST, LENGTHS, Call, Signature
 from fa_numba.cache_checks import cache_problem_of, check_cache_indices
 from fa_numba.checks import FLOATS, check_dtype, check_lengths, check_shape, checked_seed, problem_of
-from fa_numba.dispatch import choose
+from fa_numba.dispatch import Choice, choose
 from fa_numba.layouts import Layout, layout_of
 from fa_numba.operands import Operands
 from fa_numba.problem import Append, Backward, Forward, Problem, sum_dtype_of
@@ -58,27 +58,27 @@ def check_readable_lengths(call: Call, problem: Problem | None, *, synchronise: 
 
 @_kept
 def forward_plan(device: Any, signature: Signature) -> Plan:
-    operands, problem, layout, backend = _checked(device, signature)
-    return _plan(operands, backend.plan_forward, problem, forward_of(operands, problem, layout), problem=problem)
+    operands, problem, layout, choice = _checked(device, signature)
+    return _plan(operands, choice.plan_forward, problem, forward_of(operands, problem, layout), problem=problem)
 
 
 @_kept
 def backward_plan(device: Any, signature: Signature) -> Plan:
-    operands, problem, layout, backend = _checked(device, signature)
-    return _plan(operands, backend.plan_backward, problem, backward_of(operands, problem, layout), problem=problem)
+    operands, problem, layout, choice = _checked(device, signature)
+    return _plan(
+        operands, choice.backend.plan_backward, problem, backward_of(operands, problem, layout), problem=problem
+    )
 
 
 @_kept
 def cache_plan(device: Any, signature: Signature) -> Plan:
     operands = Operands(device, signature)
     problem, append, layout = cache_problem_of(operands)
-    if device is not HOST:
-        raise ValueError("attention_with_kvcache takes NumPy arrays, but q is on a GPU")
-    backend = choose(problem, device.card, operands.settings.get("backend")).backend
+    choice = choose(problem, device.card, operands.settings.get("backend"))
 
     def append_and_attend(program: Any, append: Append | None, forward: Forward) -> None:
         q = problem.q if append is None else _helpers(device).plan_append(program, problem, append)
-        backend.plan_forward(program, replace(problem, q=q), forward)
+        choice.plan_forward(program, replace(problem, q=q), forward)
 
     return _plan(operands, append_and_attend, append, forward_of(operands, problem, layout), problem=problem)
 
@@ -147,11 +147,10 @@ def results_of(problem: Problem, layout: Layout) -> tuple[Tensor, Tensor]:
     return _out_and_lse(problem.dtype, (*problem.q.shape[:3], problem.d_v), layout)
 
 
-def _checked(device: Any, signature: Signature) -> tuple[Operands, Problem, Layout, Any]:
-    """The last is the back end."""
+def _checked(device: Any, signature: Signature) -> tuple[Operands, Problem, Layout, Choice]:
     operands = Operands(device, signature)
     problem, layout = problem_of(operands)
-    return operands, problem, layout, choose(problem, device.card, operands.settings.get("backend")).backend
+    return operands, problem, layout, choose(problem, device.card, operands.settings.get("backend"))
 
 
 def _out_and_lse(dtype: np.dtype, extents: tuple[int, ...], layout: Layout) -> tuple[Tensor, Tensor]:

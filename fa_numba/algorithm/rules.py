@@ -19,6 +19,29 @@ class Sequences(NamedTuple):
     lengths: Array | None  # padded
 
 
+class Cached(NamedTuple):
+    """Says which tokens of a KV cache each sequence has. An option that is off is an empty array."""
+
+    levels: Any  # the tokens held before the call: an array, or a uint64 for all
+    appended: int  # negative for as many as a sequence has queries
+    slots: Array
+    slot_count: int
+    pads: Array
+
+
+class Paged(NamedTuple):
+    """Stands for k or v."""
+
+    pool: Array  # (page, head, row, feature)
+    table: Array  # (sequence, page)
+
+
+class Rotation(NamedTuple):
+    cos: Array  # (position, pair). Without rotary embedding there are no pairs
+    sin: Array
+    interleaved: int
+
+
 class Geometry(NamedTuple):
     sequences: int
     heads: int
@@ -28,6 +51,9 @@ class Geometry(NamedTuple):
     left: int  # an open side of the window is wider than any sequence
     right: int
     bottom_right: int  # 1 or 0
+    # These two are () when off. Unlike None, that takes up no parameter.
+    cache: Any = ()  # `Cached`
+    skipped: tuple[int, ...] = ()  # a sequence with up to this many queries has no keys: another kernel takes it
 
 
 class Blocks(NamedTuple):

@@ -62,7 +62,7 @@ def logits(view: View, step: int, products: Tile, bias: Halves | None) -> tuple[
     through unscaled.
     """
     column, partly_dead = tile_on(view.route, step)
-    capped = _capped(products, view.scoring.scale, view.scoring.softcap)
+    capped = capped_tile(products, view.scoring.scale, view.scoring.softcap)
     s = _with_pieces(view, column, capped, bias)
     if partly_dead:
         s = _in_live_blocks(view, column, s)
@@ -75,7 +75,7 @@ def logits(view: View, step: int, products: Tile, bias: Halves | None) -> tuple[
 
 
 @inline
-def _capped(products: Tile, scale: Real | None, softcap: Real | None) -> Tile:
+def capped_tile(products: Tile, scale: Real | None, softcap: Real | None) -> Tile:
     if scale is None:
         return products
     if softcap is None:

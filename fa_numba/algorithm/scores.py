@@ -15,7 +15,11 @@ from fa_numba.algorithm.sequences import Head
 @inline
 def logit(scoring: Scoring, head: Head, product: Real, i: int, j: int) -> Real:
     """The whole pipeline for query `i` and key `j`, but for the band. Tiled kernels run its pieces a tile at a time."""
-    score = capped(product * scoring.scale, scoring.softcap)
+    return after_cap(scoring, head, capped(product * scoring.scale, scoring.softcap), i, j)
+
+
+@inline
+def after_cap(scoring: Scoring, head: Head, score: Real, i: int, j: int) -> Real:
     score = with_alibi(score, slope_of(scoring.alibi_slopes, head, score), head.shift, i, j)
     score = with_bias(score, scoring.bias, head, i, j)
     return in_live_block(masked(score, scoring.mask, head, i, j), scoring.blocks, head, i, j)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from fa_numba.algorithm.numbers import clamp, inline, int32, quotient, uint32
+from fa_numba.algorithm.cache import tokens_held
+from fa_numba.algorithm.numbers import by_type, clamp, inline, int32, quotient, uint32
 from fa_numba.algorithm.rules import Array, Geometry, Sequences
 
 
@@ -53,9 +54,24 @@ def _span(tokens: int, offsets: Array | None, lengths: Array | None, sequence: i
     return Span(sequence, int32(0), tokens)
 
 
+@by_type
+def _keys_of(side: Any, cache: Any, sequence: Any, queries: Any) -> Any:
+    if len(cache) == 0:
+        return lambda side, cache, sequence, queries: span_of(side, sequence)
+    return lambda side, cache, sequence, queries: Span(*tokens_held(cache, side.tokens, sequence, queries.length))
+
+
+@by_type
+def _unless_skipped(keys: Any, skipped: Any, queries: Any) -> Any:
+    if len(skipped) == 0:
+        return lambda keys, skipped, queries: keys
+    return lambda keys, skipped, queries: Span(keys[0], keys[1], keys[2] if queries.length > skipped[0] else int32(0))
+
+
 @inline
 def head_of(geometry: Geometry, sequence: int, number: int) -> Head:
-    queries, keys = span_of(geometry.queries, sequence), span_of(geometry.keys, sequence)
+    queries = span_of(geometry.queries, sequence)
+    keys = _unless_skipped(_keys_of(geometry.keys, geometry.cache, sequence, queries), geometry.skipped, queries)
     shift = int32((keys.length - queries.length) * geometry.bottom_right)
     band = Band(queries.length, keys.length, int32(shift - geometry.left), int32(shift + geometry.right))
     return Head(int32(sequence), int32(number), quotient(number, geometry.group), queries, keys, shift, band)

@@ -54,11 +54,11 @@ def weigh(state: Softmax, s: Tile, unit: Real) -> tuple[Softmax, Tile, Tile, boo
 @inline
 def finish_softmax(state: Softmax, unit: Real, sink: Real) -> tuple[Tile, Tile]:
     """The factor that turns each row's weights into probabilities, and its LSE."""
-    return apply(_finish_row, state.reference * unit, state.total.row_sum(), sink)
+    return apply(finish_row, state.reference * unit, state.total.row_sum(), sink)
 
 
 @inline
-def _finish_row(reference: Real, total: Real, sink: Real) -> tuple[Real, Real]:
+def finish_row(reference: Real, total: Real, sink: Real) -> tuple[Real, Real]:
     share, top = float32(1), reference
     if sink != -math.inf:
         top = max(reference, sink)

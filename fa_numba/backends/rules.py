@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from typing import Any
+
 import ml_dtypes
 import numpy as np
 
-from fa_numba.algorithm.rules import Bias, Blocks, Dropout, Geometry, Order, Scoring, Sequences
-from fa_numba.problem import Problem
+from fa_numba.algorithm.rules import Bias, Blocks, Cached, Dropout, Geometry, Order, Paged, Scoring, Sequences
+from fa_numba.problem import Cache, Problem
 from fa_numba.runtime.tensor import Tensor
 
 _MASKING_BIAS = -1e9
@@ -21,7 +24,25 @@ def geometry_of(problem: Problem) -> Geometry:
     queries = Sequences(problem.n_q, problem.cu_seqlens_q, problem.seqlens_q)
     keys = Sequences(problem.n_k, problem.cu_seqlens_k, problem.seqlens_k)
     group = problem.heads // problem.kv_heads
-    return Geometry(problem.sequences, problem.heads, group, queries, keys, left, right, int(problem.bottom_right))
+    geometry = Geometry(problem.sequences, problem.heads, group, queries, keys, left, right, int(problem.bottom_right))
+    cache = () if problem.cache is None else _cached(problem, problem.cache)
+    return geometry._replace(cache=cache, skipped=(problem.skipped,) if problem.skipped else ())
+
+
+def paged(problem: Problem, keys_or_values: Tensor) -> Tensor | Paged:
+    return keys_or_values if problem.pages is None else Paged(keys_or_values, problem.pages)
+
+
+def absent(problem: Problem, dtype: Any, ndim: int) -> Tensor:
+    """An empty array in place of an optional one, so that one kernel serves calls with and without it."""
+    return replace(problem.q, dtype=np.dtype(dtype), shape=(0,) * ndim, strides=(0,) * ndim)
+
+
+def _cached(problem: Problem, cache: Cache) -> Cached:
+    levels = np.uint64(problem.n_k) if cache.levels is None else cache.levels
+    appended = -1 if cache.appended and problem.cu_seqlens_q is not None else cache.appended
+    slots, pads = (tensor or absent(problem, np.int32, 1) for tensor in (cache.slots, cache.pads))
+    return Cached(levels, appended, slots, (cache.pages or problem.k).shape[0], pads)
 
 
 def scoring_of(problem: Problem) -> Scoring:
@@ -97,6 +118,7 @@ def has_uneven_jobs(problem: Problem) -> bool:
         problem.cu_seqlens_q,
         problem.seqlens_q,
         problem.seqlens_k,
+        problem.cache,
     )
     return any(option is not None for option in uneven)
 

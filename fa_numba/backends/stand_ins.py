@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from fa_numba.backends import portable, support
+from fa_numba.backends.rules import absent
 from fa_numba.problem import Backward, Forward, Problem
 from fa_numba.runtime.program import Program
 from fa_numba.runtime.tensor import ALIGNMENT, Tensor
@@ -33,20 +34,22 @@ class StandIns:
         support.copy(self.program, tensor, stand_in.slice(3, 0, tensor.shape[3]))
         return stand_in
 
-    def writable(self, name: str, tensor: Tensor, *, keys: bool) -> Tensor:
+    def writable(self, name: str, tensor: Tensor, *, keys: bool, clears_padding: bool = True) -> Tensor:
         target = tensor
         if not self._suits(tensor, name, keys):
             target = self._stand_in(tensor)
             self.pending.append((target.slice(3, 0, tensor.shape[3]), tensor))
-        support.clear_padding(self.program, self.problem, target, keys=keys)
+        if clears_padding:
+            support.clear_padding(self.program, self.problem, target, keys=keys)
         return target
 
-    def lse(self, forward: Forward) -> Tensor:
+    def lse(self, forward: Forward, *, clears_padding: bool = True) -> Tensor:
         """An LSE that nobody wants has no tokens, so that one kernel serves both kinds of call."""
         problem = self.problem
         if forward.lse is None:
-            return replace(problem.q, dtype=problem.sum_dtype, shape=(0, 0, 0), strides=(0, 0, 0))
-        support.clear_padding(self.program, problem, forward.lse, keys=False, value=problem.sinks or -math.inf)
+            return absent(problem, problem.sum_dtype, 3)
+        if clears_padding:
+            support.clear_padding(self.program, problem, forward.lse, keys=False, value=problem.sinks or -math.inf)
         return forward.lse
 
     def of_backward(self, backward: Backward) -> dict[str, Tensor]:

@@ -9,8 +9,8 @@ from typing import Any
 
 from fa_numba.hardware.staging import primitive
 from fa_numba.hardware.tiles import Tile, unpacked
-from fa_numba.hardware.values import F32, I32, Value, address_of, f32, i32, operand_list, ptx, reinterpret
-from fa_numba.hardware.warps import WARPGROUP, from_partner, lane, thread
+from fa_numba.hardware.values import F32, I32, Value, address_of, f32, i32, operand_list, ptx, reinterpret, select
+from fa_numba.hardware.warps import WARP, WARPGROUP, from_partner, lane, thread
 
 
 @primitive
@@ -41,6 +41,38 @@ def sum_over_lanes(value: Value, lanes: int) -> Value:
     for bit in range(lanes.bit_length() - 1):
         value += from_partner(value, 1 << bit)
     return value
+
+
+@primitive
+def sum_up_to_lane(value: Value) -> Value:
+    """Over this lane and those before it."""
+    for bit in range(WARP.bit_length() - 1):
+        (earlier,) = ptx(f"shfl.sync.up.b32 $0, $1, {1 << bit}, 0, -1;", value, outputs=[value.type])
+        value += select(lane() >= 1 << bit, earlier, 0)
+    return value
+
+
+@primitive
+def max_over_lanes(value: Value) -> Value:
+    for bit in range(WARP.bit_length() - 1):
+        (value,) = ptx("max.f32 $0, $1, $2;", value, from_partner(value, 1 << bit), outputs=[F32], pure=True)
+    return value
+
+
+@primitive
+def load_floats(array: Value, index: Sequence[Any], stride: int, count: Value) -> tuple[Value, ...]:
+    """As many numbers as a warp has lanes, `stride` elements apart. Those from `count` on are zero."""
+    address = address_of(array, *index)
+    loads = ((f"ld.global.f32 $0, [$1 + {4 * stride * turn}];", count > turn) for turn in range(WARP))
+    return tuple(ptx(load, address, updated=[f32(0)], when=exists)[0] for load, exists in loads)
+
+
+@primitive
+def dot_with_lanes(values: Sequence[Value], factor: Value) -> Value:
+    """The sum of each `values[n]` times lane n's `factor`."""
+    shuffles = (f"shfl.sync.idx.b32 $0, $1, {source}, 31, -1;" for source in range(WARP))
+    products = [value * ptx(shuffle, factor, outputs=[F32])[0] for value, shuffle in zip(values, shuffles, strict=True)]
+    return reduce(operator.add, (reduce(operator.add, products[chain::4]) for chain in range(4)))
 
 
 @primitive

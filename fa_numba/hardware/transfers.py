@@ -45,9 +45,31 @@ class Loading(Record):
         """Every thread of the block calls this. It is also a barrier."""
         if self.asynchronous:
             ptx("cp.async.wait_all;")
+        self.join_batch()
+        ptx("bar.sync 0;")
+
+    def join_batch(self) -> None:
+        """In place of `wait`, for a kernel that keeps several batches of copies in flight: see `await_batches`."""
         for address, takes_part, *words in self.held:
             ptx(f"st.shared.v4.b32 [$0], {operand_list(1, 4)};", address, *words, when=takes_part)
-        ptx("bar.sync 0;")
+
+    def end_batch(self) -> None:
+        self.join_batch()
+        if self.asynchronous:
+            ptx("cp.async.commit_group;")
+
+
+@primitive
+def await_batches(like: Matrix, pending: int) -> None:
+    """Until at most the `pending` newest are in flight. Every thread of the block calls this. It is also a barrier."""
+    if like.capability >= AMPERE:
+        ptx(f"cp.async.wait_group {pending};")
+    ptx("bar.sync 0;")
+
+
+def own_rows(matrix: Matrix, threads: int) -> dict[int, Value]:
+    """The rows of which `load_matrix` has this thread load a part, by their `ahead`."""
+    return {ahead: thread() // _ROW_THREADS + ahead for ahead in range(0, matrix.rows, threads // _ROW_THREADS)}
 
 
 def load_matrix(

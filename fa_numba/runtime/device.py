@@ -23,6 +23,11 @@ class Card(NamedTuple):
     multiprocessors: int
     shared_bytes: int  # the most that one block may have
 
+    @property
+    def starts_kernels_early(self) -> bool:
+        """See `Binary`."""
+        return self.capability >= (9, 0)
+
 
 @dataclass(frozen=True, eq=False)
 class Binary:

@@ -22,7 +22,7 @@ _DISTRIBUTIONS = ("numba", "numba-cuda", "llvmlite", "nvidia-nvvm", "nvidia-cuda
 
 
 def fingerprint(builder: str) -> str:
-    """Covers the tools, the source that all kernels share, and the folder that holds the builder's module."""
+    """Covers the tools, the source that all kernels share, the builder's folder, and its back end's if that is above."""
     return _first_seen(_folder_of(builder))
 
 
@@ -46,7 +46,8 @@ def _shared_digest() -> str:
 
 
 def _digest(folder: Path, shared: str) -> str:
-    return f"{_tools()} {shared} {_hash_files(list(folder.glob('*.py')))}"
+    folders = [folder, folder.parent] if folder.parent.parent == _PACKAGE / "backends" else [folder]
+    return f"{_tools()} {shared} {_hash_files([path for each in folders for path in each.glob('*.py')])}"
 
 
 def _hash_files(paths: list[Path]) -> str:

@@ -1,27 +1,73 @@
-"""Every option of `attention_with_kvcache`, against the reference."""
+"""Every option of `attention_with_kvcache`, against the reference.
+
+A kernel is compiled for each dtype, head size, tile of rows and set of score options, and for pages and for packing.
+Lengths, slots, padding, windows, rotary embedding and splits cost nothing, so the cases vary those freely.
+"""
 
 import pytest
 
 from tests.cases import cases
 from tests.decoding.steps import Step, check
 
-pytestmark = pytest.mark.only_on("cpu")
-EVERYTHING = Step(n_q=3, features="slots pads softcap alibi sinks", pairs=16, window=(40, 0))
+pytestmark = pytest.mark.any_backend
+PIECES = Step(n_q=3, features="slots pads softcap alibi sinks", window=(40, 0))
 PACKED = Step(levels=(70, 9, 0, 130), n_q=(1, 0, 75, 3))
+BFLOAT = Step(levels=(700, 130), d=128, dtype="bfloat16", heads=8)
 
 
 @cases(
     Step(),
+    Step(appended=0, causal=False),
     Step(n_q=5, appended=2, causal=False, layout="bhsd"),
-    Step(appended=0),
-    EVERYTHING,
-    EVERYTHING.but(interleaved=False, pairs=32, dtype="bfloat16"),
-    EVERYTHING.but(pairs=5, dtype="float64", d=11, d_v=7),
-    Step(page=16, n_q=2, dtype="float32"),
-    Step(page=1, layout="bhsd"),
-    PACKED,
-    PACKED.but(page=7, pairs=8, layout="bhsd"),
-    PACKED.but(appended=0, features="slots pads"),
+    Step(n_q=2, appended=7, pairs=32),
+    Step(levels=(63, 64, 65, 127), features="slots pads", pairs=12, interleaved=False, n_q=4),
+    Step(levels=(300, 0, 129), num_splits=3, n_q=8),
+    Step(levels=(500, 40), window=(150, 1), causal=False, n_q=3, heads=3, kv_heads=1),
+    Step(d=40, d_v=24, num_splits=2),
+    Step(page=16, n_q=2, levels=(200, 0, 31), pairs=8),
+    Step(page=1, layout="bhsd", num_splits=2),
+    Step(page=100, levels=(99, 199, 100), n_q=2),
+    PIECES,
+    PIECES.but(num_splits=2),
+    wide=[
+        Step(d=59, pairs=8),
+        Step(levels=(2200,), heads=1, kv_heads=1, num_splits=35),
+        BFLOAT,
+        BFLOAT.but(page=16, n_q=4, pairs=64),
+        BFLOAT.but(n_q=20, pairs=32),
+        BFLOAT.but(d=256, n_q=6),
+        BFLOAT.but(d=128, dtype="float32"),
+    ],
+    exhaustive=[
+        BFLOAT.but(d=d, d_v=d_v, n_q=n_q, dtype=dtype)
+        for d, d_v in ((96, 96), (192, 128), (256, 256))
+        for n_q in (1, 8, 32)
+        for dtype in ("float16", "float32")
+    ],
 )
-def test_matches_the_reference(target, case):
+def test_few_queries(target, case):
+    check(target, **case.inputs())
+
+
+@cases(
+    PACKED,
+    PACKED.but(appended=0, features="slots pads"),
+    PACKED.but(pairs=8, layout="bhsd", num_splits=2, n_q=(16, 17, 0, 1)),
+    PACKED.but(n_q=(1, 2, 0, 1), causal=False),
+    wide=[
+        Step(n_q=150, features="slots pads", pairs=16),
+        Step(n_q=150, page=16),
+        PACKED.but(page=7, pairs=8),
+    ],
+    exhaustive=[PACKED.but(d=59, features="softcap alibi sinks"), Step(n_q=70, dtype="float32", features="pads")],
+)
+def test_chunked_prefill_and_mixed_batches(target, case):
+    check(target, **case.inputs())
+
+
+@cases(
+    Step(dtype="float64", levels=(70, 3), heads=2, kv_heads=1, d=11, d_v=7, page=5, pairs=5),
+    wide=[PIECES.but(dtype="float64", pairs=16)],
+)
+def test_float64(target, case):
     check(target, **case.inputs())

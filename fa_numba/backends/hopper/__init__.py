@@ -19,6 +19,8 @@ def refusal(problem: Problem, card: Card) -> str | None:
         return f"it takes float16 and bfloat16, not {problem.dtype.name}"
     if max(problem.d, problem.d_v) > MAX_WIDTH:
         return f"it takes head sizes up to {MAX_WIDTH}, not {max(problem.d, problem.d_v)}"
+    if problem.pages is not None:
+        return "its copy engine does not follow page tables"
     return None
 
 

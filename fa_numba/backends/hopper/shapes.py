@@ -119,5 +119,5 @@ def padded(width: int) -> int:
 
 def _looks_up_tiles(problem: Problem) -> bool:
     """Whether the loading warps read lengths or tile lists, and so need more than the fewest registers."""
-    tables = (problem.cu_seqlens_q, problem.seqlens_q, problem.seqlens_k, problem.block_mask)
+    tables = (problem.cu_seqlens_q, problem.seqlens_q, problem.seqlens_k, problem.block_mask, problem.cache)
     return any(table is not None for table in tables)

@@ -18,7 +18,7 @@ def is_ragged(problem: Problem, keys: bool) -> bool:
     """Whether the sequences' keys, or their queries, may end before the array does."""
     geometry = geometry_of(problem)
     side = geometry.keys if keys else geometry.queries
-    return side.offsets is not None or side.lengths is not None
+    return side.offsets is not None or side.lengths is not None or (keys and problem.cache is not None)
 
 
 def can_describe(tensor: Tensor, *, ragged: bool = False) -> bool:

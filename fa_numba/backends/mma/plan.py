@@ -8,7 +8,7 @@ from fa_numba.algorithm.rules import Order
 from fa_numba.backends import support
 from fa_numba.backends.mma import shapes
 from fa_numba.backends.mma.call import BackwardCall, ForwardCall, Side
-from fa_numba.backends.rules import geometry_of, order_of, plain_order, tile_scoring_of
+from fa_numba.backends.rules import geometry_of, order_of, paged, plain_order, tile_scoring_of
 from fa_numba.backends.stand_ins import StandIns
 from fa_numba.problem import Backward, Forward, Problem
 from fa_numba.runtime.program import Program, Recipe
@@ -20,7 +20,7 @@ _LEAST_GRANULE = 64  # queries; fewer would leave a block of the statistics kern
 def plan_forward(program: Program, problem: Problem, forward: Forward) -> None:
     arrays, shape = stand_ins(program, problem), shapes.forward_shape(problem, program.card)
     q = arrays.readable("q", problem.q, keys=False)
-    k, v = arrays.readable("k", problem.k, keys=True), arrays.readable("v", problem.v, keys=True)
+    k, v = (paged(problem, arrays.readable(name, getattr(problem, name), keys=True)) for name in "kv")
     results = arrays.writable("out", forward.out, keys=False), arrays.lse(forward)
     order, lists = _jobs(program, problem, shape.queries, shape.keys, by_keys=False)
     call = ForwardCall(geometry_of(problem), *tile_scoring_of(problem), order, lists, q, k, v, *results)

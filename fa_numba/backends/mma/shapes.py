@@ -96,11 +96,11 @@ def variant_of(problem: Problem, card: Card) -> Variant:
 
 
 def forward_shape(problem: Problem, card: Card) -> ForwardShape:
-    q_bytes, v_bytes = (_row_bytes(problem, width) for width in widths_of(problem))
+    q_bytes, v_bytes = (row_bytes(problem, width) for width in widths_of(problem))
     return next(
         shape
         for shape in (*_row(FORWARD, problem, card), *_SMALL_FORWARD)
-        if _fits(card, shape.resident_blocks, shape.queries * q_bytes + shape.keys * (q_bytes + v_bytes))
+        if fits(card, shape.resident_blocks, shape.queries * q_bytes + shape.keys * (q_bytes + v_bytes))
     )
 
 
@@ -122,13 +122,13 @@ def dq_shares(sweep: Sweep, d: int) -> list[tuple[int, int]]:
 
 def _fitting(problem: Problem, card: Card, gradients: str) -> Iterator[Sweep]:
     widths = widths_of(problem)
-    first, second = (_row_bytes(problem, width) for width in widths)
+    first, second = (row_bytes(problem, width) for width in widths)
     for shape in (*_row(BY_QUERIES if gradients == "q" else BY_KEYS, problem, card), *_SMALL_SWEEPS):
         sweep = shape._replace(gradients=gradients)
         stage = sweep.columns * (first + second + 8 * sweep.by_keys)
-        stage += sweep.rows * _row_bytes(problem, sweep.columns) * sweep.adds_dq
+        stage += sweep.rows * row_bytes(problem, sweep.columns) * sweep.adds_dq
         nbytes = sweep.rows * (first + second * (gradients != "v")) + sweep.stages * stage
-        if _fits(card, sweep.resident_blocks, nbytes) and (dq_shares(sweep, widths.d) or not sweep.adds_dq):
+        if fits(card, sweep.resident_blocks, nbytes) and (dq_shares(sweep, widths.d) or not sweep.adds_dq):
             yield sweep
 
 
@@ -138,9 +138,9 @@ def _row(table: dict[tuple[str, int], tuple[Shape, ...]], problem: Problem, card
     return next(row for (own, width), row in table.items() if own == kind and width >= max(widths_of(problem)))
 
 
-def _row_bytes(problem: Problem, columns: int) -> int:
+def row_bytes(problem: Problem, columns: int) -> int:
     return -(-columns * problem.dtype.itemsize // _PANEL_BYTES) * _PANEL_BYTES
 
 
-def _fits(card: Card, blocks: int, nbytes: int) -> bool:
+def fits(card: Card, blocks: int, nbytes: int) -> bool:
     return blocks * nbytes + (blocks - 1) * _RESERVED_BYTES * (card.capability >= (8, 0)) <= card.shared_bytes

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from fa_numba.algorithm.cache import in_pool, look_up
 from fa_numba.algorithm.numbers import inline, int32
 from fa_numba.algorithm.routes import Route, Tokens, tile_on
 from fa_numba.algorithm.rules import Array
 from fa_numba.hardware.matrices import Fragments, Matrix
-from fa_numba.hardware.staging import primitive
-from fa_numba.hardware.transfers import Loading, load_matrix, rows_from, store_rows
-from fa_numba.hardware.values import element_bytes, extent_of, i32
+from fa_numba.hardware.staging import Fields, primitive, scalar
+from fa_numba.hardware.transfers import Loading, load_matrix, own_rows, rows_from, store_rows
+from fa_numba.hardware.values import address_of, element_bytes, extent_of, i32
 
 
 @inline
@@ -22,9 +23,27 @@ def column_at(route: Route, step: int) -> int:
 
 @primitive
 def load_tokens(tile: Matrix, array: Array, tokens: Tokens, first: Any, threads: int) -> Loading:
-    span = tokens.span
-    rows = rows_from(array, (span.batch, tokens.head, span.start + first))
-    return load_matrix(tile, rows, span.length - first, extent_of(array, 3), threads)
+    pages = find_pages(tile, array, tokens, first, threads)
+    return load_found(tile, array, tokens, first, tokens.span.length, pages, threads)
+
+
+@primitive
+def find_pages(tile: Matrix, array: Array, tokens: Tokens, first: Any, threads: int) -> Any:
+    """If the array is `Paged`: the page, and the row in it, of each token that this thread will load."""
+    if not isinstance(array, Fields):
+        return None
+    return tuple(scalar(look_up, array, tokens.span.batch, row + first) for row in own_rows(tile, threads).values())
+
+
+@primitive
+def load_found(tile: Matrix, array: Array, tokens: Tokens, first: Any, stop: Any, pages: Any, threads: int) -> Loading:
+    """The tokens from `first` to `stop`, with what `find_pages` found."""
+    if pages is None:
+        rows = rows_from(array, (tokens.span.batch, tokens.head, tokens.span.start + first))
+        return load_matrix(tile, rows, stop - first, extent_of(array, 3), threads)
+    addresses = [address_of(array.pool, scalar(in_pool, array, page), tokens.head, row) for page, row in pages]
+    by_ahead = dict(zip(own_rows(tile, threads), addresses, strict=True))
+    return load_matrix(tile, lambda _, ahead: by_ahead[ahead], stop - first, extent_of(array.pool, 3), threads)
 
 
 @primitive

@@ -10,7 +10,7 @@ import math
 from fa_numba.backends import support
 from fa_numba.backends.portable.tiles import COLUMNS, MAX_HEAD_SIZE, panels, tiles_for
 from fa_numba.backends.report import Report
-from fa_numba.backends.rules import geometry_of, order_of, scoring_of
+from fa_numba.backends.rules import geometry_of, order_of, paged, scoring_of
 from fa_numba.problem import Backward, Forward, Problem
 from fa_numba.runtime.device import Card
 from fa_numba.runtime.program import Program, Recipe
@@ -30,7 +30,8 @@ def describe(problem: Problem, card: Card, *, backward: bool, deterministic: boo
 
 
 def plan_forward(program: Program, problem: Problem, forward: Forward) -> None:
-    _launch(program, problem, "forward:build", (problem.d_v,), forward.out, forward.lse, by_keys=False)
+    builder = "forward:build" if problem.pages is None else "forward:build_paged"
+    _launch(program, problem, builder, (problem.d_v,), forward.out, forward.lse, by_keys=False)
     support.clear_padding(program, problem, forward.out, keys=False)
     if forward.lse is not None:
         support.clear_padding(program, problem, forward.lse, keys=False, value=problem.sinks or -math.inf)
@@ -85,4 +86,6 @@ def _launch(
     lists = support.tile_lists(program, problem, tiles.rows, COLUMNS, by_keys=by_keys)
     rules = (geometry_of(problem), scoring_of(problem), order, lists)
     recipe = Recipe(f"{__name__}.{builder}", (tiles, *map(panels, features)))
-    program.launch(recipe, order.jobs, *rules, problem.q, problem.k, problem.v, *tensors)
+    program.launch(
+        recipe, order.jobs, *rules, problem.q, paged(problem, problem.k), paged(problem, problem.v), *tensors
+    )

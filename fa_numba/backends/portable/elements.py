@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from numba import cuda
+from numba.cuda import types
 
+from fa_numba.algorithm.cache import place_of
 from fa_numba.algorithm.dropout import Stream, keeps
-from fa_numba.algorithm.numbers import inline, int32, like, quotient, uint32
-from fa_numba.algorithm.rules import Array, Dropout, Real, Scoring
+from fa_numba.algorithm.numbers import by_type, inline, int32, like, quotient, uint32
+from fa_numba.algorithm.rules import Array, Dropout, Paged, Real, Scoring
 from fa_numba.algorithm.scores import capped, logit, through_cap
 from fa_numba.algorithm.sequences import Head, Span, visible_columns
 from fa_numba.algorithm.weights import weight
@@ -21,6 +23,34 @@ _EVERY_LANE = 0xFFFFFFFF
 def rows_of(array: Array, span: Span, head: int, first: int) -> Array:
     """A sequence's tokens from its `first` on, in one head."""
     return array[uint32(span.batch), uint32(head), span.start + first : span.start + span.length]
+
+
+class PagedRows(NamedTuple):
+    """What `rows_of` gives, for a cache whose rows no view can reach."""
+
+    cache: Paged
+    slot: int
+    head: int
+    first: int
+    shape: tuple[int, int]
+    dtype: Any
+
+
+@inline
+def paged_rows_of(cache: Paged, span: Span, head: int, first: int) -> PagedRows:
+    return PagedRows(cache, span.batch, head, first, (span.length - first, cache.pool.shape[3]), cache.pool.dtype)
+
+
+@by_type
+def element_of(rows: Any, i: Any, j: Any) -> Any:
+    if isinstance(rows, types.Array):
+        return lambda rows, i, j: rows[i, j]
+
+    def through_table(rows: Any, i: Any, j: Any) -> Any:
+        pool, page, row, _ = place_of(rows.cache, rows.slot, int32(rows.first + i))
+        return pool[page, uint32(rows.head), row, j]
+
+    return through_table
 
 
 @inline

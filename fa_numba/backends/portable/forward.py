@@ -9,6 +9,7 @@ and their weights P never leave the chip. They share one array, as P replaces S.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from numba import cuda
 
@@ -19,13 +20,25 @@ from fa_numba.algorithm.sequences import head_of
 from fa_numba.algorithm.tile_ranges import tile_at, walk_of
 from fa_numba.algorithm.weights import reciprocal, weight
 from fa_numba.algorithm.work_order import job_at
-from fa_numba.backends.portable.elements import after_dropout, own_place, row_max, row_sum, rows_of, visible_logit
+from fa_numba.backends.portable.elements import (
+    after_dropout,
+    own_place,
+    paged_rows_of,
+    row_max,
+    row_sum,
+    rows_of,
+    visible_logit,
+)
 from fa_numba.backends.portable.matmul import clear_panels, products, scale_rows, store
 from fa_numba.backends.portable.tiles import ACROSS, COLUMNS, Tiles
 from fa_numba.runtime.program import Kernel
 
 
-def build(tiles: Tiles, panels: int) -> Kernel:
+def build_paged(tiles: Tiles, panels: int) -> Kernel:
+    return build(tiles, panels, paged_rows_of)
+
+
+def build(tiles: Tiles, panels: int, keys_of: Callable[..., Array] = rows_of) -> Kernel:
     real, rows, scores_shape, slices_shape = tiles.real, tiles.rows, tiles.scores, tiles.slices
     lanes, down, output_shape = tiles.threads // rows, tiles.threads // ACROSS, (panels, *tiles.own)
     multiply, add_product = products(tiles)
@@ -58,7 +71,7 @@ def build(tiles: Tiles, panels: int) -> Kernel:
         walk = walk_of(lists, head, head.band, i, rows, COLUMNS)
         for step in range(walk.steps):
             j, _ = tile_at(lists, head, walk, step, COLUMNS)
-            K, V = rows_of(k, head.keys, head.kv_number, j), rows_of(v, head.keys, head.kv_number, j)
+            K, V = keys_of(k, head.keys, head.kv_number, j), keys_of(v, head.keys, head.kv_number, j)
             multiply(S, Q, K, slices)  # S = Q Kᵀ
 
             m_new = m

@@ -14,6 +14,7 @@ from numba import cuda
 
 from fa_numba.algorithm.numbers import inline, int32, narrowed, uint32, widened
 from fa_numba.algorithm.rules import Array, Real
+from fa_numba.backends.portable.elements import element_of
 from fa_numba.backends.portable.tiles import ACROSS, COLUMNS, DEPTH, Tiles
 
 assert DEPTH == ACROSS  # so a slice, too, has one column for each column of threads
@@ -111,7 +112,7 @@ def _fetch(part: Array, source: Array, row: int, column: int, down: int) -> None
     for m in range(part.shape[0]):
         for n in range(part.shape[1]):
             i, j = uint32(row + y + m * down), uint32(column + x + n * ACROSS)
-            part[m, n] = source[min(i, last_row), min(j, last_column)]
+            part[m, n] = element_of(source, min(i, last_row), min(j, last_column))
 
 
 @inline

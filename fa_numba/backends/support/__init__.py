@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from fa_numba.algorithm.rules import Blocks, Dropout, Statistics
-from fa_numba.backends.rules import dropout_threshold, geometry_of, plain_order, scoring_of
+from fa_numba.algorithm.rules import Blocks, Dropout, Rotation, Statistics
+from fa_numba.backends.rules import absent, dropout_threshold, geometry_of, paged, plain_order, scoring_of
 from fa_numba.backends.support.views import flattened, in_words
 from fa_numba.backends.variants import widths_of
-from fa_numba.problem import Backward, Problem, sum_dtype_of
+from fa_numba.problem import Append, Backward, Problem, sum_dtype_of
 from fa_numba.runtime.program import Program, Recipe
 from fa_numba.runtime.tensor import Late, Tensor
 
@@ -131,6 +131,21 @@ def plan_merge(
         parts = tuple(outs[slot] for slot in slots), tuple(lses[slot] for slot in slots)
         is_last = first + count == len(outs)
         _launch_by_rows(program, "merge:build", out, lse, *parts, count, *carry, int(first > 0), int(is_last))
+
+
+def plan_append(program: Program, problem: Problem, append: Append) -> Tensor:
+    """Returns the queries to attend with."""
+    rotary, no_table = append.rotary, absent(problem, np.float32, 2)
+    rotation = Rotation(rotary.cos, rotary.sin, int(rotary.interleaved)) if rotary else Rotation(no_table, no_table, 0)
+    q = program.scratch(problem.q.shape, problem.dtype) if rotary else problem.q
+    heads, tokens = 2 * problem.kv_heads, append.k.shape[2]
+    if rotary:
+        heads, tokens = heads + problem.heads, max(tokens, problem.n_q)
+    rows = (problem.q.shape[0], heads, tokens) if problem.sequences and problem.k.size else (0, 0, 0)
+    recipe = Recipe(f"{__name__}.append:build", (program.card.starts_kernels_early,))
+    arrays = append.k, append.v, paged(problem, problem.k), paged(problem, problem.v), problem.q, q
+    program.launch(recipe, math.ceil(math.prod(rows) / WARPS), rows, geometry_of(problem), rotation, *arrays)
+    return q
 
 
 def plan_seed(program: Program, seed_tensor: Tensor, entropy: Late) -> None:

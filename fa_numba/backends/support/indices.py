@@ -21,8 +21,13 @@ def own_element(turn: int) -> int:
 @inline
 def own_row(array: Any) -> tuple[bool, Any]:
     """Whether this warp has a row, and its index into the first three axes."""
+    return row_among(array.shape[:3])
+
+
+@inline
+def row_among(shape: tuple[int, ...]) -> tuple[bool, Any]:
     number = cuda.blockIdx.x * WARPS + uint32(cuda.threadIdx.x) // WARP
-    return number < array.shape[0] * array.shape[1] * array.shape[2], unravel(number, array.shape[:3])
+    return number < shape[0] * shape[1] * shape[2], unravel(number, shape)
 
 
 @inline

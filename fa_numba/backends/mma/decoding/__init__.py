@@ -1,0 +1,101 @@
+"""The forward pass for few queries and many keys. Read `forward.py` first; this file plans the launches."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from fa_numba.backends import mma
+from fa_numba.backends.mma.decoding import shapes
+from fa_numba.backends.mma.decoding.call import DecodingCall, Division
+from fa_numba.backends.mma.decoding.shapes import MERGE_THREADS, PART_SPARE, Shape, shape_for
+from fa_numba.backends.mma.plan import stand_ins
+from fa_numba.backends.mma.shapes import variant_of
+from fa_numba.backends.report import Report
+from fa_numba.backends.rules import geometry_of, paged, tile_scoring_of
+from fa_numba.options import MAX_SPLITS
+from fa_numba.problem import Forward, Problem
+from fa_numba.runtime.device import Card
+from fa_numba.runtime.program import Program, Recipe
+
+_LONGEST_LINE = 2**30  # see `shares`
+
+
+def suits(problem: Problem, card: Card) -> bool:
+    """Whether the call has sequences that are better decoded. Packed ones are sorted on the device."""
+    if mma.refusal(problem, card) or problem.dropout_p or problem.block_mask or not shape_for(problem, card):
+        return False
+    tuning, is_packed = shapes.TUNING, problem.cu_seqlens_q is not None
+    if problem.cache is not None:
+        return is_packed or problem.n_q <= tuning.few_queries
+    count, few = (problem.sequences, tuning.packed_queries) if is_packed else (1, tuning.few_queries)
+    return problem.n_q <= few * count and problem.n_k >= tuning.many_keys * count
+
+
+def describe(problem: Problem, card: Card) -> Report:
+    shape = _shape(problem, card)
+    return Report(shape.rows, shape.keys)
+
+
+def plan_forward(
+    program: Program, problem: Problem, forward: Forward, prefill: Callable[[Program, Problem, Forward], None]
+) -> None:
+    """`prefill` plans the packed sequences that have many queries."""
+    card, arrays, shape = program.card, stand_ins(program, problem), _shape(problem, program.card)
+    division, variant = _division(problem, card, shape), variant_of(problem, card)
+    q = arrays.readable("q", problem.q, keys=False)
+    k, v = arrays.readable("k", problem.k, keys=True), arrays.readable("v", problem.v, keys=True)
+    is_alone = division.most_queries == problem.n_q
+    out = arrays.writable("out", forward.out, keys=False, clears_padding=is_alone)
+    lse = arrays.lse(forward, clears_padding=is_alone)
+    if not is_alone:
+        prefill(program, replace(problem, q=q, k=k, v=v, skipped=division.most_queries), Forward(out, forward.lse))
+
+    width, merges = variant.widths.d_v, division.splits != 1
+    slots = (problem.sequences + division.teams) * merges
+    parts = program.scratch((problem.heads, division.most_queries, slots, width + PART_SPARE), np.float32)
+    crews = program.scratch((problem.sequences * merges, 2), np.int32)
+    rules = geometry_of(problem), *tile_scoring_of(problem), division
+    call = DecodingCall(*rules, q, paged(problem, k), paged(problem, v), out, lse, parts, crews)
+    blocks = division.teams * division.kv_heads * division.row_tiles
+    program.launch(Recipe(f"{__name__}.forward:build", (variant, shape)), blocks, call)
+    if merges:
+        rows = problem.sequences * division.most_queries * problem.heads
+        recipe = Recipe(f"{__name__}.merge:build", (width, card.starts_kernels_early))
+        program.launch(recipe, rows * math.ceil(width / MERGE_THREADS), _for_merge(call))
+    arrays.finish()
+
+
+def _for_merge(call: DecodingCall) -> DecodingCall:
+    """Without what it does not read, so that one kernel serves more calls."""
+    geometry = call.geometry._replace(keys=call.geometry.keys._replace(offsets=None, lengths=None), cache=())
+    scoring = call.scoring._replace(scale=None, softcap=None, alibi_slopes=None, bias=None, mask=None)
+    return call._replace(geometry=geometry, scoring=scoring, q=None, k=None, v=None)
+
+
+def _shape(problem: Problem, card: Card) -> Shape:
+    shape = shape_for(problem, card)
+    assert shape is not None  # see `suits`
+    return shape
+
+
+def _division(problem: Problem, card: Card, shape: Shape) -> Division:
+    tuning, group, is_packed = shapes.TUNING, problem.heads // problem.kv_heads, problem.cu_seqlens_q is not None
+    queries = min(problem.n_q, max(1, shape.rows // group)) if is_packed else problem.n_q
+    row_tiles = math.ceil(queries * group / shape.rows)
+    teams = max(1, tuning.waves * shape.resident_blocks * card.multiprocessors // (problem.kv_heads * row_tiles))
+    keys = problem.n_k if problem.left is None or not problem.bottom_right else min(problem.n_k, problem.left + queries)
+    splits = problem.cache and problem.cache.splits
+    if not splits:
+        most = keys // tuning.least_split if keys >= tuning.least_cut else 1
+        splits = max(1, min(teams // problem.sequences, most, MAX_SPLITS))
+        job_bytes = keys / splits * (problem.d + problem.d_v) * problem.dtype.itemsize
+        line = problem.sequences * (problem.n_k // shape.keys + 1 + tuning.start_cost)
+        if problem.sequences > 1 and job_bytes > tuning.small_job_bytes and line < _LONGEST_LINE:
+            splits = 0
+    least_share = tuning.least_split // shape.keys + tuning.start_cost
+    teams = problem.sequences * splits or teams
+    return Division(teams, problem.kv_heads, row_tiles, queries, splits, tuning.start_cost, least_share)
