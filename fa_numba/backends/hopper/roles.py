@@ -17,7 +17,7 @@ from numba import cuda
 
 from fa_numba.algorithm.numbers import inline, int32, quotient
 from fa_numba.algorithm.routes import Route, Tiling, Tokens, route_of, routes_in_job, tile_on
-from fa_numba.algorithm.rules import Array
+from fa_numba.algorithm.rules import Array, Sequences
 from fa_numba.algorithm.sequences import span_of
 from fa_numba.algorithm.statistics import first_statistic
 from fa_numba.algorithm.work_order import Job, job_at
@@ -71,7 +71,7 @@ class Crew(NamedTuple):
 def hopper_kernel(name: str, memory: SharedMemory, rings: Rings, tiling: Tiling, crew: Crew) -> Kernel:
     consume, consumers, deliver, couriers, loader_registers, turns = crew
     layout = Layout((memory.mailbox(Job, readers=1 + couriers + GROUP_WARPS * consumers), rings))
-    threads = WARPGROUP * (1 + consumers)
+    threads, by_keys = WARPGROUP * (1 + consumers), tiling.by_keys
     registers, spare_registers = _share_registers(consumers, loader_registers)
 
     def kernel(call: Call) -> None:
@@ -82,7 +82,7 @@ def hopper_kernel(name: str, memory: SharedMemory, rings: Rings, tiling: Tiling,
             give_up_registers(spare_registers)
             if warp < 2 + couriers and elected():
                 if warp == 0:
-                    _lead(call, rings, jobs, tiling)
+                    _lead(call, call.geometry.keys if by_keys else call.geometry.queries, rings, jobs, tiling)
                     return
                 job = jobs.receive()
                 while job.sequence >= 0:
@@ -123,8 +123,7 @@ def build_counter() -> Kernel:
 
 
 @inline
-def _lead(call: Call, rings: Rings, jobs: Mailbox, tiling: Tiling) -> None:
-    side = call.geometry.keys if tiling.by_keys else call.geometry.queries
+def _lead(call: Call, side: Sequences, rings: Rings, jobs: Mailbox, tiling: Tiling) -> None:
     number = cuda.blockIdx.x
     while number < call.order.jobs:
         job = job_at(call.order, side, call.geometry.sequences, number, tiling.rows)
