@@ -38,7 +38,7 @@ def tokens_held(cache: Cached, capacity: int, sequence: int, queries: int) -> tu
 
 @inline
 def look_up(paged: Paged, slot: int, token: int) -> tuple[int, int]:
-    """The table's entry for a token, and its row in that page. Tiles overhang the table: there its last entry serves."""
+    """The table's entry for a token, and its row in that page. Where a tile overhangs, the last entry serves."""
     size = int32(paged.pool.shape[2])
     number = quotient(token, size)
     return paged.table[uint32(slot), min(uint32(number), uint32(paged.table.shape[1] - 1))], int32(

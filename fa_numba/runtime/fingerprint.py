@@ -22,7 +22,7 @@ _DISTRIBUTIONS = ("numba", "numba-cuda", "llvmlite", "nvidia-nvvm", "nvidia-cuda
 
 
 def fingerprint(builder: str) -> str:
-    """Covers the tools, the source that all kernels share, the builder's folder, and its back end's if that is above."""
+    """Covers the tools, the source that all kernels share, the builder's folder, and its back end's above it."""
     return _first_seen(_folder_of(builder))
 
 

@@ -63,7 +63,7 @@ def build(variant: Variant, shape: Shape) -> Kernel:
             (new_k + load_found(values.placed(stage), call.v, tokens, column, stop, pages, threads)).end_batch()
             column, stage = int32(column + block_n), int32(0) if stage == lead else int32(stage + 1)
             pages = find_pages(keys, call.k, tokens, column, threads)  # a turn early, so that no load waits for them
-            if turn >= lead and rows.count > 0:
+            if turn >= lead and rows.remaining > 0:
                 k, v = keys.placed(stage).row_block(share, warp_keys), values.placed(stage).row_block(share, warp_keys)
                 s = packed.logits(
                     call.scoring, rows, int32(column - stages * block_n + share * warp_keys), matmul(q, k.T)
@@ -94,7 +94,7 @@ def build(variant: Variant, shape: Shape) -> Kernel:
         band = quotient(warp, key_warps)
         rows = packed.rows_from(head, call.geometry.group, first_row + WARP_ROWS * band)
         feature = int32((warp - band * key_warps) * warp_features)
-        if rows.count <= 0 or feature >= d_v:
+        if rows.remaining <= 0 or feature >= d_v:
             return
         softmax, o = join(int32(band * key_warps), feature, call.unit)
         numbers, speaks_for_row = o.numbered_rows(0), (feature == 0) & (cuda.threadIdx.x & 3 == 0)

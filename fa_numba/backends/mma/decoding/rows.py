@@ -24,12 +24,12 @@ from fa_numba.hardware.values import Value, address_of, element_bytes, extent_of
 
 
 class Rows(NamedTuple):
-    """The rows from `first` on, of which `count` exist."""
+    """The rows from `first` on, of which `remaining` exist."""
 
     head: Head  # the group's first
     group: int
     first: int
-    count: int
+    remaining: Any
 
 
 @inline
@@ -79,14 +79,14 @@ def _renumbered(head: Head, number: int) -> Head:
 
 @inline
 def store_lse(lse: Array, rows: Rows, row: int, value: Real) -> None:
-    if row < rows.count:
+    if row < rows.remaining:
         number, i = unpacked(rows, row)
         lse[uint32(rows.head.queries.batch), uint32(number), uint32(rows.head.queries.start + i)] = value
 
 
 @inline
 def store_statistics(parts: Array, slot: int, rows: Rows, row: int, reference: Real, total: Real) -> None:
-    if row < rows.count:
+    if row < rows.remaining:
         number, i = unpacked(rows, row)
         own, width = parts[uint32(number), uint32(i), uint32(slot)], uint32(parts.shape[3] - PART_SPARE)
         own[width], own[width + uint32(1)] = reference, total
@@ -94,19 +94,19 @@ def store_statistics(parts: Array, slot: int, rows: Rows, row: int, reference: R
 
 @primitive
 def load_queries(tile: Matrix, q: Array, rows: Rows, threads: int) -> Loading:
-    return load_matrix(tile, _addresses(rows, _as_token(q, rows, 0)), rows.count, extent_of(q, 3), threads)
+    return load_matrix(tile, _addresses(rows, _as_token(q, rows, 0)), rows.remaining, extent_of(q, 3), threads)
 
 
 @primitive
 def store_output(out: Array, rows: Rows, feature: Any, o: Tile, like: Matrix) -> None:
     addresses = _addresses(rows, _as_token(out, rows, i32(feature) * element_bytes(like.element)))
-    store_rows(like.rounded(o), addresses, rows.count, extent_of(out, 3) - feature)
+    store_rows(like.rounded(o), addresses, rows.remaining, extent_of(out, 3) - feature)
 
 
 @primitive
 def store_part(parts: Array, slot: Any, rows: Rows, feature: Any, o: Tile, like: Matrix) -> None:
     addresses = _addresses(rows, lambda number, i: address_of(parts, number, i, slot, feature))
-    store_rows(replace(like, element="float32").rounded(o), addresses, rows.count, i32(o.columns))
+    store_rows(replace(like, element="float32").rounded(o), addresses, rows.remaining, i32(o.columns))
 
 
 def _as_token(array: Array, rows: Rows, skipped_bytes: Any) -> Callable[[Value, Value], Value]:

@@ -28,14 +28,17 @@ class Shape(NamedTuple):
         return self.rows // WARP_ROWS * self.key_warps
 
 
+# Best first: a call takes the first that has rows enough and fits. At d=128 the first keeps 128 KB in flight on each
+# multiprocessor. That is several times what memory's latency asks for, so the last blocks to finish still use it all.
+_SHAPES = (
+    *(Shape(rows, 64, 64 // rows, 3, blocks) for blocks in (2, 1) for rows in (16, 32, 64)),
+    *(Shape(rows, 32, 2, stages, 1) for stages in (3, 2) for rows in (16, 32)),
+    Shape(32, 16, 1, 2, 1),
+)
+
+
 class Tuning(NamedTuple):
-    # Best first; a call takes the first that has rows enough and fits. At d=128 the first keeps 128 KB in flight on each
-    # multiprocessor, several times what memory's latency asks for, so that half of them can use all the bandwidth.
-    shapes: tuple[Shape, ...] = (
-        *(Shape(rows, 64, 64 // rows, 3, blocks) for blocks in (2, 1) for rows in (16, 32, 64)),
-        *(Shape(rows, 32, 2, stages, 1) for stages in (3, 2) for rows in (16, 32)),
-        Shape(32, 16, 1, 2, 1),
-    )
+    shapes: tuple[Shape, ...] = _SHAPES
     few_queries: int = 32  # with more, the prefill kernels' faster matmuls win
     many_keys: int = 512  # from which `attention` decodes
     packed_queries: int = 4  # that a packed sequence should have rows for
