@@ -34,6 +34,14 @@ def start_softmax(tile: Tile) -> Softmax:
 @inline
 def weigh(state: Softmax, s: Tile, unit: Real) -> tuple[Softmax, Tile, Tile, bool]:
     """The new state, the tile's weights, a factor for all that was summed before, and whether it must be applied."""
+    state, s, shift, alpha, moved = follow_peak(state, s, unit)
+    state, p = exponentiate(state, s, shift, unit)
+    return state, p, alpha, moved
+
+
+@inline
+def follow_peak(state: Softmax, s: Tile, unit: Real) -> tuple[Softmax, Tile, Tile, Tile, bool]:
+    """The first half of `weigh`. In place of the weights it gives the scores and the shift for `exponentiate`."""
     reference, limit, offset, total = state
     c = unit * float32(LOG2_E)
     peak, shift, alpha = s.lane_max(), offset, s.per_row(1)
@@ -47,8 +55,13 @@ def weigh(state: Softmax, s: Tile, unit: Real) -> tuple[Softmax, Tile, Tile, boo
         s, shift, total = s - m, s.per_row(0), total * alpha
         modest = absolute(m * c) < _MODEST
         limit, offset = where(modest, reference + float32(_HEADROOM) / c, -math.inf), where(modest, m * c, 0)
-    p = exp2(s * c - shift)
-    return Softmax(reference, limit, offset, total + p.lane_sum()), p, alpha, moved
+    return Softmax(reference, limit, offset, total), s, shift, alpha, moved
+
+
+@inline
+def exponentiate(state: Softmax, s: Tile, shift: Tile, unit: Real) -> tuple[Softmax, Tile]:
+    p = exp2(s * (unit * float32(LOG2_E)) - shift)
+    return Softmax(state.reference, state.limit, state.offset, state.total + p.lane_sum()), p
 
 
 @inline

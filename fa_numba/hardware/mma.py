@@ -2,19 +2,33 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator, Sequence
+from functools import reduce
+from itertools import product
 
 from fa_numba.hardware.matrices import AMPERE, STEP_BYTES, Fragments, Matrix
 from fa_numba.hardware.staging import primitive
 from fa_numba.hardware.tiles import PTX_TYPES, Tile
-from fa_numba.hardware.values import F32, I32, Value, element_bytes, f32, operand_list, ptx, reinterpret
+from fa_numba.hardware.values import (
+    F32,
+    I32,
+    Value,
+    element_bytes,
+    f32,
+    i32,
+    operand_list,
+    ptx,
+    reinterpret,
+    special_register,
+)
 
 Words = Sequence[Value]
 Sums = list[list[Words]]  # four registers for each band of 16 rows and each 8 columns
 
 _TF32_SPARE = 1 << 13  # tensor cores ignore a float32's bits under this
-_CHAINED_STEPS = 2  # of float32, between additions outside the tensor cores
-_CHAINED_COLUMNS = 32  # whose chains are interleaved
+_CHAINS = 4  # run side by side, so that none waits for its own last product
+_TERMS = ((1, 0), (0, 1), (0, 0))  # which parts of a and b are multiplied: 0 is the high one
 
 
 @primitive
@@ -51,26 +65,37 @@ def _add_split_products(sums: Sums, a: Fragments | Matrix, b: Matrix, steps: int
     Tensor cores truncate their sums, and over a long chain that bias would far exceed float32's rounding. So a chain
     is short and has its small terms first, and ordinary additions collect the chains.
     """
-    blocks = range(len(sums[0]))
-    for first in range(0, steps, _CHAINED_STEPS):
-        chained = range(first, first + _CHAINED_STEPS)
-        lefts = [[_split(_left(a, band, step)) for step in chained] for band in range(len(sums))]
-        for start in blocks[:: _CHAINED_COLUMNS // 8]:
-            some = blocks[start : start + _CHAINED_COLUMNS // 8]
-            rights = [[*map(_split, _rights(b, some, step))] for step in chained]
-            for band, band_lefts in zip(sums, lefts, strict=True):
-                chains: list[Words] = [[] for _ in some]
-                for of_a, of_b in ((1, 0), (0, 1), (0, 0)):
-                    for left, step_rights in zip(band_lefts, rights, strict=True):
-                        pairs = zip(step_rights, chains, strict=True)
-                        chains = [_mma(8, "tf32", left[of_a], right[of_b], chain) for right, chain in pairs]
-                for n, chain in zip(some, chains, strict=True):
-                    band[n] = [old + new for old, new in zip(band[n], chain, strict=True)] if band[n] else chain
+    blocks, width = range(len(sums[0])), _CHAINS // len(sums)
+    length = 2 if b.transposed else 4  # steps in a chain; scores get the shorter, as exp magnifies their errors
+    halves = [i32(_TF32_SPARE // 2)] * 2
+    for first in range(0, steps, length):
+        chained = range(first, min(first + length, steps))
+        lefts = [[_split(_left(a, band, step), halves[-2]) for step in chained] for band in range(len(sums))]
+        for some in (blocks[start : start + width] for start in blocks[::width]):
+            rights = [
+                {n: _split(words, halves[-2]) for n, words in zip(some, _rights(b, some, step), strict=True)}
+                for step in chained
+            ]
+            chains: dict[tuple[int, int], Words] = {(band, n): [] for band in range(len(sums)) for n in some}
+            for (of_a, of_b), step, (band, n) in product(_TERMS, range(len(chained)), chains):
+                chains[band, n] = _mma(8, "tf32", lefts[band][step][of_a], rights[step][n][of_b], chains[band, n])
+            for (band, n), chain in chains.items():
+                sums[band][n] = [*map(operator.add, sums[band][n], chain)] if sums[band][n] else chain
+            halves.append(_after([value for band, n in chains for value in sums[band][n]], _TF32_SPARE // 2))
 
 
-def _split(words: Words) -> tuple[Words, Words]:
-    """The nearest TF32 numbers, and the rest."""
-    highs = [word + _TF32_SPARE // 2 & -_TF32_SPARE for word in words]
+def _after(values: Words, number: int) -> Value:
+    """`number`, which the compilers believe to depend on `values`.
+
+    Left alone, ptxas puts the additions off, runs out of registers, and then runs the chains one at a time.
+    """
+    zero = special_register("ctaid.y")  # grids have one axis
+    return reduce(operator.or_, (reinterpret(value, I32) for value in values)) & zero | number
+
+
+def _split(words: Words, half: Value) -> tuple[Words, Words]:
+    """The nearest TF32 numbers, and the rest. `half` is half of their last place."""
+    highs = [word + half & -_TF32_SPARE for word in words]
     lows = (reinterpret(word, F32) - reinterpret(high, F32) for word, high in zip(words, highs, strict=True))
     return highs, [reinterpret(low, I32) for low in lows]
 

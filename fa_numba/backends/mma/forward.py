@@ -11,7 +11,7 @@ from numba import cuda
 from fa_numba.algorithm.routes import Tiling, route_of
 from fa_numba.algorithm.score_tiles import Frame, boosted, dropped, kept_by_dropout, logits, view_of
 from fa_numba.algorithm.scores import sink_of
-from fa_numba.algorithm.softmax import finish_softmax, start_softmax, weigh
+from fa_numba.algorithm.softmax import exponentiate, finish_softmax, follow_peak, start_softmax
 from fa_numba.algorithm.work_order import job_at
 from fa_numba.backends.mma.call import ForwardCall
 from fa_numba.backends.mma.shapes import ForwardShape, Variant
@@ -50,9 +50,10 @@ def build(variant: Variant, shape: ForwardShape) -> Kernel:
             s = matmul(q, k.T)
             new_v.wait()
             new_k = load_tokens(k, call.k, route.columns, column_at(route, step + 1), threads)
-            softmax, weights, alpha, moved = weigh(softmax, logits(view, step, s, None)[0], call.unit)
+            softmax, s, shift, alpha, moved = follow_peak(softmax, logits(view, step, s, None)[0], call.unit)
             if moved:
                 o = o * alpha
+            softmax, weights = exponentiate(softmax, s, shift, call.unit)  # after the branch, to run beside P V
             o = matmul(v.rounded(dropped(weights, kept_by_dropout(view, step))), v, plus=o)
             new_k.wait()
 

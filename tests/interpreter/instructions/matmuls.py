@@ -1,4 +1,7 @@
-"""The tensor cores. A product is computed when it is issued, and sums are rounded as NumPy's matmul rounds them."""
+"""The tensor cores. A product is computed when it is issued, and sums are rounded as NumPy's matmul rounds them.
+
+TF32 sums are truncated, as on a GPU, since there the bias is large enough to matter.
+"""
 
 from __future__ import annotations
 
@@ -24,9 +27,14 @@ def _numbers(packed: np.ndarray, kind: str) -> np.ndarray:
     if kind == "f64":
         return packed
     if kind == "tf32":
-        return (packed & 0xFFFFE000).view(np.float32)
+        return (packed & 0xFFFFE000).view(np.float32).astype(np.float64)
     halves = packed.view(np.uint16)
     return _FROM_HALF.take(halves) if kind == "f16" else np.left_shift(halves, 16, dtype=np.uint32).view(np.float32)
+
+
+def _truncated(exact: np.ndarray) -> np.ndarray:
+    """To float32, towards zero."""
+    return (exact.view(np.int64) & -(1 << 29)).view(np.float64).astype(np.float32)
 
 
 @instruction(
@@ -45,7 +53,8 @@ def mma(op: Operands, m: str, k: str, result: str, kind: str) -> Callable:
         left = left.transpose(0, 3, 2, 4, 1, 5).reshape(count, warps, 8 * halves, k)
         right = right.transpose(0, 2, 1, 4, 3).reshape(count, warps, k, 8)
         product = (left @ right).reshape(count, warps, halves, WARP, 2).transpose(0, 2, 4, 1, 3)
-        write(lanes, product.reshape(-1, lanes.count) + c(lanes))
+        total = product.reshape(-1, lanes.count) + c(lanes)
+        write(lanes, _truncated(total) if kind == "tf32" else total)
 
     return run
 
