@@ -1,0 +1,94 @@
+"""What ptxas makes of the Hopper kernels. The interpreter cannot see these troubles, and a GPU only runs slower."""
+
+import dataclasses
+import re
+
+import pytest
+
+from fa_numba.runtime.compiler import _assemble
+from tests.cases import ALONE, D128, FEATURES, TUNED, Case, cases
+from tests.interpreter import HOPPER, InterpretedDevice
+from tests.targets import Interpreted
+
+SPILL_ALLOWANCE = 64  # bytes of spill stores, in a kernel with one option. One with none may spill nothing.
+MAIN_VARIANTS = ("packed", "bias", "dropout", "block_mask", "deterministic")
+_REGISTER_FILE = 2**16
+
+
+class Collector(InterpretedDevice):
+    """Keeps the kernels that a call would launch, and runs none."""
+
+    def __init__(self):
+        super().__init__()
+        self.binaries = []
+
+    def prepare(self, binary, blocks, parameters):
+        self.binaries.append(binary)
+        return lambda: None
+
+
+def kernels_of(case):
+    """The options are those of the other tests, so that the cache holds most of these already."""
+    target = Interpreted("hopper")
+    target.device = Collector()
+    target.results(**case.inputs())
+    binaries = [binary for binary in target.device.binaries if binary.name.startswith("hopper")]
+    assert sum("wgmma" in binary.ptx for binary in binaries) >= 2
+    return binaries
+
+
+def troubles(binary, spill_allowance):
+    found = re.findall(r"\(C75\d\d\).*", binary.log)  # serialised wgmma and its kin are only lines of information
+    registers = int(re.search(r"Used (\d+) registers", binary.log)[1])
+    if "setmaxnreg" in binary.ptx and registers != _REGISTER_FILE // binary.threads // 8 * 8:
+        found.append(f"setmaxnreg is ignored, or will wait for ever: a thread starts with {registers} registers")
+    if (spilled := sum(map(int, re.findall(r"(\d+) bytes spill stores", binary.log)))) > spill_allowance:
+        found.append(f"{spilled} bytes are spilled")
+    shared = binary.shared_bytes + sum(map(int, re.findall(r"(\d+) bytes smem", binary.log)))
+    if shared > HOPPER.shared_bytes:
+        found.append(f"{shared} bytes of shared memory are more than the card has")
+    return found
+
+
+def assert_sound(case, spill_allowance):
+    found = [(binary.name, trouble) for binary in kernels_of(case) for trouble in troubles(binary, spill_allowance)]
+    assert not found
+
+
+@cases(
+    *(Case(causal=causal, **size) for size in ({}, D128) for causal in (False, True)),
+    *(Case(causal=True, **size) for size in TUNED[1:]),
+    exhaustive=[Case(**size) for size in TUNED[1:]],
+)
+def test_dense_kernels(case):
+    assert_sound(case, 0)
+
+
+@cases(
+    *(Case(128, 128, 2, features=feature, **D128) for feature in MAIN_VARIANTS),
+    *(Case(batch=2, features=feature) for feature in ALONE),
+    exhaustive=[Case(128, 128, 2, features=feature, **D128) for feature in FEATURES if feature not in MAIN_VARIANTS],
+)
+def test_variants(case):
+    assert_sound(case, SPILL_ALLOWANCE)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "trouble"),
+    [
+        (r"(setmaxnreg.inc\S+) \d+", r"\1 168", "bytes are spilled"),
+        (r"wgmma.wait_group.sync.aligned \d;", "", "C75"),
+        (r"\.maxntid.*\n\.minnctapersm.*", "", "setmaxnreg is ignored"),
+    ],
+    ids=["too few registers", "no wait for a matmul", "no launch bounds"],
+)
+def test_planted_trouble_is_found(pattern, replacement, trouble):
+    (sound,) = (binary for binary in kernels_of(Case(**D128)) if binary.name == "hopper_forward")
+    ptx = re.sub(pattern, replacement, sound.ptx)
+    planted = dataclasses.replace(sound, ptx=ptx, log=_assemble(ptx, "sm_90a")[1])
+    assert any(trouble in found for found in troubles(planted, 0)), planted.log
+
+
+def test_too_much_shared_memory_is_found():
+    planted = dataclasses.replace(kernels_of(Case())[0], shared_bytes=HOPPER.shared_bytes + 1)
+    assert "shared memory" in troubles(planted, 0)[-1]
