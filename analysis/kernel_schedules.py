@@ -87,20 +87,20 @@ def convert(machine: Machine, group: int, granule: int, sums_width: int) -> None
 
 def forward_steps(problem: Problem) -> list[Step]:
     shape = shapes.forward_shape(problem, False)
-    return [(forward, traffic.GROUP_ROWS * shape.consumers, shape.keys)]
+    return [(forward, shapes.GROUP_ROWS * shape.consumers, shape.keys)]
 
 
 def backward_steps(problem: Problem, deterministic: bool) -> list[Step]:
     lanes = traffic.lse_readers(problem)
     if fused := None if deterministic else shapes.fused_shape(problem):
-        sums = {"granule": fused.queries, "sums_width": traffic.dq_sums_width(problem)}
+        sums = {"granule": fused.queries, "sums_width": shapes.padded(problem.d)}
         kernels = partial(prepare, lanes=lanes), partial(by_keys, gradients="kv"), partial(convert)
         return [(partial(kernel, **sums), fused.queries, shapes.FUSED_KEYS) for kernel in kernels]
     sweeps = shapes.sweeps(problem)
     granule = sweeps[0].columns
     steps: list[Step] = [(partial(prepare, granule=granule, lanes=lanes), granule, 1)]
     for sweep in sweeps:
-        rows = traffic.GROUP_ROWS * sweep.consumers
+        rows = shapes.GROUP_ROWS * sweep.consumers
         if sweep.gradients == "q":
             steps.append((partial(by_queries, rows=rows), rows, sweep.columns))
         else:

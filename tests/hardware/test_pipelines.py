@@ -53,9 +53,7 @@ def build_rings():
             take_registers(232)
             for _ in range(steps):
                 a, b = own.acquire((warp >> 2) - 1), common.acquire()
-                running = matmul(a.tile, b.tile)
-                b.pin()
-                product = running.wait()
+                product = matmul(a.tile, b.tile).wait()
                 b.release()
                 a.tile.write(product.rounded("float16"))
                 a.hand_over()
@@ -126,7 +124,7 @@ def build_barriers():
                 turns.pass_on(group)
             elif group > 0:
                 tickets[step, cuda.threadIdx.x] = next_ticket(counter)
-                last_two.attend()
+                last_two.attend(step & 1)
 
     return Kernel(barriers, 384)
 

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from fa_numba.backends.hopper import shapes
 from fa_numba.backends.hopper.plan import stages_bias
 from fa_numba.backends.report import Report
+from fa_numba.backends.variants import widths_of
 from fa_numba.backends.visits import is_predictable, visits_of
 from fa_numba.problem import Problem
 
 Moved = tuple[int, int]  # bytes read and written, for one key head and its query heads
 
-GROUP_ROWS = 64
 LANES_IN_ROW = 4  # of a register tile; each reads the row's statistics for itself
 _FLOAT = 4
 _STATISTICS = 2 * _FLOAT  # a query's LSE and D
@@ -20,7 +20,7 @@ _STATISTICS = 2 * _FLOAT  # a query's LSE and D
 
 def forward_report(problem: Problem) -> Report:
     shape = shapes.forward_shape(problem, stages_bias(problem))
-    rows = GROUP_ROWS * shape.consumers
+    rows = shapes.GROUP_ROWS * shape.consumers
     return _report(problem, rows, shape.keys, _forward(problem, rows, shape.keys))
 
 
@@ -28,17 +28,12 @@ def backward_report(problem: Problem, deterministic: bool) -> Report:
     if fused := None if deterministic else shapes.fused_shape(problem):
         return _report(problem, fused.queries, shapes.FUSED_KEYS, _fused(problem, fused.queries))
     sweeps = shapes.sweeps(problem)
-    return _report(problem, sweeps[0].columns, GROUP_ROWS * sweeps[0].consumers, _split(problem, sweeps))
-
-
-def dq_sums_width(problem: Problem) -> int:
-    """The float32 sums that the fused kernel keeps for each query: whole panels of features."""
-    return -(-problem.d // 64) * 64
+    return _report(problem, sweeps[0].columns, shapes.GROUP_ROWS * sweeps[0].consumers, _split(problem, sweeps))
 
 
 def lse_readers(problem: Problem) -> int:
     """The threads that share a query in the statistics kernel. Each takes eight features, and reads the LSE."""
-    return 1 << (shapes.widths_of(problem).d_v // 8 - 1).bit_length()
+    return 1 << (widths_of(problem).d_v // 8 - 1).bit_length()
 
 
 def _report(problem: Problem, queries: int, keys: int, kernels: Iterator[Moved]) -> Report:
@@ -55,7 +50,7 @@ def _forward(problem: Problem, rows: int, keys: int) -> Iterator[Moved]:
 
 def _fused(problem: Problem, queries: int) -> Iterator[Moved]:
     q, _ = _row_bytes(problem)
-    sums = queries * dq_sums_width(problem) * _FLOAT  # of one tile, which is never clipped
+    sums = queries * shapes.padded(problem.d) * _FLOAT  # of one tile, which is never clipped
     all_sums = -(-problem.n_q // queries) * sums
     steps = visits_of(problem, shapes.FUSED_KEYS, queries, by_keys=True).steps
     yield _statistics(problem, queries)
@@ -68,7 +63,7 @@ def _fused(problem: Problem, queries: int) -> Iterator[Moved]:
 def _split(problem: Problem, sweeps: tuple[shapes.Sweep, ...]) -> Iterator[Moved]:
     yield _statistics(problem, sweeps[0].columns)
     for sweep in sweeps:
-        rows = GROUP_ROWS * sweep.consumers
+        rows = shapes.GROUP_ROWS * sweep.consumers
         if sweep.gradients == "q":
             yield _by_queries(problem, rows, sweep.columns)
         else:
