@@ -1,0 +1,1 @@
+"""Attention inside other libraries. Each module imports its library, and nothing else imports these modules."""

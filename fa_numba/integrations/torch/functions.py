@@ -1,0 +1,120 @@
+"""The functions that take the core's options."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Unpack
+
+import torch
+
+from fa_numba.block_mask import BlockMask
+from fa_numba.integrations.torch import operators, passes
+from fa_numba.integrations.torch.autograd import EagerAttention
+from fa_numba.integrations.torch.passes import Settings, Tensors
+from fa_numba.options import SETTINGS, Options, is_integer, seed_bits, unknown_option
+
+
+class TorchOptions(Options, total=False):
+    deterministic: bool
+
+
+OPTIONS = TorchOptions.__optional_keys__
+_SETTINGS = frozenset(SETTINGS)
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_SEEDS = 2**62
+
+
+def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Unpack[TorchOptions]) -> Any:
+    """`fa_numba.attention` on tensors, with the same options. Returns `out`, or `(out, lse)`.
+
+    Gradients reach q, k, v, `bias` and `sinks`, from the output and from the LSE. Without a `seed`, dropout draws one
+    from PyTorch's generator. The backward pass gives the same bits on every run with `deterministic=True`, or under
+    `torch.use_deterministic_algorithms(True)`.
+    """
+    for name in options:
+        if name not in OPTIONS:
+            raise _unknown(options)
+    tensors, settings = sorted_out({"q": q, "k": k, "v": v}, options)
+    follow_autocast(tensors)
+    if settings.get("dropout_p") and "seed" not in tensors:
+        # Drawn on the device, a seed is new in each replay of a CUDA graph, and the same when a checkpoint recomputes.
+        tensors["seed"] = torch.randint(_SEEDS, (1,), device=q.device)
+    tracked = needs_gradients(tensors)
+    if tracked and "alibi_slopes" in tensors and tensors["alibi_slopes"].requires_grad:
+        raise ValueError("alibi_slopes requires a gradient, which attention lacks; detach it, or learn a bias instead")
+    if _needs_operator(tensors):
+        return_lse = settings.pop("return_lse", False)
+        results = operators.attention(tensors, settings)
+    elif tracked:
+        return_lse = SETTINGS["return_lse"]("return_lse", settings.get("return_lse", False))
+        results = EagerAttention.apply(tensors, settings, *tensors.values())
+    else:
+        settings.pop("deterministic", None)
+        return passes.forward(tensors, settings)
+    return results if return_lse else results[0]
+
+
+def sorted_out(tensors: Tensors, options: Mapping[str, Any]) -> tuple[Tensors, Settings]:
+    """The required tensors joined by the options that are arrays, and the other options."""
+    for name, tensor in tensors.items():
+        check_tensor(name, tensor)
+    settings = {}
+    for name, value in options.items():
+        if value is None:
+            continue
+        if name in _SETTINGS:
+            settings[name] = value
+            continue
+        if name == "block_mask":
+            if not isinstance(value, BlockMask):
+                raise TypeError(f"block_mask must be a BlockMask(blocks, block_size), not {type(value).__name__}")
+            settings["block_size"], value = value.block_size, value.blocks
+        tensors[name] = value if isinstance(value, torch.Tensor) else _tensor_from(name, value, tensors["q"])
+    return tensors, settings
+
+
+def check_tensor(name: str, value: Any) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, not {type(value).__name__}; fa_numba.attention takes arrays")
+    if value.is_nested:
+        raise TypeError(f"{name} is a nested tensor; pass its values(), with its offsets() as cu_seqlens_q")
+
+
+def follow_autocast(tensors: Tensors) -> None:
+    """Casts as PyTorch's own attention does, but for a float32 bias, which the kernels read as it is."""
+    place = "cuda" if tensors["q"].is_cuda else "cpu"
+    if not torch.is_autocast_enabled(place):
+        return
+    for name in ("q", "k", "v", "bias"):
+        tensor, kept = tensors.get(name), torch.float32 if name == "bias" else torch.float64
+        if tensor is not None and tensor.is_floating_point() and tensor.dtype not in (kept, torch.float64):
+            tensors[name] = tensor.to(torch.get_autocast_dtype(place))
+
+
+def needs_gradients(tensors: Tensors) -> bool:
+    return torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors.values()])
+
+
+def _needs_operator(tensors: Tensors) -> bool:
+    """Whether PyTorch is recording or intercepting operators, or the tensors may have no memory to point at."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+        return True
+    return any([type(tensor) not in _PLAIN for tensor in tensors.values()]) or tensors["q"].is_meta
+
+
+def _tensor_from(name: str, value: Any, q: torch.Tensor) -> torch.Tensor:
+    """A list or a NumPy array stays on the host, where the core can check it."""
+    if name == "seed" and is_integer(value):
+        signed = (seed_bits(int(value)) + 2**63) % 2**64 - 2**63
+        return torch.full((1,), signed, dtype=torch.int64, device=q.device)
+    is_real = name in ("alibi_slopes", "sinks") and isinstance(value, list | tuple)
+    try:
+        return torch.as_tensor(value, dtype=torch.promote_types(q.dtype, torch.float32) if is_real else None, device="cpu")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{name} must be a tensor, not {value!r:.60}") from error
+
+
+def _unknown(options: Mapping[str, Any]) -> TypeError:
+    if "bias_grad" in options:
+        return TypeError("attention() has no option 'bias_grad'; a bias gets a gradient if it has requires_grad")
+    return unknown_option("attention", options, OPTIONS)

@@ -1,0 +1,287 @@
+"""`attention` on tensors: its gradients, and its life among PyTorch's other features."""
+
+import numpy as np
+import pytest
+
+from tests.accuracy import assert_accurate
+from tests.cases import PAIRWISE, Case
+from tests.integrations.places import (
+    assert_close,
+    everywhere,
+    examples,
+    get,
+    gpu_only,
+    put,
+    randn,
+    torch,
+    with_gradients,
+)
+
+# isort: split
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+import fa_numba
+from fa_numba.integrations.torch import attention, passes
+
+SHAPES = [(2, 70, 4, 64), (2, 90, 2, 64), (2, 90, 2, 64)]
+BASE = Case(70, 90, batch=2, kv_heads=1, causal=True)
+LEARNED = ("q", "k", "v", "bias", "sinks")
+
+
+def causal(q, k, v, **options):
+    return attention(q, k, v, causal=True, **options)
+
+
+def compiled(function, backend="aot_eager", **keywords):
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=True, backend=backend, **keywords)
+
+
+def check(function, case, place):
+    inputs = case.inputs()
+    arguments = {name: put(value, place) for name, value in inputs.items() if name != "bias_grad"}
+    dout, dlse = arguments.pop("dout"), arguments.pop("dlse", None)
+    leaves = {name: arguments[name].requires_grad_() for name in LEARNED if name in arguments}
+    out, lse = function(**arguments, return_lse=True)
+    torch.autograd.backward(*zip(*[(out, dout)] + [(lse, dlse)] * (dlse is not None), strict=True))
+    results = {"out": out, "lse": lse} | {f"d{name}": leaf.grad for name, leaf in leaves.items()}
+    assert_accurate({name: get(result) for name, result in results.items()}, **inputs)
+
+
+@everywhere
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize(
+    "case",
+    [BASE, BASE.but(dtype="bfloat16", layout="bhsd", window=(20, None)), *(BASE.but(features=f) for f in PAIRWISE[::2])],
+    ids=str,
+)
+def test_results_and_gradients_are_accurate(place, case, is_compiled):
+    check(compiled(attention) if is_compiled else attention, case, place)
+
+
+def test_gradcheck_through_the_output_and_the_lse():
+    shapes = [(1, 3, 2, 4), (1, 5, 1, 4), (1, 5, 1, 3), (2, 1, 5), (2,)]
+    inputs = [tensor.double().requires_grad_() for tensor in randn("cpu", *shapes)]
+    options = {"causal": True, "softcap": 3.0, "dropout_p": 0.3}
+    seed = torch.tensor([5])
+    assert torch.autograd.gradcheck(
+        lambda q, k, v, bias, sinks: attention(q, k, v, bias=bias, sinks=sinks, seed=5, return_lse=True, **options),
+        inputs,
+    )
+    assert torch.autograd.gradcheck(lambda *given: torch.ops.fa_numba.attention(*given, seed=seed, **options), inputs)
+
+
+@everywhere
+@pytest.mark.parametrize("with_options", [False, True])
+def test_opcheck(place, with_options):
+    tensors = randn(place, *SHAPES, *[(4, 70, 90), (4,)] * with_options, grad=True)
+    settings = {"causal": True, "deterministic": True}
+    torch.library.opcheck(torch.ops.fa_numba.attention.default, tensors, settings)
+    tensors = [tensor.detach() for tensor in tensors]
+    out, lse = torch.ops.fa_numba.attention(*tensors, **settings)
+    arguments = (torch.ones_like(out), out, lse, *tensors)
+    torch.library.opcheck(torch.ops.fa_numba.attention_backward.default, arguments, settings | {"bias_grad": with_options})
+
+
+@pytest.mark.parametrize("layout", ["bshd", "bhsd", "bsd", "shd", "hsd", None])
+def test_meta_tensors_give_the_real_shapes(layout):
+    shape = [{"b": 2, "s": 5, "h": 3}[axis] for axis in (layout or "sd")[:-1]]
+    tensors = randn("cpu", (*shape, 8), (*shape, 8), (*shape, 4))
+    real = attention(*tensors, layout=layout, return_lse=True)
+    fake = attention(*(tensor.to("meta") for tensor in tensors), layout=layout, return_lse=True)
+    assert [(x.shape, x.stride(), x.dtype) for x in fake] == [(x.shape, x.stride(), x.dtype) for x in real]
+
+
+@everywhere
+def test_inductor_compiles_one_graph_for_all_lengths(place):
+    def block(q, k, v):
+        return causal(attention(q, k, v)[:, 1:], k, v)
+
+    fast = compiled(block, "inductor", dynamic=True)
+    for tokens, stance in ((70, "default"), (45, "fail_on_recompile")):
+        inputs = randn(place, (2, tokens, 4, 64), *SHAPES[1:])
+        with torch.compiler.set_stance(stance):
+            assert_close(with_gradients(fast, *inputs), with_gradients(block, *inputs))
+
+
+@everywhere
+def test_autocast(place):
+    inputs = [tensor.float() for tensor in randn(place, *SHAPES)]
+    expected = with_gradients(causal, *(tensor.bfloat16() for tensor in inputs))
+    for function in (causal, compiled(causal)):
+        out, *gradients = with_gradients(torch.autocast(place, torch.bfloat16)(function), *inputs)
+        assert out.dtype == torch.bfloat16 and torch.equal(out, expected[0])
+        assert {gradient.dtype for gradient in gradients} == {torch.float32}
+        assert_close([gradient.bfloat16() for gradient in gradients], expected[1:])
+
+
+def test_autocast_leaves_float64_alone():
+    with torch.autocast("cpu"):
+        assert causal(*(tensor.double() for tensor in randn("cpu", *SHAPES))).dtype == torch.float64
+
+
+@everywhere
+def test_dropout_follows_manual_seed(place):
+    inputs = randn(place, *SHAPES)
+    for function in (causal, compiled(causal)):
+        torch.manual_seed(3)
+        first, second = (function(*inputs, dropout_p=0.5) for _ in range(2))
+        torch.manual_seed(3)
+        assert torch.equal(function(*inputs, dropout_p=0.5), first) and not torch.equal(first, second)
+
+
+@pytest.mark.parametrize("seed", [0, -1, 2**63, 2**64 - 1])
+def test_an_integer_seed_means_what_it_does_in_the_core(seed):
+    inputs = randn("cpu", *SHAPES)
+    expected = fa_numba.attention(*map(get, inputs), dropout_p=0.5, seed=seed)
+    np.testing.assert_array_equal(attention(*inputs, dropout_p=0.5, seed=seed), expected)
+
+
+@everywhere
+@pytest.mark.parametrize("kind", ["reentrant", "plain", "selective"])
+def test_checkpointing_repeats_the_dropout(place, kind):
+    seen = []
+
+    def policy(context, operator, *arguments, **keywords):
+        seen.append(operator)
+        return CheckpointPolicy.PREFER_RECOMPUTE
+
+    def gradients(run):
+        torch.manual_seed(0)
+        leaves = randn(place, *SHAPES, grad=True)
+        run(lambda *inputs: causal(*inputs, dropout_p=0.5), *leaves).square().sum().backward()
+        return [leaf.grad for leaf in leaves]
+
+    keywords = {"context_fn": lambda: create_selective_checkpoint_contexts(policy)} if kind == "selective" else {}
+    recomputed = gradients(lambda *call: checkpoint(*call, use_reentrant=kind == "reentrant", **keywords))
+    assert_close(recomputed, gradients(lambda function, *inputs: function(*inputs)))
+    assert (torch.ops.fa_numba.attention.default in seen) == (kind == "selective")
+
+
+@pytest.fixture
+def deterministic_mode():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+def test_the_backward_pass_follows_pytorchs_switch(monkeypatch, request):
+    asked, backward = [], fa_numba.attention_backward
+    monkeypatch.setattr(
+        fa_numba, "attention_backward", lambda **call: asked.append(bool(call.get("deterministic"))) or backward(**call)
+    )
+    inputs, fast = randn("cpu", *SHAPES), compiled(causal)
+    with_gradients(causal, *inputs)
+    with_gradients(lambda *given: causal(*given, deterministic=True), *inputs)
+    request.getfixturevalue("deterministic_mode")
+    with_gradients(causal, *inputs)
+    with_gradients(fast, *inputs)
+    assert asked == [False, True, True, True]
+
+
+@gpu_only
+def test_deterministic_mode_repeats_its_bits(place, deterministic_mode):
+    inputs = randn(place, *[(2, 1500, 4, 64)] * 3)
+    first = with_gradients(causal, *inputs)
+    assert all(all(map(torch.equal, with_gradients(causal, *inputs), first)) for _ in range(5))
+
+
+@everywhere
+def test_lists_are_taken_and_checked(place):
+    q, k, v = randn(place, *SHAPES)
+    lengths = {"seqlens_q": [30, 70], "seqlens_k": [50, 90]}
+    expected = causal(q, k, v, **{name: torch.tensor(own, device=place).int() for name, own in lengths.items()})
+    assert torch.equal(causal(q, k, v, **lengths), expected) and not expected[0, 30:].any()
+    with pytest.raises(ValueError, match=r"seqlens_k\[1\] is 91"):
+        attention(q, k, v, seqlens_k=[50, 91])
+
+
+@everywhere
+def test_views_are_read_in_place(place):
+    (qkv,) = randn(place, (2, 70, 3, 4, 64))
+    arrays = passes._arguments(dict(zip("qkv", qkv.unbind(2), strict=True)), {})
+    assert fa_numba.explain(**arrays).forward.copies == ()
+    addresses = [array.tensor.data_ptr() if place == "cuda" else array.ctypes.data for array in arrays.values()]
+    assert addresses == [view.data_ptr() for view in qkv.unbind(2)]
+    assert torch.equal(causal(*qkv.unbind(2)), causal(*(view.contiguous() for view in qkv.unbind(2))))
+
+
+def test_changing_an_input_before_the_backward_pass_is_an_error():
+    q, k, v = randn("cpu", *SHAPES)
+    lengths = torch.tensor([50, 90])
+    out = attention(q.requires_grad_(), k, v, seqlens_k=lengths)
+    lengths -= 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+def test_a_second_derivative_is_refused():
+    q, k, v = randn("cpu", *SHAPES, grad=True)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(attention(q, k, v).sum(), q, create_graph=True)
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"k": np.zeros(SHAPES[1], np.float32)}, TypeError, "k must be a torch.Tensor, not ndarray"),
+        ({"k": torch.zeros(SHAPES[1]).half()}, TypeError, "k has dtype float16; it must be float32"),
+        ({"v": torch.zeros(SHAPES[1], dtype=torch.complex64)}, TypeError, "v has dtype torch.complex64"),
+        ({"v": torch.zeros(SHAPES[1], device="meta")}, TypeError, "v is on meta"),
+        ({"casual": True}, TypeError, "did you mean 'causal'"),
+        ({"bias_grad": True}, TypeError, "requires_grad"),
+        ({"return_lse": "yes"}, TypeError, "return_lse must be True or False"),
+        ({"mask": "all"}, TypeError, "mask must be a tensor"),
+        ({"block_mask": torch.ones(1, 1)}, TypeError, "must be a BlockMask"),
+        ({"window": (-1, 0)}, ValueError, "negative side"),
+        ({"alibi_slopes": torch.ones(4, requires_grad=True)}, ValueError, "alibi_slopes requires a gradient"),
+    ],
+)
+def test_bad_input(change, error, message, grad):
+    with pytest.raises(error, match=message):
+        attention(**dict(zip("qkv", randn("cpu", *SHAPES, grad=grad), strict=True)) | change)
+
+
+@gpu_only
+def test_a_call_waits_for_its_stream_and_allocates_from_pytorch(place):
+    q, k, v = randn(place, *SHAPES)
+    expected, late = with_gradients(causal, q, k, v), torch.zeros_like(q)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        late.copy_(q)
+        before = torch.cuda.memory_allocated()
+        out = causal(late, k, v)
+        assert torch.cuda.memory_allocated() - before == out.nbytes
+        results = with_gradients(causal, late, k, v)
+    torch.cuda.synchronize()
+    assert torch.equal(out, expected[0])
+    assert_close(results, expected)
+
+
+@gpu_only
+@pytest.mark.parametrize("dropout_p", [0.0, 0.5])
+def test_a_cuda_graph_replays_both_passes(place, dropout_p):
+    *inputs, dout = randn(place, *SHAPES, SHAPES[0])
+
+    def step():
+        leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+        out = causal(*leaves, dropout_p=dropout_p)
+        return [out.detach(), *torch.autograd.grad(out, leaves, dout)]
+
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = step()
+    inputs[0].neg_()
+    torch.manual_seed(0)
+    expected = step()
+    torch.manual_seed(0)
+    graph.replay()
+    assert_close(results, expected)
+    graph.replay()
+    assert torch.equal(results[0], expected[0]) == (dropout_p == 0)
+
+
+def test_the_examples_run(pytestconfig):
+    exec(examples(pytestconfig, "pytorch.md"), {})

@@ -1,0 +1,256 @@
+"""Models with attn_implementation="fa_numba", against the same models with eager attention."""
+
+import copy
+import functools
+
+import pytest
+
+from tests.integrations.places import everywhere, examples, gpu_only, torch
+
+transformers = pytest.importorskip("transformers")
+
+from fa_numba.integrations.transformers import layer, register  # noqa: E402
+
+register()
+
+SIZES = {"vocab_size": 99, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2, "pad_token_id": 0}
+DECODER = SIZES | {"intermediate_size": 64, "num_key_value_heads": 1, "head_dim": 64, "initializer_range": 0.08}
+DECODER |= {"bos_token_id": None, "eos_token_id": None}
+CONFIGS = {
+    "gpt2": SIZES | {"bos_token_id": None, "eos_token_id": None, "initializer_range": 0.08},
+    "bert": SIZES | {"intermediate_size": 64, "initializer_range": 0.08},
+    "llama": DECODER,
+    "mistral": DECODER | {"sliding_window": 8},
+    "gemma2": DECODER | {"sliding_window": 8, "attn_logit_softcapping": 0.5},
+    "gpt_oss": DECODER | {"sliding_window": 8, "num_local_experts": 2, "num_experts_per_tok": 1},
+    "llama4_text": DECODER | {"attention_chunk_size": 8, "intermediate_size_mlp": 64, "num_local_experts": 2},
+    "modernbert": SIZES | {"intermediate_size": 64, "local_attention": 8, "initializer_range": 0.08},
+    "t5": SIZES | {"d_ff": 64, "num_decoder_layers": 2, "decoder_start_token_id": 0, "eos_token_id": None},
+    "bloom": SIZES,
+}
+PRETRAINED = ("openai-community/gpt2", "google-bert/bert-base-uncased", "HuggingFaceTB/SmolLM2-135M-Instruct")
+TEXTS = ["The capital of France is", "Keys and values travel round the ring, one block at a time, while"]
+
+
+def kind_of(name):
+    if "bert" in name:
+        return transformers.AutoModelForMaskedLM
+    return transformers.AutoModelForSeq2SeqLM if name == "t5" else transformers.AutoModelForCausalLM
+
+
+def small(name, implementation, **changes):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(name, **CONFIGS[name] | changes)
+    return kind_of(name).from_config(config, attn_implementation=implementation).eval()
+
+
+def pair(name):
+    return small(name, "fa_numba"), small(name, "eager")
+
+
+def batch(padding, place="cpu"):
+    tokens = torch.randint(1, 99, (3, 21), generator=torch.Generator().manual_seed(0))
+    real = torch.arange(21) < torch.tensor([[21], [13], [4]])
+    real = {"none": torch.ones_like(real), "right": real, "left": real.flip(1)}[padding]
+    return {"input_ids": (tokens * real).to(place), "attention_mask": real.long().to(place)}
+
+
+def logits_and_gradients(model, inputs):
+    """Of the real tokens. What a padded position holds is no part of the result."""
+    extra = {"decoder_input_ids": inputs["input_ids"]} if model.config.is_encoder_decoder else {}
+    real = inputs.get("attention_mask", torch.ones_like(inputs["input_ids"]))
+    real = real.bool() if real.ndim == 2 else torch.ones_like(inputs["input_ids"]).bool()
+    logits = model(**inputs, **extra).logits[real].float()
+    loss = torch.nn.functional.cross_entropy(logits, inputs["input_ids"][real].roll(1))
+    gradients = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+    return logits.detach(), torch.cat([gradient.flatten().float() for gradient in gradients])
+
+
+def errors(results, expected):
+    return [float((result - exact).norm() / exact.norm()) for result, exact in zip(results, expected, strict=True)]
+
+
+def assert_agree(ours, eager, inputs):
+    assert max(errors(logits_and_gradients(ours, inputs), logits_and_gradients(eager, inputs))) < 1e-4
+
+
+def greedy(model, inputs, tokens=12, **options):
+    options |= {"do_sample": False, "return_dict_in_generate": True, "output_logits": True, "disable_compile": True}
+    return model.generate(**inputs, max_new_tokens=tokens, **options)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The options of each call that reaches our attention."""
+    seen, attention = [], layer.attention
+    monkeypatch.setattr(layer, "attention", lambda *qkv, **options: seen.append(options) or attention(*qkv, **options))
+    return seen
+
+
+def assert_no_matrix(calls):
+    assert calls
+    assert all(options["mask"].shape[-2] == 1 for options in calls if "mask" in options)
+
+
+@pytest.mark.parametrize("padding", ["none", "right", "left"])
+@pytest.mark.parametrize("name", [name for name in CONFIGS if name != "bloom"])
+def test_logits_and_gradients(name, padding, calls):
+    assert_agree(*pair(name), batch(padding))
+    if name != "llama4_text":  # whose chunks take a matrix
+        assert_no_matrix(calls)
+        assert any("mask" in options for options in calls) == (padding == "left")
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("padding", ["none", "left"])
+@pytest.mark.parametrize("name", ["gpt2", "llama", "mistral", "gemma2", "t5"])
+def test_greedy_text(name, padding, cache, calls):
+    ours, eager = (greedy(model, batch(padding), cache_implementation=cache) for model in pair(name))
+    assert torch.equal(ours.sequences, eager.sequences)
+    assert max(errors(ours.logits, eager.logits)) < 1e-4
+    assert_no_matrix(calls)
+
+
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_a_prompt_in_pieces(name, static, calls):
+    (ours, eager), inputs = pair(name), batch("left")
+    tokens, real = inputs.values()
+    cache = transformers.StaticCache(ours.config, 30) if static else transformers.DynamicCache(config=ours.config)
+    with torch.no_grad():
+        pieces = [
+            ours(tokens[:, start:stop], attention_mask=real[:, :stop], past_key_values=cache).logits
+            for start, stop in ((0, 3), (3, 6), (6, 15), (15, 21))
+        ]
+        assert errors([torch.cat(pieces, 1)[real.bool()]], [eager(**inputs).logits[real.bool()]])[0] < 1e-4
+    assert_no_matrix(calls)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_sequences_packed_by_their_positions(name, calls):
+    positions = torch.cat([torch.arange(length) for length in (15, 6, 21, 1, 20)]).view(3, 21)
+    assert_agree(*pair(name), {"input_ids": batch("none")["input_ids"], "position_ids": positions, "use_cache": False})
+    assert [options["cu_seqlens_q"].tolist() for options in calls] == [[0, 15, 21, 42, 43, 63]] * 2
+
+
+def test_sequences_packed_by_a_collator():
+    (ours, eager), texts = pair("llama"), [[5, 6, 7, 8, 9], [10, 11, 12]]
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    packed = ours(**collate([{"input_ids": text} for text in texts])).logits
+    apart = torch.cat([eager(torch.tensor([text])).logits for text in texts], 1)
+    assert errors([packed.detach()], [apart.detach()])[0] < 1e-4
+
+
+def test_a_mask_of_the_users_own():
+    visible = (torch.rand(3, 1, 21, 21, generator=torch.Generator().manual_seed(0)) < 0.5) | torch.eye(21).bool()
+    (ours, eager), inputs = pair("llama"), batch("none")
+    additive = inputs | {"attention_mask": torch.where(visible, 0, torch.finfo(torch.float32).min)}
+    assert_agree(ours, eager, additive)
+    assert torch.equal(ours(**inputs | {"attention_mask": visible}).logits, ours(**additive).logits)
+
+
+def test_a_model_that_makes_no_mask(calls):
+    config = transformers.ViTConfig(**SIZES, intermediate_size=64, image_size=32, patch_size=8)
+    model, images = transformers.ViTModel(config).eval(), torch.randn(2, 3, 32, 32)
+    with torch.no_grad():
+        expected = model(images).last_hidden_state
+        model.set_attn_implementation("fa_numba")
+        assert errors([model(images).last_hidden_state], [expected])[0] < 1e-4 and calls
+
+
+def test_training_with_dropout_and_checkpointing(calls):
+    results = []
+    for checkpointed in (False, True):
+        model = small("llama", "fa_numba", attention_dropout=0.3).train()
+        if checkpointed:
+            model.gradient_checkpointing_enable()
+        results.append(logits_and_gradients(model, batch("right")))
+    assert max(errors(*results)) < 1e-6
+    assert [options["dropout_p"] for options in calls] == [0.3] * 6
+
+
+def test_a_model_compiles_whole():
+    ours, eager = (small("llama", name, num_hidden_layers=1) for name in ("fa_numba", "eager"))
+    ours.compile(fullgraph=True, backend="aot_eager")
+    assert_agree(ours, eager, batch("left") | {"use_cache": False})
+
+
+def test_a_model_with_its_own_attention_is_refused():
+    with pytest.raises(TypeError, match="load it with 'sdpa' or 'eager'"):
+        small("bloom", "fa_numba")(**batch("none"))
+
+
+def test_a_selection_of_keys_is_refused():
+    q = torch.zeros(1, 1, 4, 8)
+    with pytest.raises(ValueError, match="cannot select keys by indices"):
+        layer.attend(torch.nn.Module(), q, q, q, None, indices=torch.zeros(1, 4, 2))
+
+
+@gpu_only
+@pytest.mark.parametrize("padding", ["none", "right", "left"])
+@pytest.mark.parametrize("name", ["gpt2", "bert", "llama"])
+def test_float16_is_as_accurate_as_eager_attention(place, name, padding):
+    (ours, eager), inputs = (model.to(place).half() for model in pair(name)), batch(padding, place)
+    exact = logits_and_gradients(copy.deepcopy(eager).float(), inputs)
+    own, baseline = (errors(logits_and_gradients(model, inputs), exact) for model in (ours, eager))
+    assert own[0] <= 2 * baseline[0] and own[1] <= 3 * baseline[1]
+
+
+@everywhere
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_float16_generation_is_as_accurate_as_eager_attention(place, name, cache):
+    """Rounding may break a near tie either way, so eager attention is given our text, and not asked for its own."""
+    (ours, eager), inputs = (model.to(place).half() for model in pair(name)), batch("left", place)
+    made = greedy(ours, inputs, cache_implementation=cache)
+    real = torch.nn.functional.pad(inputs["attention_mask"], (0, 12), value=1)
+    replay = {"attention_mask": real, "position_ids": (real.cumsum(1) - 1).clamp(0)}
+    with torch.no_grad():
+        baseline = eager(made.sequences, **replay).logits[:, -13:-1].float()
+        exact = eager.float()(made.sequences, **replay).logits[:, -13:-1]
+    own, allowed = errors([torch.stack(made.logits, 1), baseline], [exact, exact])
+    assert own <= 2 * allowed
+
+
+@functools.cache
+def why_no_hub():
+    """One quick question, since loading a model without a network retries for minutes."""
+    import huggingface_hub
+
+    try:
+        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(PRETRAINED[0], "config.json"), timeout=10)
+    except Exception as error:  # each version of the client has its own
+        return f"the model hub cannot be reached: {error}"
+    return None
+
+
+def load(kind, name, **options):
+    try:
+        return kind.from_pretrained(name, local_files_only=why_no_hub() is not None, **options)
+    except OSError as error:
+        pytest.skip(why_no_hub() or f"{name} cannot be loaded: {error}")
+
+
+@pytest.mark.parametrize("name", PRETRAINED)
+def test_a_pretrained_model(name, calls):
+    model = load(kind_of(name), name, attn_implementation="fa_numba", dtype=torch.float32)
+    tokenizer = load(transformers.AutoTokenizer, name, padding_side="right" if "bert" in name else "left")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    inputs = dict(tokenizer(TEXTS, padding=True, return_tensors="pt"))
+
+    def run():
+        text = model.can_generate() and tokenizer.batch_decode(greedy(model, inputs, 6).sequences)
+        return logits_and_gradients(model, inputs), text
+
+    ours, our_text = run()
+    assert_no_matrix(calls)
+    calls.clear()
+    model.set_attn_implementation("eager")
+    eager, eager_text = run()
+    assert max(errors(ours, eager)) < 1e-4 and our_text == eager_text and not calls
+
+
+def test_the_examples_run(pytestconfig):
+    if why_no_hub():
+        pytest.skip(why_no_hub())
+    exec(examples(pytestconfig, "transformers.md"), {})
