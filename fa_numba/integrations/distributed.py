@@ -26,7 +26,6 @@ _OPTIONS = frozenset(("causal", "scale", "softcap", "sinks", "layout", "return_l
 _ALL = slice(None)
 
 
-@torch.compiler.disable
 def ring_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *, group: Any = None, **options: Any) -> Any:
     """This rank's shard of attention over the whole sequence, from its shards of q, k and v. It is differentiable.
 
@@ -34,6 +33,8 @@ def ring_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *, group: 
     With `causal=True` the shards must be those that `shard` cuts. The options are `causal`, `scale`, `softcap`,
     `sinks`, `layout` ("bshd" or "bhsd"), `return_lse`, `deterministic` and `backend`.
     """
+    if torch.compiler.is_compiling():  # as a decorator, this would import the compiler into every rank
+        return torch.compiler.disable(ring_attention)(q, k, v, group=group, **options)
     ring = _Ring(group)
     options = {name: value for name, value in options.items() if value is not None}
     ring.agree({"q": q, "k": k, "v": v, **options})  # from here on, what one rank refuses they all refuse
@@ -117,7 +118,7 @@ class _Ring:
             raise ValueError(f"rank {dist.get_rank()} is not a member of group")
 
     def agree(self, arguments: dict[str, Any]) -> None:
-        """Raises on every rank unless all have alike arguments. A mismatch would otherwise hang or corrupt a transfer."""
+        """Raises on every rank unless all have like arguments. A mismatch would hang or corrupt a transfer."""
         first = next(iter(arguments.values()))
         own = {name: _described(value, first) for name, value in arguments.items()}
         own["autocast"] = str([torch.get_autocast_dtype(on) for on in ("cpu", "cuda") if torch.is_autocast_enabled(on)])

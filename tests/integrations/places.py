@@ -1,7 +1,5 @@
 """Where the integrations' tests put their tensors, and how they judge them."""
 
-import re
-
 import numpy as np
 import pytest
 
@@ -52,10 +50,3 @@ def with_gradients(function, *inputs):
     out = function(*leaves)
     dout = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).half().to(out)
     return [out.detach(), *torch.autograd.grad(out, leaves, dout)]
-
-
-def examples(pytestconfig, page):
-    text = (pytestconfig.rootpath / "docs" / page).read_text(encoding="utf-8")
-    blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-    assert blocks
-    return "".join(blocks)

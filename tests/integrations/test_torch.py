@@ -5,10 +5,10 @@ import pytest
 
 from tests.accuracy import assert_accurate
 from tests.cases import PAIRWISE, Case
+from tests.examples import examples
 from tests.integrations.places import (
     assert_close,
     everywhere,
-    examples,
     get,
     gpu_only,
     put,
@@ -21,7 +21,7 @@ from tests.integrations.places import (
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import fa_numba
-from fa_numba.integrations.torch import attention, passes
+from fa_numba.integrations.torch import attention, attention_with_kvcache, passes
 
 SHAPES = [(2, 70, 4, 64), (2, 90, 2, 64), (2, 90, 2, 64)]
 BASE = Case(70, 90, batch=2, kv_heads=1, causal=True)
@@ -52,7 +52,11 @@ def check(function, case, place):
 @pytest.mark.parametrize("is_compiled", [False, True])
 @pytest.mark.parametrize(
     "case",
-    [BASE, BASE.but(dtype="bfloat16", layout="bhsd", window=(20, None)), *(BASE.but(features=f) for f in PAIRWISE[::2])],
+    [
+        BASE,
+        BASE.but(dtype="bfloat16", layout="bhsd", window=(20, None)),
+        *(BASE.but(features=f) for f in PAIRWISE[::2]),
+    ],
     ids=str,
 )
 def test_results_and_gradients_are_accurate(place, case, is_compiled):
@@ -80,7 +84,9 @@ def test_opcheck(place, with_options):
     tensors = [tensor.detach() for tensor in tensors]
     out, lse = torch.ops.fa_numba.attention(*tensors, **settings)
     arguments = (torch.ones_like(out), out, lse, *tensors)
-    torch.library.opcheck(torch.ops.fa_numba.attention_backward.default, arguments, settings | {"bias_grad": with_options})
+    torch.library.opcheck(
+        torch.ops.fa_numba.attention_backward.default, arguments, settings | {"bias_grad": with_options}
+    )
 
 
 @pytest.mark.parametrize("layout", ["bshd", "bhsd", "bsd", "shd", "hsd", None])
@@ -212,6 +218,36 @@ def test_changing_an_input_before_the_backward_pass_is_an_error():
     out = attention(q.requires_grad_(), k, v, seqlens_k=lengths)
     lengths -= 1
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+CACHE_SHAPES = [(2, 1, 4, 64), *[(2, 1, 2, 64)] * 2, *SHAPES[1:]]
+
+
+def decode(q, k, v, k_cache, v_cache, fill):
+    return attention_with_kvcache(q, k_cache, v_cache, k=k, v=v, cache_seqlens=fill)
+
+
+@everywhere
+@pytest.mark.parametrize("backend", [None, "inductor"])
+def test_decoding_writes_to_the_callers_cache(place, backend):
+    q, k, v, k_cache, v_cache = randn(place, *CACHE_SHAPES)
+    step = compiled(decode, backend) if backend else decode
+    for fill in (40, torch.tensor([41, 41], dtype=torch.int32, device=place)):
+        version, stop = k_cache._version, int(torch.as_tensor(fill).max()) + 1
+        out = step(q, k, v, k_cache, v_cache, fill)
+        assert torch.equal(k_cache[:, stop - 1 : stop], k) and torch.equal(v_cache[:, stop - 1 : stop], v)
+        assert k_cache._version > version
+        assert_close([out], [attention(*(x.double().cpu() for x in (q, k_cache[:, :stop], v_cache[:, :stop])))])
+    with pytest.raises(ValueError, match="capacity"):
+        step(q, k, v, k_cache, v_cache, 90)
+
+
+def test_decoding_passes_opcheck_and_has_no_gradient():
+    q, k, v, *caches = randn("cpu", *CACHE_SHAPES)
+    torch.library.opcheck(torch.ops.fa_numba.attention_with_kvcache.default, (q, *caches, k, v), {"fill": 5})
+    out = decode(q.requires_grad_(), k, v, *caches, 5)
+    with pytest.raises(RuntimeError, match="no autograd formula"):
         out.sum().backward()
 
 

@@ -5,7 +5,8 @@ import functools
 
 import pytest
 
-from tests.integrations.places import everywhere, examples, gpu_only, torch
+from tests.examples import examples
+from tests.integrations.places import everywhere, gpu_only, torch
 
 transformers = pytest.importorskip("transformers")
 

@@ -11,7 +11,7 @@ from fa_numba.block_mask import BlockMask
 from fa_numba.integrations.torch import operators, passes
 from fa_numba.integrations.torch.autograd import EagerAttention
 from fa_numba.integrations.torch.passes import Settings, Tensors
-from fa_numba.options import SETTINGS, Options, is_integer, seed_bits, unknown_option
+from fa_numba.options import CACHE_OPTIONS, SETTINGS, CacheOptions, Options, is_integer, seed_bits, unknown_option
 
 
 class TorchOptions(Options, total=False):
@@ -39,7 +39,7 @@ def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Unpa
     if settings.get("dropout_p") and "seed" not in tensors:
         # Drawn on the device, a seed is new in each replay of a CUDA graph, and the same when a checkpoint recomputes.
         tensors["seed"] = torch.randint(_SEEDS, (1,), device=q.device)
-    tracked = needs_gradients(tensors)
+    tracked = _needs_gradients(tensors)
     if tracked and "alibi_slopes" in tensors and tensors["alibi_slopes"].requires_grad:
         raise ValueError("alibi_slopes requires a gradient, which attention lacks; detach it, or learn a bias instead")
     if _needs_operator(tensors):
@@ -54,6 +54,24 @@ def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Unpa
     return results if return_lse else results[0]
 
 
+def attention_with_kvcache(
+    q: torch.Tensor, k_cache: torch.Tensor, v_cache: torch.Tensor, **options: Unpack[CacheOptions]
+) -> Any:
+    """`fa_numba.attention_with_kvcache` on tensors. Autocast does not apply, and a backward pass through it raises."""
+    for name in options:
+        if name not in CACHE_OPTIONS:
+            raise unknown_option("attention_with_kvcache", options, CACHE_OPTIONS)
+    tensors, settings = sorted_out({"q": q, "k_cache": k_cache, "v_cache": v_cache}, options)
+    if _needs_operator(tensors) or _needs_gradients(tensors):
+        return_lse = settings.pop("return_lse", False)
+        results = operators.attention_with_kvcache(tensors, settings)
+        return results if return_lse else results[0]
+    results = passes.decode(tensors, settings)
+    if "k" in tensors:  # so that a backward pass that saved the old contents raises
+        torch.autograd.graph.increment_version((k_cache, v_cache))
+    return results
+
+
 def sorted_out(tensors: Tensors, options: Mapping[str, Any]) -> tuple[Tensors, Settings]:
     """The required tensors joined by the options that are arrays, and the other options."""
     for name, tensor in tensors.items():
@@ -62,7 +80,7 @@ def sorted_out(tensors: Tensors, options: Mapping[str, Any]) -> tuple[Tensors, S
     for name, value in options.items():
         if value is None:
             continue
-        if name in _SETTINGS:
+        if name in _SETTINGS or (name == "cache_seqlens" and is_integer(value)):
             settings[name] = value
             continue
         if name == "block_mask":
@@ -91,7 +109,7 @@ def follow_autocast(tensors: Tensors) -> None:
             tensors[name] = tensor.to(torch.get_autocast_dtype(place))
 
 
-def needs_gradients(tensors: Tensors) -> bool:
+def _needs_gradients(tensors: Tensors) -> bool:
     return torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors.values()])
 
 
@@ -109,7 +127,9 @@ def _tensor_from(name: str, value: Any, q: torch.Tensor) -> torch.Tensor:
         return torch.full((1,), signed, dtype=torch.int64, device=q.device)
     is_real = name in ("alibi_slopes", "sinks") and isinstance(value, list | tuple)
     try:
-        return torch.as_tensor(value, dtype=torch.promote_types(q.dtype, torch.float32) if is_real else None, device="cpu")
+        return torch.as_tensor(
+            value, dtype=torch.promote_types(q.dtype, torch.float32) if is_real else None, device="cpu"
+        )
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"{name} must be a tensor, not {value!r:.60}") from error
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fa_numba.binding import LENGTHS
+from fa_numba.binding import CACHE_INDICES, LENGTHS
 from fa_numba.integrations.torch import autograd, passes
 from fa_numba.integrations.torch.passes import Settings, Tensors
 from fa_numba.layouts import layout_of
@@ -16,12 +16,22 @@ from fa_numba.runtime.tensor import Tensor
 _OPTIONAL = ("bias", "sinks", "alibi_slopes", "mask", "block_mask", "seed", *LENGTHS)
 _FORWARD_TENSORS = ("q", "k", "v", *_OPTIONAL)
 _BACKWARD_TENSORS = ("dout", "out", "lse", *_FORWARD_TENSORS, "dlse")
+_CACHES = ("k_cache", "v_cache")
+_NEW_TOKENS = ("k", "v", "rotary_cos", "rotary_sin")
+_DECODE_TENSORS = ("q", *_CACHES, *_NEW_TOKENS, *CACHE_INDICES, "cu_seqlens_q", "alibi_slopes", "sinks")
 _SCORE_SETTINGS = "str layout, float scale, bool causal, SymInt left, SymInt right, float softcap, str backend"
 _SETTINGS = f"{_SCORE_SETTINGS}, str align, float dropout_p, int[] block_size, bool deterministic"
+_DECODE_SETTINGS = f"{_SCORE_SETTINGS}, SymInt fill, bool rotary_interleaved, int num_splits"
 
 
 def attention(tensors: Tensors, settings: Settings) -> tuple[torch.Tensor, torch.Tensor]:
     return _forward(*[tensors.get(name) for name in _FORWARD_TENSORS], **_keywords(settings))
+
+
+def attention_with_kvcache(tensors: Tensors, settings: Settings) -> tuple[torch.Tensor, torch.Tensor]:
+    keywords = _keywords(settings)
+    keywords["fill"] = keywords.pop("cache_seqlens", None)  # one name cannot be both a tensor and an integer
+    return _decode(*[tensors.get(name) for name in _DECODE_TENSORS], **keywords)
 
 
 def _attention_backward(tensors: Tensors, settings: Settings) -> Tensors:
@@ -46,7 +56,7 @@ def _call(names: Sequence[str], arguments: Sequence[Any], keywords: Settings) ->
 
 
 def _schema(tensors: Sequence[str], required: int, settings: str, results: str) -> str:
-    positional = [f"Tensor {name}" for name in tensors[:required]]
+    positional = [f"Tensor({name}!) {name}" if name in _CACHES else f"Tensor {name}" for name in tensors[:required]]
     positional += [f"Tensor? {name}=None" for name in tensors[required:]]
     keywords = [f"{setting.replace(' ', '? ')}=None" for setting in settings.split(", ")]
     return f"({', '.join([*positional, '*', *keywords])}) -> {results}"
@@ -68,6 +78,23 @@ def _backward(*arguments: Any, **keywords: Any) -> Any:
     return list(passes.backward(*_call(_BACKWARD_TENSORS, arguments, keywords)).values())
 
 
+@torch.library.custom_op(
+    "fa_numba::attention_with_kvcache",
+    mutates_args=_CACHES,
+    schema=_schema(_DECODE_TENSORS, 3, _DECODE_SETTINGS, "(Tensor, Tensor)"),
+)
+def _decode(*arguments: Any, fill: int | None = None, **keywords: Any) -> Any:
+    return passes.decode(*_call(_DECODE_TENSORS, arguments, {**keywords, "cache_seqlens": fill, "return_lse": True}))
+
+
+@_decode.register_fake
+def _(*arguments: Any, **keywords: Any) -> Any:
+    tensors, settings = _call(_DECODE_TENSORS, arguments, keywords)
+    if "cu_seqlens_q" in tensors and tensors["q"].ndim == 3 and settings.get("layout") == "bhsd":
+        del settings["layout"]  # which is then that of the caches alone
+    return _empty_results(tensors, settings, tensors["v_cache"].shape[-1])
+
+
 @_forward.register_fake
 def _(*arguments: Any, **keywords: Any) -> Any:
     tensors, settings = _call(_FORWARD_TENSORS, arguments, keywords)
@@ -77,11 +104,8 @@ def _(*arguments: Any, **keywords: Any) -> Any:
 @_backward.register_fake
 def _(*arguments: Any, **keywords: Any) -> Any:
     tensors, settings = _call(_BACKWARD_TENSORS, arguments, keywords)
-    return [tensors["q"].new_empty(like.shape, dtype=like.dtype) for like in _differentiated(tensors, settings)]
-
-
-def _differentiated(tensors: Tensors, settings: Settings) -> list[torch.Tensor]:
-    return [tensors[name] for name in passes.differentiated(tensors, settings)]
+    inputs = [tensors[name] for name in passes.differentiated(tensors, settings)]
+    return [tensors["q"].new_empty(like.shape, dtype=like.dtype) for like in inputs]
 
 
 def _empty_results(tensors: Tensors, settings: Settings, d_v: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -26,6 +26,10 @@ def backward(tensors: Tensors, settings: Settings) -> Tensors:
     return {name: as_tensor(getattr(gradients, f"d{name}")) for name in differentiated(tensors, settings)}
 
 
+def decode(tensors: Tensors, settings: Settings) -> Any:
+    return _as_tensors(fa_numba.attention_with_kvcache(**_arguments(tensors, settings)))
+
+
 def differentiated(tensors: Tensors, settings: Settings) -> list[str]:
     return ["q", "k", "v"] + ["bias"] * bool(settings.get("bias_grad")) + ["sinks"] * ("sinks" in tensors)
 

@@ -127,7 +127,7 @@ _PACKED = ["causal_mask_function", "packed_sequence_mask_function"]
 
 
 def _terms(function: Callable[..., Any]) -> Iterator[tuple[str, Any]]:
-    """The conditions that a mask function joins with `and`: which of Transformers' own each is, and what it captured."""
+    """The conditions that a mask function joins with `and`: each one's name in Transformers, and what it captured."""
     if not inspect.isfunction(function) or function.__module__ != masking_utils.__name__:
         yield "unknown", {}
         return
