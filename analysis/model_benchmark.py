@@ -148,7 +148,8 @@ PARTS = {part.__name__: part for part in (host, training, generation)}
 def measure(setup: Setup, parts: list[str]) -> tuple[Figures, list[str]]:
     """The figures, which are also printed as they come, and the parts that failed."""
     register()
-    figures, failed = {}, []
+    figures: Figures = {}
+    failed = []
     for part in parts:
         try:
             seconds, found = _timed(partial(PARTS[part], setup))

@@ -7,7 +7,7 @@ Under a causal mask every rank then has the same work in every step.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -112,7 +112,7 @@ class _Ring:
     def __init__(self, group: Any):
         if not (dist.is_available() and dist.is_initialized()):
             raise RuntimeError("there is no process group; start with torchrun and call init_process_group() first")
-        self.group = dist.group.WORLD if group is None else group
+        self.group: Any = dist.group.WORLD if group is None else group
         self.rank, self.size = dist.get_rank(self.group), dist.get_world_size(self.group)
         if self.rank < 0:
             raise ValueError(f"rank {dist.get_rank()} is not a member of group")
@@ -176,7 +176,7 @@ class _Block(NamedTuple):
     settings: Settings
 
 
-def _blocks(ring: _Ring, tensors: Tensors, settings: Settings) -> Iterator[_Block]:
+def _blocks(ring: _Ring, tensors: Tensors, settings: Settings) -> Generator[_Block, None, None]:
     q, half = tensors["q"], tensors["q"].shape[1] // 2
     for owner, k, v in ring.circulate(tensors["k"], tensors["v"]):
         if owner == ring.rank:  # the diagonal, and the one part that takes the sinks

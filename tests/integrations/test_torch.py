@@ -37,6 +37,12 @@ def compiled(function, backend="aot_eager", **keywords):
     return torch.compile(function, fullgraph=True, backend=backend, **keywords)
 
 
+@pytest.fixture
+def quick_inductor(monkeypatch):
+    """Spares it a minute of probing the CPU's vector instructions with a C++ compiler. Our graphs use none."""
+    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)
+
+
 def check(function, case, place):
     inputs = case.inputs()
     arguments = {name: put(value, place) for name, value in inputs.items() if name != "bias_grad"}
@@ -99,7 +105,7 @@ def test_meta_tensors_give_the_real_shapes(layout):
 
 
 @everywhere
-def test_inductor_compiles_one_graph_for_all_lengths(place):
+def test_inductor_compiles_one_graph_for_all_lengths(place, quick_inductor):
     def block(q, k, v):
         return causal(attention(q, k, v)[:, 1:], k, v)
 
@@ -230,7 +236,7 @@ def decode(q, k, v, k_cache, v_cache, fill):
 
 @everywhere
 @pytest.mark.parametrize("backend", [None, "inductor"])
-def test_decoding_writes_to_the_callers_cache(place, backend):
+def test_decoding_writes_to_the_callers_cache(place, backend, quick_inductor):
     q, k, v, k_cache, v_cache = randn(place, *CACHE_SHAPES)
     step = compiled(decode, backend) if backend else decode
     for fill in (40, torch.tensor([41, 41], dtype=torch.int32, device=place)):
