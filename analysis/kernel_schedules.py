@@ -45,16 +45,14 @@ def prepare(machine: Machine, group: int, granule: int, lanes: int, sums_width: 
                 machine.store(machine.tile(*tensor.shape[1:]), tensor, i)
 
 
-def by_keys(machine: Machine, group: int, granule: int, gradients: str, sums_width: int = 0) -> None:
+def by_keys(machine: Machine, group: int, granule: int, sums_width: int = 0) -> None:
     """With `sums_width`, this is the fused kernel."""
     Q, K, V, dO = machine.inputs("q", "k", "v", "dout")
     statistics, *sums = _padded_tensors(machine, granule, sums_width)
-    results = [machine.allocate("d" + x.name, *x.shape) for x in (K, V) if x.name in gradients]
+    results = [machine.allocate("d" + x.name, *x.shape) for x in (K, V)]
     for j in machine.key_blocks():
         if _any(machine.query_blocks(j)):
-            machine.load(K, j)
-            if gradients != "v":
-                machine.load(V, j)
+            machine.load(K, j), machine.load(V, j)
         for _ in range(group):
             for i in machine.query_blocks(j):
                 machine.load(Q, i), machine.load(dO, i), machine.load(statistics, i)
@@ -94,18 +92,14 @@ def backward_steps(problem: Problem, deterministic: bool) -> list[Step]:
     lanes = traffic.lse_readers(problem)
     if fused := None if deterministic else shapes.fused_shape(problem):
         sums = {"granule": fused.queries, "sums_width": shapes.padded(problem.d)}
-        kernels = partial(prepare, lanes=lanes), partial(by_keys, gradients="kv"), partial(convert)
+        kernels = partial(prepare, lanes=lanes), partial(by_keys), partial(convert)
         return [(partial(kernel, **sums), fused.queries, shapes.FUSED_KEYS) for kernel in kernels]
-    sweeps = shapes.sweeps(problem)
-    granule = sweeps[0].columns
-    steps: list[Step] = [(partial(prepare, granule=granule, lanes=lanes), granule, 1)]
-    for sweep in sweeps:
-        rows = shapes.GROUP_ROWS * sweep.consumers
-        if sweep.gradients == "q":
-            steps.append((partial(by_queries, rows=rows), rows, sweep.columns))
-        else:
-            steps.append((partial(by_keys, granule=granule, gradients=sweep.gradients), granule, rows))
-    return steps
+    dkv, dq = shapes.sweeps(problem)
+    return [
+        (partial(prepare, granule=dkv.columns, lanes=lanes), dkv.columns, 1),
+        (partial(by_keys, granule=dkv.columns), dkv.columns, dkv.rows),
+        (partial(by_queries, rows=dq.rows), dq.rows, dq.columns),
+    ]
 
 
 def simulated_bytes(problem: Problem, steps: list[Step]) -> tuple[int, int]:

@@ -142,8 +142,13 @@ def score_gradients(view: View, step: Any, p: Tile, dp: Tile, delta: Tile, cappe
     if dbias is not None:
         positions = view.frame.positions(view.row, _column(view, step))
         apply(_add_to_bias, dbias, view.route.head, p * difference, *positions)
+    return through_cap(view, p, capped) * difference
+
+
+@primitive
+def through_cap(view: View, p: Tile, capped: Tile) -> Tile:
     softcap = view.scoring.softcap
-    return (p if softcap is None else apply(scores.through_cap, p, capped, softcap)) * difference
+    return p if softcap is None else apply(scores.through_cap, p, capped, softcap)
 
 
 @inline

@@ -183,17 +183,8 @@ class SharedMemory:
         """`stages` is for each consumer, if the slots are dealt."""
         stages, slot_bytes, note_bytes = stages * dealt, max(slot_bytes, tile.nbytes), 4 * tile.rows * vectors
         start, notes = self._take(stages * slot_bytes), self._take_small(stages * note_bytes)
-        return Ring(
-            tile,
-            stages,
-            readers,
-            dealt,
-            start,
-            slot_bytes,
-            notes,
-            note_bytes,
-            self._take_small(stages * _BARRIER_BYTES),
-        )
+        barriers = self._take_small(stages * _BARRIER_BYTES)
+        return Ring(tile, stages, readers, dealt, start, slot_bytes, notes, note_bytes, barriers)
 
     def mailbox(self, message: Any, readers: int, stages: int = 2) -> Mailbox:
         note_bytes = 4 * len(message._fields)

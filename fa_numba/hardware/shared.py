@@ -84,6 +84,13 @@ class SharedTile(Record):
                 *values[index : index + 4],
             )
 
+    def read_fragment(self, columns: int) -> Tile:
+        """The reverse of `write_fragment`."""
+        start = self.address + thread() % WARPGROUP * 16
+        offsets = (4 * WARPGROUP * index for index in range(0, columns // 2, 4))
+        loads = (f"ld.shared.v4.f32 {operand_list(0, 4)}, [$4 + {offset}];" for offset in offsets)
+        return Tile.from_accumulators([value for load in loads for value in ptx(load, start, outputs=[F32] * 4)])
+
 
 def read_row_vector(address: Value, columns: int) -> Tile:
     """A float32 for each column. Volatile keeps the loads in pairs; with wider ones ptxas spills."""

@@ -52,7 +52,7 @@ def simulated(case):
 
 def moved(launches, fused_jobs):
     """Leaves out the job counter: the kernel that zeroes it, and its tickets, which are all that most kernels add."""
-    own = [launch for launch in launches if launch.name.startswith("hopper") and launch.read]
+    own = [launch for launch in launches if launch.name.startswith(("hopper", "row_statistics")) and launch.read]
     sums = sum(launch.added - TICKET_BYTES * fused_jobs for launch in own if launch.name == "hopper_backward")
     return sum(launch.read for launch in own), sum(launch.written for launch in own) + sums
 
@@ -86,7 +86,7 @@ def test_prediction_equals_the_simulator_and_the_interpreter(interpreted, case):
     launches = interpreted.device.launches
     first = [launch.name for launch in launches].index("hopper_forward") + 1
     jobs = case.batch * divided(case).kv_heads * -(-case.n_k // plan.backward.key_tile)
-    tickets = jobs if case.causal or case.window else 0
+    tickets = jobs if (case.causal or case.window) and jobs > HOPPER.multiprocessors else 0
 
     predictions = [predicted(plan.forward), predicted(plan.backward)]
     assert predictions == [moved(launches[:first], 0), moved(launches[first:], tickets)]

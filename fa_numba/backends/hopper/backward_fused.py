@@ -22,16 +22,8 @@ from fa_numba.algorithm.score_tiles import (
 from fa_numba.algorithm.statistics import first_statistic
 from fa_numba.algorithm.work_order import Job
 from fa_numba.backends.hopper.call import Call
-from fa_numba.backends.hopper.roles import (
-    GROUP_WARPS,
-    WARP_ROWS,
-    Crew,
-    Rings,
-    SideRings,
-    deliver_tile,
-    hopper_kernel,
-    staged_bias,
-)
+from fa_numba.backends.hopper.loading import Rings, SideRings, deliver_tile, staged_bias
+from fa_numba.backends.hopper.roles import GROUP_WARPS, WARP_ROWS, Crew, hopper_kernel
 from fa_numba.backends.hopper.shapes import FUSED_KEYS, GROUP_ROWS, FusedShape, Variant, dq_share
 from fa_numba.hardware.copy_engine import publish_writes
 from fa_numba.hardware.rings import Ring, SharedMemory
@@ -48,6 +40,7 @@ def build(variant: Variant, shape: FusedShape) -> Kernel:
     element, widths, stages_bias, loader_registers = variant
     (d, d_v), block_m = widths, shape.queries
     tiling, frame = Tiling(True, FUSED_KEYS, block_m), Frame(True, WARP_ROWS, block_m)
+    holds_k, holds_v = "k" in shape.holds, "v" in shape.holds
     both_consumers = Meeting(1, _CONSUMERS * WARPGROUP)
     dq_queries = dq_share(d, block_m)
     by_features = dq_queries == block_m
@@ -59,9 +52,8 @@ def build(variant: Variant, shape: FusedShape) -> Kernel:
     douts = memory.ring(SharedTile.of(element, block_m, d_v), 2, _CONSUMERS)
     score_tile = SharedTile.of(element, block_m, FUSED_KEYS)
     biases = memory.ring(score_tile, 2, GROUP_WARPS * _CONSUMERS) if stages_bias else None
-    outbox = memory.ring(
-        SharedTile.of(element, GROUP_ROWS, max(widths)), 1, 1, dealt=_CONSUMERS, slot_bytes=4 * dq_floats
-    )
+    result_tile = SharedTile.of(element, GROUP_ROWS, max(widths))
+    outbox = memory.ring(result_tile, 1, 1, dealt=_CONSUMERS, slot_bytes=4 * dq_floats)
 
     @inline
     def consume(call: Call, rings: Rings, job: Job, warp: int) -> None:
@@ -69,6 +61,8 @@ def build(variant: Variant, shape: FusedShape) -> Kernel:
         dk, dv = zeros(WARP_ROWS, d), zeros(WARP_ROWS, d_v)
         k, v = rings.first.resident.acquire(), rings.second.resident.acquire()
         own_k, own_v = k.tile.row_block(group, GROUP_ROWS), v.tile.row_block(group, GROUP_ROWS)
+        left_v = own_v.read(d_v) if holds_v else own_v
+        left_k = own_k.read(d) if holds_k else own_k
         last = False
         for member in range(call.geometry.group):
             route = route_of(call.geometry, call.lists, tiling, job, member)
@@ -76,16 +70,15 @@ def build(variant: Variant, shape: FusedShape) -> Kernel:
             for step in range(route.walk.steps):
                 last = (member == call.geometry.group - 1) & (step == route.walk.steps - 1)
                 q = rings.first.streamed.acquire()
-                kq = matmul(own_k, q.tile.T)
+                kq = matmul(left_k, q.tile.T)
                 do = rings.second.streamed.acquire()
-                vdo = matmul(own_v, do.tile.T)
+                vdo = matmul(left_v, do.tile.T)
                 bias, kept = staged_bias(rings.bias, group, block_m, True), kept_by_dropout(view, step)
                 s, capped = logits(view, step, kq.wait(newer=1), bias)
                 p = probabilities(s, call.unit, q.vector(0))
                 delta = q.vector(1)
-                ds = score_gradients(view, step, p, dropped(vdo.wait(), kept), delta, capped, call.dbias).rounded(
-                    element
-                )
+                dp = dropped(vdo.wait(), kept)
+                ds = score_gradients(view, step, p, dp, delta, capped, call.dbias).rounded(element)
                 v.release(last)
 
                 all_ds = rings.exchange.next()  # dQ needs the dS of both consumers

@@ -1,7 +1,7 @@
-"""The backward pass in two or three sweeps, each of which owns the gradients that it writes.
+"""The backward pass in two sweeps, each of which owns the gradients that it writes.
 
-Recomputing S and dP costs seven or eight matmuls where the fused kernel needs five. In return nothing is added in
-global memory, so the result is the same on every run, and a head too wide for two accumulators still fits.
+Recomputing S and dP costs seven matmuls where the fused kernel needs five. In return nothing is added in
+global memory, so the result is the same on every run, and no consumer needs registers for a third gradient.
 
 The sweeps mirror each other. With A and B resident, and X and Y streamed:
 
@@ -28,15 +28,8 @@ from fa_numba.algorithm.score_tiles import (
 from fa_numba.algorithm.statistics import statistics_of
 from fa_numba.algorithm.work_order import Job
 from fa_numba.backends.hopper.call import Call
-from fa_numba.backends.hopper.roles import (
-    GROUP_WARPS,
-    WARP_ROWS,
-    Crew,
-    Rings,
-    SideRings,
-    deliver_tile,
-    hopper_kernel,
-)
+from fa_numba.backends.hopper.loading import Rings, SideRings, deliver_tile
+from fa_numba.backends.hopper.roles import GROUP_WARPS, WARP_ROWS, Crew, hopper_kernel
 from fa_numba.backends.hopper.shapes import GROUP_ROWS, Sweep, Variant
 from fa_numba.hardware.rings import SharedMemory
 from fa_numba.hardware.shared import SharedTile
@@ -45,30 +38,29 @@ from fa_numba.hardware.warps import Turns
 from fa_numba.hardware.wgmma import matmul
 from fa_numba.runtime.program import Kernel
 
+_CONSUMERS = 2
+
 
 def build(variant: Variant, sweep: Sweep) -> Kernel:
     element, widths, _, loader_registers = variant
-    (d, d_v), consumers, columns = widths, sweep.consumers, sweep.columns
-    by_keys, uses_ds, uses_p = "q" not in sweep.gradients, sweep.gradients != "v", "v" in sweep.gradients
-    tiling, frame = Tiling(by_keys, GROUP_ROWS * consumers, columns), Frame(by_keys, WARP_ROWS, columns)
-    turns = Turns(1, consumers)
+    (d, d_v), by_keys = widths, sweep.gradients == "kv"
+    tiling, frame = Tiling(by_keys, sweep.rows, sweep.columns), Frame(by_keys, WARP_ROWS, sweep.columns)
+    turns = Turns(1, _CONSUMERS)
 
     memory = SharedMemory()
     a_tile, b_tile = (SharedTile.of(element, GROUP_ROWS, width) for width in widths)
-    # Results leave through the resident slots: dS X through A's, and P Y through B's, or A's if there is no B.
-    a_ring = memory.ring(a_tile, 1, 1, dealt=consumers, slot_bytes=0 if uses_ds else b_tile.nbytes)
-    b_ring = memory.ring(b_tile, 1, 1 if uses_p else GROUP_WARPS, dealt=consumers) if uses_ds else None
-    x_ring = memory.ring(
-        SharedTile.of(element, columns, d), sweep.stages[0], GROUP_WARPS * consumers, vectors=2 * by_keys
-    )
-    y_ring = memory.ring(SharedTile.of(element, columns, d_v), sweep.stages[1], consumers)
+    x_tile, y_tile = (SharedTile.of(element, sweep.columns, width) for width in widths)
+    # Results leave through the resident slots: dS X through A's, and P Y through B's.
+    a_ring = memory.ring(a_tile, 1, 1, dealt=_CONSUMERS)
+    b_ring = memory.ring(b_tile, 1, 1 if by_keys else GROUP_WARPS, dealt=_CONSUMERS)
+    x_ring = memory.ring(x_tile, sweep.stages[0], GROUP_WARPS * _CONSUMERS, vectors=2 * by_keys)
+    y_ring = memory.ring(y_tile, sweep.stages[1], _CONSUMERS)
 
     @inline
     def consume(call: Call, rings: Rings, job: Job, warp: int) -> None:
         group = warp >> 2
         ds_x, p_y = zeros(WARP_ROWS, d), zeros(WARP_ROWS, d_v)
-        a = rings.first.resident.acquire(group)
-        b = rings.second.resident.acquire(group) if uses_ds else a
+        a, b = rings.first.resident.acquire(group), rings.second.resident.acquire(group)
         for member in range(routes_in_job(call.geometry, tiling)):
             route = route_of(call.geometry, call.lists, tiling, job, member)
             view = view_of(call.scoring, route, frame, job.row + WARP_ROWS * warp)
@@ -79,32 +71,27 @@ def build(variant: Variant, sweep: Sweep) -> Kernel:
                 turns.take(group)
                 ax = matmul(a.tile, x.tile.T)
                 y = rings.second.streamed.acquire()
-                if uses_ds:
-                    by = matmul(b.tile, y.tile.T)
+                by = matmul(b.tile, y.tile.T)
                 turns.pass_on(group)
                 kept = kept_by_dropout(view, step)
-                s, capped = logits(view, step, ax.wait(newer=uses_ds), None)
+                s, capped = logits(view, step, ax.wait(newer=1), None)
                 p = probabilities(s, call.unit, x.vector(0) if by_keys else own[0])
-                if uses_ds:
-                    delta = x.vector(1) if by_keys else own[1]
-                    dp = dropped(by.wait(), kept)
-                    y.release(not uses_p)
-                    ds = score_gradients(view, step, p, dp, delta, capped, call.dbias).rounded(element)
-                if uses_p:
+                delta = x.vector(1) if by_keys else own[1]
+                dp = dropped(by.wait(), kept)
+                y.release(not by_keys)
+                ds = score_gradients(view, step, p, dp, delta, capped, call.dbias).rounded(element)
+                if by_keys:
                     new_p_y = matmul(dropped(p, kept).rounded(element), y.tile, plus=p_y)
-                if uses_ds:
-                    new_ds_x = matmul(ds, x.tile, plus=ds_x)
-                if uses_p:
-                    p_y = new_p_y.wait(newer=uses_ds)
+                new_ds_x = matmul(ds, x.tile, plus=ds_x)
+                if by_keys:
+                    p_y = new_p_y.wait(newer=1)
                     y.release()
-                if uses_ds:
-                    ds_x = new_ds_x.wait()
+                ds_x = new_ds_x.wait()
                 x.release_by_warp()  # each warp read the statistics for itself
-        if uses_ds:
-            a.tile.write((ds_x * call.scale).rounded(element))
-            a.hand_over()
-        if uses_p:
-            b.tile_of_width(d_v).write(boosted(p_y, call.scoring).rounded(element))
+        a.tile.write((ds_x * call.scale).rounded(element))
+        a.hand_over()
+        if by_keys:
+            b.tile.write(boosted(p_y, call.scoring).rounded(element))
             b.hand_over()
         else:
             b.release_by_warp()
@@ -113,12 +100,10 @@ def build(variant: Variant, sweep: Sweep) -> Kernel:
     def deliver(call: Call, rings: Rings, job: Job, _: int) -> None:
         rows = route_of(call.geometry, call.lists, tiling, job, 0).rows
         for row in range(job.row, job.row + tiling.rows, GROUP_ROWS):
-            if uses_ds:
-                deliver_tile(rings.first.resident.collect(), d, call.first.result, rows, row)
-            if uses_p:
-                ring = rings.second.resident if uses_ds else rings.first.resident
-                deliver_tile(ring.collect(), d_v, call.second.result, rows, row)
+            deliver_tile(rings.first.resident.collect(), d, call.first.result, rows, row)
+            if by_keys:
+                deliver_tile(rings.second.resident.collect(), d_v, call.second.result, rows, row)
 
     rings = Rings(SideRings(a_ring, x_ring), SideRings(b_ring, y_ring))
-    crew = Crew(consume, consumers, deliver, 1, loader_registers, turns)
+    crew = Crew(consume, _CONSUMERS, deliver, 1, loader_registers, turns)
     return hopper_kernel(f"hopper_backward_d{sweep.gradients}", memory, rings, tiling, crew)

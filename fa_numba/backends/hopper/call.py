@@ -34,7 +34,7 @@ class Call(NamedTuple):
     unit: Real  # a logit over a score: the scale, unless the score pipeline applies it
     scale: Real
     order: Order
-    counter: Array | None  # hands out jobs of uneven size; without it they go round the blocks
+    counter: Array  # hands out jobs of uneven size; if it is empty, they go round the blocks
     lists: Array | None
     first: Side
     second: Side

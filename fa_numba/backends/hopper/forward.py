@@ -9,16 +9,8 @@ from fa_numba.algorithm.scores import sink_of
 from fa_numba.algorithm.softmax import Softmax, finish_softmax, start_softmax, weigh
 from fa_numba.algorithm.work_order import Job
 from fa_numba.backends.hopper.call import Call
-from fa_numba.backends.hopper.roles import (
-    GROUP_WARPS,
-    WARP_ROWS,
-    Crew,
-    Rings,
-    SideRings,
-    deliver_tile,
-    hopper_kernel,
-    staged_bias,
-)
+from fa_numba.backends.hopper.loading import Rings, SideRings, deliver_tile, staged_bias
+from fa_numba.backends.hopper.roles import GROUP_WARPS, WARP_ROWS, Crew, hopper_kernel
 from fa_numba.backends.hopper.shapes import GROUP_ROWS, ForwardShape, Variant
 from fa_numba.hardware.memory import store_column_vector
 from fa_numba.hardware.rings import SharedMemory
@@ -36,15 +28,12 @@ def build(variant: Variant, shape: ForwardShape) -> Kernel:
     turns, own_warps = Turns(1, consumers), Meeting(1 + consumers, WARPGROUP)
 
     memory = SharedMemory()
+    q_tile, bias_tile = SharedTile.of(element, GROUP_ROWS, d), SharedTile.of(element, tiling.rows, block_n)
     out_bytes = SharedTile.of(element, GROUP_ROWS, d_v).nbytes  # O leaves through Q's slot
-    queries = memory.ring(
-        SharedTile.of(element, GROUP_ROWS, d), shape.q_stages, 1, dealt=consumers, slot_bytes=out_bytes
-    )
+    queries = memory.ring(q_tile, shape.q_stages, 1, dealt=consumers, slot_bytes=out_bytes)
     keys = memory.ring(SharedTile.of(element, block_n, d), shape.stages, consumers)
     values = memory.ring(SharedTile.of(element, block_n, d_v), shape.stages, consumers)
-    biases = (
-        memory.ring(SharedTile.of(element, tiling.rows, block_n), 2, GROUP_WARPS * consumers) if stages_bias else None
-    )
+    biases = memory.ring(bias_tile, 2, GROUP_WARPS * consumers) if stages_bias else None
 
     @inline
     def attend(call: Call, rings: Rings, view: View, q: SharedTile, group: int, steps: int) -> tuple[Tile, Softmax]:
@@ -123,6 +112,5 @@ def build(variant: Variant, shape: ForwardShape) -> Kernel:
             deliver_tile(rings.first.resident.collect(), d_v, call.first.result, rows, job.row + GROUP_ROWS * group)
 
     rings = Rings(SideRings(queries, keys), SideRings(None, values), biases)
-    return hopper_kernel(
-        "hopper_forward", memory, rings, tiling, Crew(consume, consumers, deliver, 1, loader_registers, turns)
-    )
+    crew = Crew(consume, consumers, deliver, 1, loader_registers, turns)
+    return hopper_kernel("hopper_forward", memory, rings, tiling, crew)

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fa_numba.algorithm.rules import Order, Statistics
+from fa_numba.algorithm.rules import Statistics
 from fa_numba.backends import support
 from fa_numba.backends.hopper import shapes
 from fa_numba.backends.hopper.call import Call, Side
 from fa_numba.backends.hopper.shapes import FUSED_KEYS, GROUP_ROWS
 from fa_numba.backends.hopper.sources import can_describe, is_ragged, source
-from fa_numba.backends.rules import geometry_of, has_uneven_jobs, order_of, slots, tile_scoring_of
+from fa_numba.backends.rules import absent, geometry_of, has_uneven_jobs, order_of, plain_order, tile_scoring_of
 from fa_numba.backends.stand_ins import StandIns
 from fa_numba.backends.variants import widths_of
 from fa_numba.problem import Backward, Forward, Problem
@@ -23,8 +24,6 @@ from fa_numba.runtime.tensor import Tensor
 _SIDES = {
     "out": (("q", "k", "out"), (None, "v", None)),
     "q": (("q", "k", "dq"), ("dout", "v", None)),
-    "k": (("k", "q", "dk"), ("v", "dout", None)),
-    "v": (("k", "q", None), (None, "dout", "dv")),
     "kv": (("k", "q", "dk"), ("v", "dout", "dv")),
 }
 
@@ -56,27 +55,21 @@ def plan_backward(program: Program, problem: Problem, backward: Backward) -> Non
     fused = None if backward.deterministic else shapes.fused_shape(problem)
     granule = fused.queries if fused else shapes.sweeps(problem)[0].columns
 
-    geometry, element, widths = geometry_of(problem), problem.dtype.name, widths_of(problem)
-    batches, granules = problem.q.shape[0], slots(geometry.queries, problem.sequences, granule)
-    rows = (batches, problem.heads, granules * granule)
-    statistics = Statistics(program.scratch(rows, np.float32), program.scratch(rows, np.float32), granule)
-    dq_sums = program.scratch((*rows, shapes.padded(widths.d)), np.float32) if fused else None
-    order = Order(batches * problem.heads * granules, problem.heads, batches, granules, problem.heads, 0, 0)
-
-    def launch_end(builder: str, width: int, *arguments: Any) -> None:
-        recipe = _recipe(f"backward_ends:{builder}", element, width, granule)
-        program.launch(recipe, order.jobs, geometry, order, statistics, dq_sums, *arguments)
-
-    launch_end("build_statistics", widths.d_v, (arrays["out"], arrays["dout"], backward.lse, backward.dlse))
+    widths, readable = widths_of(problem), replace(backward, out=arrays["out"], dout=arrays["dout"])
+    dq_width = shapes.padded(widths.d) if fused else None
+    statistics, dq_sums = support.row_statistics(program, problem, readable, granule, dq_width)
     if fused:
         tiles, sums = _Tiles("kv", FUSED_KEYS, granule, FUSED_KEYS), {"dq_sums": dq_sums, "dbias": dbias}
         _launch(program, by_keys, "backward_fused", fused, tiles, arrays, stages_bias(problem), statistics, **sums)
-        launch_end("build_dq", widths.d, float(problem.scale), _source(problem, arrays, "dq", granule))
+        order, dq = plain_order(problem, granule), _source(problem, arrays, "dq", granule)
+        recipe = _recipe("dq_sums:build", problem.dtype.name, widths.d, granule)
+        program.launch(recipe, order.jobs, geometry_of(problem), order, statistics, dq_sums, float(problem.scale), dq)
     else:
         for sweep in shapes.sweeps(problem):
-            tiles = _Tiles(sweep.gradients, GROUP_ROWS * sweep.consumers, sweep.columns)
+            tiles = _Tiles(sweep.gradients, sweep.rows, sweep.columns)
             divided, own_dbias = (problem, dbias) if sweep.gradients == "q" else (by_keys, None)
-            _launch(program, divided, "backward_split", sweep, tiles, arrays, False, statistics, dbias=own_dbias)
+            module = "backward_paired" if sweep.paired else "backward_split"
+            _launch(program, divided, module, sweep, tiles, arrays, False, statistics, dbias=own_dbias)
     for name, whole in wholes.items():
         support.add_heads(program, arrays[name], whole)
     support.sink_gradients(program, problem, backward)
@@ -112,8 +105,8 @@ def _launch(
     first, second = (side(*names) for names in _SIDES[tiles.computes])
     bias = source(problem.bias, tiles.columns if by_keys else tiles.rows) if problem.bias and staged else None
     lists = support.tile_lists(program, problem, tiles.rows, tiles.columns, by_keys=by_keys)
-    order, counter = order_of(problem, tiles.rows, by_keys=by_keys), None
-    if has_uneven_jobs(problem):
+    order, counter = order_of(problem, tiles.rows, by_keys=by_keys), absent(problem, np.int32, 1)
+    if has_uneven_jobs(problem) and order.jobs > program.card.multiprocessors:
         counter = program.scratch((1,), np.int32)
         program.launch(_recipe("roles:build_counter"), 1, counter)
     rules = (geometry_of(problem), *tile_scoring_of(problem), float(problem.scale))

@@ -11,24 +11,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from numba import cuda
 
-from fa_numba.algorithm.numbers import inline, int32, quotient
-from fa_numba.algorithm.routes import Route, Tiling, Tokens, route_of, routes_in_job, tile_on
+from fa_numba.algorithm.numbers import inline, int32
+from fa_numba.algorithm.routes import Tiling
 from fa_numba.algorithm.rules import Array, Sequences
 from fa_numba.algorithm.sequences import span_of
-from fa_numba.algorithm.statistics import first_statistic
 from fa_numba.algorithm.work_order import Job, job_at
-from fa_numba.backends.hopper.call import Call, Side, Source, Unused
-from fa_numba.backends.hopper.shapes import GROUP_ROWS
-from fa_numba.hardware.copy_engine import store_tile
-from fa_numba.hardware.memory import element_address, next_ticket
-from fa_numba.hardware.rings import Buffers, Layout, Mailbox, Ring, SharedMemory, Slot
-from fa_numba.hardware.shared import SharedTile
-from fa_numba.hardware.staging import primitive, scalar
-from fa_numba.hardware.tiles import Halves
+from fa_numba.backends.hopper.call import Call
+from fa_numba.backends.hopper.loading import Rings, feed
+from fa_numba.hardware.memory import next_ticket
+from fa_numba.hardware.rings import Layout, Mailbox, SharedMemory
 from fa_numba.hardware.warps import (
     WARP,
     WARPGROUP,
@@ -42,19 +37,6 @@ from fa_numba.hardware.warps import (
 from fa_numba.runtime.program import Kernel
 
 WARP_ROWS, GROUP_WARPS = 16, 4
-
-
-class SideRings(NamedTuple):
-    resident: Ring | Unused
-    streamed: Ring
-
-
-class Rings(NamedTuple):
-    first: SideRings
-    second: SideRings
-    bias: Ring | None = None
-    outbox: Ring | Unused = None
-    exchange: Buffers | Unused = None
 
 
 class Crew(NamedTuple):
@@ -87,7 +69,7 @@ def hopper_kernel(name: str, memory: SharedMemory, rings: Rings, tiling: Tiling,
                 job = jobs.receive()
                 while job.sequence >= 0:
                     if warp == 1:
-                        _feed(call, call.second, rings.second, None, tiling, job)
+                        feed(call, call.second, rings.second, None, tiling, job)
                     else:
                         deliver(call, rings, job, int32(warp - 2))
                     job = jobs.receive()
@@ -129,93 +111,8 @@ def _lead(call: Call, side: Sequences, rings: Rings, jobs: Mailbox, tiling: Tili
         job = job_at(call.order, side, call.geometry.sequences, number, tiling.rows)
         if job.row < span_of(side, job.sequence).length:
             jobs.send(job)
-            _feed(call, call.first, rings.first, rings.bias, tiling, job)
-        number = int32(_after(number, call.counter, jobs) + cuda.gridDim.x)
+            feed(call, call.first, rings.first, rings.bias, tiling, job)
+        if call.counter.size:
+            number = jobs.uniform(next_ticket(call.counter))
+        number = int32(number + cuda.gridDim.x)
     jobs.send((-1, 0, 0))
-
-
-@inline
-def _after(number: int, counter: Array | None, jobs: Mailbox) -> int:
-    if counter is None:
-        return number
-    return int32(jobs.uniform(next_ticket(counter)))
-
-
-@inline
-def _feed(call: Call, side: Side, rings: SideRings, bias: Ring | None, tiling: Tiling, job: Job) -> None:
-    """The resident tile comes after the first streamed one, since the previous job frees its slot last."""
-    started = False
-    for member in range(routes_in_job(call.geometry, tiling)):
-        route = route_of(call.geometry, call.lists, tiling, job, member)
-        for step in range(route.walk.steps):
-            column, _ = tile_on(route, step)
-            _load_streamed(rings.streamed, side.streamed, call, route, column)
-            if not started:
-                _load_resident(
-                    rings.resident, side.resident, Tokens(route.rows.span, quotient(job.head, side.sharing)), job.row
-                )
-                started = True
-            _load_bias(bias, call.bias, route, (column, job.row) if tiling.by_keys else (job.row, column))
-    if not started:
-        _skip_resident(rings.resident)
-
-
-def _corner(source: Source, tokens: Tokens, row: Any, column: Any = 0) -> tuple[Any, ...]:
-    span, head = tokens.span, source.head_step * tokens.head
-    batch = source.batch_step * span.batch
-    if source.ragged is None:
-        return batch, head, row, column
-    return head, source.ragged, batch + span.start + span.length, source.ragged - span.length + row, column
-
-
-@primitive
-def _load_streamed(ring: Ring, source: Source, call: Call, route: Route, column: Any) -> None:
-    vectors = []
-    if ring.note_bytes and call.statistics is not None:
-        batch, head, first = scalar(first_statistic, call.statistics, call.geometry, route.head)
-        arrays = call.statistics.lse, call.statistics.delta
-        vectors = [element_address(array, (batch, head, first + column)) for array in arrays]
-    ring.claim().load(source.tensor_map, _corner(source, route.columns, column), vectors)
-
-
-@primitive
-def _load_resident(ring: Ring | None, source: Source, tokens: Tokens, row: Any) -> None:
-    if ring is not None:
-        for part in range(ring.dealt):
-            ring.claim().load(source.tensor_map, _corner(source, tokens, row + GROUP_ROWS * part))
-
-
-@primitive
-def _skip_resident(ring: Ring | None) -> None:
-    if ring is not None:
-        for _ in range(ring.dealt):
-            ring.claim().skip()
-
-
-@primitive
-def _load_bias(ring: Ring | None, source: Source, route: Route, corner: tuple[Any, Any]) -> None:
-    if ring is not None:
-        batch, head = source.batch_step * route.head.sequence, source.head_step * route.head.number
-        ring.claim().load(source.tensor_map, (batch, head, *corner))
-
-
-@primitive
-def staged_bias(ring: Ring | None, group: Any, columns: int, by_keys: bool) -> Halves | None:
-    """This warp's part of the next tile of the bias, if the kernel stages it."""
-    if ring is None:
-        return None
-    slot = ring.acquire()
-    bias = (slot.tile.panel(group).T if by_keys else slot.tile.row_block(group, GROUP_ROWS)).read(columns)
-    slot.release_by_warp()
-    return bias
-
-
-@primitive
-def deliver_tile(slot: Slot, width: int, target: Source, tokens: Tokens, row: Any) -> None:
-    store_rows(slot.tile_of_width(width), target, tokens, row)
-    slot.free()
-
-
-@primitive
-def store_rows(tile: SharedTile, target: Source, tokens: Tokens, row: Any) -> None:
-    store_tile(tile, target.tensor_map, _corner(target, tokens, row))

@@ -34,13 +34,19 @@ class ForwardShape(NamedTuple):
 
 class FusedShape(NamedTuple):
     queries: int
+    holds: str = ""
 
 
 class Sweep(NamedTuple):
-    gradients: str  # "q", "k", "v" or "kv"
+    gradients: str  # "q" or "kv"
     columns: int
     stages: tuple[int, int] = (2, 2)  # of the two streamed tiles
-    consumers: int = 2
+    paired: bool = False  # whether the two consumers share their rows, and sum one gradient each
+    turns: bool = False
+
+    @property
+    def rows(self) -> int:
+        return GROUP_ROWS if self.paired else 2 * GROUP_ROWS
 
 
 def variant_of(problem: Problem, stages_bias: bool) -> Variant:
@@ -99,8 +105,8 @@ def dq_share(d: int, queries: int) -> int:
     return queries if d > PANEL else queries // 2
 
 
-def sweeps(problem: Problem) -> tuple[Sweep, ...]:
-    """The sweeps by keys, which agree in their columns, and then the one by queries. Registers set the columns."""
+def sweeps(problem: Problem) -> tuple[Sweep, Sweep]:
+    """The sweep by keys, and then the one by queries. Registers set the columns."""
     widths = widths_of(problem)
     if max(widths) <= 128:
         columns = 64 if has_pieces(problem) or _looks_up_tiles(problem) else 128
@@ -110,7 +116,7 @@ def sweeps(problem: Problem) -> tuple[Sweep, ...]:
     # Under 64 columns, a matmul waits on shared memory. So the widest heads give up a stage instead, of the tile
     # that each step is done with first.
     stages = (2, 2) if sum(map(padded, widths)) <= 384 else (2, 1)
-    return Sweep("v", 64), Sweep("k", 64, stages), Sweep("q", 64, stages)
+    return Sweep("kv", 64, paired=True), Sweep("q", 64, stages)
 
 
 def padded(width: int) -> int:

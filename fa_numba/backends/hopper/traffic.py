@@ -27,8 +27,8 @@ def forward_report(problem: Problem) -> Report:
 def backward_report(problem: Problem, deterministic: bool) -> Report:
     if fused := None if deterministic else shapes.fused_shape(problem):
         return _report(problem, fused.queries, shapes.FUSED_KEYS, _fused(problem, fused.queries))
-    sweeps = shapes.sweeps(problem)
-    return _report(problem, sweeps[0].columns, shapes.GROUP_ROWS * sweeps[0].consumers, _split(problem, sweeps))
+    by_keys, by_queries = shapes.sweeps(problem)
+    return _report(problem, by_keys.columns, by_keys.rows, _split(problem, by_keys, by_queries))
 
 
 def lse_readers(problem: Problem) -> int:
@@ -55,19 +55,15 @@ def _fused(problem: Problem, queries: int) -> Iterator[Moved]:
     steps = visits_of(problem, shapes.FUSED_KEYS, queries, by_keys=True).steps
     yield _statistics(problem, queries)
     yield _in_group(problem, 0, all_sums)  # which the same kernel zeroes
-    yield from _by_keys(problem, "kv", shapes.FUSED_KEYS, queries)
+    yield from _by_keys(problem, shapes.FUSED_KEYS, queries)
     yield _in_group(problem, 0, steps * sums)  # and every step adds to
     yield _in_group(problem, all_sums, problem.n_q * q)
 
 
-def _split(problem: Problem, sweeps: tuple[shapes.Sweep, ...]) -> Iterator[Moved]:
-    yield _statistics(problem, sweeps[0].columns)
-    for sweep in sweeps:
-        rows = shapes.GROUP_ROWS * sweep.consumers
-        if sweep.gradients == "q":
-            yield _by_queries(problem, rows, sweep.columns)
-        else:
-            yield from _by_keys(problem, sweep.gradients, rows, sweep.columns)
+def _split(problem: Problem, by_keys: shapes.Sweep, by_queries: shapes.Sweep) -> Iterator[Moved]:
+    yield _statistics(problem, by_keys.columns)
+    yield from _by_keys(problem, by_keys.rows, by_keys.columns)
+    yield _by_queries(problem, by_queries.rows, by_queries.columns)
 
 
 def _statistics(problem: Problem, granule: int) -> Moved:
@@ -76,11 +72,10 @@ def _statistics(problem: Problem, granule: int) -> Moved:
     return _in_group(problem, problem.n_q * (2 * v + lse), -(-problem.n_q // granule) * granule * _STATISTICS)
 
 
-def _by_keys(problem: Problem, gradients: str, keys: int, queries: int) -> Iterator[Moved]:
+def _by_keys(problem: Problem, keys: int, queries: int) -> Iterator[Moved]:
     """The resident tiles and the results serve the whole group, and each query head streams past them."""
     (k, v), visits = _row_bytes(problem), visits_of(problem, keys, queries, by_keys=True)
-    has_dk, has_dv = "k" in gradients, "v" in gradients
-    yield visits.resident * (k + v * has_dk), problem.n_k * (k * has_dk + v * has_dv)
+    yield visits.resident * (k + v), problem.n_k * (k + v)
     yield _in_group(problem, visits.streamed * (k + v) + visits.steps * queries * _STATISTICS, 0)
 
 
