@@ -72,7 +72,7 @@ class Problem:
     seqlens_q: Tensor | None = None
     seqlens_k: Tensor | None = None
     cache: Cache | None = None
-    skipped: int = 0  # sequences with up to this many queries get no keys, as another kernel will write their results
+    skipped: int = 0  # sequences with up to this many queries are left to another kernel
 
     @property
     def dtype(self) -> np.dtype:

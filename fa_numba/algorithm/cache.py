@@ -6,7 +6,7 @@ from typing import Any
 
 from numba.cuda import types
 
-from fa_numba.algorithm.numbers import by_type, clamp, inline, int32, quotient, uint32, uint64
+from fa_numba.algorithm.numbers import by_type, clamp, divided, inline, int32, uint32, uint64
 from fa_numba.algorithm.rules import Array, Cached, Paged
 
 
@@ -39,11 +39,8 @@ def tokens_held(cache: Cached, capacity: int, sequence: int, queries: int) -> tu
 @inline
 def look_up(paged: Paged, slot: int, token: int) -> tuple[int, int]:
     """The table's entry for a token, and its row in that page. Where a tile overhangs, the last entry serves."""
-    size = int32(paged.pool.shape[2])
-    number = quotient(token, size)
-    return paged.table[uint32(slot), min(uint32(number), uint32(paged.table.shape[1] - 1))], int32(
-        token - number * size
-    )
+    number, row = divided(token, paged.size)
+    return paged.table[uint32(slot), min(uint32(number), uint32(paged.table.shape[1] - 1))], row
 
 
 @inline

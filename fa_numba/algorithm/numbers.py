@@ -39,6 +39,13 @@ def quotient(dividend: int, divisor: int) -> int:
 
 
 @inline
+def divided(dividend: int, divisor: Any) -> tuple[int, int]:
+    """The quotient and the remainder of a number that is not negative, by a `rules.Divisor`."""
+    whole = int32(uint64(uint32(dividend)) * uint64(divisor.multiplier) >> uint32(divisor.shift))
+    return whole, int32(dividend - whole * divisor.value)
+
+
+@inline
 def clamp(value: int, low: int, high: int) -> int:
     return max(min(int32(value), int32(high)), int32(low))
 

@@ -11,12 +11,21 @@ Array = Any  # a Tensor while planning, and an array inside a kernel
 Real = Any  # float32, or float64 in a float64 call
 
 
+class Divisor(NamedTuple):
+    """Dividing by it takes a multiplication and a shift, where a GPU's division takes twenty dependent steps."""
+
+    value: int
+    multiplier: Any  # uint32
+    shift: int
+
+
 class Sequences(NamedTuple):
     """Where the queries, or the keys, of each sequence lie along the token axis."""
 
     tokens: int
     offsets: Array | None  # packed
     lengths: Array | None  # padded
+    skipped: tuple[int, ...] = ()  # a sequence with up to this many tokens seems to have none: another kernel takes it
 
 
 class Cached(NamedTuple):
@@ -34,6 +43,7 @@ class Paged(NamedTuple):
 
     pool: Array  # (page, head, row, feature)
     table: Array  # (sequence, page)
+    size: Divisor  # of a page
 
 
 class Rotation(NamedTuple):
@@ -51,9 +61,7 @@ class Geometry(NamedTuple):
     left: int  # an open side of the window is wider than any sequence
     right: int
     bottom_right: int  # 1 or 0
-    # These two are () when off. Unlike None, that takes up no parameter.
-    cache: Any = ()  # `Cached`
-    skipped: tuple[int, ...] = ()  # a sequence with up to this many queries has no keys: another kernel takes it
+    cache: Any = ()  # `Cached`. Unlike None, () takes up no parameter
 
 
 class Blocks(NamedTuple):

@@ -41,7 +41,7 @@ class Head(NamedTuple):
 @inline
 def span_of(side: Sequences, sequence: int) -> Span:
     """Inside the array, whatever the offsets or lengths hold: nobody has checked those that live on the device."""
-    return _span(side.tokens, side.offsets, side.lengths, int32(sequence))
+    return _unless_skipped(_span(side.tokens, side.offsets, side.lengths, int32(sequence)), side.skipped)
 
 
 @inline
@@ -62,16 +62,16 @@ def _keys_of(side: Any, cache: Any, sequence: Any, queries: Any) -> Any:
 
 
 @by_type
-def _unless_skipped(keys: Any, skipped: Any, queries: Any) -> Any:
+def _unless_skipped(span: Any, skipped: Any) -> Any:
     if len(skipped) == 0:
-        return lambda keys, skipped, queries: keys
-    return lambda keys, skipped, queries: Span(keys[0], keys[1], keys[2] if queries.length > skipped[0] else int32(0))
+        return lambda span, skipped: span
+    return lambda span, skipped: Span(span.batch, span.start, span.length if span.length > skipped[0] else int32(0))
 
 
 @inline
 def head_of(geometry: Geometry, sequence: int, number: int) -> Head:
     queries = span_of(geometry.queries, sequence)
-    keys = _unless_skipped(_keys_of(geometry.keys, geometry.cache, sequence, queries), geometry.skipped, queries)
+    keys = _keys_of(geometry.keys, geometry.cache, sequence, queries)
     shift = int32((keys.length - queries.length) * geometry.bottom_right)
     band = Band(queries.length, keys.length, int32(shift - geometry.left), int32(shift + geometry.right))
     return Head(int32(sequence), int32(number), quotient(number, geometry.group), queries, keys, shift, band)

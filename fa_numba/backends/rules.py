@@ -8,7 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from fa_numba.algorithm.rules import Bias, Blocks, Cached, Dropout, Geometry, Order, Paged, Scoring, Sequences
+from fa_numba.algorithm.rules import Bias, Blocks, Cached, Divisor, Dropout, Geometry, Order, Paged, Scoring, Sequences
 from fa_numba.problem import Cache, Problem
 from fa_numba.runtime.tensor import Tensor
 
@@ -21,16 +21,25 @@ _SECTION_BYTES = 24 * 2**20  # of streamed data; about half of an H100's L2 cach
 def geometry_of(problem: Problem) -> Geometry:
     widest = problem.n_q + problem.n_k
     left, right = (widest if side is None else min(side, widest) for side in (problem.left, problem.right))
-    queries = Sequences(problem.n_q, problem.cu_seqlens_q, problem.seqlens_q)
+    queries = Sequences(
+        problem.n_q, problem.cu_seqlens_q, problem.seqlens_q, (problem.skipped,) * bool(problem.skipped)
+    )
     keys = Sequences(problem.n_k, problem.cu_seqlens_k, problem.seqlens_k)
     group = problem.heads // problem.kv_heads
     geometry = Geometry(problem.sequences, problem.heads, group, queries, keys, left, right, int(problem.bottom_right))
-    cache = () if problem.cache is None else _cached(problem, problem.cache)
-    return geometry._replace(cache=cache, skipped=(problem.skipped,) if problem.skipped else ())
+    return geometry if problem.cache is None else geometry._replace(cache=_cached(problem, problem.cache))
 
 
 def paged(problem: Problem, keys_or_values: Tensor) -> Tensor | Paged:
-    return keys_or_values if problem.pages is None else Paged(keys_or_values, problem.pages)
+    if problem.pages is None:
+        return keys_or_values
+    return Paged(keys_or_values, problem.pages, divisor_of(keys_or_values.shape[2]))
+
+
+def divisor_of(value: int) -> Divisor:
+    """Exact for dividends under 2**31. Dividing by zero gives zero."""
+    shift = 31 + (value - 1).bit_length()
+    return Divisor(value, np.uint32(value and 2**shift // value + 1), shift)
 
 
 def absent(problem: Problem, dtype: Any, ndim: int) -> Tensor:

@@ -20,6 +20,7 @@ class Step:
     levels: tuple = (70, 0, 33)
     n_q: int | tuple = 1  # a tuple packs the sequences
     appended: int | None = None  # as many as there are queries, by default
+    spare: int = 3  # tokens of room past the longest sequence
     heads: int = 4
     kv_heads: int = 2
     d: int = 64
@@ -49,7 +50,7 @@ class Step:
         features, count, packed = self.features.split(), len(self.levels), isinstance(self.n_q, tuple)
         longest = int(np.max(self.n_q))
         new = longest if self.appended is None else self.appended
-        capacity = max(self.levels) + max(new, longest) + 3
+        capacity = max(self.levels) + max(new, longest) + self.spare
         arguments = {"cache_seqlens": int32(*self.levels), "layout": self.layout, "causal": self.causal}
         arguments |= {"window": self.window, "num_splits": self.num_splits}
 
@@ -98,6 +99,12 @@ class Step:
         return array if self.layout == "bshd" else np.ascontiguousarray(array.swapaxes(1, 2))
 
 
+# With this much room, the lengths could be so uneven that the GPU must share out the keys by them.
+UNEVEN = Step(levels=(20, 900, 0, 70, 3), spare=20000, heads=2, kv_heads=1)
+PACKED = Step(levels=(70, 9, 0, 130), n_q=(1, 0, 75, 3))
+BFLOAT = Step(levels=(700, 130), d=128, dtype="bfloat16", heads=8)
+
+
 def results(target, **inputs):
     """The output, the LSE and the caches after the call. The inputs are left as they were."""
     if target.kind == "cpu" and "k" in inputs:
@@ -115,7 +122,11 @@ def results(target, **inputs):
 
 def check(target, **inputs):
     """The results, once the caches hold what they should and the rest has passed the accuracy rule."""
-    found, expected = results(target, **inputs), {name: inputs[name].copy() for name in CACHES}
+    return judged(results(target, **inputs), **inputs)
+
+
+def judged(found, **inputs):
+    expected = {name: inputs[name].copy() for name in CACHES}
     plain, restored = reference._without_cache(**inputs | expected)
     assert_same_bits(expected, found, ["v_cache"] if "rotary_cos" in inputs else CACHES)
     keys, wanted = (caches["k_cache"].astype(np.float64) for caches in (found, expected))

@@ -7,12 +7,10 @@ Lengths, slots, padding, windows, rotary embedding and splits cost nothing, so t
 import pytest
 
 from tests.cases import cases
-from tests.decoding.steps import Step, check
+from tests.decoding.steps import BFLOAT, PACKED, UNEVEN, Step, check
 
 pytestmark = pytest.mark.any_backend
 PIECES = Step(n_q=3, features="slots pads softcap alibi sinks", window=(40, 0))
-PACKED = Step(levels=(70, 9, 0, 130), n_q=(1, 0, 75, 3))
-BFLOAT = Step(levels=(700, 130), d=128, dtype="bfloat16", heads=8)
 
 
 @cases(
@@ -29,9 +27,15 @@ BFLOAT = Step(levels=(700, 130), d=128, dtype="bfloat16", heads=8)
     Step(page=100, levels=(99, 199, 100), n_q=2),
     PIECES,
     PIECES.but(num_splits=2),
+    Step(levels=(2200,), heads=1, kv_heads=1, num_splits=35),
+    Step(levels=(150, 3), n_q=7, heads=10, kv_heads=1, num_splits=2),
+    UNEVEN,
+    UNEVEN.but(page=16, n_q=3),
+    UNEVEN.but(features="slots pads", window=(9000, 0)),
+    UNEVEN.but(levels=(*range(0, 80, 2), 1500), spare=3000),
     wide=[
         Step(d=59, pairs=8),
-        Step(levels=(2200,), heads=1, kv_heads=1, num_splits=35),
+        Step(levels=tuple(range(0, 6000, 23))),
         BFLOAT,
         BFLOAT.but(page=16, n_q=4, pairs=64),
         BFLOAT.but(n_q=20, pairs=32),
@@ -54,12 +58,15 @@ def test_few_queries(target, case):
     PACKED.but(appended=0, features="slots pads"),
     PACKED.but(pairs=8, layout="bhsd", num_splits=2, n_q=(16, 17, 0, 1)),
     PACKED.but(n_q=(1, 2, 0, 1), causal=False),
+    UNEVEN.but(n_q=(1, 9, 0, 70, 1)),
+    PACKED.but(page=7, pairs=8),
     wide=[
         Step(n_q=150, features="slots pads", pairs=16),
         Step(n_q=150, page=16),
-        PACKED.but(page=7, pairs=8),
+        PACKED.but(levels=(3000, 2500, 0, 130), n_q=(1, 2100, 0, 3), page=16),
+        PACKED.but(features="softcap alibi sinks", window=(50, 0)),
     ],
-    exhaustive=[PACKED.but(d=59, features="softcap alibi sinks"), Step(n_q=70, dtype="float32", features="pads")],
+    exhaustive=[PACKED.but(d=59), Step(n_q=70, dtype="float32", features="pads")],
 )
 def test_chunked_prefill_and_mixed_batches(target, case):
     check(target, **case.inputs())

@@ -46,7 +46,7 @@ def add_heads(program: Program, source: Tensor, target: Tensor) -> None:
 def clear_padding(program: Program, problem: Problem, tensor: Tensor, *, keys: bool, value: float | Tensor = 0) -> None:
     """Set the rows of a (batch, head, token[, feature]) result that no sequence owns, to a number or to one a head."""
     geometry = geometry_of(problem)
-    side = geometry.keys if keys else geometry.queries
+    side = geometry.keys if keys else geometry.queries._replace(skipped=())
     if side.offsets is None and side.lengths is None:
         return
     rows = tensor if tensor.ndim == 4 else tensor.expand_dims(3)

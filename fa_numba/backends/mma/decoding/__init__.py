@@ -11,11 +11,11 @@ import numpy as np
 from fa_numba.backends import mma
 from fa_numba.backends.mma.decoding import shapes
 from fa_numba.backends.mma.decoding.call import DecodingCall, Division
-from fa_numba.backends.mma.decoding.shapes import MERGE_THREADS, PART_SPARE, Shape, shape_for
+from fa_numba.backends.mma.decoding.shapes import PART_SPARE, Shape, shape_for
 from fa_numba.backends.mma.plan import stand_ins
 from fa_numba.backends.mma.shapes import variant_of
 from fa_numba.backends.report import Report
-from fa_numba.backends.rules import geometry_of, paged, tile_scoring_of
+from fa_numba.backends.rules import divisor_of, geometry_of, paged, tile_scoring_of
 from fa_numba.options import MAX_SPLITS
 from fa_numba.problem import Forward, Problem
 from fa_numba.runtime.device import Card
@@ -54,7 +54,7 @@ def plan_forward(
     if not is_alone:
         prefill(program, replace(problem, q=q, k=k, v=v, skipped=division.most_queries), Forward(out, forward.lse))
 
-    width, merges = variant.widths.d_v, division.splits != 1
+    width, merges = variant.widths.d_v, division.splits.value != 1
     slots = (problem.sequences + division.teams) * merges
     parts = program.scratch((problem.heads, division.most_queries, slots, width + PART_SPARE), np.float32)
     crews = program.scratch((problem.sequences * merges, 2), np.int32)
@@ -63,9 +63,10 @@ def plan_forward(
     blocks = division.teams * division.kv_heads * division.row_tiles
     program.launch(Recipe(f"{__name__}.forward:build", (variant, shape)), blocks, call)
     if merges:
-        rows = problem.sequences * division.most_queries * problem.heads
+        usual_queries = min(division.most_queries, math.ceil(problem.q.shape[0] * problem.n_q / problem.sequences))
+        blocks = problem.sequences * usual_queries * problem.heads
         recipe = Recipe(f"{__name__}.merge:build", (width, card.starts_kernels_early))
-        program.launch(recipe, rows * math.ceil(width / MERGE_THREADS), _for_merge(call))
+        program.launch(recipe, blocks, _for_merge(call), usual_queries)
     arrays.finish()
 
 
@@ -92,10 +93,13 @@ def _division(problem: Problem, card: Card, shape: Shape) -> Division:
     if not splits:
         most = keys // tuning.least_split if keys >= tuning.least_cut else 1
         splits = max(1, min(teams // problem.sequences, most, MAX_SPLITS))
+        tiles = math.ceil(keys / shape.keys)
+        splits = math.ceil(tiles / math.ceil(tiles / splits))  # none is empty when the cache is full
         job_bytes = keys / splits * (problem.d + problem.d_v) * problem.dtype.itemsize
         line = problem.sequences * (problem.n_k // shape.keys + 1 + tuning.start_cost)
         if problem.sequences > 1 and job_bytes > tuning.small_job_bytes and line < _LONGEST_LINE:
             splits = 0
     least_share = tuning.least_split // shape.keys + tuning.start_cost
     teams = problem.sequences * splits or teams
-    return Division(teams, problem.kv_heads, row_tiles, queries, splits, tuning.start_cost, least_share)
+    rows = row_tiles, divisor_of(group), queries
+    return Division(teams, problem.kv_heads, *rows, divisor_of(splits), tuning.start_cost, least_share)

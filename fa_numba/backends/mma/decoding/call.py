@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from fa_numba.algorithm.rules import Array, Geometry, Real, Scoring
+from fa_numba.algorithm.rules import Array, Divisor, Geometry, Real, Scoring
 
 
 class Division(NamedTuple):
@@ -13,8 +13,9 @@ class Division(NamedTuple):
     teams: int
     kv_heads: int  # a team has a block for each of these and each tile of rows
     row_tiles: int
+    group: Divisor  # rows for each query
     most_queries: int  # a sequence with more is left to a prefill kernel
-    splits: int  # of each sequence, or 0 to balance the teams by the sequences' lengths
+    splits: Divisor  # of each sequence, or 0 to balance the teams by the sequences' lengths
     start_cost: int  # in tiles of keys, like the next
     least_share: int
 

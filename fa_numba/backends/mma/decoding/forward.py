@@ -11,7 +11,7 @@ import math
 
 from numba import cuda
 
-from fa_numba.algorithm.numbers import LOG2_E, float32, inline, int32, quotient, uint32
+from fa_numba.algorithm.numbers import LOG2_E, divided, float32, inline, int32, quotient, uint32
 from fa_numba.algorithm.routes import Tokens
 from fa_numba.algorithm.rules import Real
 from fa_numba.algorithm.sequences import Head, head_of
@@ -20,7 +20,7 @@ from fa_numba.algorithm.tile_ranges import Walk
 from fa_numba.backends.mma.decoding import rows as packed
 from fa_numba.backends.mma.decoding.call import DecodingCall
 from fa_numba.backends.mma.decoding.shapes import WARP_ROWS, Shape
-from fa_numba.backends.mma.decoding.shares import crew_of, is_served, piece_of, stretch_of, weight_of
+from fa_numba.backends.mma.decoding.shares import crew_of, is_balanced, is_served, piece_of, stretch_of, weight_of
 from fa_numba.backends.mma.shapes import Variant
 from fa_numba.backends.mma.tokens import find_pages, load_found
 from fa_numba.hardware.lockers import Lockers
@@ -47,9 +47,9 @@ def build(variant: Variant, shape: Shape) -> Kernel:
     @inline
     def attend(call: DecodingCall, head: Head, first_row: int, walk: Walk, warp: int) -> None:
         """Leaves this warp's softmax and unnormalised output in its locker."""
-        group, band = call.geometry.group, quotient(warp, key_warps)
+        group, band = call.division.group, quotient(warp, key_warps)
         share, rows = int32(warp - band * key_warps), packed.rows_from(head, group, first_row + WARP_ROWS * band)
-        tokens, column = Tokens(head.keys, head.kv_number), int32(walk.first * block_n)
+        tokens, column = Tokens(head.keys, divided(head.number, group)[0]), int32(walk.first * block_n)
         stop = min(int32(column + walk.steps * block_n), head.keys.length)
         pages = find_pages(keys, call.k, tokens, column, threads)
         packed.load_queries(queries.placed(), call.q, packed.rows_from(head, group, first_row), threads).join_batch()
@@ -92,7 +92,7 @@ def build(variant: Variant, shape: Shape) -> Kernel:
     @inline
     def deliver(call: DecodingCall, head: Head, first_row: int, slot: int, is_whole: bool, warp: int) -> None:
         band = quotient(warp, key_warps)
-        rows = packed.rows_from(head, call.geometry.group, first_row + WARP_ROWS * band)
+        rows = packed.rows_from(head, call.division.group, first_row + WARP_ROWS * band)
         feature = int32((warp - band * key_warps) * warp_features)
         if rows.remaining <= 0 or feature >= d_v:
             return
@@ -115,24 +115,24 @@ def build(variant: Variant, shape: Shape) -> Kernel:
         geometry, division, warp = call.geometry, call.division, warp_number()
         # A team's blocks run side by side and read the same tokens, which lie together in memory.
         pair = quotient(cuda.blockIdx.x, division.row_tiles)
-        team, first_row = (
-            quotient(pair, division.kv_heads),
-            int32((cuda.blockIdx.x - pair * division.row_tiles) * block_m),
-        )
+        team = quotient(pair, division.kv_heads)
+        first_row = int32((cuda.blockIdx.x - pair * division.row_tiles) * block_m)
         first_head = int32((pair - team * division.kv_heads) * geometry.group)
-        if starts_early:
+        if starts_early and is_balanced(division):
             await_earlier_kernels()
         stretch = stretch_of(geometry, division, team, block_n)
         sequence, start = stretch.sequence, stretch.start
         while sequence < geometry.sequences and start < stretch.begin + stretch.length:
+            if starts_early:
+                await_earlier_kernels()  # as late as can be, so that all the setting up overlaps the previous kernel
             head = head_of(geometry, sequence, first_head)
             weight = weight_of(division, head, block_n)
             if start + weight > stretch.begin and is_served(division, head.queries.length):
                 attend(call, head, first_row, piece_of(division, head, block_n, stretch, start), warp)
                 cuda.syncthreads()
-                first_team, teams = crew_of(stretch, start, weight)
+                first_team, teams = crew_of(division, stretch, start, weight)
                 deliver(call, head, first_row, int32(sequence + team), teams == 1, warp)
-                if division.splits == 0 and team == first_team and (first_head | first_row | cuda.threadIdx.x) == 0:
+                if is_balanced(division) and team == first_team and (first_head | first_row | cuda.threadIdx.x) == 0:
                     call.crews[uint32(sequence), 0], call.crews[uint32(sequence), 1] = first_team, teams
                 cuda.syncthreads()
             sequence, start = int32(sequence + 1), int32(start + weight)

@@ -11,8 +11,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fa_numba.algorithm import scores
-from fa_numba.algorithm.numbers import inline, int32, quotient, uint32
-from fa_numba.algorithm.rules import Array, Real, Scoring
+from fa_numba.algorithm.numbers import divided, inline, int32, uint32
+from fa_numba.algorithm.rules import Array, Divisor, Real, Scoring
 from fa_numba.algorithm.score_tiles import capped_tile
 from fa_numba.algorithm.sequences import Head, cuts, visible_columns
 from fa_numba.backends.mma.decoding.shapes import PART_SPARE
@@ -27,21 +27,21 @@ class Rows(NamedTuple):
     """The rows from `first` on, of which `remaining` exist."""
 
     head: Head  # the group's first
-    group: int
+    group: Divisor
     first: int
     remaining: Any
 
 
 @inline
-def rows_from(head: Head, group: int, first: int) -> Rows:
-    return Rows(head, group, int32(first), int32(head.queries.length * group - first))
+def rows_from(head: Head, group: Divisor, first: int) -> Rows:
+    return Rows(head, group, int32(first), int32(head.queries.length * group.value - first))
 
 
 @inline
 def unpacked(rows: Rows, row: int) -> tuple[int, int]:
     """A row's head and query."""
-    i = quotient(rows.first + row, rows.group)
-    return int32(rows.head.number + rows.first + row - i * rows.group), i
+    i, member = divided(rows.first + row, rows.group)
+    return int32(rows.head.number + member), i
 
 
 @inline

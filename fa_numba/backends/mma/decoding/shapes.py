@@ -10,7 +10,6 @@ from fa_numba.problem import Problem
 from fa_numba.runtime.device import Card
 
 WARP_ROWS = 16
-MERGE_THREADS = 128
 PART_SPARE = 8  # floats after each row of a part, which hold its reference and total and keep rows on whole sectors
 
 

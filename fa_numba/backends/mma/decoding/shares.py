@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from numba import cuda
 
-from fa_numba.algorithm.numbers import clamp, inline, int32, quotient
+from fa_numba.algorithm.numbers import clamp, divided, inline, int32, quotient
 from fa_numba.algorithm.rules import Geometry
 from fa_numba.algorithm.sequences import Head, head_of
 from fa_numba.algorithm.tile_ranges import Walk, tiles_in_band
@@ -28,14 +28,19 @@ class Stretch(NamedTuple):
 
 
 @inline
+def is_balanced(division: Division) -> bool:
+    return division.splits.value == 0
+
+
+@inline
 def is_served(division: Division, queries: int) -> bool:
     return (queries > 0) & (queries <= division.most_queries)
 
 
 @inline
 def weight_of(division: Division, head: Head, keys: int) -> int:
-    if division.splits:
-        return division.splits
+    if not is_balanced(division):
+        return division.splits.value
     steps = tiles_in_band(head.band, 0, head.band.rows, keys).steps
     return int32(steps + division.start_cost) if is_served(division, head.queries.length) else int32(0)
 
@@ -43,9 +48,9 @@ def weight_of(division: Division, head: Head, keys: int) -> int:
 @inline
 def stretch_of(geometry: Geometry, division: Division, team: int, keys: int) -> Stretch:
     """Each warp measures the line for itself, with a run of sequences for each lane. That saves a launch."""
-    if division.splits:
-        sequence = quotient(team, division.splits)
-        return Stretch(team, int32(1), sequence, int32(sequence * division.splits))
+    if not is_balanced(division):
+        sequence, split = divided(team, division.splits)
+        return Stretch(team, int32(1), sequence, int32(team - split))
     run, own = quotient(geometry.sequences + WARP - 1, WARP), int32(0)
     for sequence in range(int32(cuda.laneid * run), min(int32(cuda.laneid * run + run), geometry.sequences)):
         own = int32(own + weight_of(division, head_of(geometry, sequence, 0), keys))
@@ -61,15 +66,17 @@ def piece_of(division: Division, head: Head, keys: int, stretch: Stretch, start:
     """The tiles of keys that lie in a stretch, of the sequence that starts at `start`."""
     walk, offset = tiles_in_band(head.band, 0, head.band.rows, keys), int32(stretch.begin - start)
     first, steps = int32(offset - division.start_cost), stretch.length
-    if division.splits:
-        steps = quotient(walk.steps + division.splits - 1, division.splits)
+    if not is_balanced(division):
+        steps, _ = divided(walk.steps + division.splits.value - 1, division.splits)
         first = int32(offset * steps)
     first, stop = clamp(first, 0, walk.steps), clamp(first + steps, 0, walk.steps)
     return Walk(int32(walk.first + first), int32(stop - first))
 
 
 @inline
-def crew_of(stretch: Stretch, start: int, weight: int) -> tuple[int, int]:
+def crew_of(division: Division, stretch: Stretch, start: int, weight: int) -> tuple[int, int]:
     """The first team that has part of a sequence, and how many do."""
+    if not is_balanced(division):
+        return start, weight
     first = quotient(start, stretch.length)
     return first, int32(quotient(start + weight - 1, stretch.length) + 1 - first)

@@ -1,0 +1,108 @@
+"""Which kernels a call takes, and what they read."""
+
+import numpy as np
+import pytest
+
+import fa_numba
+from fa_numba.algorithm.numbers import divided
+from fa_numba.backends.rules import divisor_of
+from fa_numba.runtime.device import Card
+from tests.cases import Case, cases, forward_only, int32
+from tests.decoding.steps import CACHES, PACKED, UNEVEN, Step, check
+from tests.targets import Interpreted
+
+pytestmark = [pytest.mark.any_backend, pytest.mark.only_on("interpreted", "gpu")]
+interpreted = pytest.mark.only_on("interpreted")
+
+
+def launched(target):
+    return [launch.name for launch in target.device.launches]
+
+
+@cases(
+    Case(1, 700, heads=4, kv_heads=1),
+    Case(5, 600, batch=2, heads=2, window=(300, 1), layout="bhsd"),
+    Case(3, 520, causal=True, align="top_left"),
+    Case(3, 600, batch=2, kv_heads=1, features="softcap alibi bias mask sinks padded"),
+    wide=[Case(32, 3000, heads=8, kv_heads=2, causal=True), Case(2, 600, batch=5, causal=True, features="packed")],
+)
+def test_attention_decodes_few_queries_over_many_keys(target, case):
+    inputs = forward_only(case.inputs())
+    assert fa_numba.explain(**target.arguments(**inputs)).decodes
+    target.check(**inputs)
+    assert target.kind == "gpu" or "decode" in launched(target)
+
+
+def test_backward_pass_follows_a_decoded_forward_pass(target):
+    target.check(**Case(2, 600, heads=4, kv_heads=2, causal=True).inputs())
+
+
+@cases(Case(33, 700), Case(1, 511), Case(1, 700, features="dropout"), Case(1, 700, dtype="float64"))
+def test_attention_does_not_decode_otherwise(target, case):
+    assert not fa_numba.explain(**target.arguments(**forward_only(case.inputs()))).decodes
+
+
+@interpreted
+@pytest.mark.parametrize(
+    ("case", "kernels"),
+    [
+        (Step(), ["append", "decode"]),
+        (Step(levels=(700,), appended=0), ["decode", "merge_splits"]),
+        (UNEVEN, ["append", "decode", "merge_splits"]),
+        (PACKED, ["append", "hopper_forward", "decode"]),
+        (PACKED.but(page=16), ["append", "mma_forward", "decode"]),
+    ],
+    ids=str,
+)
+def test_kernels_of_a_step(target, case, kernels):
+    check(target, **case.inputs())
+    assert [name for name in launched(target) if name not in ("clear_padding", "hopper_counter")] == kernels
+
+
+@interpreted
+@cases(Step(heads=16), Step(levels=(700,), n_q=4, heads=8), UNEVEN, UNEVEN.but(page=5))
+def test_a_group_of_heads_reads_each_token_once(target, case):
+    arguments = target.arguments(**case.but(appended=0).inputs())
+    fa_numba.attention_with_kvcache(**arguments)
+    for name in CACHES:
+        read = sum(launch.traffic(arguments[name]).read for launch in target.device.launches)
+        assert read == sum(case.levels) * case.kv_heads * case.d * 2
+
+
+@interpreted
+def test_one_long_sequence_is_shared_among_all_the_blocks(target):
+    """Each block that has a part of the sequence reads its query."""
+    inputs = UNEVEN.but(levels=(10, 3000, 10), appended=0).inputs()
+    arguments = target.arguments(**inputs)
+    fa_numba.attention_with_kvcache(**arguments)
+    decode = target.device.launches[0]
+    assert decode.blocks > 1
+    assert decode.traffic(arguments["q"]).read == (decode.blocks + 2) * inputs["q"][0].nbytes
+
+
+@interpreted
+def test_prefill_kernel_passes_over_sequences_that_are_decoded(target):
+    inputs = PACKED.inputs()
+    arguments = target.arguments(**inputs)
+    out = fa_numba.attention_with_kvcache(**arguments)
+    written = {launch.name: launch.traffic(out).written // inputs["q"][0].nbytes for launch in target.device.launches}
+    assert (written["hopper_forward"], written["decode"]) == (75, 4)
+
+
+@pytest.mark.interpreted
+@pytest.mark.parametrize(
+    "card",
+    [Card("T4", (7, 5), 6, 65536), pytest.param(Card("A10", (8, 6), 6, 101376), marks=pytest.mark.exhaustive)],
+    ids=lambda card: card.name,
+)
+def test_older_cards(card):
+    with Interpreted(card=card).opened() as target:
+        check(target, **UNEVEN.but(page=16, n_q=2, pairs=8).inputs())
+        assert launched(target) == ["append", "decode", "merge_splits"]
+
+
+@pytest.mark.parametrize("value", [1, 2, 3, 7, 16, 100, 641, 2**16 + 1, 2**29 - 1])
+def test_division_by_multiplying_is_exact(value):
+    last = (2**31 - 1) // value * value
+    for dividend in int32(0, value - 1, value, last - 1, last, 2**31 - 1):
+        assert divided(dividend, divisor_of(value)) == np.divmod(dividend, value)
