@@ -114,7 +114,7 @@ def results(target, **inputs):
     found = {"out": target.get(out), "lse": target.get(lse)}
     for name in CACHES:
         contents = np.frombuffer(target.contents(arguments[name]), inputs[name].dtype)
-        found[name] = contents.reshape(inputs[name].shape)
+        found[name] = contents.reshape(inputs[name].shape).copy()
         if target.kind == "cpu" and "k" in inputs:
             inputs[name][...] = before[name]
     return found

@@ -44,8 +44,9 @@ FULL = Step(levels=(12, 12, 12), n_q=4, spare=0)
 @cases(FULL, FULL.but(page=8), FULL.but(n_q=(1, 4, 0)))
 def test_append_past_the_capacity_raises_when_the_length_is_on_the_host(target, case, levels):
     fenced = Fenced(target, inputs := case.inputs())
+    offsets = inputs["cu_seqlens_q"].tolist() if "cu_seqlens_q" in inputs else None
     with pytest.raises(ValueError, match="would pass the capacity of 16, so nothing was written"):
-        fenced.attend(cache_seqlens=levels)
+        fenced.attend(cache_seqlens=levels, cu_seqlens_q=offsets)
     assert_same_bits(fenced.caches(), inputs)
 
 

@@ -24,10 +24,16 @@ def test_merging_empty_parts(target, page):
     UNEVEN.but(n_q=(0, 0, 1, 0, 0)),
     Step(n_q=0, appended=2),
     Step(n_q=(0, 0, 0)),
-    Step(levels=(0, 0), n_q=0, spare=0),
 )
 def test_few_or_no_tokens(target, case):
     check(target, **case.inputs())
+
+
+@pytest.mark.parametrize("page", [None, 16])
+def test_cache_with_no_room(target, page):
+    inputs = Step(levels=(0, 0), appended=0, page=page).inputs()
+    inputs |= {name: inputs[name][:, :0] for name in (["page_table"] if page else CACHES)}
+    assert not check(target, **inputs)["out"].any()
 
 
 @cases(Step(levels=(62, 63, 64, 126, 127, 128, 191)), Step(levels=(15, 16, 17, 255, 256, 257), page=16, appended=0))
@@ -50,6 +56,7 @@ def test_idle_sequence_may_hold_any_length_and_slot(target):
     expected = check(target, **inputs)
     for name in ("cache_seqlens", "cache_batch_idx", "cache_leftpad"):
         inputs[name] = [-5 if b == 1 else int(value) for b, value in enumerate(inputs[name])]
+    inputs["cu_seqlens_q"] = inputs["cu_seqlens_q"].tolist()  # so that the host can tell which is idle
     for name, array in results(target, **inputs).items():
         np.testing.assert_array_equal(array, expected[name])
 
