@@ -102,8 +102,9 @@ class Batch:
 
 
 def _sdpa(backend: SDPBackend, *inputs: torch.Tensor) -> torch.Tensor:
+    q, k, v = (tensor.transpose(1, 2) for tensor in inputs)
     with sdpa_kernel(backend):
-        return scaled_dot_product_attention(*(x.transpose(1, 2) for x in inputs), enable_gqa=True).transpose(1, 2)
+        return scaled_dot_product_attention(q, k, v, enable_gqa=True).transpose(1, 2)
 
 
 def replay_of(calls: Sequence[Call], *, is_peer: bool) -> Call:
