@@ -6,10 +6,12 @@ It needs a GPU, PyTorch and Transformers. The weights are random, so it needs no
 from __future__ import annotations
 
 import json
+import multiprocessing
 import statistics
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -20,10 +22,10 @@ import typer
 
 from analysis.timing import host_microseconds
 from fa_numba.integrations import torch as ours
-from fa_numba.integrations.transformers import register
 
 IMPLEMENTATIONS = ("fa_numba", "sdpa")
-Figures = dict[str, dict[str, Any]]  # by what was measured, and then by implementation
+Figures = Iterator[tuple[str, dict[str, Any]]]  # what was measured, and its value for each implementation
+_QUARTILES = ("lower quartile", "median", "upper quartile")
 
 
 class Setup(NamedTuple):
@@ -33,8 +35,8 @@ class Setup(NamedTuple):
     layers: int = 4
     vocabulary: int = 32000
     tokens: int = 8192
-    steps: int = 16
-    new_tokens: int = 32
+    steps: int = 22
+    new_tokens: int = 16
     device: str = "cuda"
 
     def model(self, implementation: str) -> Any:
@@ -85,18 +87,18 @@ def training(setup: Setup) -> Figures:
             losses[name].append(round(loss, 4))
             peaks[name].append((torch.cuda.max_memory_allocated() - held) / 2**20)
     warm = slice(2, None)  # the first steps compile, and allocate the optimiser's state
-    gaps = [abs(a - b) / b for a, b in zip(*losses.values(), strict=True)]
-    return {
-        "training step, ms": {name: statistics.median(own[warm]) for name, own in times.items()},
-        "its peak above weights and optimiser state, MiB": {name: max(own[warm]) for name, own in peaks.items()},
-        "loss at each step": losses,
-        "largest relative gap in the loss": {"between them": max(gaps)},
-    }
+    ratios = [sdpa / own for own, sdpa in zip(*times.values(), strict=True)][warm]
+    gaps = [abs(own - sdpa) / sdpa for own, sdpa in zip(*losses.values(), strict=True)]
+    yield "training step, ms", {name: statistics.median(own[warm]) for name, own in times.items()}
+    yield "sdpa's time over ours, step by step", dict(zip(_QUARTILES, statistics.quantiles(ratios), strict=True))
+    yield "its peak above weights and optimiser state, MiB", {name: max(own[warm]) for name, own in peaks.items()}
+    yield "loss at each step", losses
+    yield "relative gap in the loss", {"median": statistics.median(gaps), "largest": max(gaps)}
 
 
 def generation(setup: Setup) -> Figures:
     """Greedy, with the default cache. The first run meets each length anew, and later ones find plans for them all."""
-    model, figures = setup.model("sdpa").eval(), {}
+    model = setup.model("sdpa").eval()
     for batch, tokens in ((1, setup.tokens), (8, setup.tokens // 4)):
         text = setup.text(batch, tokens)
         real = (torch.arange(tokens) >= torch.arange(batch)[:, None] * (tokens // 16)).long().to(setup.device)
@@ -110,59 +112,75 @@ def generation(setup: Setup) -> Figures:
                 prefills[name].append(1e3 * _timed(partial(generate, max_new_tokens=1))[0])
                 totals[name].append(1e3 * _timed(partial(generate, max_new_tokens=1 + setup.new_tokens))[0])
         label = f"{batch} x {tokens} tokens{', padded on the left' * (batch > 1)}"
-        prefill = figures[f"{label}: prefill, ms"] = {name: statistics.median(own) for name, own in prefills.items()}
+        prefill = {name: statistics.median(own) for name, own in prefills.items()}
+        yield f"{label}: prefill, ms", prefill
         for run, turns in (("first run", slice(1)), ("later runs", slice(1, None))):
-            figures[f"{label}: ms a token, {run}"] = {
-                name: (statistics.median(own[turns]) - prefill[name]) / setup.new_tokens for name, own in totals.items()
-            }
-    return figures
+            decoding = {name: statistics.median(own[turns]) - prefill[name] for name, own in totals.items()}
+            yield f"{label}: ms a token, {run}", {name: ms / setup.new_tokens for name, ms in decoding.items()}
 
 
 def host(setup: Setup) -> Figures:
-    """On inputs so small that the GPU keeps up."""
-    theirs, figures = torch.nn.functional.scaled_dot_product_attention, {}
+    """On inputs so small that the GPU keeps up. They lie in memory as a model's do, tokens first."""
     for tracked in (False, True):
-        q, k, v = (
-            torch.randn(1, 4, 128, 128, device=setup.device, dtype=torch.bfloat16, requires_grad=tracked) for _ in "qkv"
-        )
+        inputs = torch.randn(3, 1, 128, 4, 128, device=setup.device, dtype=torch.bfloat16)
+        q, k, v = (tensor.requires_grad_(tracked) for tensor in inputs.unbind())
+        heads_first = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         calls = {
-            "fa_numba": partial(ours.attention, q, k, v, layout="bhsd", causal=True),
-            "fa_numba, as scaled_dot_product_attention": partial(
-                ours.scaled_dot_product_attention, q, k, v, is_causal=True
-            ),
-            "sdpa": partial(theirs, q, k, v, is_causal=True),
+            "attention": partial(ours.attention, q, k, v, causal=True),
+            "fa_numba": partial(ours.scaled_dot_product_attention, *heads_first, is_causal=True),
+            "sdpa": partial(torch.nn.functional.scaled_dot_product_attention, *heads_first, is_causal=True),
         }
         label = f"a warm causal call{', recording for autograd' * tracked}, µs on the host"
-        figures[label] = {name: host_microseconds(call) for name, call in calls.items()}
+        yield label, {name: host_microseconds(call) for name, call in calls.items()}
     backwards = {
-        name: partial(torch.autograd.grad, calls[name](), (q, k, v), q.detach(), retain_graph=True)
+        name: partial(torch.autograd.grad, calls[name](), heads_first, heads_first[0].detach(), retain_graph=True)
         for name in IMPLEMENTATIONS
     }
     label = "its backward pass with autograd's own work, µs on the host"
-    return figures | {label: {name: host_microseconds(call, calls=50) for name, call in backwards.items()}}
+    yield label, {name: host_microseconds(call, calls=50) for name, call in backwards.items()}
 
 
 PARTS = {part.__name__: part for part in (host, training, generation)}
 
 
-def measure(setup: Setup, parts: list[str]) -> tuple[Figures, list[str]]:
+def measure(setup: Setup, parts: list[str]) -> tuple[dict[str, Any], list[str]]:
     """The figures, which are also printed as they come, and the parts that failed."""
+    from fa_numba.integrations.transformers import register  # slow, and the compiling processes do not need it
+
     register()
-    figures: Figures = {}
-    failed = []
+    figures, failed = {}, []
     for part in parts:
+        print(f"## {part}", flush=True)
+        start = time.perf_counter()
         try:
-            seconds, found = _timed(partial(PARTS[part], setup))
+            for label, values in PARTS[part](setup):
+                figures[label] = values
+                shown = (f"{name} {own if isinstance(own, list) else f'{own:.5g}'}" for name, own in values.items())
+                print(f"- {label}: {'; '.join(shown)}", flush=True)
         except Exception:  # the other parts are still worth having
             traceback.print_exc()
             failed.append(part)
-            continue
-        figures |= found
-        print(f"## {part} ({seconds:.0f} s)")
-        for label, values in found.items():
-            shown = (f"{name} {value if isinstance(value, list) else f'{value:.5g}'}" for name, value in values.items())
-            print(f"- {label}: {'; '.join(shown)}", flush=True)
+        print(f"({time.perf_counter() - start:.0f} s)", flush=True)
     return figures, failed
+
+
+def _compile_kernels(setup: Setup) -> None:
+    """Side by side, into the disk cache. A kernel that fails here fails again in its part, which reports it."""
+    calls = [(queries, padded, False) for queries in (1, setup.tokens) for padded in (False, True)]
+    calls.append((setup.tokens, False, True))
+    with ProcessPoolExecutor(len(calls), multiprocessing.get_context("spawn")) as pool:
+        for call in calls:
+            pool.submit(_rehearse, setup, *call)
+        setup._replace(heads=4, layers=1).model("sdpa")  # meanwhile, Transformers imports the model's code
+
+
+def _rehearse(setup: Setup, queries: int, padded: bool, tracked: bool) -> None:
+    zeros = partial(torch.zeros, device=setup.device, dtype=torch.bfloat16, requires_grad=tracked)
+    q, k = zeros(1, queries, setup.heads, 128), zeros(1, setup.tokens, setup.heads // 4, 128)
+    mask = torch.ones(setup.tokens, device=setup.device, dtype=torch.bool) if padded else None
+    out = ours.attention(q, k, k, causal=True, mask=mask)
+    if tracked:
+        out.backward(out.detach())
 
 
 def _in_turn(number: int) -> tuple[str, ...]:
@@ -186,6 +204,7 @@ def main(
     setup = Setup()
     machine = f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, Transformers {transformers.__version__}"
     print(f"{machine}\n{setup}", flush=True)
+    _compile_kernels(setup)
     figures, failed = measure(setup, parts or list(PARTS))
     output.mkdir(parents=True, exist_ok=True)
     results = {"machine": machine, "setup": setup._asdict(), "figures": figures, "failed": failed}

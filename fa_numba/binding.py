@@ -14,9 +14,9 @@ from fa_numba.runtime.exchange import adopt
 
 LENGTHS = ("cu_seqlens_q", "cu_seqlens_k", "seqlens_q", "seqlens_k")
 CACHE_INDICES = ("cache_seqlens", "page_table", "cache_batch_idx", "cache_leftpad")
-_INDICES = (*LENGTHS, *CACHE_INDICES)
+INDICES = (*LENGTHS, *CACHE_INDICES)
 _PER_HEAD = ("alibi_slopes", "sinks")
-_SMALL = frozenset((*_INDICES, *_PER_HEAD, "block_mask", "seed"))  # may stay on the host beside GPU arrays
+MAY_STAY_ON_HOST = frozenset((*INDICES, *_PER_HEAD, "block_mask", "seed"))  # beside GPU arrays
 
 # Each argument's name, with a setting's value, an array's description, or None for an integer seed or fill level.
 Signature = tuple[tuple[str, Any], ...]
@@ -85,10 +85,10 @@ def bind(required: Mapping[str, Any], options: Mapping[str, Any]) -> Call:
         if device is None:
             device = owner
         elif owner != device:
-            if owner is not HOST or name not in _SMALL:
+            if owner is not HOST or name not in MAY_STAY_ON_HOST:
                 raise _misplaced(name, owner, next(iter(arrays)), device)
             # Lengths are checked before any launch, and then fit 32 bits. One type means one kernel.
-            array = device.upload(array.astype(np.int32) if name in _INDICES and array.dtype.kind in "iu" else array)
+            array = device.upload(array.astype(np.int32) if name in INDICES and array.dtype.kind in "iu" else array)
         address, description = device.describe(array)
         signature.append((name, description))
         values.append(address)
@@ -107,7 +107,7 @@ def _host_array(name: str, value: Any) -> np.ndarray:
     if isinstance(value, list | tuple):  # which have no dtype of their own
         if name in _PER_HEAD and array.dtype.kind == "i":
             return array.astype(np.float64)
-        if name in _INDICES and not array.size:
+        if name in INDICES and not array.size:
             return array.astype(np.int32)
     return array
 

@@ -44,11 +44,15 @@ def execute(call: Call, plan: Plan) -> dict[str, Any]:
     return results
 
 
+def checks_on_device() -> bool:
+    return os.environ.get("FA_NUMBA_CHECK") == "1"
+
+
 def check_readable_lengths(call: Call, problem: Problem | None, *, synchronise: bool = False) -> None:
     """Those on a GPU are read only on request, since that waits for the stream."""
     if problem is None or (problem.cache is None and call.arrays.keys().isdisjoint(LENGTHS)):
         return
-    readable = call.on_host | call.arrays if synchronise or os.environ.get("FA_NUMBA_CHECK") == "1" else call.on_host
+    readable = call.on_host | call.arrays if synchronise or checks_on_device() else call.on_host
     for name in LENGTHS:
         if name in readable:
             check_lengths(problem, name, call.read(name))

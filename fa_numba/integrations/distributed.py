@@ -196,15 +196,14 @@ class _RingAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, ring: _Ring, settings: Settings, q: Any, k: Any, v: Any, sinks: Any) -> Any:
-        forward_settings = {name: value for name, value in settings.items() if name != "deterministic"}
-        blocks = _blocks(ring, _named(q, k, v, sinks), {**forward_settings, "return_lse": True})
+        blocks = _blocks(ring, _named(q, k, v, sinks), {**settings, "return_lse": True})
         with closing(blocks):
-            out, lse = passes.forward(*next(blocks)[2:])
+            out, lse = passes.forward(*next(blocks)[2:]).values()
             out = out.to(lse.dtype)
             for rows, _, *call in blocks:
-                part, part_lse = passes.forward(*call)
+                part, part_lse = passes.forward(*call).values()
                 parts = [out[:, rows], part.to(lse.dtype)], [lse[..., rows], part_lse]
-                out[:, rows], lse[..., rows] = passes.merge(*parts, "bshd")
+                out[:, rows], lse[..., rows] = passes.merge(*parts)
         out = out.to(q.dtype)
         context.save_for_backward(q, k, v, sinks, out, lse)
         context.set_materialize_grads(False)
@@ -224,13 +223,13 @@ class _RingAttention(torch.autograd.Function):
             if dlse is not None:
                 results["dlse"] = dlse[..., rows]
             terms = passes.backward(tensors | results, settings)
-            dsinks = terms.get("sinks", dsinks)
-            dq[:, rows] += terms["q"]
+            dsinks = terms.get("dsinks", dsinks)
+            dq[:, rows] += terms["dq"]
             # dK and dV follow their keys one step behind, and so reach their owner after a full turn.
             if sums is not None:
                 dk, dv = sums.wait()
-            dk[:, keys] += terms["k"]
-            dv[:, keys] += terms["v"]
+            dk[:, keys] += terms["dk"]
+            dv[:, keys] += terms["dv"]
             sums = ring.pass_on((dk, dv), first_tag=2)
         assert sums is not None
         return None, None, *(gradient.to(q.dtype) for gradient in (dq, *sums.wait())), dsinks

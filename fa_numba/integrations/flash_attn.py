@@ -212,7 +212,7 @@ def _score_options(scale: float | None, causal: bool, window_size: Any, softcap:
     return {
         "scale": scale,
         "causal": causal,
-        "window": [None if side is None or side < 0 else side for side in window_size],
+        "window": tuple([None if side is None or side < 0 else side for side in window_size]),
         "softcap": softcap or None,
         "alibi_slopes": slopes.detach() if _is_tensor(slopes) else slopes,
     }

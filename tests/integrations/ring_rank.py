@@ -14,16 +14,13 @@ import torch.distributed as dist
 from fa_numba.integrations import distributed
 from fa_numba.integrations.distributed import ring_attention, shard, unshard
 from fa_numba.integrations.torch import passes
-from tests.cases import Case
+from tests.cases import D128, Case
 from tests.integrations.places import put, randn
 
 CAUSAL = Case(144, 144, batch=2, heads=4, kv_heads=2, causal=True)
-CASES = {
-    "causal": CAUSAL,
-    "more keys than queries": CAUSAL.but(n_k=160, causal=False, layout="bhsd", dtype="bfloat16"),
-    "options": CAUSAL.but(features="softcap sinks dlse deterministic", scale=0.2),
-}
-ON_THE_CPU = {"float64": CASES["options"].but(dtype="float64", d_v=24)}
+CASES = {"causal": CAUSAL, "more keys than queries": CAUSAL.but(n_k=160, causal=False, layout="bhsd", **D128)}
+OPTIONS = CAUSAL.but(features="softcap sinks dlse deterministic", scale=0.2)  # whose kernels would take long to compile
+ON_THE_CPU = {"options": OPTIONS, "float64": OPTIONS.but(dtype="float64", d_v=24)}
 SHAPE = (1, 8, 2, 64)
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 

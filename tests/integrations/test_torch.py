@@ -1,10 +1,12 @@
 """`attention` on tensors: its gradients, and its life among PyTorch's other features."""
 
+import importlib
+
 import numpy as np
 import pytest
 
 from tests.accuracy import assert_accurate
-from tests.cases import PAIRWISE, Case
+from tests.cases import D128, PAIRWISE, Case
 from tests.examples import examples
 from tests.integrations.places import (
     assert_close,
@@ -18,10 +20,14 @@ from tests.integrations.places import (
 )
 
 # isort: split
+from torch._dynamo.utils import counters
+from torch.autograd import forward_ad
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import fa_numba
-from fa_numba.integrations.torch import attention, attention_with_kvcache, passes
+from fa_numba import plans
+from fa_numba.integrations.torch import attention, attention_with_kvcache, passes, scaled_dot_product_attention
 
 SHAPES = [(2, 70, 4, 64), (2, 90, 2, 64), (2, 90, 2, 64)]
 BASE = Case(70, 90, batch=2, kv_heads=1, causal=True)
@@ -38,9 +44,10 @@ def compiled(function, backend="aot_eager", **keywords):
 
 
 @pytest.fixture
-def quick_inductor(monkeypatch):
+def quick_inductor():
     """Spares it a minute of probing the CPU's vector instructions with a C++ compiler. Our graphs use none."""
-    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)
+    with importlib.import_module("torch._inductor.config").patch({"cpp.vec_isa_ok": False}):
+        yield
 
 
 def check(function, case, place):
@@ -60,8 +67,8 @@ def check(function, case, place):
     "case",
     [
         BASE,
-        BASE.but(dtype="bfloat16", layout="bhsd", window=(20, None)),
-        *(BASE.but(features=f) for f in PAIRWISE[::2]),
+        BASE.but(**D128, layout="bhsd", window=(20, None)),
+        *(BASE.but(features=PAIRWISE[n]) for n in (0, 1, 4)),
     ],
     ids=str,
 )
@@ -89,7 +96,7 @@ def test_opcheck(place, with_options):
     torch.library.opcheck(torch.ops.fa_numba.attention.default, tensors, settings)
     tensors = [tensor.detach() for tensor in tensors]
     out, lse = torch.ops.fa_numba.attention(*tensors, **settings)
-    arguments = (torch.ones_like(out), out, lse, *tensors)
+    arguments = (*tensors[:3], torch.ones_like(out), out, lse, *tensors[3:])
     torch.library.opcheck(
         torch.ops.fa_numba.attention_backward.default, arguments, settings | {"bias_grad": with_options}
     )
@@ -118,7 +125,7 @@ def test_inductor_compiles_one_graph_for_all_lengths(place, quick_inductor):
 
 @everywhere
 def test_autocast(place):
-    inputs = [tensor.float() for tensor in randn(place, *SHAPES)]
+    inputs = [tensor.float() for tensor in randn(place, *[(2, 70, 2, 128)] * 3)]
     expected = with_gradients(causal, *(tensor.bfloat16() for tensor in inputs))
     for function in (causal, compiled(causal)):
         out, *gradients = with_gradients(torch.autocast(place, torch.bfloat16)(function), *inputs)
@@ -178,9 +185,9 @@ def deterministic_mode():
 
 
 def test_the_backward_pass_follows_pytorchs_switch(monkeypatch, request):
-    asked, backward = [], fa_numba.attention_backward
+    asked, plan = [], plans.backward_plan
     monkeypatch.setattr(
-        fa_numba, "attention_backward", lambda **call: asked.append(bool(call.get("deterministic"))) or backward(**call)
+        plans, "backward_plan", lambda *call: asked.append(("deterministic", True) in call[1]) or plan(*call)
     )
     inputs, fast = randn("cpu", *SHAPES), compiled(causal)
     with_gradients(causal, *inputs)
@@ -257,10 +264,29 @@ def test_decoding_passes_opcheck_and_has_no_gradient():
         out.sum().backward()
 
 
-def test_a_second_derivative_is_refused():
+@pytest.mark.parametrize("function", [attention, lambda *qkv: torch.ops.fa_numba.attention(*qkv)[0]])
+def test_a_second_derivative_is_refused(function):
     q, k, v = randn("cpu", *SHAPES, grad=True)
     with pytest.raises(RuntimeError, match="no second derivative"):
-        torch.autograd.grad(attention(q, k, v).sum(), q, create_graph=True)
+        torch.autograd.grad(function(q, k, v).sum(), q, create_graph=True)
+
+
+def test_other_kinds_of_derivative_are_refused():
+    q, k, v = randn("cpu", *SHAPES)
+    with pytest.raises(RuntimeError, match=r"neither torch\.func"):
+        torch.func.grad(lambda q: attention(q, k, v).sum())(q)
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="nor forward-mode"):
+        attention(forward_ad.make_dual(q, q), k, v)
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_gradient_may_wrap_its_memory(is_transposed):
+    """As the result of an asynchronous collective does."""
+    leaves = randn("cpu", *[SHAPES[0]] * 3, grad=True)
+    out = scaled_dot_product_attention(*(x.transpose(1, 2) for x in leaves)) if is_transposed else causal(*leaves)
+    dout = out.detach()
+    wrapped = torch.autograd.grad(out, leaves, TwoTensor(dout, dout.clone()), retain_graph=True)
+    assert all(map(torch.equal, (each.a for each in wrapped), torch.autograd.grad(out, leaves, dout)))
 
 
 @pytest.mark.parametrize("grad", [False, True])
@@ -323,6 +349,17 @@ def test_a_cuda_graph_replays_both_passes(place, dropout_p):
     assert_close(results, expected)
     graph.replay()
     assert torch.equal(results[0], expected[0]) == (dropout_p == 0)
+
+
+@gpu_only
+def test_inductors_cuda_graphs_replay_both_passes(place):
+    fast, inputs = compiled(causal, "inductor", mode="reduce-overhead"), randn(place, *SHAPES)
+    counters.clear()
+    for _ in range(4):  # to warm up, to record, and to replay
+        inputs[0] = inputs[0].roll(1, 1)
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_close(with_gradients(fast, *inputs), with_gradients(causal, *inputs))
+    assert not counters["inductor"]["cudagraph_skips"]
 
 
 def test_the_examples_run(pytestconfig):

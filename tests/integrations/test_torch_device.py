@@ -8,8 +8,9 @@ from tests.integrations.places import randn, torch
 from tests.runtime.test_driver import PARAMETERS, binary, stand_in  # noqa: F401
 
 # isort: split
-from fa_numba.integrations.torch import exchange
+from fa_numba.integrations.torch import attention, exchange, passes, scaled_dot_product_attention
 from fa_numba.runtime.device import device_of
+from fa_numba.runtime.executable import Executable
 
 
 @pytest.fixture
@@ -19,6 +20,69 @@ def device(stand_in, monkeypatch):  # noqa: F811
     assert device._place == torch.device("cuda:1")
     device._place = torch.device("cpu")
     return device
+
+
+@pytest.fixture
+def runs(device, monkeypatch):
+    """Sends CPU tensors the way of CUDA's. Notes each program that would run, and its addresses by name."""
+    seen = []
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setitem(exchange._devices, -1, device)
+    monkeypatch.setattr(
+        Executable, "__call__", lambda own, values: seen.append((own, dict(zip(own.names, values, strict=True))))
+    )
+    yield seen
+    passes._precedent.cache_clear()
+
+
+def halves(shape=(2, 8, 4, 64)):
+    return [torch.zeros(shape, dtype=torch.float16, requires_grad=True) for _ in "qkv"]
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_repeated_call_skips_the_core_and_gets_its_own_addresses(runs, monkeypatch, is_transposed):
+    def step():
+        q, k, v = [tensor.transpose(1, 2) if is_transposed else tensor for tensor in halves()]
+        bias = torch.zeros(q.shape[2], requires_grad=True)
+        out = scaled_dot_product_attention(q, k, v, bias)
+        dout = torch.ones_like(out)
+        dq, dk, dv, dbias = torch.autograd.grad(out, (q, k, v, bias), dout)
+        tensors = dict(q=q, k=k, v=v, bias=bias, out=out, dout=dout, dq=dq, dk=dk, dv=dv, dbias=dbias)
+        (forward, written), (backward, read) = runs[-2:]
+        assert read == {name: tensor.data_ptr() for name, tensor in tensors.items()} | {"lse": written["lse"]}
+        assert written.items() <= read.items() and out.stride() == dq.stride() == q.stride()
+        return forward, backward, [(x.shape, x.stride(), x.dtype, x._is_view()) for x in tensors.values()]
+
+    first = step()
+    monkeypatch.setattr(passes, "bind", None)
+    assert step() == first
+
+
+def test_a_call_that_differs_is_planned_anew(runs):
+    q, k, v = halves()
+    shifted = torch.zeros(k.numel() + 1, dtype=k.dtype)[1:].view(k.shape)
+    attention(q, k, v, causal=True)
+    for other in (shifted, k.transpose(1, 2).contiguous().transpose(1, 2)):
+        attention(q, other, v, causal=True)
+    attention(q[:, :4], k, v, causal=True)
+    attention(q.bfloat16(), k.bfloat16(), v.bfloat16(), causal=True)
+    attention(q, k, v, causal=False)
+    attention(q, k, v, causal=True, window=[3, 0])
+    assert len({executable for executable, _ in runs}) == 7
+    with pytest.raises(TypeError, match="causal must be True or False"):
+        attention(q, k, v, causal=1)
+
+
+def test_a_repeated_call_is_still_checked(runs, monkeypatch):
+    (q, k, v), lengths = halves(), torch.tensor([3, 9], dtype=torch.int32)
+    attention(q, k, v, seqlens_k=lengths)
+    monkeypatch.setenv("FA_NUMBA_CHECK", "1")
+    with pytest.raises(ValueError, match=r"seqlens_k\[1\] is 9"):
+        attention(q, k, v, seqlens_k=lengths)
+    attention(q, k, v)
+    v.untyped_storage().resize_(0)  # as FSDP frees a parameter
+    with pytest.raises(ValueError, match="no memory of its own"):
+        attention(q, k, v)
 
 
 def test_a_view_is_described_in_bytes(device):

@@ -27,21 +27,21 @@ CONFIGS = {
     "llama4_text": DECODER | {"attention_chunk_size": 8, "intermediate_size_mlp": 64, "num_local_experts": 2},
     "modernbert": SIZES | {"intermediate_size": 64, "local_attention": 8, "initializer_range": 0.08},
     "t5": SIZES | {"d_ff": 64, "num_decoder_layers": 2, "decoder_start_token_id": 0, "eos_token_id": None},
-    "bloom": SIZES,
 }
+OWN_ATTENTION = {"bloom": SIZES, "xglm": SIZES, "longformer": SIZES | {"intermediate_size": 64, "attention_window": 8}}
 PRETRAINED = ("openai-community/gpt2", "google-bert/bert-base-uncased", "HuggingFaceTB/SmolLM2-135M-Instruct")
 TEXTS = ["The capital of France is", "Keys and values travel round the ring, one block at a time, while"]
 
 
 def kind_of(name):
-    if "bert" in name:
+    if "bert" in name or name == "longformer":
         return transformers.AutoModelForMaskedLM
     return transformers.AutoModelForSeq2SeqLM if name == "t5" else transformers.AutoModelForCausalLM
 
 
 def small(name, implementation, **changes):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(name, **CONFIGS[name] | changes)
+    config = transformers.AutoConfig.for_model(name, **(CONFIGS | OWN_ATTENTION)[name] | changes)
     return kind_of(name).from_config(config, attn_implementation=implementation).eval()
 
 
@@ -76,8 +76,8 @@ def assert_agree(ours, eager, inputs):
 
 
 def greedy(model, inputs, tokens=12, **options):
-    options |= {"do_sample": False, "return_dict_in_generate": True, "output_logits": True, "disable_compile": True}
-    return model.generate(**inputs, max_new_tokens=tokens, **options)
+    usual = {"do_sample": False, "return_dict_in_generate": True, "output_logits": True, "disable_compile": True}
+    return model.generate(**inputs, max_new_tokens=tokens, **usual | options)
 
 
 @pytest.fixture
@@ -89,12 +89,14 @@ def calls(monkeypatch):
 
 
 def assert_no_matrix(calls):
+    """T5's position bias, which has an axis of heads, is the model's own."""
     assert calls
-    assert all(options["mask"].shape[-2] == 1 for options in calls if "mask" in options)
+    masks = [options[name] for options in calls for name in ("mask", "bias") if name in options]
+    assert all(mask.shape[2] == 1 or mask.shape[1] > 1 for mask in masks)
 
 
 @pytest.mark.parametrize("padding", ["none", "right", "left"])
-@pytest.mark.parametrize("name", [name for name in CONFIGS if name != "bloom"])
+@pytest.mark.parametrize("name", CONFIGS)
 def test_logits_and_gradients(name, padding, calls):
     assert_agree(*pair(name), batch(padding))
     if name != "llama4_text":  # whose chunks take a matrix
@@ -176,9 +178,37 @@ def test_a_model_compiles_whole():
     assert_agree(ours, eager, batch("left") | {"use_cache": False})
 
 
-def test_a_model_with_its_own_attention_is_refused():
-    with pytest.raises(TypeError, match="load it with 'sdpa' or 'eager'"):
-        small("bloom", "fa_numba")(**batch("none"))
+@pytest.mark.parametrize("name", ["bloom", "xglm"])
+def test_a_model_with_its_own_attention_is_refused(name):
+    with pytest.raises((TypeError, AttributeError), match="load it with 'sdpa' or 'eager'"):
+        small(name, "fa_numba")(**batch("none"))
+
+
+def test_a_model_that_insists_on_a_matrix_gets_the_one_it_expects():
+    assert_agree(*pair("longformer"), batch("right"))
+
+
+def test_a_mask_does_not_pose_as_a_tensor():
+    """The hooks of a `device_map` call `to` on each argument of a layer that has one."""
+    model, masks = small("llama", "fa_numba"), []
+    model.model.layers[0].register_forward_pre_hook(
+        lambda _layer, _arguments, keywords: masks.append(keywords["attention_mask"]), with_kwargs=True
+    )
+    model(**batch("left"))
+    assert masks[0].ndim == 4 and not hasattr(masks[0], "to")
+
+
+@everywhere
+def test_generate_compiles_its_steps_with_a_static_cache(place):
+    """As it does unasked on a GPU."""
+    model, inputs = small("llama", "fa_numba", num_hidden_layers=1).to(place).half(), batch("left", place)
+    expected = greedy(model, inputs, 4, cache_implementation="static")
+    graphs = []
+    config = transformers.CompileConfig(True, backend=lambda graph, _: graphs.append(graph) or graph, mode=None)
+    config._compile_all_devices = True
+    made = greedy(model, inputs, 4, cache_implementation="static", compile_config=config, disable_compile=False)
+    assert all(map(torch.equal, made.logits, expected.logits))
+    assert len(graphs) == 1 and "fa_numba.attention" in graphs[0].code
 
 
 def test_a_selection_of_keys_is_refused():

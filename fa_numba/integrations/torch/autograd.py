@@ -1,4 +1,4 @@
-"""The rule that differentiates attention, and the cheapest way to give it to autograd."""
+"""The rule that differentiates attention."""
 
 from __future__ import annotations
 
@@ -7,43 +7,27 @@ from typing import Any
 
 import torch
 
-from fa_numba.integrations.torch import passes
 from fa_numba.integrations.torch.passes import Settings, Tensors
 
 
 def remember(context: Any, tensors: Tensors, settings: Settings, out: torch.Tensor, lse: torch.Tensor) -> None:
     context.save_for_backward(*tensors.values(), out, lse)
     context.set_materialize_grads(False)  # an LSE that nothing used then costs nothing
-    context.names, context.settings = (*tensors, "out", "lse"), settings
-    context.bias_grad = "bias" in tensors and tensors["bias"].requires_grad
+    context.call = tuple(tensors), settings, "bias" in tensors and tensors["bias"].requires_grad
 
 
 def gradients(
     context: Any, backward: Callable[[Tensors, Settings], Tensors], dout: torch.Tensor | None, dlse: torch.Tensor | None
-) -> Tensors:
-    tensors = dict(zip(context.names, context.saved_tensors, strict=True))
+) -> dict[str, torch.Tensor | None]:
+    """Under the name of each tensor of the forward call, in its order."""
+    refuse_second_order()
+    names, settings, bias_grad = context.call
+    tensors = dict(zip((*names, "out", "lse"), context.saved_tensors, strict=True))
     tensors["dout"] = torch.zeros_like(tensors["out"]) if dout is None else dout
     if dlse is not None:
         tensors["dlse"] = dlse
-    return backward(tensors, {**context.settings, "bias_grad": context.bias_grad})
-
-
-class EagerAttention(torch.autograd.Function):
-    """`apply(tensors, settings, *tensors.values())`. The operator does the same, at several times the host's cost."""
-
-    @staticmethod
-    def forward(context: Any, tensors: Tensors, settings: Settings, *_tracked: torch.Tensor) -> Any:
-        forward_settings = {**settings, "return_lse": True}
-        forward_settings.pop("deterministic", None)
-        out, lse = passes.forward(tensors, forward_settings)
-        remember(context, tensors, settings, out, lse)
-        return out, lse
-
-    @staticmethod
-    def backward(context: Any, dout: torch.Tensor | None, dlse: torch.Tensor | None) -> Any:  # type: ignore[override]
-        refuse_second_order()
-        found = gradients(context, passes.backward, dout, dlse)
-        return None, None, *map(found.get, context.names[:-2])
+    found = backward(tensors, {**settings, "bias_grad": bias_grad})
+    return {name: found.get(f"d{name}") for name in names}
 
 
 def refuse_second_order() -> None:

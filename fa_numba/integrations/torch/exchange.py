@@ -53,7 +53,7 @@ class TorchDevice(DriverDevice):
         return address, _description(tensor.shape, tensor.stride(), tensor.dtype, address % ALIGNMENT)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> tuple[torch.Tensor, int]:
-        tensor = torch.empty(shape, dtype=_TORCH_DTYPES[dtype], device=self._place)
+        tensor = torch.empty(size=shape, dtype=_TORCH_DTYPES[dtype], device=self._place)
         return tensor, tensor.data_ptr()
 
     def upload(self, array: np.ndarray) -> Lent:
@@ -77,6 +77,8 @@ def as_array(name: str, tensor: torch.Tensor) -> Lent | np.ndarray:
     if tensor.dtype not in _NUMPY_DTYPES:
         raise TypeError(f"{name} has dtype {tensor.dtype}; attention takes float16, bfloat16, float32 or float64")
     if tensor.is_cuda:
+        if not tensor.data_ptr() and tensor.numel():
+            raise ValueError(f"{name}, a {type(tensor).__name__}, has no memory of its own; pass an ordinary tensor")
         return Lent(tensor)
     if not tensor.is_cpu:
         raise TypeError(f"{name} is on {tensor.device}; move it to a CUDA device or to the CPU")

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from typing import Any, Unpack
 
 import torch
+from torch.autograd import forward_ad
 
 from fa_numba.block_mask import BlockMask
 from fa_numba.integrations.torch import operators, passes
-from fa_numba.integrations.torch.autograd import EagerAttention
+from fa_numba.integrations.torch.eager import tracked_attention
 from fa_numba.integrations.torch.passes import Settings, Tensors
 from fa_numba.options import CACHE_OPTIONS, SETTINGS, CacheOptions, Options, is_integer, seed_bits, unknown_option
 
@@ -20,7 +21,6 @@ class TorchOptions(Options, total=False):
 
 OPTIONS = TorchOptions.__optional_keys__
 _SETTINGS = frozenset(SETTINGS)
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _SEEDS = 2**62
 
 
@@ -34,24 +34,24 @@ def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Unpa
     for name in options:
         if name not in OPTIONS:
             raise _unknown(options)
-    tensors, settings = sorted_out({"q": q, "k": k, "v": v}, options)
+    return attend(*sorted_out({"q": q, "k": k, "v": v}, options))
+
+
+def attend(tensors: Tensors, settings: Settings) -> Any:
     follow_autocast(tensors)
     if settings.get("dropout_p") and "seed" not in tensors:
         # Drawn on the device, a seed is new in each replay of a CUDA graph, and the same when a checkpoint recomputes.
-        tensors["seed"] = torch.randint(_SEEDS, (1,), device=q.device)
+        tensors["seed"] = torch.randint(_SEEDS, (1,), device=tensors["q"].device)
     tracked = _needs_gradients(tensors)
     if tracked and "alibi_slopes" in tensors and tensors["alibi_slopes"].requires_grad:
         raise ValueError("alibi_slopes requires a gradient, which attention lacks; detach it, or learn a bias instead")
-    if _needs_operator(tensors):
-        return_lse = settings.pop("return_lse", False)
-        results = operators.attention(tensors, settings)
-    elif tracked:
-        return_lse = SETTINGS["return_lse"]("return_lse", settings.get("return_lse", False))
-        results = EagerAttention.apply(tensors, settings, *tensors.values())
-    else:
-        settings.pop("deterministic", None)
-        return passes.forward(tensors, settings)
-    return results if return_lse else results[0]
+    if operators.are_needed(tensors):
+        return _returned(operators.forward(tensors, settings), settings)
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        raise RuntimeError("fa_numba's attention works under neither torch.func's transforms nor forward-mode autograd")
+    if tracked:
+        return tracked_attention(tensors, settings, *tensors.values())
+    return _returned(passes.forward(tensors, settings), settings)
 
 
 def attention_with_kvcache(
@@ -62,14 +62,12 @@ def attention_with_kvcache(
         if name not in CACHE_OPTIONS:
             raise unknown_option("attention_with_kvcache", options, CACHE_OPTIONS)
     tensors, settings = sorted_out({"q": q, "k_cache": k_cache, "v_cache": v_cache}, options)
-    if _needs_operator(tensors) or _needs_gradients(tensors):
-        return_lse = settings.pop("return_lse", False)
-        results = operators.attention_with_kvcache(tensors, settings)
-        return results if return_lse else results[0]
+    if operators.are_needed(tensors) or _needs_gradients(tensors):
+        return _returned(operators.decode(tensors, settings), settings)
     results = passes.decode(tensors, settings)
     if "k" in tensors:  # so that a backward pass that saved the old contents raises
         torch.autograd.graph.increment_version((k_cache, v_cache))
-    return results
+    return _returned(results, settings)
 
 
 def sorted_out(tensors: Tensors, options: Mapping[str, Any]) -> tuple[Tensors, Settings]:
@@ -80,6 +78,8 @@ def sorted_out(tensors: Tensors, options: Mapping[str, Any]) -> tuple[Tensors, S
     for name, value in options.items():
         if value is None:
             continue
+        if name == "return_lse":  # the one setting that does not always reach the core
+            SETTINGS[name](name, value)
         if name in _SETTINGS or (name == "cache_seqlens" and is_integer(value)):
             settings[name] = value
             continue
@@ -113,11 +113,8 @@ def _needs_gradients(tensors: Tensors) -> bool:
     return torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors.values()])
 
 
-def _needs_operator(tensors: Tensors) -> bool:
-    """Whether PyTorch is recording or intercepting operators, or the tensors may have no memory to point at."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
-        return True
-    return any([type(tensor) not in _PLAIN for tensor in tensors.values()]) or tensors["q"].is_meta
+def _returned(results: Tensors, settings: Settings) -> Any:
+    return (results["out"], results["lse"]) if settings.get("return_lse") else results["out"]
 
 
 def _tensor_from(name: str, value: Any, q: torch.Tensor) -> torch.Tensor:

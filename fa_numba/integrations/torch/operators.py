@@ -15,33 +15,52 @@ from fa_numba.runtime.tensor import Tensor
 
 _OPTIONAL = ("bias", "sinks", "alibi_slopes", "mask", "block_mask", "seed", *LENGTHS)
 _FORWARD_TENSORS = ("q", "k", "v", *_OPTIONAL)
-_BACKWARD_TENSORS = ("dout", "out", "lse", *_FORWARD_TENSORS, "dlse")
+_BACKWARD_TENSORS = ("q", "k", "v", "dout", "out", "lse", *_OPTIONAL, "dlse")
 _CACHES = ("k_cache", "v_cache")
 _NEW_TOKENS = ("k", "v", "rotary_cos", "rotary_sin")
 _DECODE_TENSORS = ("q", *_CACHES, *_NEW_TOKENS, *CACHE_INDICES, "cu_seqlens_q", "alibi_slopes", "sinks")
 _SCORE_SETTINGS = "str layout, float scale, bool causal, SymInt left, SymInt right, float softcap, str backend"
 _SETTINGS = f"{_SCORE_SETTINGS}, str align, float dropout_p, int[] block_size, bool deterministic"
 _DECODE_SETTINGS = f"{_SCORE_SETTINGS}, SymInt fill, bool rotary_interleaved, int num_splits"
+_UNUSED = ("return_lse", "max_seqlen_q", "max_seqlen_k")  # the LSE always comes, and hints are never read
+_PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 
 
-def attention(tensors: Tensors, settings: Settings) -> tuple[torch.Tensor, torch.Tensor]:
-    return _forward(*[tensors.get(name) for name in _FORWARD_TENSORS], **_keywords(settings))
+def are_needed(tensors: Tensors) -> bool:
+    """Whether PyTorch is recording or intercepting operators, or the tensors may have no memory to point at."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+        return True
+    return not _PLAIN.issuperset(map(type, tensors.values())) or tensors["q"].is_meta
 
 
-def attention_with_kvcache(tensors: Tensors, settings: Settings) -> tuple[torch.Tensor, torch.Tensor]:
+def forward(tensors: Tensors, settings: Settings) -> Tensors:
+    if "transposed" in settings:
+        return passes.swapped(forward(*passes.tokens_first(tensors, settings)))
+    out, lse = _forward(*[tensors.get(name) for name in _FORWARD_TENSORS], **_keywords(settings))
+    return {"out": out, "lse": lse}
+
+
+def backward(tensors: Tensors, settings: Settings) -> Tensors:
+    if "transposed" in settings:
+        return passes.swapped(backward(*passes.tokens_first(tensors, settings)))
+    found = _backward(*map(tensors.get, _BACKWARD_TENSORS), **_keywords(settings))
+    return {f"d{name}": gradient for name, gradient in zip(_differentiated(tensors, settings), found, strict=True)}
+
+
+def decode(tensors: Tensors, settings: Settings) -> Tensors:
     keywords = _keywords(settings)
     keywords["fill"] = keywords.pop("cache_seqlens", None)  # one name cannot be both a tensor and an integer
-    return _decode(*[tensors.get(name) for name in _DECODE_TENSORS], **keywords)
+    out, lse = _decode(*[tensors.get(name) for name in _DECODE_TENSORS], **keywords)
+    return {"out": out, "lse": lse}
 
 
-def _attention_backward(tensors: Tensors, settings: Settings) -> Tensors:
-    found = _backward(*map(tensors.get, _BACKWARD_TENSORS), **_keywords(settings))
-    return dict(zip(passes.differentiated(tensors, settings), found, strict=True))
+def _differentiated(tensors: Tensors, settings: Settings) -> list[str]:
+    return ["q", "k", "v"] + ["bias"] * bool(settings.get("bias_grad")) + ["sinks"] * ("sinks" in tensors)
 
 
 def _keywords(settings: Settings) -> Settings:
-    """A schema has no type for a pair of optional integers, nor a use for the hints at the longest sequence."""
-    keywords = {name: value for name, value in settings.items() if name not in ("max_seqlen_q", "max_seqlen_k")}
+    """A schema has no type for a pair of optional integers."""
+    keywords = {name: value for name, value in settings.items() if name not in _UNUSED}
     if "window" in keywords:
         keywords["left"], keywords["right"] = keywords.pop("window")
     return keywords
@@ -51,6 +70,8 @@ def _call(names: Sequence[str], arguments: Sequence[Any], keywords: Settings) ->
     """The dispatcher leaves out the last arguments if they are None."""
     tensors = {name: tensor for name, tensor in zip(names, arguments, strict=False) if tensor is not None}
     settings = {name: value for name, value in keywords.items() if value is not None}
+    if "block_size" in settings:
+        settings["block_size"] = tuple(settings["block_size"])
     settings["window"] = settings.pop("left", None), settings.pop("right", None)
     return tensors, settings
 
@@ -65,8 +86,8 @@ def _schema(tensors: Sequence[str], required: int, settings: str, results: str) 
 @torch.library.custom_op(
     "fa_numba::attention", mutates_args=(), schema=_schema(_FORWARD_TENSORS, 3, _SETTINGS, "(Tensor, Tensor)")
 )
-def _forward(*arguments: Any, deterministic: bool | None = None, **keywords: Any) -> Any:
-    return passes.forward(*_call(_FORWARD_TENSORS, arguments, {**keywords, "return_lse": True}))
+def _forward(*arguments: Any, **keywords: Any) -> Any:
+    return tuple(passes.forward(*_call(_FORWARD_TENSORS, arguments, {**keywords, "return_lse": True})).values())
 
 
 @torch.library.custom_op(
@@ -84,7 +105,8 @@ def _backward(*arguments: Any, **keywords: Any) -> Any:
     schema=_schema(_DECODE_TENSORS, 3, _DECODE_SETTINGS, "(Tensor, Tensor)"),
 )
 def _decode(*arguments: Any, fill: int | None = None, **keywords: Any) -> Any:
-    return passes.decode(*_call(_DECODE_TENSORS, arguments, {**keywords, "cache_seqlens": fill, "return_lse": True}))
+    keywords |= {"cache_seqlens": fill, "return_lse": True}
+    return tuple(passes.decode(*_call(_DECODE_TENSORS, arguments, keywords)).values())
 
 
 @_decode.register_fake
@@ -104,12 +126,14 @@ def _(*arguments: Any, **keywords: Any) -> Any:
 @_backward.register_fake
 def _(*arguments: Any, **keywords: Any) -> Any:
     tensors, settings = _call(_BACKWARD_TENSORS, arguments, keywords)
-    inputs = [tensors[name] for name in passes.differentiated(tensors, settings)]
+    inputs = [tensors[name] for name in _differentiated(tensors, settings)]
     return [tensors["q"].new_empty(like.shape, dtype=like.dtype) for like in inputs]
 
 
 def _empty_results(tensors: Tensors, settings: Settings, d_v: int) -> tuple[torch.Tensor, torch.Tensor]:
     q = tensors["q"]
+    for name, tensor in tensors.items():  # PyTorch would return a meta result for real inputs beside one meta input
+        passes.check_place(name, tensor, q)
     unplaced: Any = None  # a layout depends on the shape alone
     layout = layout_of(
         Tensor("q", unplaced, tuple(q.shape), unplaced), settings.get("layout"), packed="cu_seqlens_q" in tensors
@@ -123,7 +147,7 @@ def _remember(ctx: Any, inputs: Sequence[Any], keyword_only_inputs: Settings, ou
 
 
 def _differentiate(context: Any, dout: torch.Tensor | None, dlse: torch.Tensor | None) -> Any:
-    found = autograd.gradients(context, _attention_backward, dout, dlse)
+    found = autograd.gradients(context, backward, dout, dlse)
     return tuple(map(found.get, _FORWARD_TENSORS[: len(context.needs_input_grad)]))
 
 

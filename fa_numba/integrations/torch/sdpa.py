@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fa_numba.integrations.torch.functions import attention, check_tensor
+from fa_numba.integrations.torch.functions import attend, attention, check_tensor
 
 
 def scaled_dot_product_attention(
@@ -25,29 +25,35 @@ def scaled_dot_product_attention(
     The axes are (..., heads, tokens, head size), and the leading ones broadcast. With `is_causal`, query `i` sees the
     keys up to `i`. A boolean `attn_mask` is True where a key takes part, and any other is added to the scores.
     """
-    for name, tensor in (("query", query), ("key", key), ("value", value)):
-        check_tensor(name, tensor)
+    check_tensor("query", query)
+    check_tensor("key", key)
+    check_tensor("value", value)
     if dropout_p == 1:
         return scaled_dot_product_attention(query, key, value, attn_mask, 0.0, is_causal, scale, enable_gqa) * 0
-    options: dict[str, Any] = {"causal": is_causal, "align": "top_left", "scale": scale, "dropout_p": dropout_p or None}
+    masks, settings = {}, {"causal": is_causal, "align": "top_left", "scale": scale, "dropout_p": dropout_p}
     if attn_mask is not None:
-        options.update(_mask_options(attn_mask, is_causal))
+        masks = _masks(attn_mask, settings)
     q, k, v = query.shape, key.shape, value.shape
     if not (len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1] and (enable_gqa or q[1] == k[1])):
-        return _broadcast(query, key, value, enable_gqa, options)
-    if query.stride(1) >= query.stride(2):
-        return attention(query, key, value, layout="bhsd", **options)
+        return _broadcast(query, key, value, enable_gqa, masks | settings)
     # The result lies in memory as the query does, so that the caller's transpose back to tokens is no copy.
-    return attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), **options).transpose(1, 2)
+    strides = query.stride()
+    if strides[1] < strides[2]:
+        settings["transposed"] = True
+    else:
+        settings["layout"] = "bhsd"
+    return attend({"q": query, "k": key, "v": value, **masks}, settings)
 
 
-def _mask_options(attn_mask: Any, is_causal: bool) -> dict[str, Any]:
+def _masks(attn_mask: Any, settings: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """The mask under our name for it. One of PyTorch's causal masks changes the settings instead."""
     check_tensor("attn_mask", attn_mask)
     if type(attn_mask).__name__ != "CausalBias":  # by name, since its module takes seconds to import
         return {"mask" if attn_mask.dtype == torch.bool else "bias": attn_mask}
-    if is_causal:
+    if settings["causal"]:
         raise ValueError("attn_mask is a CausalBias, which has its own alignment; leave out is_causal")
-    return {"causal": True, "align": "bottom_right" if attn_mask.variant.name == "LOWER_RIGHT" else "top_left"}
+    settings.update(causal=True, align="bottom_right" if attn_mask.variant.name == "LOWER_RIGHT" else "top_left")
+    return {}
 
 
 def _broadcast(

@@ -9,6 +9,11 @@ from typing import Any, NoReturn
 import torch
 from transformers import masking_utils
 
+_NO_MATRIX = (
+    "this model computes with its attention mask, which attn_implementation='fa_numba' never builds; "
+    "load it with 'sdpa' or 'eager'"
+)
+
 
 class Pattern:
     """A mask as attention's options. Keys from `keys_in_use` on are the empty part of a static cache.
@@ -21,13 +26,16 @@ class Pattern:
     def __init__(self, shape: tuple[int, ...], options: dict[str, Any], keys_in_use: int | None = None):
         self.shape, self.options, self.keys_in_use = shape, options, keys_in_use
 
-    def _refuse(self, *_: Any) -> NoReturn:
-        raise TypeError(
-            "this model computes with its attention mask, which attn_implementation='fa_numba' never builds; "
-            "load it with 'sdpa' or 'eager'"
-        )
+    def __getattr__(self, name: str) -> NoReturn:
+        """It must have no `to`, or the hooks of a `device_map` would take it for a tensor."""
+        raise AttributeError(f"{_NO_MATRIX} (it asked for .{name})")
 
-    __add__ = __radd__ = __and__ = __rand__ = __getitem__ = __invert__ = to = _refuse
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(_NO_MATRIX)
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __and__ = __rand__ = __or__ = __ror__ = _refuse
+    __getitem__ = __invert__ = __eq__ = __ne__ = __lt__ = __gt__ = __le__ = __ge__ = _refuse
+    __hash__ = object.__hash__
 
 
 def describe_mask(
@@ -54,9 +62,13 @@ def describe_mask(
     if pattern is not None:
         return pattern
     request = {**request, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-    return masking_utils.sdpa_mask(
+    visible = masking_utils.sdpa_mask(
         batch_size, q_length, kv_length, q_offset, kv_offset, attention_mask=attention_mask, **request
     )
+    assert visible is not None
+    # Additive, as eager attention's is: a model that computes attention itself would add booleans without a word.
+    dtype = request.get("dtype", torch.float32)
+    return torch.full_like(visible, torch.finfo(dtype).min, dtype=dtype).masked_fill_(visible, 0)
 
 
 def _band(request: dict[str, Any]) -> dict[str, Any] | None:
