@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
+import inspect
+import warnings
 from typing import Any, NamedTuple
 
 from fa_numba.backends.report import Report
@@ -33,6 +36,24 @@ class Choice(NamedTuple):
         if self.decodes and not backward:
             return _decoding().describe(problem, card)
         return self.backend.describe(problem, card, backward=backward, deterministic=deterministic)
+
+
+def warn_if_slow(choice: Choice, problem: Problem, card: Card | None) -> None:
+    """Nobody expects tensor cores for float32 or float64 on a card that has none for them."""
+    if card is None or choice.name != "portable" or not choice.refusals:
+        return
+    if problem.dtype.itemsize == 2 or Choice("mma").backend.takes(problem.dtype.name, card):
+        _warn_once(dict(choice.refusals)["mma"])
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith(f"{__package__}."):
+        frame, level = frame.f_back, level + 1
+    slow = "this call runs without tensor cores, many times slower, on the portable back end"
+    advice = "backend='portable' silences this"
+    warnings.warn(f"{slow}. The mma back end cannot run it: {reason}. {advice}", RuntimeWarning, stacklevel=level)
 
 
 def _decoding() -> Any:

@@ -15,7 +15,7 @@ from fa_numba.backends import cpu, support
 from fa_numba.binding import HOST, LENGTHS, Call, Signature
 from fa_numba.cache_checks import cache_problem_of, check_cache_indices
 from fa_numba.checks import FLOATS, check_dtype, check_lengths, check_shape, checked_seed, problem_of
-from fa_numba.dispatch import Choice, choose
+from fa_numba.dispatch import Choice, choose, warn_if_slow
 from fa_numba.layouts import Layout, layout_of
 from fa_numba.operands import Operands
 from fa_numba.problem import Append, Backward, Forward, Problem, sum_dtype_of
@@ -78,7 +78,7 @@ def backward_plan(device: Any, signature: Signature) -> Plan:
 def cache_plan(device: Any, signature: Signature) -> Plan:
     operands = Operands(device, signature)
     problem, append, layout = cache_problem_of(operands)
-    choice = choose(problem, device.card, operands.settings.get("backend"))
+    choice = _chosen(operands, problem)
 
     def append_and_attend(program: Any, append: Append | None, forward: Forward) -> None:
         q = problem.q if append is None else _helpers(device).plan_append(program, problem, append)
@@ -154,7 +154,13 @@ def results_of(problem: Problem, layout: Layout) -> tuple[Tensor, Tensor]:
 def _checked(device: Any, signature: Signature) -> tuple[Operands, Problem, Layout, Choice]:
     operands = Operands(device, signature)
     problem, layout = problem_of(operands)
-    return operands, problem, layout, choose(problem, device.card, operands.settings.get("backend"))
+    return operands, problem, layout, _chosen(operands, problem)
+
+
+def _chosen(operands: Operands, problem: Problem) -> Choice:
+    choice = choose(problem, operands.device.card, operands.settings.get("backend"))
+    warn_if_slow(choice, problem, operands.device.card)
+    return choice
 
 
 def _out_and_lse(dtype: np.dtype, extents: tuple[int, ...], layout: Layout) -> tuple[Tensor, Tensor]:

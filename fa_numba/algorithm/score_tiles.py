@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fa_numba.algorithm import dropout, scores
-from fa_numba.algorithm.numbers import LOG2_E, float32, inline, int32
+from fa_numba.algorithm.numbers import LOG2_E, float32, inline, int32, like
 from fa_numba.algorithm.routes import Route, tile_on
 from fa_numba.algorithm.rules import Array, Real, Scoring
 from fa_numba.algorithm.sequences import Head, cuts, visible_columns
@@ -50,7 +50,7 @@ class View(NamedTuple):
 
 @inline
 def view_of(scoring: Scoring, route: Route, frame: Frame, row: int) -> View:
-    slope = scores.slope_of(scoring.alibi_slopes, route.head, float32(0))
+    slope = scores.slope_of(scoring.alibi_slopes, route.head, scoring.scale)
     return View(scoring, route, frame, int32(row), slope, dropout.stream_of(scoring.dropout, route.head))
 
 
@@ -81,7 +81,7 @@ def capped_tile(products: Tile, scale: Real | None, softcap: Real | None) -> Til
     if softcap is None:
         return products * scale
     # The hardware's tanh is too coarse, and the library's is slow. Most scores are far under their cap.
-    if (absolute(products).lane_max() * abs(scale) > softcap * float32(_GENTLE)).any():
+    if products.is_float64 or (absolute(products).lane_max() * abs(scale) > softcap * float32(_GENTLE)).any():
         return apply(scores.capped, products * scale, softcap)
     t = products * (scale / softcap)
     u, (c1, c2, c3, c4) = t * t, _TANH_TERMS
@@ -132,7 +132,7 @@ def boosted(tile: Tile, scoring: Scoring) -> Tile:
 @inline
 def probabilities(s: Tile, unit: Real, lse: Tile) -> Tile:
     """The backward pass recomputes P from the LSE, which it holds as an exponent of two."""
-    return exp2(s * (unit * float32(LOG2_E)) - lse)
+    return exp2(s * (unit * like(LOG2_E, unit)) - lse)
 
 
 @primitive

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from fa_numba.algorithm.numbers import LOG2_E, float32, inline
+from fa_numba.algorithm.numbers import LOG2_E, float32, inline, like
 from fa_numba.algorithm.rules import Real
 from fa_numba.hardware.tiles import Tile, absolute, apply, exp2, maximum, where
 
@@ -43,7 +43,7 @@ def weigh(state: Softmax, s: Tile, unit: Real) -> tuple[Softmax, Tile, Tile, boo
 def follow_peak(state: Softmax, s: Tile, unit: Real) -> tuple[Softmax, Tile, Tile, Tile, bool]:
     """The first half of `weigh`. In place of the weights it gives the scores and the shift for `exponentiate`."""
     reference, limit, offset, total = state
-    c = unit * float32(LOG2_E)
+    c = unit * like(LOG2_E, unit)
     peak, shift, alpha = s.lane_max(), offset, s.per_row(1)
     moved = (peak > limit).any()
     if moved:
@@ -60,7 +60,7 @@ def follow_peak(state: Softmax, s: Tile, unit: Real) -> tuple[Softmax, Tile, Til
 
 @inline
 def exponentiate(state: Softmax, s: Tile, shift: Tile, unit: Real) -> tuple[Softmax, Tile]:
-    p = exp2(s * (unit * float32(LOG2_E)) - shift)
+    p = exp2(s * (unit * like(LOG2_E, unit)) - shift)
     return Softmax(state.reference, state.limit, state.offset, state.total + p.lane_sum()), p
 
 

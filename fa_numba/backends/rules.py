@@ -8,7 +8,19 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from fa_numba.algorithm.rules import Bias, Blocks, Cached, Divisor, Dropout, Geometry, Order, Paged, Scoring, Sequences
+from fa_numba.algorithm.rules import (
+    Bias,
+    Blocks,
+    Cached,
+    Divisor,
+    Dropout,
+    Geometry,
+    Order,
+    Paged,
+    Real,
+    Scoring,
+    Sequences,
+)
 from fa_numba.problem import Cache, Problem
 from fa_numba.runtime.tensor import Tensor
 
@@ -71,7 +83,7 @@ def scoring_of(problem: Problem) -> Scoring:
     return Scoring(real(problem.scale), softcap, problem.alibi_slopes, bias, mask, blocks, problem.sinks, dropout)
 
 
-def tile_scoring_of(problem: Problem) -> tuple[Scoring, float]:
+def tile_scoring_of(problem: Problem) -> tuple[Scoring, Real]:
     """The scoring for `score_tiles`, and what its scores must still be multiplied by.
 
     A scale alone is left to the softmax, which folds it into its exponent. That needs it to keep the scores' order.
@@ -79,8 +91,8 @@ def tile_scoring_of(problem: Problem) -> tuple[Scoring, float]:
     scoring = scoring_of(problem)
     adds = (scoring.softcap, scoring.alibi_slopes, scoring.bias)
     if scoring.scale >= _LEAST_FOLDED_SCALE and all(piece is None for piece in adds):
-        return scoring._replace(scale=None), float(problem.scale)
-    return scoring, 1.0
+        return scoring._replace(scale=None), scoring.scale
+    return scoring, problem.sum_dtype.type(1)
 
 
 def bias_floor(dtype: np.dtype) -> float:

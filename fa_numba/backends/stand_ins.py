@@ -6,8 +6,6 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from fa_numba.backends import portable, support
 from fa_numba.backends.rules import absent
 from fa_numba.problem import Backward, Forward, Problem
@@ -61,7 +59,7 @@ class StandIns:
         return arrays | {name: self.writable(name, tensor, keys=name != "dq") for name, tensor in gradients.items()}
 
     def bias_sums(self, backward: Backward) -> Tensor | None:
-        """Zeroed float32 sums for a kernel to add dS to, with the axes of the scores."""
+        """Zeroed sums for a kernel to add dS to, with the axes of the scores."""
         program, problem, dbias = self.program, self.problem, backward.dbias
         if dbias is None:
             return None
@@ -70,8 +68,8 @@ class StandIns:
             portable.bias_gradient(program, problem, backward)
             return None
         sums = dbias
-        if dbias.dtype != np.float32:
-            sums = program.scratch(dbias.shape, np.float32)
+        if dbias.dtype != problem.sum_dtype:
+            sums = program.scratch(dbias.shape, problem.sum_dtype)
             self.pending.append((sums, dbias))
         support.fill(program, sums, 0)
         return sums.broadcast_to(scores)

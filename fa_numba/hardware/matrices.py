@@ -1,6 +1,6 @@
-"""Shared tiles that warps read and write for themselves, as `mma.sync` needs. They hold 16-bit numbers or float32.
+"""Shared tiles that warps read and write for themselves, as `mma.sync` needs. They hold any of the float types.
 
-The layout is that of `shared`. A matmul goes through its depth in steps of 32 bytes.
+The layout is that of `shared`. A matmul goes through its depth in steps of 16 numbers, or of 8 wide ones.
 """
 
 from __future__ import annotations
@@ -11,11 +11,11 @@ from typing import Any
 from fa_numba.hardware.shared import ROW_BYTES
 from fa_numba.hardware.staging import Record
 from fa_numba.hardware.tiles import Tile
-from fa_numba.hardware.values import I32, Value, element_bytes, i32, operand_list, ptx, reinterpret, shared_base
+from fa_numba.hardware.values import F64, I32, Value, element_bytes, i32, operand_list, ptx, reinterpret, shared_base
 from fa_numba.hardware.warps import lane
 
 AMPERE, HOPPER = (8, 0), (9, 0)
-STEP_BYTES, CHUNK_BYTES = 32, 16
+CHUNK_BYTES = 16
 _TURING_PACK = "{ .reg .b16 low, high; cvt.rn.f16.f32 low, $1; cvt.rn.f16.f32 high, $2; mov.b32 $0, {low, high}; }"
 
 
@@ -44,6 +44,19 @@ class Matrix(Record):
         return self.columns * element_bytes(self.element)
 
     @property
+    def is_wide(self) -> bool:
+        return element_bytes(self.element) > 2
+
+    @property
+    def step(self) -> int:
+        return 8 if self.is_wide else 16
+
+    @property
+    def register(self) -> Any:
+        """The type of the words that a matmul takes."""
+        return F64 if self.element == "float64" else I32
+
+    @property
     def panels(self) -> int:
         return -(-self.row_bytes // ROW_BYTES)
 
@@ -67,8 +80,9 @@ class Matrix(Record):
 
     def rounded(self, tile: Tile) -> Fragments:
         """A register tile in this matrix's type."""
-        if self.element == "float32":
-            return Fragments(self.element, tuple(tuple(reinterpret(each, I32) for each in row) for row in tile.values))
+        if self.is_wide:
+            rows = (tuple(reinterpret(value, self.register) for value in row) for row in tile.values)
+            return Fragments(self.element, tuple(rows))
         if self.capability >= AMPERE:
             return Fragments(self.element, tile.rounded(self.element).words)
         pairs = (zip(row[::2], row[1::2], strict=True) for row in tile.values)
@@ -77,7 +91,7 @@ class Matrix(Record):
 
     def read(self) -> Fragments:
         """All of it, to stay in registers as the left operand of products with transposed matrices."""
-        steps = range(self.row_bytes // STEP_BYTES)
+        steps = range(self.columns // self.step)
         bands = [[self.block(row, step, left=True) for step in steps] for row in range(0, self.rows, 16)]
         rows = ([word for block in band for word in block[half::2]] for band in bands for half in range(2))
         return Fragments(self.element, tuple(map(tuple, rows)))
@@ -85,8 +99,9 @@ class Matrix(Record):
     def write(self, tile: Fragments) -> None:
         """A warp writes all of it, from what `rounded` gave."""
         size = element_bytes(self.element)
-        count = size // 2  # registers that hold a lane's two neighbouring columns
-        store = f"st.shared.v2.b32 [$0 + %d], {operand_list(1, 2)};" if count == 2 else "st.shared.b32 [$0 + %d], $1;"
+        count = 1 + self.is_wide  # registers that hold a lane's two neighbouring columns
+        pair = f"st.shared.v2.b{8 * size} [$0 + %d], {operand_list(1, 2)};"
+        store = pair if self.is_wide else "st.shared.b32 [$0 + %d], $1;"
         own = swizzled(lane() // 4, lane() % 4 * (2 * size))
         for index in range(self.columns // 8):
             address = self.at(own, 8 * size * index)
@@ -96,23 +111,30 @@ class Matrix(Record):
     def block(self, first: int, step: int, *, left: bool) -> list[Value]:
         """One step of 16 rows of a left operand, or of 16 columns of a right one, in the order that mma takes them."""
         deep_rows = self.transposed == left
-        if deep_rows and self.element == "float32":
-            return self._float_block(first, step, left=left)
+        if self.element == "float64" or (deep_rows and self.is_wide):
+            pair = self._pair_down if deep_rows else self._pair_across
+            pairs = [pair(first + 8 * half, step) for half in range(2)]
+            return [word for words in (zip(*pairs, strict=True) if left else pairs) for word in words]
         low, high = lane() // 8 % 2, lane() // 16
         down, across = (high, low) if self.transposed else (low, high)
-        row, byte = (16 * step, 2 * first) if deep_rows else (first, STEP_BYTES * step)
+        row, byte = (16 * step, 2 * first) if deep_rows else (first, 2 * CHUNK_BYTES * step)
         address = self.at(swizzled(8 * down + lane() % 8, CHUNK_BYTES * across), byte)
         opcode = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * deep_rows}.shared.b16"
         return ptx(f"{opcode} {operand_list(0, 4)}, [$4 + {row * ROW_BYTES}];", address, outputs=[I32] * 4)
 
-    def _float_block(self, first: int, step: int, *, left: bool) -> list[Value]:
-        """ldmatrix cannot transpose float32. A lane takes two neighbours in depth, as it holds them in a `Tile`."""
+    def _pair_down(self, first: int, step: int) -> list[Value]:
+        """ldmatrix cannot transpose wide numbers. A lane takes two neighbours in depth, as a `Tile` holds them."""
+        size = element_bytes(self.element)
+        load = f"ld.shared.b{8 * size} $0, [$1 + {8 * step * ROW_BYTES}];"
+        places = (swizzled(lane() % 4 * 2 + side, lane() // 4 * size) for side in range(2))
+        return [ptx(load, self.at(place, size * first), outputs=[self.register])[0] for place in places]
 
-        def word(half: int, side: int) -> Value:
-            address = self.at(swizzled(lane() % 4 * 2 + side, lane() // 4 * 4), 4 * (first + 8 * half))
-            return ptx(f"ld.shared.b32 $0, [$1 + {8 * step * ROW_BYTES}];", address, outputs=[I32])[0]
-
-        return [word(fast, slow) if left else word(slow, fast) for slow in range(2) for fast in range(2)]
+    def _pair_across(self, first: int, step: int) -> list[Value]:
+        """Of float64. A row's lanes read from both halves of a panel, so that four rows share no bank."""
+        own = swizzled(lane() // 4, lane() // 2 % 2 * (ROW_BYTES // 2) + lane() % 2 * 8)
+        bytes_along = (step // 2 * ROW_BYTES + (step % 2 * 2 + side) * CHUNK_BYTES for side in range(2))
+        load = f"ld.shared.b64 $0, [$1 + {first * ROW_BYTES}];"
+        return [ptx(load, self.at(own, byte), outputs=[F64])[0] for byte in bytes_along]
 
     def at(self, own: Value, byte: int) -> Value:
         """The address `byte` further along its row than `own`, which is `swizzled` and has none of its bits."""

@@ -9,7 +9,20 @@ from typing import Any
 
 from fa_numba.hardware.staging import primitive
 from fa_numba.hardware.tiles import Tile, unpacked
-from fa_numba.hardware.values import F32, I32, Value, address_of, f32, i32, operand_list, ptx, reinterpret, select
+from fa_numba.hardware.values import (
+    F32,
+    I32,
+    Value,
+    address_of,
+    cast,
+    f32,
+    i32,
+    joined,
+    operand_list,
+    ptx,
+    reinterpret,
+    select,
+)
 from fa_numba.hardware.warps import WARP, WARPGROUP, from_partner, lane, thread
 
 
@@ -27,12 +40,16 @@ def load_eight(array: Value, index: Sequence[Any], when: Value) -> tuple[Value, 
 
 @primitive
 def dot_of_words(a: Sequence[Value], b: Sequence[Value], element: str) -> Value:
-    left, right = ([value for word in words for value in _numbers(word, element)] for words in (a, b))
+    left, right = (_numbers([*words], element) for words in (a, b))
     return reduce(operator.add, map(operator.mul, left, right))
 
 
-def _numbers(word: Value, element: str) -> list[Value]:
-    return [reinterpret(word, F32)] if element == "float32" else unpacked(word, element)
+def _numbers(words: list[Value], element: str) -> list[Value]:
+    if element == "float64":
+        return [joined(*words[first : first + 2]) for first in range(0, len(words), 2)]
+    if element == "float32":
+        return [reinterpret(word, F32) for word in words]
+    return [value for word in words for value in unpacked(word, element)]
 
 
 @primitive
@@ -82,7 +99,8 @@ def store_four_zeros(array: Value, index: Sequence[Any]) -> None:
 
 @primitive
 def add_float(array: Value, index: Sequence[Any], value: Value, when: Value) -> None:
-    ptx("red.global.add.f32 [$0], $1;", address_of(array, *index), f32(value), when=when)
+    real = array.type.dtype
+    ptx(f"red.global.add.f{real.bitwidth} [$0], $1;", address_of(array, *index), cast(value, real), when=when)
 
 
 @primitive
@@ -104,4 +122,4 @@ def store_column_vector(array: Value, index: Sequence[Any], vector: Tile, first_
     *outer, start = index
     for (value,), (row,) in zip(vector.values, vector.numbered_rows(first_row).values, strict=True):
         own = (row < rows) & (lane() % 4).equals(0)
-        ptx("st.global.f32 [$0], $1;", address_of(array, *outer, row + start), value, when=own)
+        ptx(f"st.global.f{value.type.bitwidth} [$0], $1;", address_of(array, *outer, row + start), value, when=own)

@@ -5,17 +5,17 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterator, Sequence
 from functools import reduce
-from itertools import product
+from itertools import accumulate, product
 
-from fa_numba.hardware.matrices import AMPERE, STEP_BYTES, Fragments, Matrix
+from fa_numba.hardware.matrices import AMPERE, HOPPER, Fragments, Matrix
 from fa_numba.hardware.staging import primitive
 from fa_numba.hardware.tiles import PTX_TYPES, Tile
 from fa_numba.hardware.values import (
     F32,
+    F64,
     I32,
     Value,
-    element_bytes,
-    f32,
+    cast,
     i32,
     operand_list,
     ptx,
@@ -35,28 +35,38 @@ _TERMS = ((1, 0), (0, 1), (0, 0))  # which parts of a and b are multiplied: 0 is
 def matmul(a: Fragments | Matrix, b: Matrix, plus: Tile | None = None) -> Tile:
     """`a @ b`, or `a @ b + plus`.
 
-    In float32, the order within a step of depth follows from how it is read. So a transposed `b` goes with an `a`
+    With wide numbers, the order along the depth follows from how they are read. So a transposed `b` goes with an `a`
     that is stored as it is used, or was `read`; and a plain `b` goes with one that is transposed, or was `rounded`.
     """
     depth, columns = (b.columns, b.rows) if b.transposed else (b.rows, b.columns)
     bands = len(a.words) // 2 if isinstance(a, Fragments) else (a.columns if a.transposed else a.rows) // 16
     given = (plus.accumulators(band) if plus else [] for band in range(bands))
     sums: Sums = [[band[first : first + 4] for first in range(0, columns // 2, 4)] for band in given]
-    steps = depth * element_bytes(b.element) // STEP_BYTES
-    (_add_split_products if b.element == "float32" else _add_products)(sums, a, b, steps)
+    (_add_split_products if b.element == "float32" else _add_products)(sums, a, b, depth // b.step)
     return Tile.from_accumulators(*([value for block in band for value in block] for band in sums))
 
 
 def _add_products(sums: Sums, a: Fragments | Matrix, b: Matrix, steps: int) -> None:
-    kind = PTX_TYPES[b.element]
     for step in range(steps):
         lefts = [_left(a, band, step) for band in range(len(sums))]
         for n, right in enumerate(_rights(b, range(len(sums[0])), step)):
             for band, left in zip(sums, lefts, strict=True):
-                if b.capability >= AMPERE:
-                    band[n] = _mma(16, kind, left, right, band[n])
-                else:
-                    band[n] = _mma(8, kind, left[2:], right[1:], _mma(8, kind, left[:2], right[:1], band[n]))
+                band[n] = _whole_step(b, left, right, band[n])
+
+
+def _whole_step(like: Matrix, left: Words, right: Words, plus: Words) -> Words:
+    """Turing has only half of the instruction for 16-bit numbers, and Ampere a quarter of the one for float64."""
+    if like.element != "float64":
+        kind = PTX_TYPES[like.element]
+        if like.capability >= AMPERE:
+            return _mma(16, kind, left, right, plus)
+        return _mma(8, kind, left[2:], right[1:], _mma(8, kind, left[:2], right[:1], plus))
+    if like.capability >= HOPPER:
+        return _mma(8, "f64", left, right, plus)
+    upper, lower = plus[:2], plus[2:]
+    for first, second, own in zip(left[::2], left[1::2], right, strict=True):
+        upper, lower = _mma(4, "f64", [first], [own], upper, rows=8), _mma(4, "f64", [second], [own], lower, rows=8)
+    return [*upper, *lower]
 
 
 def _add_split_products(sums: Sums, a: Fragments | Matrix, b: Matrix, steps: int) -> None:
@@ -112,9 +122,10 @@ def _rights(b: Matrix, blocks: range, step: int) -> Iterator[Words]:
         yield from (words[:2], words[2:])
 
 
-def _mma(depth: int, kind: str, left: Words, right: Words, plus: Words) -> Words:
+def _mma(depth: int, kind: str, left: Words, right: Words, plus: Words, rows: int = 16) -> Words:
     """With an empty `plus`, nothing is added."""
-    a, b, c = 4, 4 + len(left), 4 + len(left) + len(right)
-    operands = ", ".join(map(operand_list, (0, a, b, c), (4, len(left), len(right), 4)))
-    opcode = f"mma.sync.aligned.m16n8k{depth}.row.col.f32.{kind}.{kind}.f32"
-    return ptx(f"{opcode} {operands};", *left, *right, *(plus or [f32(0)] * 4), outputs=[F32] * 4)
+    real, count = F64 if kind == "f64" else F32, rows // 4
+    counts = count, len(left), len(right), count
+    operands = ", ".join(map(operand_list, accumulate(counts, initial=0), counts))
+    opcode = f"mma.sync.aligned.m{rows}n8k{depth}.row.col.f{real.bitwidth}.{kind}.{kind}.f{real.bitwidth}"
+    return ptx(f"{opcode} {operands};", *left, *right, *(plus or [cast(0, real)] * count), outputs=[real] * count)

@@ -92,8 +92,9 @@ class SharedTile(Record):
         return Tile.from_accumulators([value for load in loads for value in ptx(load, start, outputs=[F32] * 4)])
 
 
-def read_row_vector(address: Value, columns: int) -> Tile:
-    """A float32 for each column. Volatile keeps the loads in pairs; with wider ones ptxas spills."""
-    start = address + lane() % 4 * 8
-    loads = (f"ld.volatile.shared.v2.f32 {operand_list(0, 2)}, [$2 + {4 * column}];" for column in range(0, columns, 8))
-    return Tile((tuple(value for load in loads for value in ptx(load, start, outputs=[F32, F32])),))
+def read_row_vector(address: Value, columns: int, precision: Any = F32) -> Tile:
+    """A number for each column. Volatile keeps the loads in pairs; with wider ones ptxas spills."""
+    size, opcode = precision.bitwidth // 8, f"ld.volatile.shared.v2.f{precision.bitwidth}"
+    start = address + lane() % 4 * (2 * size)
+    loads = (f"{opcode} {operand_list(0, 2)}, [$2 + {size * column}];" for column in range(0, columns, 8))
+    return Tile((tuple(value for load in loads for value in ptx(load, start, outputs=[precision] * 2)),))

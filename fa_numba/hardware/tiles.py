@@ -6,6 +6,7 @@ broadcasts as in NumPy, so a tile with one value a row is a column vector.
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,16 +15,18 @@ from itertools import chain
 from typing import Any
 
 from fa_numba.hardware.staging import Fields, Record, primitive, scalar
-from fa_numba.hardware.values import F32, I32, Value, f32, i32, ptx, reinterpret, select
+from fa_numba.hardware.values import F32, F64, I32, I64, Value, cast, i32, precision_of, ptx, reinterpret, select
 from fa_numba.hardware.warps import from_partner, lane
 
 PTX_TYPES = {"float16": "f16", "bfloat16": "bf16"}
 _CHAINS = 4  # a reduction runs this many independent chains, so that it does not wait on each result
+_ROUNDER = 1.5 * 2**52  # adding it to a float64 leaves the nearest integer in the low bits
+_EXP2_TERMS = [math.log(2) ** power / math.factorial(power) for power in range(13)]  # Taylor's; enough up to 1/2
 
 
 def _lifted(function: Callable[[Any, Any], Any], *, swap: bool = False) -> Callable[[Tile, Any], Tile]:
     def method(self: Tile, other: Any) -> Tile:
-        other = other if isinstance(other, Tile) else f32(other)
+        other = other if isinstance(other, Tile) else cast(other, self.precision)
         return broadcast(function, *((other, self) if swap else (self, other)))
 
     return method
@@ -45,6 +48,15 @@ class Tile(Record):
     @property
     def columns(self) -> int:
         return 4 * len(self.values[0])
+
+    @property
+    def is_float64(self) -> bool:
+        return bool(self.values[0][0].type == F64)
+
+    @property
+    def precision(self) -> Any:
+        """That of the numbers which meet this tile."""
+        return F64 if self.is_float64 else F32
 
     def accumulators(self, band: int = 0) -> list[Value]:
         """A band of 16 rows in the order of a matmul's result registers."""
@@ -78,7 +90,7 @@ class Tile(Record):
 
     def per_row(self, number: Any) -> Tile:
         """A column vector of one number."""
-        return Tile(((f32(number),),) * len(self.values))
+        return Tile(((cast(number, self.precision),),) * len(self.values))
 
     def _fold(self, function: Callable[[Value, Value], Value]) -> Tile:
         def fold(row: Sequence[Value]) -> Value:
@@ -158,11 +170,12 @@ class Flags(Record):
     def keep(self, tile: Tile, fill: Any = 0.0) -> Tile:
         """`fill` where the condition fails. ptxas turns a word into predicates eight at a time."""
         values, kept = [*chain(*tile.values)], []
+        test = "and.b32 bit, ${0}, {1}; setp.eq.s32 fails, bit, 0; selp.f{4} ${2}, ${3}, ${2}, fails;"
+        fill, bits = cast(fill, tile.precision), tile.precision.bitwidth
         for word, start in zip(self.words, range(0, len(values), 16), strict=True):
             own = values[start : start + 16]
-            test = "and.b32 bit, ${0}, {1}; setp.eq.s32 fails, bit, 0; selp.f32 ${2}, ${3}, ${2}, fails;"
-            tests = "\n".join(test.format(len(own), 1 << index, index, len(own) + 1) for index in range(len(own)))
-            kept += ptx(f"{{ .reg .b32 bit; .reg .pred fails; {tests} }}", word, f32(fill), updated=own, pure=True)
+            tests = "\n".join(test.format(len(own), 1 << n, n, len(own) + 1, bits) for n in range(len(own)))
+            kept += ptx(f"{{ .reg .b32 bit; .reg .pred fails; {tests} }}", word, fill, updated=own, pure=True)
         width = len(tile.values[0])
         return Tile(tuple(tuple(kept[start : start + width]) for start in range(0, len(kept), width)))
 
@@ -188,10 +201,20 @@ def _across_row(function: Callable[[Value, Value], Value], value: Value) -> Valu
 
 
 def _instruction(text: str) -> Callable[..., Value]:
-    return lambda *operands: ptx(text, *map(f32, operands), outputs=[F32], pure=True)[0]
+    return lambda first, *others: ptx(text % first.type.bitwidth, first, *others, outputs=[first.type], pure=True)[0]
 
 
-_maximum = _instruction("max.f32 $0, $1, $2;")
+_maximum = _instruction("max.f%d $0, $1, $2;")
+
+
+def _exp2(x: Value) -> Value:
+    """For x under 1024. Subnormal results are zero. The library's float64 routine branches, which stalls matmuls."""
+    if x.type == F32:
+        return _instruction("ex2.approx.ftz.f%d $0, $1;")(x)
+    rounded = x + _ROUNDER
+    fraction, power = x - (rounded - _ROUNDER), reinterpret(reinterpret(rounded, I64) + 1023 << 52, F64)
+    series = reduce(lambda total, term: total * fraction + term, _EXP2_TERMS[-2::-1], cast(_EXP2_TERMS[-1], F64))
+    return select(x < -1022, 0, series * power)
 
 
 def broadcast(function: Callable[..., Any], *operands: Any) -> Any:
@@ -216,13 +239,17 @@ def broadcast(function: Callable[..., Any], *operands: Any) -> Any:
 
 
 def _elementwise(function: Callable[..., Value]) -> Any:
-    return primitive(lambda *operands: broadcast(function, *operands))
+    def on_tiles(*operands: Any) -> Tile:
+        precision = F64 if any(isinstance(each, Tile) and each.is_float64 for each in operands) else F32
+        return broadcast(function, *(each if isinstance(each, Tile) else cast(each, precision) for each in operands))
+
+    return primitive(on_tiles)
 
 
 maximum = _elementwise(_maximum)
-absolute = _elementwise(_instruction("abs.f32 $0, $1;"))
-exp2 = _elementwise(_instruction("ex2.approx.ftz.f32 $0, $1;"))
-where = _elementwise(lambda condition, chosen, otherwise: select(condition, f32(chosen), f32(otherwise)))
+absolute = _elementwise(_instruction("abs.f%d $0, $1;"))
+exp2 = _elementwise(_exp2)
+where = _elementwise(select)
 
 
 @primitive
@@ -232,5 +259,6 @@ def apply(function: Any, *operands: Any) -> Any:
 
 
 @primitive
-def zeros(rows: int, columns: int) -> Tile:
-    return Tile(((f32(0),) * (columns // 4),) * (rows // 8))
+def zeros(rows: int, columns: int, element: str = "float32") -> Tile:
+    """To hold sums of such elements."""
+    return Tile(((cast(0, precision_of(element)),) * (columns // 4),) * (rows // 8))

@@ -6,18 +6,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fa_numba.hardware.matrices import AMPERE, CHUNK_BYTES, HOPPER, Fragments, Matrix, swizzled
+from fa_numba.hardware.matrices import AMPERE, CHUNK_BYTES, HOPPER, Fragments, Matrix, Shelf, swizzled
 from fa_numba.hardware.shared import ROW_BYTES, read_row_vector
 from fa_numba.hardware.staging import Record, primitive
 from fa_numba.hardware.tiles import Tile
 from fa_numba.hardware.values import (
-    F32,
     Value,
     address_of,
     element_bytes,
     i32,
     i64,
     operand_list,
+    precision_of,
     ptx,
     select,
     shared_base,
@@ -110,43 +110,57 @@ def load_chunk(
 
 @dataclass(frozen=True)
 class RowVectors(Record):
-    """Room in shared memory for two vectors of float32, in each stage."""
+    """Room in shared memory for two vectors, in each stage. They have the precision of sums of `element`."""
 
+    element: str
     capability: tuple[int, int]
     columns: int
     start: int
 
+    @staticmethod
+    def on(shelf: Shelf, columns: int, stages: int) -> RowVectors:
+        vectors = RowVectors(shelf.element, shelf.capability, columns, shelf.nbytes)
+        shelf.take(2 * stages * vectors.nbytes)
+        return vectors
+
+    @property
+    def nbytes(self) -> int:
+        """Of one vector."""
+        return self.columns * precision_of(self.element).bitwidth // 8
+
     def load(self, stage: Any, first: Value, second: Value, exist: Value) -> Loading:
         """From these two addresses."""
-        byte, nbytes = thread() * CHUNK_BYTES, 4 * self.columns
+        byte, nbytes = thread() * CHUNK_BYTES, self.nbytes
         source = select(byte < nbytes, first, second - nbytes) + byte
         return load_chunk(self.capability, self._address(stage) + byte, source, exist, byte < 2 * nbytes)
 
     def read(self, stage: Any, index: int) -> Tile:
-        return read_row_vector(self._address(stage) + 4 * self.columns * index, self.columns)
+        return read_row_vector(self._address(stage) + self.nbytes * index, self.columns, precision_of(self.element))
 
     def _address(self, stage: Any) -> Value:
-        return shared_base() + self.start + i32(stage) * (8 * self.columns)
+        return shared_base() + self.start + i32(stage) * (2 * self.nbytes)
 
 
 def store_rows(tile: Fragments, row_address: Callable[[Value, int], Value], rows: Value, columns: Value) -> None:
     """A warp writes the first `rows` and `columns` of its tile. `row_address` is as for `load_matrix`.
 
-    Each row's four lanes fill a 32-byte sector together. With 16-bit numbers, neighbours trade words for that.
+    Each row's four lanes fill whole 32-byte sectors together. With 16-bit numbers, neighbours trade words for that.
     """
     own, odd = lane() // 4, (lane() % 2).equals(1)
-    is_float = tile.element == "float32"
-    byte = lane() % 4 * 8 if is_float else lane() % 2 * CHUNK_BYTES + lane() // 2 % 2 * 8
-    room = i32(columns) * element_bytes(tile.element) - byte
+    size = element_bytes(tile.element)
+    word_bytes = max(size, 4)
+    byte = lane() % 4 * (2 * size) if size > 2 else lane() % 2 * CHUNK_BYTES + lane() // 2 % 2 * 8
+    room = i32(columns) * size - byte
     for eighth, words in enumerate(tile.words):
         address, limit = row_address(own, 8 * eighth) + byte, select(own + 8 * eighth < rows, room, 0)
         for index in range(0, len(words), 2):
             first, second = words[index : index + 2]
-            if not is_float:
+            if size == 2:
                 traded = from_partner(select(odd, first, second), 1)
                 first, second = select(odd, traded, first), select(odd, second, traded)
-            start = CHUNK_BYTES * index
-            ptx(f"st.global.v2.b32 [$0 + {start}], {operand_list(1, 2)};", address, first, second, when=limit > start)
+            start = 4 * word_bytes * index
+            store = f"st.global.v2.b{8 * word_bytes} [$0 + {start}], {operand_list(1, 2)};"
+            ptx(store, address, first, second, when=limit > start)
 
 
 def rows_from(array: Value, index: Sequence[Any]) -> Callable[[Value, int], Value]:
@@ -158,26 +172,27 @@ def rows_from(array: Value, index: Sequence[Any]) -> Callable[[Value, int], Valu
 
 @primitive
 def add_to_sums(sums: Value, index: Sequence[Any], tile: Tile, like: Matrix) -> None:
-    """A warp adds its tile to float32 sums, atomically. They are in register order, so that accesses coalesce."""
+    """A warp adds its tile to sums, atomically. They are in register order, so that accesses coalesce."""
     values = [value for band in range(tile.rows // 16) for value in tile.accumulators(band)]
-    address, count = _own_sums(sums, index, like.capability)
+    address, count, size = _own_sums(sums, index, like.capability)
     for first in range(0, len(values), count):
         shape, operand = (".v4", operand_list(1, 4)) if count == 4 else ("", "$1")
-        add = f"red.global.add{shape}.f32 [$0 + {4 * WARP * first}], {operand};"
+        add = f"red.global.add{shape}.f{8 * size} [$0 + {size * WARP * first}], {operand};"
         ptx(add, address, *values[first : first + count])
 
 
 @primitive
 def read_sums(sums: Value, index: Sequence[Any], rows: int, columns: int, like: Matrix) -> Tile:
-    address, count = _own_sums(sums, index, like.capability)
+    address, count, size = _own_sums(sums, index, like.capability)
     shape, operand = (".v4", operand_list(0, 4)) if count == 4 else ("", "$0")
     firsts = range(0, rows * columns // WARP, count)
-    loads = (f"ld.global{shape}.f32 {operand}, [${count} + {4 * WARP * first}];" for first in firsts)
-    values = [value for load in loads for value in ptx(load, address, outputs=[F32] * count)]
+    loads = (f"ld.global{shape}.f{8 * size} {operand}, [${count} + {size * WARP * first}];" for first in firsts)
+    values = [value for load in loads for value in ptx(load, address, outputs=[sums.type.dtype] * count)]
     return Tile.from_accumulators(*(values[at : at + columns // 2] for at in range(0, len(values), columns // 2)))
 
 
-def _own_sums(sums: Value, index: Sequence[Any], capability: tuple[int, int]) -> tuple[Value, int]:
-    """This lane's first sum, and how many one instruction adds to."""
-    count = 4 if capability >= HOPPER else 1
-    return address_of(sums, *index) + i64(lane() * (4 * count)), count
+def _own_sums(sums: Value, index: Sequence[Any], capability: tuple[int, int]) -> tuple[Value, int, int]:
+    """This lane's first sum, how many one instruction adds to, and the bytes in each."""
+    size = sums.type.dtype.bitwidth // 8
+    count = 4 if capability >= HOPPER and size == 4 else 1
+    return address_of(sums, *index) + i64(lane() * (size * count)), count, size

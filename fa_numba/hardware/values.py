@@ -103,7 +103,12 @@ def f32(value: Any) -> Value:
 
 
 def element_bytes(element: str) -> int:
-    return 4 if element == "float32" else 2
+    return {"float64": 8, "float32": 4}.get(element, 2)
+
+
+def precision_of(element: str) -> Any:
+    """The type in which such elements are summed."""
+    return F64 if element == "float64" else F32
 
 
 def reinterpret(value: Value, kind: Any) -> Value:
@@ -144,6 +149,11 @@ def ptx(
 
     result = emit(kinds[0] if kinds else None, code)
     return [result] if len(kinds) == 1 else [member(result, index, kind) for index, kind in enumerate(kinds)]
+
+
+def joined(low: Value, high: Value) -> Value:
+    """The float64 that has these two words."""
+    return ptx("mov.b64 $0, {$1, $2};", low, high, outputs=[F64], pure=True)[0]
 
 
 def operand_list(first: int, count: int) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fa_numba.hardware.staging import Record, primitive
-from fa_numba.hardware.values import I32, Value, i32, ptx, special_register
+from fa_numba.hardware.values import F64, I32, Value, i32, joined, ptx, special_register
 
 WARP, WARPGROUP = 32, 128  # threads
 
@@ -25,6 +25,9 @@ def from_first_lane(value: Value) -> Value:
 
 def from_partner(value: Value, distance: int) -> Value:
     """The value of the lane whose number differs by the bits of `distance`."""
+    if value.type == F64:
+        halves = ptx("mov.b64 {$0, $1}, $2;", value, outputs=[I32, I32], pure=True)
+        return joined(*(from_partner(half, distance) for half in halves))
     return ptx(f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;", value, outputs=[value.type])[0]
 
 

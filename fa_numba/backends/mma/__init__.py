@@ -9,22 +9,27 @@ from fa_numba.backends.variants import MAX_WIDTH
 from fa_numba.problem import Problem
 from fa_numba.runtime.device import Card
 
-__all__ = ["describe", "plan_backward", "plan_forward", "refusal"]
+__all__ = ["describe", "plan_backward", "plan_forward", "refusal", "takes"]
 
 _LEAST_CAPABILITY = {"float16": (7, 5), "bfloat16": (8, 0), "float32": (8, 0)}
+_FLOAT64_CAPABILITIES = ((8, 0), (9, 0), (10, 0))  # the others have few units for float64
+_FLOAT64_WIDTH = 128  # a wider accumulator would fill all of a thread's registers
 
 
 def refusal(problem: Problem, card: Card) -> str | None:
-    dtype = problem.dtype.name
-    if dtype not in _LEAST_CAPABILITY:
-        return f"it takes float16, bfloat16 and float32, not {dtype}"
-    if card.capability < (least := _LEAST_CAPABILITY[dtype]):
-        return "{} needs compute capability {}.{}, and the {} has {}.{}".format(
-            dtype, *least, card.name, *card.capability
-        )
-    if max(problem.d, problem.d_v) > MAX_WIDTH:
-        return f"it takes head sizes up to {MAX_WIDTH}, not {max(problem.d, problem.d_v)}"
+    dtype, size = problem.dtype.name, max(problem.d, problem.d_v)
+    if not takes(dtype, card):
+        needed = "8.0, 9.0 or 10.0" if dtype == "float64" else "{}.{}".format(*_LEAST_CAPABILITY[dtype])
+        return "{} needs compute capability {}, and the {} has {}.{}".format(dtype, needed, card.name, *card.capability)
+    if size > (widest := _FLOAT64_WIDTH if dtype == "float64" else MAX_WIDTH):
+        return f"it takes {dtype} head sizes up to {widest}, not {size}"
     return None
+
+
+def takes(dtype: str, card: Card) -> bool:
+    if dtype == "float64":
+        return card.capability in _FLOAT64_CAPABILITIES
+    return card.capability >= _LEAST_CAPABILITY[dtype]
 
 
 def describe(problem: Problem, card: Card, *, backward: bool, deterministic: bool) -> Report:

@@ -52,7 +52,7 @@ def build(variant: Variant, sweep: Sweep) -> Kernel:
     a_tile, b_tile = shelf.matrix(rows, d), shelf.matrix(rows, d_v, int(uses_ds))
     x_tile, y_tile = shelf.matrix(columns, d, stages), shelf.matrix(columns, d_v, stages)
     ds_tile = shelf.matrix(rows, columns, stages * adds_dq)
-    vectors = RowVectors(capability, columns, shelf.take(8 * columns * stages * by_keys))
+    vectors = RowVectors.on(shelf, columns, stages * by_keys)
     add_dq = adder(sweep, d) if adds_dq else None
 
     @inline
@@ -80,7 +80,7 @@ def build(variant: Variant, sweep: Sweep) -> Kernel:
         a = all_a.row_block(warp, warp_rows).read() if holds_rows else all_a.row_block(warp, warp_rows)
         if uses_ds:
             b = all_b.row_block(warp, warp_rows).read() if holds_rows else all_b.row_block(warp, warp_rows)
-        ds_x, p_y = zeros(warp_rows, d), zeros(warp_rows, d_v)
+        ds_x, p_y = zeros(warp_rows, d, element), zeros(warp_rows, d_v, element)
 
         for member in range(routes_in_job(call.geometry, tiling)):
             route = route_of(call.geometry, call.lists, tiling, job, member)

@@ -1,4 +1,4 @@
-"""dQ as float32 sums in global memory: how a sweep by keys adds to them, and the kernel that turns them into rows.
+"""dQ as unrounded sums in global memory: how a sweep by keys adds to them, and the kernel that turns them into rows.
 
 Each step's tile is cut into one share for each warp, and the shares lie one after the other in register order.
 """

@@ -42,7 +42,7 @@ def build(variant: Variant, shape: ForwardShape) -> Kernel:
         new_q = load_tokens(all_q, call.q, route.rows, job.row, threads)
         (new_q + load_tokens(k, call.k, route.columns, column_at(route, 0), threads)).wait()
         q = all_q.row_block(warp, warp_rows).read() if holds_q else all_q.row_block(warp, warp_rows)
-        o = zeros(warp_rows, d_v)
+        o = zeros(warp_rows, d_v, element)
         softmax = start_softmax(o)
 
         for step in range(route.walk.steps):

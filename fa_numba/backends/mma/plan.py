@@ -36,7 +36,7 @@ def plan_backward(program: Program, problem: Problem, backward: Backward) -> Non
     dq_width = variant.widths.d if sweeps[0].adds_dq else None
     readable = replace(backward, out=arrays["out"], dout=arrays["dout"])
     statistics, dq_sums = support.row_statistics(program, problem, readable, granule, dq_width)
-    geometry, scale = geometry_of(problem), float(problem.scale)
+    geometry, scale = geometry_of(problem), problem.sum_dtype.type(problem.scale)
     for sweep in sweeps:
         names = ("k q dk", "v dout dv") if sweep.by_keys else ("q k dq", "dout v dout")
         first, second = (Side(*map(arrays.__getitem__, side.split())) for side in names)

@@ -15,7 +15,7 @@ from fa_numba.problem import Problem
 from fa_numba.runtime.device import Card
 
 _PANEL_BYTES = 128
-_MOST_SUMS = 256  # columns of gradients that a warp can keep for its 16 rows
+_MOST_SUM_BYTES = 1024  # of gradients that a warp can keep for each of its 16 rows
 _RESERVED_BYTES = 1024  # of shared memory for each block, from compute capability 8.0
 
 
@@ -67,6 +67,8 @@ FORWARD = {  # by kind of kernel, and by the widest head that the row serves
     ("float32", 64): (_F(64, 64, 4, 2),),
     ("float32", 128): (_F(64, 64, 4, 2), _F(64, 32, 4, 2), _F(128, 32, 8, 1)),
     ("float32", 256): (),
+    ("float64", 64): (_F(64, 64, 4, 2), _F(64, 32, 4, 2)),
+    ("float64", 128): (_F(128, 32, 8, 1),),
 }
 
 _S = Sweep
@@ -80,6 +82,8 @@ BY_KEYS = {
     ("float32", 64): (_S(128, 64, 8, 1, 2), _S(128, 32, 8, 1, 2), _S(128, 32, 8, 1, 1)),
     ("float32", 128): (_S(128, 32, 8, 1, 2),),
     ("float32", 256): (),
+    ("float64", 64): (_S(128, 32, 8, 1, 1),),
+    ("float64", 128): (_S(128, 16, 8, 1, 2),),
 }
 BY_QUERIES = {
     ("plain", 64): (_S(128, 64, 4, 2, 2), _S(128, 32, 4, 2, 2)),
@@ -88,6 +92,7 @@ BY_QUERIES = {
     ("lean", 256): (_S(128, 32, 8, 1, 2), _S(128, 32, 8, 1, 1)),
     ("float32", 128): (_S(128, 32, 8, 1, 2),),
     ("float32", 256): (),
+    ("float64", 128): (_S(128, 32, 8, 1, 2),),
 }
 
 
@@ -106,7 +111,7 @@ def forward_shape(problem: Problem, card: Card) -> ForwardShape:
 
 def sweeps(problem: Problem, card: Card, *, deterministic: bool) -> tuple[Sweep, ...]:
     """dK and dV share a kernel if they fit the registers together. dQ comes with dK, if atomic sums will do."""
-    parts = ["kv"] if sum(widths_of(problem)) <= _MOST_SUMS else ["k", "v"]
+    parts = ["kv"] if sum(widths_of(problem)) * problem.sum_dtype.itemsize <= _MOST_SUM_BYTES else ["k", "v"]
     with_dq = None if deterministic else next(_fitting(problem, card, "q" + parts[0]), None)
     if with_dq:
         return with_dq, *(next(_fitting(problem, card, gradients)) for gradients in parts[1:])
@@ -125,7 +130,7 @@ def _fitting(problem: Problem, card: Card, gradients: str) -> Iterator[Sweep]:
     first, second = (row_bytes(problem, width) for width in widths)
     for shape in (*_row(BY_QUERIES if gradients == "q" else BY_KEYS, problem, card), *_SMALL_SWEEPS):
         sweep = shape._replace(gradients=gradients)
-        stage = sweep.columns * (first + second + 8 * sweep.by_keys)
+        stage = sweep.columns * (first + second + 2 * problem.sum_dtype.itemsize * sweep.by_keys)
         stage += sweep.rows * row_bytes(problem, sweep.columns) * sweep.adds_dq
         nbytes = sweep.rows * (first + second * (gradients != "v")) + sweep.stages * stage
         if fits(card, sweep.resident_blocks, nbytes) and (dq_shares(sweep, widths.d) or not sweep.adds_dq):
@@ -134,7 +139,7 @@ def _fitting(problem: Problem, card: Card, gradients: str) -> Iterator[Sweep]:
 
 def _row(table: dict[tuple[str, int], tuple[Shape, ...]], problem: Problem, card: Card) -> tuple[Shape, ...]:
     lean = has_pieces(problem) or card.capability < (8, 0)  # Turing's copies pass through registers
-    kind = "float32" if problem.dtype.itemsize == 4 else "lean" if lean else "plain"
+    kind = problem.dtype.name if problem.dtype.itemsize > 2 else "lean" if lean else "plain"
     return next(row for (own, width), row in table.items() if own == kind and width >= max(widths_of(problem)))
 
 

@@ -86,14 +86,14 @@ def row_deltas(program: Program, problem: Problem, backward: Backward) -> Tensor
 def row_statistics(
     program: Program, problem: Problem, backward: Backward, granule: int, dq_width: int | None
 ) -> tuple[Statistics, Tensor | None]:
-    """What a tensor-core backward pass starts from, and zeroed float32 sums for dQ if it has a `dq_width`.
+    """What a tensor-core backward pass starts from, and zeroed sums for dQ if it has a `dq_width`.
 
     The rows of `backward.out` and `backward.dout` are whole 16-byte chunks.
     """
     order = plain_order(problem, granule)
-    padded = (order.batches, order.heads, order.tiles * granule)
-    statistics = Statistics(program.scratch(padded, np.float32), program.scratch(padded, np.float32), granule)
-    dq_sums = program.scratch((*padded, dq_width), np.float32) if dq_width else None
+    padded, real = (order.batches, order.heads, order.tiles * granule), problem.sum_dtype
+    statistics = Statistics(program.scratch(padded, real), program.scratch(padded, real), granule)
+    dq_sums = program.scratch((*padded, dq_width), real) if dq_width else None
     settings = problem.dtype.name, widths_of(problem).d_v, granule, program.card.capability >= (9, 0)
     inputs = backward.out, backward.dout, backward.lse, backward.dlse
     recipe = Recipe(f"{__name__}.statistics:build", settings)

@@ -6,24 +6,26 @@ import math
 
 from numba import cuda
 
-from fa_numba.algorithm.numbers import LOG2_E, float32, inline, int32, uint32
+from fa_numba.algorithm.numbers import LOG2_E, float32, inline, int32, like, uint32
 from fa_numba.algorithm.rules import Array, Geometry, Order, Real, Statistics
 from fa_numba.algorithm.statistics import first_statistic
 from fa_numba.algorithm.work_order import granule_at
 from fa_numba.backends.support import THREADS, WARP
 from fa_numba.hardware.memory import dot_of_words, load_eight, store_four_zeros, sum_over_lanes
-from fa_numba.hardware.values import element_bytes
+from fa_numba.hardware.values import element_bytes, precision_of
 from fa_numba.hardware.warps import await_earlier_kernels
 from fa_numba.runtime.program import Kernel
 from fa_numba.runtime.tensor import ALIGNMENT
 
-_HUGE = 2.0**20  # from here on, the rounding of the LSE could make a recomputed P overflow
+_HUGE = {32: 2.0**20, 64: 2.0**49}  # by bits; from here on, the rounding of the LSE could make a recomputed P overflow
 
 
 def build(element: str, d_v: int, granule: int, starts_early: bool) -> Kernel:
     """Write each query's LSE and D, and zero whatever the main kernel adds to."""
     chunk = ALIGNMENT // element_bytes(element)
     lanes = min(WARP, 1 << (d_v // chunk - 1).bit_length())  # that share a row, a chunk each
+    bits = precision_of(element).bitwidth
+    huge, sums_in_chunk = _HUGE[bits], 8 * ALIGNMENT // bits
 
     @cuda.jit
     def row_statistics(geometry: Geometry, order: Order, statistics: Statistics, inputs: Array, sums: Array) -> None:
@@ -34,7 +36,7 @@ def build(element: str, d_v: int, granule: int, starts_early: bool) -> Kernel:
         if first_row >= head.queries.length:
             return
         batch, number, first = first_statistic(statistics, geometry, head)
-        _zero_rows(sums, (batch, number, first + first_row), granule)
+        _zero_rows(sums, (batch, number, first + first_row), granule, sums_in_chunk)
         own_feature = int32(uint32(cuda.threadIdx.x) % lanes * chunk)
         for start in range(0, granule, THREADS // lanes):
             own = int32(start + uint32(cuda.threadIdx.x) // lanes)
@@ -49,7 +51,7 @@ def build(element: str, d_v: int, granule: int, starts_early: bool) -> Kernel:
             delta = sum_over_lanes(dot, lanes)
             if own_feature == 0 and own < granule:
                 row, sees = (token[0], token[1], uint32(first + first_row + own)), log_sum != -math.inf
-                statistics.lse[row] = _as_exponent(log_sum) if sees else math.inf
+                statistics.lse[row] = _as_exponent(log_sum, huge) if sees else math.inf
                 statistics.delta[row] = delta - _gradient_at(dlse, token) if sees else 0
 
     resident_blocks = 6 if starts_early else 4  # Turing's multiprocessors hold 1,024 threads
@@ -57,20 +59,20 @@ def build(element: str, d_v: int, granule: int, starts_early: bool) -> Kernel:
 
 
 @inline
-def _zero_rows(sums: Array | None, index: tuple[int, int, int], rows: int) -> None:
+def _zero_rows(sums: Array | None, index: tuple[int, int, int], rows: int, chunk: int) -> None:
     if sums is not None:
-        for position in range(4 * cuda.threadIdx.x, rows * sums.shape[3], 4 * THREADS):
+        for position in range(chunk * cuda.threadIdx.x, rows * sums.shape[3], chunk * THREADS):
             store_four_zeros(sums, (*index, position))
 
 
 @inline
-def _as_exponent(lse: Real) -> Real:
-    exponent = lse * float32(LOG2_E)
-    return exponent + abs(exponent) * float32(2 / _HUGE) if abs(exponent) > _HUGE else exponent
+def _as_exponent(lse: Real, huge: float) -> Real:
+    exponent = lse * like(LOG2_E, lse)
+    return exponent + abs(exponent) * like(2 / huge, lse) if abs(exponent) > huge else exponent
 
 
 @inline
 def _gradient_at(dlse: Array | None, token: tuple[int, int, int]) -> Real:
     if dlse is None:
         return float32(0)
-    return float32(dlse[token])
+    return dlse[token]

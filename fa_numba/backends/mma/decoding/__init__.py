@@ -26,7 +26,9 @@ _LONGEST_LINE = 2**30  # see `shares`
 
 def suits(problem: Problem, card: Card) -> bool:
     """Whether the call has sequences that are better decoded. Packed ones are sorted on the device."""
-    if mma.refusal(problem, card) or problem.dropout_p or problem.block_mask or not shape_for(problem, card):
+    if mma.refusal(problem, card) or problem.dtype == np.float64:
+        return False
+    if problem.dropout_p or problem.block_mask or not shape_for(problem, card):
         return False
     tuning, is_packed = shapes.TUNING, problem.cu_seqlens_q is not None
     if problem.cache is not None:
