@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import numpy as np
@@ -12,14 +12,22 @@ from numpy.lib.array_utils import byte_bounds
 import fa_numba
 from fa_numba.binding import HOST
 from tests.accuracy import assert_accurate, by_name
+from tests.cards import posing_as
 from tests.cases import forward_only
 from tests.interpreter import HOPPER, InterpretedDevice
 
-# The dtypes and the largest head size that each back end promises, and the compute capability that it needs.
 HALVES = ("float16", "bfloat16")
 FLOATS = (*HALVES, "float32", "float64")
-PROMISES = {"hopper": (HALVES, 256, lambda capability: capability == (9, 0))}
-ANYWHERE = (FLOATS, 512, lambda capability: True)
+
+
+def promises(backend, capability):
+    """The largest head size that a back end takes on such a card, by dtype."""
+    if backend == "hopper":
+        return dict.fromkeys(HALVES, 256) if capability == (9, 0) else {}
+    if backend == "mma":
+        dtypes = FLOATS[:3] if capability >= (8, 0) else FLOATS[:1] if capability == (7, 5) else ()
+        return dict.fromkeys(dtypes, 256) | ({"float64": 128} if capability in [(8, 0), (9, 0), (10, 0)] else {})
+    return dict.fromkeys(FLOATS, 512)
 
 
 class Target:
@@ -28,14 +36,13 @@ class Target:
     kind = "cpu"
     is_slow = False
 
-    def __init__(self, backend=None, name=None):
-        self.backend = backend
+    def __init__(self, backend=None, card=None, name=None):
+        self.backend, self.card = backend, card
         self.name = name or (self.kind if backend in (None, "cpu") else f"{self.kind}-{backend}")
         self.marks = () if self.kind == "cpu" else getattr(pytest.mark, self.kind)
-        self.dtypes, self.largest_head, self.runs_on = PROMISES.get(backend, ANYWHERE)
 
     def holds(self, case):
-        return case.dtype in self.dtypes and max(case.d, case.d_v or 0) <= self.largest_head
+        return max(case.d, case.d_v or 0) <= promises(self.backend, (self.card or HOPPER).capability).get(case.dtype, 0)
 
     @contextmanager
     def opened(self):
@@ -95,8 +102,8 @@ class Interpreted(Target):
     kind = "interpreted"
 
     def __init__(self, backend=None, card=HOPPER, name=None):
-        super().__init__(backend, name)
-        self.card, self.device = card, None
+        super().__init__(backend, card, name)
+        self.device = None
         self.is_slow = backend == "portable"  # each multiply-add is an instruction to interpret
 
     @contextmanager
@@ -113,6 +120,8 @@ class Interpreted(Target):
 
 
 class Gpu(Target):
+    """Given a `card`, the GPU runs that card's PTX and tile shapes."""
+
     kind = "gpu"
     pooled = True
 
@@ -121,9 +130,9 @@ class Gpu(Target):
         import cupy
 
         self.cupy, self._buffers = cupy, {}
-        capability = divmod(int(cupy.cuda.Device().compute_capability), 10)
-        if not self.runs_on(capability):
-            pytest.skip(f"{self.backend} cannot run on a GPU of compute capability {capability}")
+        self.capability = divmod(int(cupy.cuda.Device().compute_capability), 10)
+        if not promises(self.backend, self.capability):
+            pytest.skip(f"{self.backend} cannot run on a GPU of compute capability {self.capability}")
         pool = cupy.get_default_memory_pool()
 
         def poisoned(size):
@@ -132,11 +141,19 @@ class Gpu(Target):
                 memory.memset_async(0xFF, size)
             return memory
 
-        with cupy.cuda.using_allocator(poisoned):
+        pose = posing_as(self.card, cupy.cuda.Device().id) if self.card else nullcontext()
+        with cupy.cuda.using_allocator(poisoned), pose:
             yield self
         cupy.cuda.Device().synchronize()  # so that a fault is laid at this test's door
         self._buffers.clear()
         pool.free_all_blocks()  # other processes share the card
+
+    def arguments(self, **arguments):
+        """Tests are collected as if for Hopper, which takes the most dtypes."""
+        dtype = getattr(getattr(arguments.get("q"), "dtype", None), "name", None)
+        if dtype in FLOATS and dtype not in promises(self.backend, self.capability):
+            pytest.skip(f"{self.backend} takes no {dtype} on a GPU of compute capability {self.capability}")
+        return super().arguments(**arguments)
 
     def mirror(self, view):
         if not view.size:
@@ -183,8 +200,10 @@ def why_no_gpu():
 TARGETS = (
     Target("cpu"),
     Interpreted("hopper"),
+    Interpreted("mma"),
     Interpreted("portable"),
     Gpu("hopper"),
+    Gpu("mma"),
     Gpu("portable"),
 )
 DEVICES = (Target(), Interpreted(), Gpu())

@@ -6,25 +6,14 @@ import re
 import pytest
 
 from fa_numba.runtime.compiler import _assemble
+from tests.cards import Collector
 from tests.cases import ALONE, D128, FEATURES, TUNED, Case, cases
-from tests.interpreter import HOPPER, InterpretedDevice
+from tests.interpreter import HOPPER
 from tests.targets import Interpreted
 
 SPILL_ALLOWANCE = 96  # bytes of spill stores: a tenth of a consumer's registers. Dense kernels may spill nothing.
 MAIN_VARIANTS = ("packed", "bias", "dropout", "block_mask", "deterministic")
 _REGISTER_FILE = 2**16
-
-
-class Collector(InterpretedDevice):
-    """Keeps the kernels that a call would launch, and runs none."""
-
-    def __init__(self):
-        super().__init__()
-        self.binaries = []
-
-    def prepare(self, binary, blocks, parameters):
-        self.binaries.append(binary)
-        return lambda: None
 
 
 def kernels_of(case):

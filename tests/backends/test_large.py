@@ -77,7 +77,7 @@ def test_dropout_counter_does_not_wrap(target):
 
 def test_a_million_tokens(target):
     """Causal, so that the reference can judge the first rows from a prefix, and the last from a few queries."""
-    if target.backend != "hopper":
+    if target.backend == "portable":
         pytest.skip("takes minutes without tensor cores")
     tokens, rng = 2**20, np.random.default_rng(0)
     q, k, v, dout = (normal(rng, (tokens, 64), "bfloat16") for _ in range(4))
