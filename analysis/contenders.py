@@ -87,9 +87,10 @@ def _ours(work: Workload, data: Data) -> Contender:
 
 
 def _plain(work: Workload, data: Data) -> Contender:
-    """In float16, which CuPy's matmul takes, and a few heads at a time, so that the scores fit in memory."""
+    """A few heads at a time, so that the scores fit in memory. CuPy's matmul takes float16, but not bfloat16."""
+    dtype = getattr(torch, work.dtype.removeprefix("b"))
     heads_first = {
-        name: cupy.from_dlpack(x.half().transpose(1, 2).flatten(0, 1).contiguous()) for name, x in data.items()
+        name: cupy.from_dlpack(x.to(dtype).transpose(1, 2).flatten(0, 1).contiguous()) for name, x in data.items()
     }
     count = max(1, work.batch * work.heads * work.n**2 // _PLAIN_SCORES)
     parts = [*zip(*(cupy.array_split(heads_first[name], count) for name in ("dout", "q", "k", "v")), strict=True)]
@@ -153,12 +154,13 @@ def _offsets(work: Workload) -> np.ndarray:
 
 
 def errors(work: Workload, data: Data, runner: Contender) -> list[float]:
-    """The relative errors of out, dq, dk and dv against plain float32 attention, on one key head of one sequence."""
+    """The relative errors of out, dq, dk and dv against plain, wider attention, on one key head of one sequence."""
+    real = torch.float32 if data["q"].itemsize == 2 else torch.float64
     group, tokens = work.heads // (work.kv_heads or work.heads), slice(work.lengths[0] if work.lengths else None)
 
     def part(array: Any, name: str) -> torch.Tensor:
         tensor = array.detach() if isinstance(array, torch.Tensor) else torch.from_dlpack(array)
-        return tensor.reshape(data[name].shape)[0, tokens, : 1 if name in "kv" else group].float().transpose(0, 1)
+        return tensor.reshape(data[name].shape)[0, tokens, : 1 if name in "kv" else group].to(real).transpose(0, 1)
 
     q, k, v = (part(data[name], name).requires_grad_() for name in "qkv")
     i, j = torch.arange(q.shape[1], device="cuda")[:, None], torch.arange(k.shape[1], device="cuda")

@@ -108,10 +108,17 @@ def _models() -> list[Workload]:
     ]
 
 
+def _on_mma(dtype: str, peer: str, batch: int = 4) -> list[Workload]:
+    return [replace(work, batch=batch, dtype=dtype, backend="mma", peers=(peer,)) for work in grid((64, 128), (4096,))]
+
+
 DEFAULT_BACKWARD = "our default"
 SUITES = {
     "grid": [replace(work, peers=(CUDNN, FLASH2, PLAIN)) for work in grid()],
     "variants": _variants(),
     "models": _models(),
     "deterministic": [replace(work, deterministic=True, peers=(DEFAULT_BACKWARD,)) for work in grid()],
+    "mma": _on_mma("bfloat16", FLASH2),
+    "float32": _on_mma("float32", EFFICIENT),
+    "float64": _on_mma("float64", PLAIN, batch=1),  # the peer keeps 4 GB of weights for each batch entry
 }
