@@ -104,7 +104,7 @@ class Interpreted(Target):
     def __init__(self, backend=None, card=HOPPER, name=None):
         super().__init__(backend, card, name)
         self.device = None
-        self.is_slow = backend == "portable"  # each multiply-add is an instruction to interpret
+        self.is_slow = backend in ("mma", "portable")  # their matmuls are many instructions to interpret
 
     @contextmanager
     def opened(self):

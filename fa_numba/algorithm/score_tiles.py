@@ -66,12 +66,19 @@ def logits(view: View, step: int, products: Tile, bias: Halves | None) -> tuple[
     s = _with_pieces(view, column, capped, bias)
     if partly_dead:
         s = _in_live_blocks(view, column, s)
-    # Results for queries past the end are dropped anyway, but a key past the end would add to dQ.
-    overhangs = view.frame.by_keys and view.row + s.rows > view.route.band.rows
+    overhangs = _hides_spare_rows(view) and view.row + s.rows > view.route.band.rows
     if overhangs or cuts(view.route.band, view.row, s.rows, column, s.columns):
         start, stop = apply(visible_columns, view.route.band, s.numbered_rows(view.row))
         s = s.outside(start, stop, column, -math.inf)
     return s, capped
+
+
+@primitive
+def _hides_spare_rows(view: View) -> bool:
+    """A key past the end would add to dQ. Results for a query past the end are dropped, but what padding holds in its
+    bias or mask could move its warp's softmax, and so change how the other rows round.
+    """
+    return view.frame.by_keys or view.scoring.bias is not None or view.scoring.mask is not None
 
 
 @inline

@@ -100,6 +100,13 @@ def test_garbage_in_padding(target, features, garbage):
     assert_same_bits(results, clean, {"out", "dbias", "dsinks"} & results.keys())
 
 
+def test_bias_of_padded_queries_does_not_change_how_their_neighbours_round(target):
+    inputs = Case(32, 300, heads=1, features=PAIRWISE[0]).inputs() | {"seqlens_q": int32(20), "seqlens_k": int32(300)}
+    clean = target.attention(**forward_only(inputs))[0]
+    inputs["bias"][..., 20:, :] = np.arange(300)
+    np.testing.assert_array_equal(target.attention(**forward_only(inputs))[0], clean)
+
+
 @pytest.mark.parametrize("features", ["packed", PAIRWISE[4]])
 def test_garbage_in_neighbouring_packed_sequences(target, features):
     inputs = Case(70, 70, batch=3, heads=1, features=features).inputs()

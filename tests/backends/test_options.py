@@ -45,7 +45,7 @@ def test_pairwise_sets_hold_every_pair_of_features():
     wide=[
         *(BASE.but(features=features, **D128) for features in FEATURES[:-2]),
         *(BASE.but(features=features, **size) for size, features in zip(TUNED, itertools.cycle(PAIRWISE[2::2]))),
-        *(BASE.but(features=PAIRWISE[2], dtype=dtype) for dtype in ("float32", "float64")),
+        *(BASE.but(features=features, dtype=dtype) for features in PAIRWISE[2::2] for dtype in FLOATS[2:]),
     ],
     exhaustive=[
         *(BASE.but(features=" ".join(pair)) for pair in itertools.combinations(FEATURES, 2) if is_allowed(pair)),
