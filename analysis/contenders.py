@@ -57,7 +57,7 @@ def contender(name: str, work: Workload, data: Data) -> Contender:
         attend = _flash2(work)
     else:
         attend = partial(_sdpa, _SDPA[name], work, bias)
-    out, wanted = attend(*inputs), [*inputs, *[bias] * work.bias_grad]
+    out, wanted = attend(*inputs), inputs + ([bias] if bias is not None and work.bias_grad else [])
     return Contender(lambda: attend(*inputs), lambda: torch.autograd.grad(out, wanted, data["dout"], retain_graph=True))
 
 
@@ -104,10 +104,8 @@ def _plain(work: Workload, data: Data) -> Contender:
 
 def _sdpa(backend: SDPBackend, work: Workload, bias: Any, *inputs: torch.Tensor) -> torch.Tensor:
     with sdpa_kernel(backend):
-        heads_first = (tensor.transpose(1, 2) for tensor in inputs)
-        out = scaled_dot_product_attention(
-            *heads_first, bias, work.dropout_p, work.causal, enable_gqa=bool(work.kv_heads)
-        )
+        q, k, v = (tensor.transpose(1, 2) for tensor in inputs)
+        out = scaled_dot_product_attention(q, k, v, bias, work.dropout_p, work.causal, enable_gqa=bool(work.kv_heads))
     return out.transpose(1, 2)
 
 
@@ -127,7 +125,7 @@ def _flex(work: Workload) -> Callable[..., torch.Tensor]:
     torch._functorch.config.donated_buffer = False  # the backward pass is run many times
     visible, modified = _rules(work)
     blocks = create_block_mask(visible, None, None, work.n, work.n, BLOCK_SIZE=BLOCK)
-    compiled = torch.compile(flex_attention, dynamic=False)
+    compiled: Callable[..., Any] = torch.compile(flex_attention, dynamic=False)
     return lambda *inputs: compiled(*(x.transpose(1, 2) for x in inputs), modified, blocks).transpose(1, 2)
 
 

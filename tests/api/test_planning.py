@@ -110,7 +110,7 @@ def test_run_time_values_never_recompile(target, case, windows):
     """Each case draws its own lengths, offsets, seed, rate, cap and block size. A bias keeps its rows aligned."""
     known = kernels_of(target, case.but(window=windows[0]))
     for other in (
-        case.but(n_q=8, n_k=1504),
+        case.but(n_q=40, n_k=1504),  # fewer queries would be decoded
         case.but(n_q=1504, n_k=72),
         case.but(batch=5, heads=6, kv_heads=2, layout="bhsd"),
         case.but(align="top_left", scale=0.01),
