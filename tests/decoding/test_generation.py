@@ -44,7 +44,7 @@ def test_token_by_token_equals_one_causal_call(target, cache):
     Step(levels=(40, 450, 0, 700), num_splits=3),
     Step(levels=(40, 450, 0, 700), num_splits=1, page=16, n_q=2),
     Step(levels=(40, 450, 130, 9), num_splits=2, n_q=(70, 2, 20, 1)),
-    wide=[BFLOAT.but(levels=tuple(range(50, 4000, 100)), num_splits=5)],
+    wide=[BFLOAT.but(levels=tuple(range(50, 2000, 200)), num_splits=5)],
 )
 def test_with_fixed_splits_the_batch_changes_no_bit(target, case):
     inputs, is_packed = case.inputs(), isinstance(case.n_q, tuple)

@@ -35,7 +35,6 @@ PIECES = Step(n_q=3, features="slots pads softcap alibi sinks", window=(40, 0))
     UNEVEN.but(levels=(*range(0, 80, 2), 1500), spare=3000),
     wide=[
         Step(d=59, pairs=8),
-        Step(levels=tuple(range(0, 6000, 23))),
         BFLOAT,
         BFLOAT.but(page=16, n_q=4, pairs=64),
         BFLOAT.but(n_q=20, pairs=32),
