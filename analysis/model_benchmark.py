@@ -120,9 +120,9 @@ def generation(setup: Setup) -> Figures:
 
 
 def host(setup: Setup) -> Figures:
-    """On inputs so small that the GPU keeps up. They lie in memory as a model's do, tokens first."""
+    """The GPU keeps up with these inputs, yet they take every launch that a model's do, and lie in memory alike."""
     for tracked in (False, True):
-        inputs = torch.randn(3, 1, 128, 4, 128, device=setup.device, dtype=torch.bfloat16)
+        inputs = torch.randn(3, 5, 128, setup.heads, 128, device=setup.device, dtype=torch.bfloat16)
         q, k, v = (tensor.requires_grad_(tracked) for tensor in inputs.unbind())
         heads_first = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         calls = {
