@@ -13,8 +13,8 @@ from fa_numba.algorithm import dropout, scores
 from fa_numba.algorithm.numbers import LOG2_E, float32, inline, int32, like
 from fa_numba.algorithm.routes import Route, tile_on
 from fa_numba.algorithm.rules import Array, Real, Scoring
-from fa_numba.algorithm.sequences import Head, cuts, visible_columns
-from fa_numba.hardware.memory import add_float
+from fa_numba.algorithm.sequences import cuts, visible_columns
+from fa_numba.hardware.memory import add_tile
 from fa_numba.hardware.staging import Record, primitive, scalar
 from fa_numba.hardware.tiles import Flags, Halves, Tile, absolute, apply, exp2
 
@@ -147,8 +147,9 @@ def score_gradients(view: View, step: Any, p: Tile, dp: Tile, delta: Tile, cappe
     """dS = P (dP - D), carried back through the softcap. The bias takes its share on the way."""
     difference = boosted(dp, view.scoring) - delta
     if dbias is not None:
-        positions = view.frame.positions(view.row, _column(view, step))
-        apply(_add_to_bias, dbias, view.route.head, p * difference, *positions)
+        route, corner = view.route, (view.row, _column(view, step))
+        limits = route.rows.span.length, route.columns.span.length
+        add_tile(dbias, (route.head.sequence, route.head.number), p * difference, corner, limits, view.frame.by_keys)
     return through_cap(view, p, capped) * difference
 
 
@@ -156,11 +157,6 @@ def score_gradients(view: View, step: Any, p: Tile, dp: Tile, delta: Tile, cappe
 def through_cap(view: View, p: Tile, capped: Tile) -> Tile:
     softcap = view.scoring.softcap
     return p if softcap is None else apply(scores.through_cap, p, capped, softcap)
-
-
-@inline
-def _add_to_bias(dbias: Array, head: Head, ds: Real, i: int, j: int) -> None:
-    add_float(dbias, (head.sequence, head.number, i, j), ds, (i < head.queries.length) & (j < head.keys.length))
 
 
 def _column(view: View, step: Any) -> Any:

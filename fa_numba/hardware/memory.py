@@ -14,7 +14,6 @@ from fa_numba.hardware.values import (
     I32,
     Value,
     address_of,
-    cast,
     f32,
     i32,
     joined,
@@ -98,9 +97,26 @@ def store_four_zeros(array: Value, index: Sequence[Any]) -> None:
 
 
 @primitive
-def add_float(array: Value, index: Sequence[Any], value: Value, when: Value) -> None:
-    real = array.type.dtype
-    ptx(f"red.global.add.f{real.bitwidth} [$0], $1;", address_of(array, *index), cast(value, real), when=when)
+def add_tile(
+    array: Value, outer: Sequence[Any], tile: Tile, corner: Sequence[Any], limits: Sequence[Any], transposed: bool
+) -> None:
+    """Add a warp's tile, atomically, to the last two axes of `array[*outer]`, as far as `limits`.
+
+    `corner` and `limits` are in the tile's rows and columns. One pointer walks along each row, since an address for
+    each element would spill.
+    """
+
+    def address(row: Any, column: Any) -> Value:
+        return address_of(array, *outer, *((column, row) if transposed else (row, column)))
+
+    (first_row, first_column), (rows, columns) = map(i32, corner), map(i32, limits)
+    first_column += lane() % 4 * 2
+    to_neighbour, to_next_pair = (address(0, step) - address(0, 0) for step in (1, 7))
+    for values, (row,) in zip(tile.values, tile.numbered_rows(first_row).values, strict=True):
+        pointer, room = address(row, first_column), select(row < rows, columns - first_column, 0)
+        for c, value in enumerate(values):
+            ptx("red.global.add.f32 [$0], $1;", pointer, value, when=room > c // 2 * 8 + c % 2)
+            (pointer,) = ptx("add.s64 $0, $0, $1;", to_next_pair if c % 2 else to_neighbour, updated=[pointer])
 
 
 @primitive

@@ -11,7 +11,7 @@ from tests.cases import ALONE, D128, FEATURES, TUNED, Case, cases
 from tests.interpreter import HOPPER
 from tests.targets import Interpreted
 
-SPILL_ALLOWANCE = 96  # bytes of spill stores: a tenth of a consumer's registers. Dense kernels may spill nothing.
+SPILL_ALLOWANCE = 64  # bytes of spill stores, in a kernel with one option. Dense kernels may spill nothing.
 MAIN_VARIANTS = ("packed", "bias", "dropout", "block_mask", "deterministic")
 _REGISTER_FILE = 2**16
 

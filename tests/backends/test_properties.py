@@ -34,14 +34,14 @@ def check_random_call(target, rng, longest, **kernel):
     target.check(**inputs | {name: viewed(inputs[name], view) for name, view in views.items()})
 
 
-@seeds(8, 30, 200)
+@seeds(8, 30, 500)
 def test_shapes_and_strides(target, seed):
     rng = np.random.default_rng([1, seed])
     sizes = [{}, {"d": int(rng.integers(33, 65))}, D128, *(TUNED if seed >= 8 else ())]
     check_random_call(target, rng, 200, **pick(rng, sizes))
 
 
-@seeds(12, 50, 300)
+@seeds(12, 50, 500)
 def test_options(target, seed):
     rng = np.random.default_rng([2, seed])
     check_random_call(target, rng, 200, features=pick(rng, ["packed", "padded", *PAIRWISE]))
