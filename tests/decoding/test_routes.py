@@ -6,10 +6,10 @@ import pytest
 import fa_numba
 from fa_numba.algorithm.numbers import divided
 from fa_numba.backends.rules import divisor_of
-from fa_numba.runtime.device import Card
+from tests.cards import CARDS, Collector
 from tests.cases import Case, cases, forward_only, int32
-from tests.decoding.steps import CACHES, PACKED, UNEVEN, Step, check
-from tests.targets import Interpreted
+from tests.decoding.steps import BFLOAT, CACHES, PACKED, UNEVEN, Step, check
+from tests.targets import Gpu, Interpreted
 
 pytestmark = [pytest.mark.any_backend, pytest.mark.only_on("interpreted", "gpu")]
 interpreted = pytest.mark.only_on("interpreted")
@@ -89,16 +89,26 @@ def test_prefill_kernel_passes_over_sequences_that_are_decoded(target):
     assert (written["hopper_forward"], written["decode"]) == (75, 4)
 
 
-@pytest.mark.interpreted
 @pytest.mark.parametrize(
-    "card",
-    [Card("T4", (7, 5), 6, 65536), pytest.param(Card("A10", (8, 6), 6, 101376), marks=pytest.mark.exhaustive)],
-    ids=lambda card: card.name,
+    ("kind", "card"),
+    [
+        pytest.param(Interpreted, "sm_75", marks=pytest.mark.interpreted),
+        pytest.param(Interpreted, "sm_86", marks=[pytest.mark.interpreted, pytest.mark.exhaustive]),
+        *(pytest.param(Gpu, card, marks=pytest.mark.gpu) for card in ("sm_75", "sm_86")),
+    ],
 )
-def test_older_cards(card):
-    with Interpreted(card=card).opened() as target:
-        check(target, **UNEVEN.but(page=16, n_q=2, pairs=8).inputs())
-        assert launched(target) == ["append", "decode", "merge_splits"]
+def test_other_cards(kind, card):
+    with kind(card=CARDS[card]).opened() as other:
+        check(other, **UNEVEN.but(page=16, n_q=2, pairs=8).inputs())
+        assert kind is Gpu or launched(other) == ["append", "decode", "merge_splits"]
+
+
+@interpreted
+@cases(BFLOAT, exhaustive=[BFLOAT.but(page=16), BFLOAT.but(n_q=8), BFLOAT.but(n_q=16)])
+def test_tuned_kernels_do_not_spill(target, case):
+    target.device = Collector()
+    fa_numba.attention_with_kvcache(**target.arguments(**case.but(appended=0, num_splits=2).inputs()))
+    assert [" 0 bytes spill stores" in binary.log for binary in target.device.binaries] == [True, True]
 
 
 @pytest.mark.parametrize("value", [1, 2, 3, 7, 16, 100, 641, 2**16 + 1, 2**29 - 1])
