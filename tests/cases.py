@@ -14,6 +14,8 @@ import pytest
 
 from fa_numba import BlockMask
 
+EXHAUSTIVE = False  # set by --exhaustive; merely collecting the full grid takes many seconds
+
 FEATURES = (
     *("softcap", "alibi", "bias", "mask", "block_mask", "sinks", "dropout", "padded", "packed"),
     *("dlse", "deterministic"),
@@ -123,7 +125,7 @@ _PLAIN = ("dtype", "features", "layout", "align")  # whose values need no name
 
 def cases(*usual, long=(), wide=(), exhaustive=()):
     """Runs a test with each of these as `case`, on the targets that promise its dtype and head size."""
-    groups = (usual, ()), (long, pytest.mark.long), (wide, pytest.mark.wide), (exhaustive, pytest.mark.exhaustive)
+    groups = (usual, ()), (long, pytest.mark.long), (wide, pytest.mark.wide), (exhaustive if EXHAUSTIVE else (), ())
     return pytest.mark.parametrize(
         "case", [pytest.param(case, id=str(case), marks=marks) for group, marks in groups for case in group]
     )

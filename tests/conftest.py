@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from tests import cases
 from tests.targets import DEVICES, TARGETS, Gpu, why_no_gpu
 
 
@@ -21,6 +22,7 @@ def pytest_configure(config):
     os.environ.setdefault("FA_NUMBA_CACHE_DIR", str(config.rootpath / ".pytest_cache" / "kernels"))
     for library in ("OPENBLAS", "OMP"):  # xdist's workers, which inherit this, already fill the cores
         os.environ.setdefault(f"{library}_NUM_THREADS", "1")
+    cases.EXHAUSTIVE = config.getoption("--exhaustive")
     Gpu.pooled = not config.getoption("--unpooled")
     os.environ.pop("FA_NUMBA_CHECK", None)
 

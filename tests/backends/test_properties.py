@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from tests.cases import D128, FEATURES, NOT_WITH_PACKED, PAIRWISE, TUNED, VIEWS, Case, viewed
+from tests.cases import D128, EXHAUSTIVE, FEATURES, NOT_WITH_PACKED, PAIRWISE, TUNED, VIEWS, Case, viewed
 from tests.targets import FLOATS
 
 
 def seeds(usual, wide, exhaustive):
-    marks = [()] * usual + [pytest.mark.wide] * wide + [pytest.mark.exhaustive] * exhaustive
+    marks = [()] * usual + [pytest.mark.wide] * wide + [()] * exhaustive * EXHAUSTIVE
     return pytest.mark.parametrize("seed", [pytest.param(seed, marks=mark) for seed, mark in enumerate(marks)])
 
 
