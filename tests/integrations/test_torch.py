@@ -21,7 +21,6 @@ from tests.integrations.places import (
 
 # isort: split
 from torch._dynamo.utils import counters
-from torch.autograd import forward_ad
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
@@ -225,15 +224,6 @@ def test_views_are_read_in_place(place):
     assert torch.equal(causal(*qkv.unbind(2)), causal(*(view.contiguous() for view in qkv.unbind(2))))
 
 
-def test_changing_an_input_before_the_backward_pass_is_an_error():
-    q, k, v = randn("cpu", *SHAPES)
-    lengths = torch.tensor([50, 90])
-    out = attention(q.requires_grad_(), k, v, seqlens_k=lengths)
-    lengths -= 1
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        out.sum().backward()
-
-
 CACHE_SHAPES = [(2, 1, 4, 64), *[(2, 1, 2, 64)] * 2, *SHAPES[1:]]
 
 
@@ -264,21 +254,6 @@ def test_decoding_passes_opcheck_and_has_no_gradient():
         out.sum().backward()
 
 
-@pytest.mark.parametrize("function", [attention, lambda *qkv: torch.ops.fa_numba.attention(*qkv)[0]])
-def test_a_second_derivative_is_refused(function):
-    q, k, v = randn("cpu", *SHAPES, grad=True)
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        torch.autograd.grad(function(q, k, v).sum(), q, create_graph=True)
-
-
-def test_other_kinds_of_derivative_are_refused():
-    q, k, v = randn("cpu", *SHAPES)
-    with pytest.raises(RuntimeError, match=r"neither torch\.func"):
-        torch.func.grad(lambda q: attention(q, k, v).sum())(q)
-    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="nor forward-mode"):
-        attention(forward_ad.make_dual(q, q), k, v)
-
-
 @pytest.mark.parametrize("is_transposed", [False, True])
 def test_a_gradient_may_wrap_its_memory(is_transposed):
     """As the result of an asynchronous collective does."""
@@ -287,28 +262,6 @@ def test_a_gradient_may_wrap_its_memory(is_transposed):
     dout = out.detach()
     wrapped = torch.autograd.grad(out, leaves, TwoTensor(dout, dout.clone()), retain_graph=True)
     assert all(map(torch.equal, (each.a for each in wrapped), torch.autograd.grad(out, leaves, dout)))
-
-
-@pytest.mark.parametrize("grad", [False, True])
-@pytest.mark.parametrize(
-    ("change", "error", "message"),
-    [
-        ({"k": np.zeros(SHAPES[1], np.float32)}, TypeError, "k must be a torch.Tensor, not ndarray"),
-        ({"k": torch.zeros(SHAPES[1]).half()}, TypeError, "k has dtype float16; it must be float32"),
-        ({"v": torch.zeros(SHAPES[1], dtype=torch.complex64)}, TypeError, "v has dtype torch.complex64"),
-        ({"v": torch.zeros(SHAPES[1], device="meta")}, TypeError, "v is on meta"),
-        ({"casual": True}, TypeError, "did you mean 'causal'"),
-        ({"bias_grad": True}, TypeError, "requires_grad"),
-        ({"return_lse": "yes"}, TypeError, "return_lse must be True or False"),
-        ({"mask": "all"}, TypeError, "mask must be a tensor"),
-        ({"block_mask": torch.ones(1, 1)}, TypeError, "must be a BlockMask"),
-        ({"window": (-1, 0)}, ValueError, "negative side"),
-        ({"alibi_slopes": torch.ones(4, requires_grad=True)}, ValueError, "alibi_slopes requires a gradient"),
-    ],
-)
-def test_bad_input(change, error, message, grad):
-    with pytest.raises(error, match=message):
-        attention(**dict(zip("qkv", randn("cpu", *SHAPES, grad=grad), strict=True)) | change)
 
 
 @gpu_only

@@ -85,6 +85,13 @@ def test_a_repeated_call_is_still_checked(runs, monkeypatch):
         attention(q, k, v)
 
 
+def test_a_lazily_negated_tensor_is_not_read_in_place(runs):
+    q, k, v = halves()
+    for value in (v, torch._neg_view(v), torch._neg_view(v)):
+        attention(q, k, value)
+    assert [addresses["v"] == v.data_ptr() for _, addresses in runs] == [True, False, False]
+
+
 def test_a_view_is_described_in_bytes(device):
     whole = torch.zeros(4, 6, 8, dtype=torch.bfloat16)
     address, description = device.describe(exchange.Lent(whole[1:, ::2, 3:].transpose(0, 1)))

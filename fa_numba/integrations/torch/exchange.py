@@ -79,7 +79,7 @@ def as_array(name: str, tensor: torch.Tensor) -> Lent | np.ndarray:
     if tensor.is_cuda:
         if not tensor.data_ptr() and tensor.numel():
             raise ValueError(f"{name}, a {type(tensor).__name__}, has no memory of its own; pass an ordinary tensor")
-        return Lent(tensor)
+        return Lent(tensor.resolve_neg())  # the `imag` of a conjugate holds its sign apart from its memory
     if not tensor.is_cpu:
         raise TypeError(f"{name} is on {tensor.device}; move it to a CUDA device or to the CPU")
     return _as_numpy(tensor)

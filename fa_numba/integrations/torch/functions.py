@@ -96,6 +96,8 @@ def check_tensor(name: str, value: Any) -> None:
         raise TypeError(f"{name} must be a torch.Tensor, not {type(value).__name__}; fa_numba.attention takes arrays")
     if value.is_nested:
         raise TypeError(f"{name} is a nested tensor; pass its values(), with its offsets() as cu_seqlens_q")
+    if value.is_sparse:
+        raise TypeError(f"{name} is a sparse tensor; pass its to_dense()")
 
 
 def follow_autocast(tensors: Tensors) -> None:

@@ -11,6 +11,7 @@ from fa_numba.binding import CACHE_INDICES, LENGTHS
 from fa_numba.integrations.torch import autograd, passes
 from fa_numba.integrations.torch.passes import Settings, Tensors
 from fa_numba.layouts import layout_of
+from fa_numba.options import SETTINGS
 from fa_numba.runtime.tensor import Tensor
 
 _OPTIONAL = ("bias", "sinks", "alibi_slopes", "mask", "block_mask", "seed", *LENGTHS)
@@ -62,7 +63,10 @@ def _keywords(settings: Settings) -> Settings:
     """A schema has no type for a pair of optional integers."""
     keywords = {name: value for name, value in settings.items() if name not in _UNUSED}
     if "window" in keywords:
-        keywords["left"], keywords["right"] = keywords.pop("window")
+        window = keywords.pop("window")
+        if not (isinstance(window, tuple | list) and len(window) == 2):
+            SETTINGS["window"]("window", window)  # raises. It cannot check a good one, whose sides may be symbols
+        keywords["left"], keywords["right"] = window
     return keywords
 
 

@@ -61,7 +61,8 @@ def _run(planner: Any, tensors: Tensors, settings: Settings) -> Tensors:
     addresses, likeness = [], [planner]
     for name, tensor in tensors.items():
         addresses.append(address := tensor.data_ptr())
-        likeness += name, tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), address % ALIGNMENT
+        place = tensor.get_device(), address % ALIGNMENT
+        likeness += name, tensor.shape, tensor.stride(), tensor.dtype, tensor.is_neg(), place
     try:
         precedent = _precedent(tuple(likeness), **settings)
     except TypeError:  # a setting cannot be hashed, and the core will say whether it is wrong
@@ -92,7 +93,7 @@ class _Precedent:
         results = {name: as_tensor(result) for name, result in plans.execute(call, plan).items()}
         if is_transposed:  # detached, since autograd treats a view differently
             results = {name: result.detach() for name, result in swapped(results).items()}
-        if not call.on_host:
+        if not call.on_host and call.values == [tensor.data_ptr() for tensor in tensors.values()]:
             self.allocators = [(name, _allocator(result)) for name, result in results.items()]
             self.has_indices = not tensors.keys().isdisjoint(INDICES)
             self.launch = plan.run  # last, since another thread may be looking
