@@ -1,11 +1,10 @@
 """docs/api.md is true and complete."""
 
-import re
-
 import pytest
 
 import fa_numba
 from fa_numba.options import BACKWARD_OPTIONS, FORWARD_OPTIONS
+from tests.examples import examples
 
 
 @pytest.fixture
@@ -13,8 +12,8 @@ def page(pytestconfig):
     return (pytestconfig.rootpath / "docs" / "api.md").read_text(encoding="utf-8")
 
 
-def test_examples_run(page, capsys):
-    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
+def test_examples_run(pytestconfig, capsys):
+    exec(examples(pytestconfig, "api.md"), {})
     assert "cpu on the host" in capsys.readouterr().out
 
 
