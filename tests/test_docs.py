@@ -22,6 +22,5 @@ def test_readme_and_graph_examples_run(pytestconfig):
     assert_gradients_exist(names)
     exec(examples(pytestconfig, "runtime.md"), names)
     names["stream"].synchronize()
-    np.testing.assert_array_equal(
-        names["out"].get(), names["fa_numba"].attention(*map(names.get, "qkv"), causal=True).get()
-    )
+    expected = names["fa_numba"].attention(*map(names.get, "qkv"), causal=True)
+    np.testing.assert_array_equal(names["out"].get(), expected.get())
