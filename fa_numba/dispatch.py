@@ -39,10 +39,7 @@ class Choice(NamedTuple):
 
 
 def warn_if_slow(choice: Choice, problem: Problem, card: Card | None) -> None:
-    """Nobody expects tensor cores for float32 or float64 on a card that has none for them."""
-    if card is None or choice.name != "portable" or not choice.refusals:
-        return
-    if problem.dtype.itemsize == 2 or Choice("mma").backend.takes(problem.dtype.name, card):
+    if choice.name == "portable" and choice.refusals and Choice("mma").backend.is_missed(problem, card):
         _warn_once(dict(choice.refusals)["mma"])
 
 

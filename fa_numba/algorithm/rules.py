@@ -109,6 +109,6 @@ class Order(NamedTuple):
 class Statistics(NamedTuple):
     """What the backward pass knows of each query, as (batch, head, row). Each sequence is padded to whole granules."""
 
-    lse: Array  # as an exponent of two; plus infinity in a row that sees nothing, so that its P is zero
+    lse: Array  # for 16-bit inputs, as an exponent of two; plus infinity in a row that sees nothing, so its P is zero
     delta: Array  # D = dO · O - dLSE
     granule: int

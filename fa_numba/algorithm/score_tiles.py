@@ -142,6 +142,12 @@ def probabilities(s: Tile, unit: Real, lse: Tile) -> Tile:
     return exp2(s * (unit * like(LOG2_E, unit)) - lse)
 
 
+@inline
+def fine_probabilities(s: Tile, unit: Real, lse: Tile) -> Tile:
+    """From the natural LSE. In float32 results, rounding a large one to another base would show."""
+    return exp2((s * unit - lse) * like(LOG2_E, unit))
+
+
 @primitive
 def score_gradients(view: View, step: Any, p: Tile, dp: Tile, delta: Tile, capped: Tile, dbias: Array | None) -> Tile:
     """dS = P (dP - D), carried back through the softcap. The bias takes its share on the way."""

@@ -142,6 +142,15 @@ def test_huge_logits(target, d):
     assert all(np.isfinite(array).all() for array in results.values())
 
 
+@cases(Case(70, 70, dtype="float32"), Case(70, 70, d=24, dtype="float64"))
+def test_huge_logits_in_wide_dtypes(target, case):
+    inputs = case.inputs()
+    inputs["q"][:] = inputs["k"][:] = np.eye(case.d)[0] * 1.1 / np.finfo(case.dtype).eps  # one term, so equal scores
+    results = target.results(**inputs)
+    np.testing.assert_allclose(results["out"][:, 0], inputs["v"].mean(1), atol=4 * np.finfo(case.dtype).eps)
+    assert all(np.isfinite(array).all() for array in results.values())
+
+
 def test_very_negative_logits(target):
     """The zeros that fill a ragged last tile would outweigh every real score."""
     inputs = Case(70, 139).inputs()

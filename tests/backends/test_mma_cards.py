@@ -145,7 +145,9 @@ def test_unexpected_fall_to_portable_warns_once(name, case, reason):
     assert not _warnings_of(name, case.but(n_q=77))[0]
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("sm_75", "float32"), ("sm_89", "float64")])
-def test_card_without_tensor_cores_for_a_wide_dtype_does_not_warn(name, dtype):
+@pytest.mark.parametrize(
+    ("name", "dtype", "d"), [("sm_75", "float32", 64), ("sm_89", "float64", 64), ("sm_90", "float32", 7)]
+)
+def test_fall_that_loses_nothing_expected_does_not_warn(name, dtype, d):
     fa_numba.dispatch._warn_once.cache_clear()
-    assert not _warnings_of(name, Case(dtype=dtype))[0]
+    assert not _warnings_of(name, Case(d=d, dtype=dtype))[0]

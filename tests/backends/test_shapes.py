@@ -116,7 +116,10 @@ def test_alignments(target, case):
     target.check(**case.inputs())
 
 
-@cases(*(Case(70, 90, scale=scale, causal=True) for scale in (0.0, -0.2, 0.03, 1.0)))
+@cases(
+    *(Case(70, 90, scale=scale, causal=True) for scale in (0.0, -0.2, 0.03, 1.0)),
+    *(Case(60, 64, heads=1, d=16, dtype="float32", scale=1.0, seed=seed) for seed in range(8)),  # a large LSE
+)
 def test_scales(target, case):
     target.check(**case.inputs())
 

@@ -20,6 +20,7 @@ from fa_numba.algorithm.score_tiles import (
     Frame,
     boosted,
     dropped,
+    fine_probabilities,
     kept_by_dropout,
     logits,
     probabilities,
@@ -53,6 +54,7 @@ def build(variant: Variant, sweep: Sweep) -> Kernel:
     x_tile, y_tile = shelf.matrix(columns, d, stages), shelf.matrix(columns, d_v, stages)
     ds_tile = shelf.matrix(rows, columns, stages * adds_dq)
     vectors = RowVectors.on(shelf, columns, stages * by_keys)
+    recomputed = fine_probabilities if a_tile.is_wide else probabilities
     add_dq = adder(sweep, d) if adds_dq else None
 
     @inline
@@ -94,7 +96,7 @@ def build(variant: Variant, sweep: Sweep) -> Kernel:
                 if loads_ahead:
                     coming = load_step(call, route, step + 1)
                 s, capped = logits(view, step, matmul(a, x.T), None)
-                p = probabilities(s, call.unit, vectors.read(stage, 0) if by_keys else lse)
+                p = recomputed(s, call.unit, vectors.read(stage, 0) if by_keys else lse)
                 kept = kept_by_dropout(view, step)
                 if uses_ds:
                     dp = dropped(matmul(b, y.T), kept)

@@ -26,6 +26,7 @@ def build(element: str, d_v: int, granule: int, starts_early: bool) -> Kernel:
     lanes = min(WARP, 1 << (d_v // chunk - 1).bit_length())  # that share a row, a chunk each
     bits = precision_of(element).bitwidth
     huge, sums_in_chunk = _HUGE[bits], 8 * ALIGNMENT // bits
+    factor = LOG2_E if element_bytes(element) == 2 else 1.0  # see `Statistics`
 
     @cuda.jit
     def row_statistics(geometry: Geometry, order: Order, statistics: Statistics, inputs: Array, sums: Array) -> None:
@@ -51,7 +52,7 @@ def build(element: str, d_v: int, granule: int, starts_early: bool) -> Kernel:
             delta = sum_over_lanes(dot, lanes)
             if own_feature == 0 and own < granule:
                 row, sees = (token[0], token[1], uint32(first + first_row + own)), log_sum != -math.inf
-                statistics.lse[row] = _as_exponent(log_sum, huge) if sees else math.inf
+                statistics.lse[row] = _on_the_safe_side(log_sum * like(factor, log_sum), huge) if sees else math.inf
                 statistics.delta[row] = delta - _gradient_at(dlse, token) if sees else 0
 
     resident_blocks = 6 if starts_early else 4  # Turing's multiprocessors hold 1,024 threads
@@ -66,9 +67,8 @@ def _zero_rows(sums: Array | None, index: tuple[int, int, int], rows: int, chunk
 
 
 @inline
-def _as_exponent(lse: Real, huge: float) -> Real:
-    exponent = lse * like(LOG2_E, lse)
-    return exponent + abs(exponent) * like(2 / huge, lse) if abs(exponent) > huge else exponent
+def _on_the_safe_side(lse: Real, huge: float) -> Real:
+    return lse + abs(lse) * like(2 / huge, lse) if abs(lse) > huge else lse
 
 
 @inline
