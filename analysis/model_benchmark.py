@@ -22,6 +22,7 @@ import typer
 
 from analysis.timing import host_microseconds
 from fa_numba.integrations import torch as ours
+from fa_numba.integrations.flash_attn import flash_attn_func
 
 IMPLEMENTATIONS = ("fa_numba", "sdpa")
 Figures = Iterator[tuple[str, dict[str, Any]]]  # what was measured, and its value for each implementation
@@ -127,6 +128,8 @@ def host(setup: Setup) -> Figures:
         heads_first = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         calls = {
             "attention": partial(ours.attention, q, k, v, causal=True),
+            "flash_attn_func": partial(flash_attn_func, q, k, v, causal=True),
+            "the operator": partial(torch.ops.fa_numba.attention.default, q, k, v, causal=True),
             "fa_numba": partial(ours.scaled_dot_product_attention, *heads_first, is_causal=True),
             "sdpa": partial(torch.nn.functional.scaled_dot_product_attention, *heads_first, is_causal=True),
         }

@@ -200,30 +200,32 @@ def _is_tensor(array: Any) -> bool:
 def _library(q: Any) -> Any:
     if not _is_tensor(q):
         return fa_numba
-    from fa_numba.integrations import torch
+    import fa_numba.integrations.torch as on_tensors
 
-    return torch
+    return on_tensors
 
 
 def _score_options(scale: float | None, causal: bool, window_size: Any, softcap: float, slopes: Any) -> dict[str, Any]:
     """flash-attn turns an option off with a negative side or a cap of zero, where we do with None."""
-    if not (isinstance(window_size, tuple | list) and len(window_size) == 2):
+    if not (isinstance(window_size, (tuple, list)) and len(window_size) == 2):
         raise TypeError(f"window_size must be a pair (left, right), with -1 for an open side, not {window_size!r}")
+    left, right = window_size
+    window = None if left is None or left < 0 else left, None if right is None or right < 0 else right
     return {
         "scale": scale,
         "causal": causal,
-        "window": tuple([None if side is None or side < 0 else side for side in window_size]),
+        "window": None if window == (None, None) else window,
         "softcap": softcap or None,
-        "alibi_slopes": slopes.detach() if _is_tensor(slopes) else slopes,
+        "alibi_slopes": slopes.detach() if hasattr(slopes, "detach") else slopes,
     }
 
 
 def _attend(
     q: Any, k: Any, v: Any, options: dict[str, Any], dropout_p: float, deterministic: bool, return_attn_probs: bool
 ) -> Any:
-    options = {**options, "dropout_p": dropout_p, "return_lse": return_attn_probs}
-    if _is_tensor(q):
-        results = _library(q).attention(q, k, v, deterministic=deterministic, **options)
+    options["dropout_p"], options["return_lse"] = dropout_p or None, return_attn_probs or None
+    if (library := _library(q)) is not fa_numba:
+        results = library.attention(q, k, v, deterministic=deterministic, **options)
     elif dropout_p:
         results, _ = fa_numba.attention_vjp(q, k, v, **options)  # which draws a seed
     else:
