@@ -40,9 +40,11 @@ def main() -> None:
     tensor = torch.randn(_SHAPE, device="cuda", dtype=torch.bfloat16)
     q, heads_first = cupy.from_dlpack(tensor), tensor.transpose(1, 2)
     assert q.dtype == ml_dtypes.bfloat16
+    many = cupy.zeros((20, *_SHAPE[1:]), q.dtype)  # a second launch then zeroes the counter that hands them out
     calls = {
         "attention": partial(fa_numba.attention, q, q, q),
         "attention, causal": partial(fa_numba.attention, q, q, q, causal=True),
+        "attention, causal, with more jobs than multiprocessors": partial(fa_numba.attention, *[many] * 3, causal=True),
         "attention, with the LSE": partial(fa_numba.attention, q, q, q, return_lse=True),
         "PyTorch": partial(torch.nn.functional.scaled_dot_product_attention, heads_first, heads_first, heads_first),
     }

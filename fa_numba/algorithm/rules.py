@@ -102,6 +102,7 @@ class Order(NamedTuple):
     batches: int  # 1 for packed sequences
     tiles: int  # in one head
     section: int  # heads that take turns, tile by tile, while their data stays in the L2 cache
+    last_section: int  # its first head; it takes all the rest, and is larger so that the blocks end together
     backwards: int  # 1 to take a head's last tile first
     batch_first: int  # 1 to take a head in every batch entry before the next head
 

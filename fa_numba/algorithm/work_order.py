@@ -20,8 +20,8 @@ class Job(NamedTuple):
 @inline
 def job_at(order: Order, side: Sequences, sequences: int, number: int, rows: int) -> Job:
     """`side` is the queries or the keys, whichever are cut into tiles of `rows`."""
-    first_pair = int32(quotient(number, order.section * order.tiles) * order.section)
-    pairs = min(order.section, int32(order.heads * order.batches - first_pair))
+    first_pair = min(int32(quotient(number, order.section * order.tiles) * order.section), order.last_section)
+    pairs = order.section if first_pair < order.last_section else int32(order.heads * order.batches - first_pair)
     within = int32(number - first_pair * order.tiles)
     rank = quotient(within, pairs)
     pair = int32(first_pair + within - rank * pairs)

@@ -27,7 +27,9 @@ from fa_numba.runtime.tensor import Tensor
 _MASKING_BIAS = -1e9
 _LEAST_FOLDED_SCALE = 1e-30
 _DROPOUT_LEVELS = 2**16
-_SECTION_BYTES = 24 * 2**20  # of streamed data; about half of an H100's L2 cache
+# Of streamed data. A section's first jobs read all of it from DRAM, so small sections spread that load.
+_SECTION_BYTES = 8 * 2**20
+_LAST_SECTION_BYTES = 24 * 2**20  # about half of an H100's L2 cache
 
 
 def geometry_of(problem: Problem) -> Geometry:
@@ -115,20 +117,22 @@ def order_of(problem: Problem, rows: int, *, by_keys: bool) -> Order:
     batches, tiles = problem.q.shape[0], slots(side, problem.sequences, rows)
     # With a bias that the batch shares, each part of it is then read from memory once.
     batch_first = problem.bias is not None and problem.bias.shape[0] < batches and problem.bias.shape[2] > 1
-    section = batches if batch_first else 1
+    section = last_size = batches if batch_first else 1
     if has_uneven_jobs(problem):
-        token_bytes = (problem.d + problem.d_v) * problem.dtype.itemsize
         streamed = 2 * problem.n_q * geometry.group if by_keys else problem.n_k / geometry.group
-        section *= max(1, int(_SECTION_BYTES / max(section * streamed * token_bytes, 1)))
-        section = -(-heads * batches // -(-heads * batches // section))  # a small last section would end unevenly
+        nbytes = max(section * streamed * (problem.d + problem.d_v) * problem.dtype.itemsize, 1)
+        sizes = (section * max(1, int(room / nbytes)) for room in (_SECTION_BYTES, _LAST_SECTION_BYTES))
+        section, last_size = (min(size, max(heads * batches, 1)) for size in sizes)
+    last = -(-(heads * batches - last_size) // section) * section
     backwards = problem.right is None if by_keys else problem.right is not None
-    return Order(heads * batches * tiles, heads, batches, tiles, section, int(backwards), int(batch_first))
+    return Order(heads * batches * tiles, heads, batches, tiles, section, last, int(backwards), int(batch_first))
 
 
 def plain_order(problem: Problem, rows: int) -> Order:
     """For short kernels, whose jobs of `rows` queries are all alike."""
     batches, tiles = problem.q.shape[0], slots(geometry_of(problem).queries, problem.sequences, rows)
-    return Order(batches * problem.heads * tiles, problem.heads, batches, tiles, problem.heads, 0, 0)
+    pairs = batches * problem.heads
+    return Order(pairs * tiles, problem.heads, batches, tiles, problem.heads, pairs - problem.heads, 0, 0)
 
 
 def has_uneven_jobs(problem: Problem) -> bool:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import fa_numba
+from fa_numba.backends import rules
 from tests.accuracy import standards
 from tests.cases import D128, D256, TUNED, Case, assert_same_bits, cases
 from tests.targets import FLOATS
@@ -88,6 +89,17 @@ def test_more_tiles_than_buffers(target, case):
     wide=[Case(140, 100, batch=9, heads=16, causal=causal, **size) for size in ({}, D128) for causal in (False, True)],
 )
 def test_more_jobs_than_multiprocessors(target, case):
+    target.check(**case.inputs())
+
+
+@cases(Case(135, 137, batch=2, heads=4, causal=True))
+@pytest.mark.only_on("interpreted", "gpu")
+@pytest.mark.long
+def test_sections_of_heads(target, case, monkeypatch):
+    """Real sections hold megabytes. Here the forward pass has sections of 2, 2 and 4 heads."""
+    head_bytes = case.n_k * 2 * case.d * 2
+    monkeypatch.setattr(rules, "_SECTION_BYTES", 2 * head_bytes)
+    monkeypatch.setattr(rules, "_LAST_SECTION_BYTES", 5 * head_bytes)
     target.check(**case.inputs())
 
 

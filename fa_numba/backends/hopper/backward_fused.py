@@ -40,20 +40,22 @@ def build(variant: Variant, shape: FusedShape) -> Kernel:
     element, widths, stages_bias, loader_registers = variant
     (d, d_v), block_m = widths, shape.queries
     tiling, frame = Tiling(True, FUSED_KEYS, block_m), Frame(True, WARP_ROWS, block_m)
-    holds_k, holds_v = "k" in shape.holds, "v" in shape.holds
     both_consumers = Meeting(1, _CONSUMERS * WARPGROUP)
     dq_queries = dq_share(d, block_m)
     by_features = dq_queries == block_m
     dq_floats = dq_queries * PANEL_COLUMNS
 
     memory = SharedMemory()
-    keys, values = (memory.ring(SharedTile.of(element, FUSED_KEYS, width), 1, _CONSUMERS) for width in widths)
-    queries = memory.ring(SharedTile.of(element, block_m, d), 2, _CONSUMERS, vectors=2)
-    douts = memory.ring(SharedTile.of(element, block_m, d_v), 2, _CONSUMERS)
+    keys, values = (
+        memory.ring(SharedTile.of(element, FUSED_KEYS, width), s, _CONSUMERS)
+        for width, s in zip(widths, shape.resident_stages, strict=True)
+    )
+    queries = memory.ring(SharedTile.of(element, block_m, d), shape.stages[0], _CONSUMERS, vectors=2)
+    douts = memory.ring(SharedTile.of(element, block_m, d_v), shape.stages[1], _CONSUMERS)
     score_tile = SharedTile.of(element, block_m, FUSED_KEYS)
     biases = memory.ring(score_tile, 2, GROUP_WARPS * _CONSUMERS) if stages_bias else None
     result_tile = SharedTile.of(element, GROUP_ROWS, max(widths))
-    outbox = memory.ring(result_tile, 1, 1, dealt=_CONSUMERS, slot_bytes=4 * dq_floats)
+    outbox = memory.ring(result_tile, shape.out_stages, 1, dealt=_CONSUMERS, slot_bytes=4 * dq_floats)
 
     @inline
     def consume(call: Call, rings: Rings, job: Job, warp: int) -> None:
@@ -61,8 +63,6 @@ def build(variant: Variant, shape: FusedShape) -> Kernel:
         dk, dv = zeros(WARP_ROWS, d), zeros(WARP_ROWS, d_v)
         k, v = rings.first.resident.acquire(), rings.second.resident.acquire()
         own_k, own_v = k.tile.row_block(group, GROUP_ROWS), v.tile.row_block(group, GROUP_ROWS)
-        left_v = own_v.read(d_v) if holds_v else own_v
-        left_k = own_k.read(d) if holds_k else own_k
         last = False
         for member in range(call.geometry.group):
             route = route_of(call.geometry, call.lists, tiling, job, member)
@@ -70,9 +70,9 @@ def build(variant: Variant, shape: FusedShape) -> Kernel:
             for step in range(route.walk.steps):
                 last = (member == call.geometry.group - 1) & (step == route.walk.steps - 1)
                 q = rings.first.streamed.acquire()
-                kq = matmul(left_k, q.tile.T)
+                kq = matmul(own_k, q.tile.T)
                 do = rings.second.streamed.acquire()
-                vdo = matmul(left_v, do.tile.T)
+                vdo = matmul(own_v, do.tile.T)
                 bias, kept = staged_bias(rings.bias, group, block_m, True), kept_by_dropout(view, step)
                 s, capped = logits(view, step, kq.wait(newer=1), bias)
                 p = probabilities(s, call.unit, q.vector(0))

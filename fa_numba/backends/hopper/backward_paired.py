@@ -39,7 +39,6 @@ def build(variant: Variant, sweep: Sweep) -> Kernel:
     element, widths, _, loader_registers = variant
     (d, d_v), block_m = widths, sweep.columns
     tiling, frame = Tiling(True, GROUP_ROWS, block_m), Frame(True, WARP_ROWS, block_m)
-    turns = Turns(1, 2 * sweep.turns)
 
     memory = SharedMemory()
     result_bytes = SharedTile.of(element, GROUP_ROWS, max(widths)).nbytes  # dV leaves through K's slot, dK through V's
@@ -57,9 +56,7 @@ def build(variant: Variant, sweep: Sweep) -> Kernel:
             view = view_of(call.scoring, route, frame, job.row + WARP_ROWS * warp)
             for step in range(route.walk.steps):
                 q = rings.first.streamed.acquire()
-                turns.take(0)
                 kq = matmul(k.tile, q.tile.T)
-                turns.pass_on(0)
                 kept, lse = kept_by_dropout(view, step), q.vector(0)
                 s, capped = logits(view, step, kq.wait(), None)
                 q.release_by_warp()
@@ -83,9 +80,7 @@ def build(variant: Variant, sweep: Sweep) -> Kernel:
             view = view_of(call.scoring, route, frame, job.row + WARP_ROWS * warp)
             for step in range(route.walk.steps):
                 do = rings.second.streamed.acquire()
-                turns.take(1)
                 vdo = matmul(v.tile, do.tile.T)
-                turns.pass_on(1)
                 q = rings.first.streamed.acquire()
                 kept, delta = kept_by_dropout(view, step), q.vector(1)
                 slot = rings.outbox.collect()
@@ -115,5 +110,5 @@ def build(variant: Variant, sweep: Sweep) -> Kernel:
             deliver_tile(rings.second.resident.collect(), d, call.first.result, rows, job.row)
 
     rings = Rings(SideRings(keys, queries), SideRings(values, douts), outbox=passed)
-    crew = Crew(consume, 2, deliver, 2, loader_registers, turns)
+    crew = Crew(consume, 2, deliver, 2, loader_registers, Turns(0, 0))
     return hopper_kernel("hopper_backward_paired", memory, rings, tiling, crew)

@@ -34,7 +34,9 @@ class ForwardShape(NamedTuple):
 
 class FusedShape(NamedTuple):
     queries: int
-    holds: str = ""
+    out_stages: int = 1  # of each consumer's results
+    resident_stages: tuple[int, int] = (1, 1)  # of K and of V
+    stages: tuple[int, int] = (2, 2)
 
 
 class Sweep(NamedTuple):
@@ -42,7 +44,6 @@ class Sweep(NamedTuple):
     columns: int
     stages: tuple[int, int] = (2, 2)  # of the two streamed tiles
     paired: bool = False  # whether the two consumers share their rows, and sum one gradient each
-    turns: bool = False
 
     @property
     def rows(self) -> int:
