@@ -115,7 +115,7 @@ def add_tile(
     for values, (row,) in zip(tile.values, tile.numbered_rows(first_row).values, strict=True):
         pointer, room = address(row, first_column), select(row < rows, columns - first_column, 0)
         for c, value in enumerate(values):
-            ptx("red.global.add.f32 [$0], $1;", pointer, value, when=room > c // 2 * 8 + c % 2)
+            ptx(f"red.global.add.f{value.type.bitwidth} [$0], $1;", pointer, value, when=room > c // 2 * 8 + c % 2)
             (pointer,) = ptx("add.s64 $0, $0, $1;", to_next_pair if c % 2 else to_neighbour, updated=[pointer])
 
 

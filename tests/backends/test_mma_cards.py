@@ -19,7 +19,7 @@ _SPILL_ALLOWANCE = {2: 256, 4: 768, 8: 768}
 # Each card has its bridged instructions and a shape of its own in the default run.
 USUAL = {
     "sm_75": [{}, {"d": 128}],
-    "sm_80": [{"d": 32, "dtype": "float64"}],
+    "sm_80": [{"d": 32, "dtype": "float64", "features": "softcap bias dropout"}],
     "sm_86": [D128],
     "sm_89": [{"dtype": "float32"}],
     "sm_90": [{}],
@@ -28,7 +28,7 @@ USUAL = {
 }
 WIDE = {
     "sm_75": [D256, {"features": PAIRWISE[2]}],
-    "sm_80": [D128, D256, {"d": 128, "dtype": "float32"}],
+    "sm_80": [D128, D256, {"dtype": "float64"}, {"d": 128, "dtype": "float32"}],
     "sm_86": [{}, {"d": 128, "dtype": "float32"}],
     "sm_89": [D128],
     "sm_90": [D128, *({"d": 128, "dtype": dtype} for dtype in FLOATS[2:])],

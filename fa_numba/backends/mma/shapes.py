@@ -3,6 +3,9 @@
 A warp with 32 rows reads each streamed number from shared memory half as often as two warps with 16, which is what
 limits these kernels. It needs nearly all of a thread's 255 registers, so the "lean" rows, for kernels that need
 registers for other things, do without. Two resident blocks hide each other's barriers.
+
+Up to a width of 128, the first shape of a row that is not lean was timed on an H100 against those near it. The others,
+and `BY_QUERIES`, were chosen for their registers and shared memory alone.
 """
 
 from __future__ import annotations
@@ -59,7 +62,7 @@ Shape = TypeVar("Shape")
 _F = ForwardShape
 _SMALL_FORWARD = (_F(64, 32, 4, 1), _F(64, 16, 4, 1), _F(32, 16, 2, 1))
 FORWARD = {  # by kind of kernel, and by the widest head that the row serves
-    ("plain", 64): (_F(128, 128, 4, 2),),
+    ("plain", 64): (_F(128, 64, 4, 2, holds_q=True),),
     ("plain", 128): (_F(128, 64, 4, 2), _F(128, 32, 4, 2)),
     ("plain", 256): (_F(64, 64, 4, 2), _F(128, 64, 8, 1), _F(64, 64, 4, 1)),
     ("lean", 128): (_F(64, 64, 4, 2), _F(64, 32, 4, 2)),
@@ -67,21 +70,21 @@ FORWARD = {  # by kind of kernel, and by the widest head that the row serves
     ("float32", 64): (_F(64, 64, 4, 2),),
     ("float32", 128): (_F(64, 64, 4, 2), _F(64, 32, 4, 2), _F(128, 32, 8, 1)),
     ("float32", 256): (),
-    ("float64", 64): (_F(64, 64, 4, 2), _F(64, 32, 4, 2)),
+    ("float64", 64): (_F(64, 32, 4, 3), _F(64, 32, 4, 2)),
     ("float64", 128): (_F(128, 32, 8, 1),),
 }
 
 _S = Sweep
 _SMALL_SWEEPS = (_S(64, 32, 4, 1, 2), _S(64, 32, 4, 1, 1), _S(64, 16, 4, 1, 1), _S(32, 16, 2, 1, 1))
 BY_KEYS = {
-    ("plain", 64): (_S(128, 32, 4, 2, 2), _S(128, 64, 8, 1, 2, True)),
-    ("plain", 128): (_S(128, 64, 8, 1, 2), _S(128, 32, 8, 1, 2), _S(128, 32, 8, 1, 1)),
+    ("plain", 64): (_S(128, 32, 4, 2, 2), _S(128, 64, 8, 1, 2, holds_rows=True)),
+    ("plain", 128): (_S(128, 64, 8, 1, 1), _S(128, 32, 8, 1, 2), _S(128, 32, 8, 1, 1)),
     ("plain", 256): (_S(128, 32, 8, 1, 2), _S(128, 32, 8, 1, 1)),
     ("lean", 64): (_S(128, 64, 8, 1, 2), _S(128, 64, 8, 1, 1)),
     ("lean", 256): (_S(128, 32, 8, 1, 2), _S(128, 32, 8, 1, 1)),
-    ("float32", 64): (_S(128, 64, 8, 1, 2), _S(128, 32, 8, 1, 2), _S(128, 32, 8, 1, 1)),
+    ("float32", 64): (_S(64, 32, 4, 2, 2), _S(128, 32, 8, 1, 1)),
     ("float32", 128): (_S(128, 32, 8, 1, 2),),
-    ("float32", 256): (),
+    ("float32", 256): (_S(64, 16, 4, 1, 2), _S(64, 16, 4, 1, 1)),  # 32 columns spill
     ("float64", 64): (_S(128, 32, 8, 1, 1),),
     ("float64", 128): (_S(128, 16, 8, 1, 2),),
 }
