@@ -10,7 +10,7 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import cupy
 import torch
@@ -107,23 +107,29 @@ def _sdpa(backend: SDPBackend, *inputs: torch.Tensor) -> torch.Tensor:
         return scaled_dot_product_attention(q, k, v, enable_gqa=True).transpose(1, 2)
 
 
-def replay_of(calls: Sequence[Call], *, is_peer: bool) -> Call:
+def replay_of(calls: Sequence[Call], between: Call, *, is_peer: bool) -> Call:
     """Captures warm calls on a stream of their library's. The replay runs on the default stream."""
+
+    def launch_all() -> None:
+        for call in calls:
+            between()
+            call()
+
     torch.cuda.synchronize()
     if is_peer:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
-            for call in calls:
-                call()
+            launch_all()
         return graph.replay
-    with cupy.cuda.Stream(non_blocking=True) as stream:
+    with cupy.cuda.Stream(non_blocking=True) as stream, torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
         stream.begin_capture()
-        for call in calls:
-            call()
+        launch_all()
         return partial(stream.end_capture().launch, cupy.cuda.Stream.null)
 
 
-def measure(pool: Sequence[torch.Tensor], lengths: tuple[int, ...], names: Sequence[str], rounds: int) -> Row:
+def measure(
+    pool: Sequence[torch.Tensor], lengths: tuple[int, ...], names: Sequence[str], between: Call, rounds: int
+) -> Row:
     batch, replays, alive = Batch(pool, lengths), {}, []
     for name in names:
         alive.append(calls := batch.calls(name))  # a graph holds only the addresses of its arrays
@@ -136,7 +142,7 @@ def measure(pool: Sequence[torch.Tensor], lengths: tuple[int, ...], names: Seque
             continue
         if name != APPENDING and not (wrong := batch.error(name, out)) < _LARGEST_ERROR:
             raise SystemExit(f"{name} is wrong at {len(lengths)} x {lengths[0]}: its relative error is {wrong:.2g}")
-        replays[name] = replay_of(calls * batch.repeats, is_peer=name in PEERS)
+        replays[name] = replay_of(calls * batch.repeats, between, is_peer=name in PEERS)
     count = len(batch.caches) * batch.repeats
     return Row(lengths, {name: 1000 * ms / count for name, ms in milliseconds(replays, rounds).items()})
 
@@ -148,7 +154,14 @@ def copy_bandwidth(rounds: int) -> float:
     return 2 * source.nbytes / min(milliseconds(copies, rounds).values()) / 1e9
 
 
-def main(rounds: int = 3) -> None:
+def main(
+    rounds: int = 3,
+    apart: Annotated[
+        bool, typer.Option(help="Put a tiny kernel before each call, so that calls cannot overlap.")
+    ] = False,
+) -> None:
+    between: Call = random(1).neg_ if apart else lambda: None
+    between()
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}")
     print(f"Copy bandwidth: {(bandwidth := copy_bandwidth(rounds)):.2f} TB/s\n")
     torch.cuda.empty_cache()
@@ -161,7 +174,7 @@ def main(rounds: int = 3) -> None:
     names, rows = (OURS, *PEERS, PAGED, APPENDING), []
     _header("Batch", "Keys", "MiB", *(f"{name}, µs" for name in names), "Ours, TB/s", "Speed-up")
     for lengths in filter(fits, GRID):
-        rows.append(row := measure(pool, lengths, names, rounds))
+        rows.append(row := measure(pool, lengths, names, between, rounds))
         times = (f"{row.microseconds[name]:.1f}" if name in row.microseconds else "none" for name in names)
         speeds = f"{row.terabytes_a_second:.2f}", f"{row.speedup:.2f}"
         _line(len(lengths), f"{lengths[0] // K}k", row.nbytes >> 20, *times, *speeds)
@@ -175,7 +188,7 @@ def main(rounds: int = 3) -> None:
     _header("Lengths", "µs", "The same keys evenly spread, µs", "Ratio")
     for lengths in filter(fits, UNEVEN):
         spread = (sum(lengths) // len(lengths),) * len(lengths)
-        uneven, even = (measure(pool, each, [OURS], rounds).microseconds[OURS] for each in (lengths, spread))
+        uneven, even = (measure(pool, each, [OURS], between, rounds).microseconds[OURS] for each in (lengths, spread))
         label = f"1 x {lengths[0] // K}k and {len(lengths) - 1} x {lengths[1]}"
         _line(label, f"{uneven:.1f}", f"{even:.1f}", f"{uneven / even:.2f}")
 

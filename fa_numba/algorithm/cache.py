@@ -40,7 +40,7 @@ def tokens_held(cache: Cached, capacity: int, sequence: int, queries: int) -> tu
 def look_up(paged: Paged, slot: int, token: int) -> tuple[int, int]:
     """The table's entry for a token, and its row in that page. Where a tile overhangs, the last entry serves."""
     number, row = divided(token, paged.size)
-    return paged.table[uint32(slot), min(uint32(number), uint32(paged.table.shape[1] - 1))], row
+    return paged.table[uint32(slot), min(uint32(number), uint32(paged.table.shape[1] - 1))], uint32(row)
 
 
 @inline
@@ -57,7 +57,7 @@ def place_of(cache: Any, slot: Any, token: Any) -> Any:
 
     def through_table(cache: Any, slot: Any, token: Any) -> Any:
         page, row = look_up(cache, slot, token)
-        return cache.pool, in_pool(cache, page), uint32(row), uint64(page) < uint64(cache.pool.shape[0])
+        return cache.pool, in_pool(cache, page), row, uint64(page) < uint64(cache.pool.shape[0])
 
     return through_table
 

@@ -53,10 +53,12 @@ class Loading(Record):
         for address, takes_part, *words in self.held:
             ptx(f"st.shared.v4.b32 [$0], {operand_list(1, 4)};", address, *words, when=takes_part)
 
-    def end_batch(self) -> None:
-        self.join_batch()
-        if self.asynchronous:
-            ptx("cp.async.commit_group;")
+
+@primitive
+def end_batch(like: Matrix) -> None:
+    """It may be empty."""
+    if like.capability >= AMPERE:
+        ptx("cp.async.commit_group;")
 
 
 @primitive

@@ -11,7 +11,7 @@ import numpy as np
 from fa_numba.backends import mma
 from fa_numba.backends.mma.decoding import shapes
 from fa_numba.backends.mma.decoding.call import DecodingCall, Division
-from fa_numba.backends.mma.decoding.shapes import PART_SPARE, Shape, shape_for
+from fa_numba.backends.mma.decoding.shapes import PART_SPARE, WARP_ROWS, Shape, shape_for
 from fa_numba.backends.mma.plan import stand_ins
 from fa_numba.backends.mma.shapes import variant_of
 from fa_numba.backends.report import Report
@@ -89,19 +89,31 @@ def _division(problem: Problem, card: Card, shape: Shape) -> Division:
     tuning, group, is_packed = shapes.TUNING, problem.heads // problem.kv_heads, problem.cu_seqlens_q is not None
     queries = min(problem.n_q, max(1, shape.rows // group)) if is_packed else problem.n_q
     row_tiles = math.ceil(queries * group / shape.rows)
-    teams = max(1, tuning.waves * shape.resident_blocks * card.multiprocessors // (problem.kv_heads * row_tiles))
-    keys = problem.n_k if problem.left is None or not problem.bottom_right else min(problem.n_k, problem.left + queries)
-    splits = problem.cache and problem.cache.splits
-    if not splits:
-        most = keys // tuning.least_split if keys >= tuning.least_cut else 1
-        splits = max(1, min(teams // problem.sequences, most, MAX_SPLITS))
-        tiles = math.ceil(keys / shape.keys)
-        splits = math.ceil(tiles / math.ceil(tiles / splits))  # none is empty when the cache is full
-        job_bytes = keys / splits * (problem.d + problem.d_v) * problem.dtype.itemsize
-        line = problem.sequences * (problem.n_k // shape.keys + 1 + tuning.start_cost)
-        if problem.sequences > 1 and job_bytes > tuning.small_job_bytes and line < _LONGEST_LINE:
-            splits = 0
-    least_share = tuning.least_split // shape.keys + tuning.start_cost
-    teams = problem.sequences * splits or teams
+    spread = max(1, card.multiprocessors // (problem.kv_heads * row_tiles))  # teams, with a block on each
+    # Fewer teams mean fewer parts to merge: up to 9% faster, where one block keeps a multiprocessor busy.
+    is_enough = shape.rows == WARP_ROWS and shape.keys * _token_bytes(problem) >= tuning.lone_tile_bytes
+    teams = spread if is_enough else spread * shape.resident_blocks
+    splits = (problem.cache and problem.cache.splits) or _splits(problem, shape, queries, teams)
+    if splits:
+        teams = problem.sequences * splits
+    elif problem.sequences >= spread:  # a block stalls between sequences, and another can fill the gap
+        teams = spread * shape.resident_blocks
     rows = row_tiles, divisor_of(group), queries
+    least_share = math.ceil(tuning.least_split / shape.keys) + tuning.start_cost
     return Division(teams, problem.kv_heads, *rows, divisor_of(splits), tuning.start_cost, least_share)
+
+
+def _splits(problem: Problem, shape: Shape, queries: int, teams: int) -> int:
+    """Of each sequence, or 0 where the lengths could be so uneven that the kernel should balance them."""
+    tuning, sequences = shapes.TUNING, problem.sequences
+    keys = problem.n_k if problem.left is None or not problem.bottom_right else min(problem.n_k, problem.left + queries)
+    most = keys // tuning.least_split if keys >= tuning.least_cut else 1
+    tiles = math.ceil(keys / shape.keys)
+    steps = math.ceil(tiles / max(1, min(teams // sequences, most, MAX_SPLITS)))
+    is_small = steps * shape.keys * _token_bytes(problem) <= tuning.small_job_bytes
+    line = sequences * (problem.n_k // shape.keys + 1 + tuning.start_cost)
+    return math.ceil(tiles / steps) if sequences == 1 or is_small or line >= _LONGEST_LINE else 0
+
+
+def _token_bytes(problem: Problem) -> int:
+    return (problem.d + problem.d_v) * problem.dtype.itemsize

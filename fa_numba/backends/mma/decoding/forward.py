@@ -27,7 +27,7 @@ from fa_numba.hardware.lockers import Lockers
 from fa_numba.hardware.matrices import HOPPER, Shelf
 from fa_numba.hardware.mma import matmul
 from fa_numba.hardware.tiles import Tile, apply, exp2, maximum, where, zeros
-from fa_numba.hardware.transfers import await_batches
+from fa_numba.hardware.transfers import await_batches, end_batch
 from fa_numba.hardware.warps import WARP, await_earlier_kernels, warp_number
 from fa_numba.runtime.program import Kernel
 
@@ -59,10 +59,13 @@ def build(variant: Variant, shape: Shape) -> Kernel:
         for turn in range(walk.steps + lead):
             if turn >= lead:
                 await_batches(keys, pending)  # the oldest tile has come, and every warp is done with the one before
-            new_k = load_found(keys.placed(stage), call.k, tokens, column, stop, pages, threads)
-            (new_k + load_found(values.placed(stage), call.v, tokens, column, stop, pages, threads)).end_batch()
+            # A turn early, and ahead of this turn's copies: loads return in order.
+            next_pages = find_pages(keys, call.k, tokens, int32(column + block_n), threads)
+            if column < stop:
+                new_k = load_found(keys.placed(stage), call.k, tokens, column, stop, pages, threads)
+                (new_k + load_found(values.placed(stage), call.v, tokens, column, stop, pages, threads)).join_batch()
+            end_batch(keys)
             column, stage = int32(column + block_n), int32(0) if stage == lead else int32(stage + 1)
-            pages = find_pages(keys, call.k, tokens, column, threads)  # a turn early, so that no load waits for them
             if turn >= lead and rows.remaining > 0:
                 k, v = keys.placed(stage).row_block(share, warp_keys), values.placed(stage).row_block(share, warp_keys)
                 s = packed.logits(
@@ -72,6 +75,7 @@ def build(variant: Variant, shape: Shape) -> Kernel:
                 if moved:
                     o = o * alpha
                 o = matmul(v.rounded(weights), v, plus=o)
+            pages = next_pages
 
         await_batches(keys, 0)
         lockers.put(warp, softmax.reference, softmax.total, o)

@@ -34,9 +34,11 @@ def build(width: int, starts_early: bool) -> Kernel:
         top, total, o = float32(-math.inf), float32(0), float32(0)
         for done in range(0, teams, WARP):
             slot, count = uint32(first_slot + done), int32(teams - done)
+            own = parts[uint32(slot + min(int32(cuda.laneid), int32(count - 1)))]
+            if starts_early:
+                await_earlier_kernels()  # as late as can be, so that all the setting up overlaps the decoding kernel
+            reference, own_total = own[width], own[width_and_one]
             values = load_floats(parts, (slot, feature), stride, count)
-            own = uint32(slot + min(int32(cuda.laneid), int32(count - 1)))
-            reference, own_total = parts[own, width], parts[own, width_and_one]
             new_top = max(top, max_over_lanes(reference))
             alpha, share = weight(top, new_top), weight(reference, new_top) if cuda.laneid < count else float32(0)
             top, o = new_top, o * alpha + dot_with_lanes(values, share)
@@ -51,7 +53,8 @@ def build(width: int, starts_early: bool) -> Kernel:
         query = quotient(row, geometry.heads)
         sequence = quotient(query, usual_queries)
         number, i = uint32(row - query * geometry.heads), int32(query - sequence * usual_queries)
-        if starts_early:
+        queries_vary = geometry.queries.offsets is not None or geometry.queries.lengths is not None
+        if starts_early and (queries_vary or is_balanced(division)):
             await_earlier_kernels()
         head = head_of(geometry, sequence, number)
         if not is_served(division, head.queries.length):

@@ -27,8 +27,8 @@ class Shape(NamedTuple):
         return self.rows // WARP_ROWS * self.key_warps
 
 
-# Best first: a call takes the first that has rows enough and fits. At d=128 the first keeps 128 KB in flight on each
-# multiprocessor. That is several times what memory's latency asks for, so the last blocks to finish still use it all.
+# Best first: a call takes the first that has rows enough and fits. At d=128 on an H100, more stages or 128 keys a tile
+# were no faster than the first, and 32 keys or a third resident block were up to 12% slower.
 _SHAPES = (
     *(Shape(rows, 64, 64 // rows, 3, blocks) for blocks in (2, 1) for rows in (16, 32, 64)),
     *(Shape(rows, 32, 2, stages, 1) for stages in (3, 2) for rows in (16, 32)),
@@ -41,11 +41,11 @@ class Tuning(NamedTuple):
     few_queries: int = 32  # with more, the prefill kernels' faster matmuls win
     many_keys: int = 512  # from which `attention` decodes
     packed_queries: int = 4  # that a packed sequence should have rows for
-    least_split: int = 128  # keys; a shorter split saves less than it costs to merge
+    least_split: int = 64  # keys
     least_cut: int = 384  # keys; a shorter sequence is done sooner whole than a second kernel could merge it
     small_job_bytes: int = 2**20  # up to here, an uneven batch loses less than finding out its lengths would cost
     start_cost: int = 2  # of a sequence, in tiles of keys
-    waves: int = 1  # of resident blocks
+    lone_tile_bytes: int = 2**15  # with this much K and V a step for 16 rows, a block is as fast as its share of memory
 
 
 TUNING = Tuning()
