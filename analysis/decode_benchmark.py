@@ -25,7 +25,7 @@ HEADS, KV_HEADS, D, PAGE = 32, 8, 128, 16
 TOKEN_BYTES = 2 * KV_HEADS * D * 2  # of K and V, in bfloat16
 K = 1024
 GRID = [(n,) * batch for batch in (1, 8, 32, 128) for n in (K, 4 * K, 16 * K, 128 * K)]
-UNEVEN = [(16 * K, *[512] * 15), (128 * K, *[K] * 31), (32 * K, *[256] * 127)]
+UNEVEN = [(4 * K, *[256] * 15), (16 * K, *[512] * 15), (128 * K, *[K] * 31), (32 * K, *[256] * 127)]
 OURS, PAGED, APPENDING, CUDNN, FLASH2 = "Ours", "Paged", "With append", "cuDNN", "FlashAttention-2"
 PEERS = {CUDNN: SDPBackend.CUDNN_ATTENTION, FLASH2: SDPBackend.FLASH_ATTENTION}
 LARGE_BYTES = 2**29  # of a cache that should be read at the speed of memory; smaller ones take turns over this many
@@ -185,12 +185,12 @@ def main(
     print(f"Caches from {LARGE_BYTES >> 20} MiB: at least {slowest / bandwidth:.1%} of the copy bandwidth.")
     print(f"Pages of {PAGE} tokens: at most {max(row.cost_of_pages for row in rows):.3f} times the time.\n")
 
-    _header("Lengths", "µs", "The same keys evenly spread, µs", "Ratio")
+    _header("Lengths", "MiB", "µs", "The same keys evenly spread, µs", "Ratio")
     for lengths in filter(fits, UNEVEN):
         spread = (sum(lengths) // len(lengths),) * len(lengths)
         uneven, even = (measure(pool, each, [OURS], between, rounds).microseconds[OURS] for each in (lengths, spread))
         label = f"1 x {lengths[0] // K}k and {len(lengths) - 1} x {lengths[1]}"
-        _line(label, f"{uneven:.1f}", f"{even:.1f}", f"{uneven / even:.2f}")
+        _line(label, sum(lengths) * TOKEN_BYTES >> 20, f"{uneven:.1f}", f"{even:.1f}", f"{uneven / even:.2f}")
 
 
 def _header(*titles: str) -> None:
