@@ -18,7 +18,6 @@ uint64: Any = np.uint64
 float32: Any = np.float32
 
 LOG2_E = 1.4426950408889634
-LN_2 = 0.6931471805599453
 
 
 def inline(function: Function) -> Function:

@@ -23,7 +23,15 @@ class Executable:
         self.program, self.device, self.names = program, device, tuple(names)
         self._workspace_shape = (program.workspace_bytes,) if program.workspace_bytes else None
         steps = [_Step(launch, device, (*names, WORKSPACE)) for launch in program.launches]
-        self._prepared = lru_cache(_REMEMBERED_CALLS)(lambda *values: [step.prepare(values) for step in steps])
+        standby = [*program.standby]
+
+        def prepare(*values: int) -> list[Callable[[], None]]:
+            for recipe, _, arguments in [*standby]:
+                binary_for(recipe, arguments, device.card.capability)
+            standby.clear()
+            return [step.prepare(values) for step in steps]
+
+        self._prepared = lru_cache(_REMEMBERED_CALLS)(prepare)
 
     def __call__(self, values: tuple[int, ...]) -> None:
         # The workspace is released on return. That is safe, as an allocator reuses it only later in the same stream.

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -42,6 +43,7 @@ class Launch(NamedTuple):
 class Program:
     card: Card
     launches: list[Launch] = field(default_factory=list)
+    standby: list[Launch] = field(default_factory=list)  # see `only_if`
     workspace_bytes: int = 0
     copies: list[str] = field(default_factory=list)  # each array that is copied, and why
 
@@ -54,3 +56,12 @@ class Program:
     def launch(self, recipe: Recipe, blocks: int, *arguments: Any) -> None:
         if blocks:
             self.launches.append(Launch(recipe, blocks, arguments))
+
+    @contextmanager
+    def only_if(self, needed: bool) -> Iterator[None]:
+        """For launches that only some sizes need. They are compiled either way, so that a new size compiles nothing."""
+        first = len(self.launches)
+        yield
+        if not needed:
+            self.standby += self.launches[first:]
+            del self.launches[first:]

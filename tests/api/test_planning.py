@@ -99,7 +99,8 @@ def kernels_of(target, case):
     forward = plans.forward_plan(call.device, call.signature)
     saved = {tensor.buffer: call.device.empty(tensor.shape, tensor.dtype)[0] for tensor in forward.results}
     call = bind(arrays | saved, arguments)
-    launches = forward.run.program.launches + plans.backward_plan(call.device, call.signature).run.program.launches
+    programs = forward.run.program, plans.backward_plan(call.device, call.signature).run.program
+    launches = [launch for program in programs for launch in (*program.launches, *program.standby)]
     return {(launch.recipe, signature(launch.arguments)) for launch in launches}
 
 
@@ -108,7 +109,7 @@ def kernels_of(target, case):
 @pytest.mark.parametrize("windows", [(None, None), ((17, 3), (None, 0))], ids=["full", "window"])
 def test_run_time_values_never_recompile(target, case, windows):
     """Each case draws its own lengths, offsets, seed, rate, cap and block size. A bias keeps its rows aligned."""
-    known = kernels_of(target, case.but(window=windows[0]))
+    known = kernels_of(target, case.but(window=windows[0], n_q=64, n_k=64, heads=1))  # a job for each block
     for other in (
         case.but(n_q=40, n_k=1504),  # fewer queries would be decoded
         case.but(n_q=1504, n_k=72),

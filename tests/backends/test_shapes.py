@@ -7,8 +7,9 @@ import pytest
 
 import fa_numba
 from fa_numba.backends import rules
+from fa_numba.backends.hopper import shapes
 from tests.accuracy import standards
-from tests.cases import D128, D256, TUNED, Case, assert_same_bits, cases
+from tests.cases import D128, D256, PAIRWISE, TUNED, Case, assert_same_bits, cases
 from tests.targets import FLOATS
 
 TILES = (48, 64, 80, 96, 128, 192)
@@ -105,16 +106,25 @@ def test_sections_of_heads(target, case, monkeypatch):
 
 @cases(
     *(Case(40, 60, 2, heads, kv_heads, causal=True) for heads, kv_heads in [(4, 2), (3, 1), (6, 2)]),
-    Case(20, 30, 3, 4, 2, causal=True),
-    Case(20, 30, 3, 4, 1, causal=True, features="deterministic"),
-    wide=[
-        Case(70, 700, 9, 16, kv_heads, causal=True, features=features)
-        for kv_heads in (4, 8)
-        for features in ("", "deterministic", "packed", "block_mask")
-    ],
+    Case(20, 30, 2, 4, 2),
+    wide=[Case(70, 700, 9, 16, 4)],
 )
 def test_grouped_heads(target, case):
-    """With few keys for the card, Hopper's backward pass divides a group among jobs. These do and do not."""
+    """With so few keys for the card, Hopper's backward pass divides a group among jobs."""
+    target.check(**case.inputs())
+
+
+@cases(
+    *(Case(70, 140, 1, 4, 2, causal=True, features=features) for features in ("", "deterministic", "packed")),
+    Case(70, 70, 1, 2, 1, causal=True, **D256),
+    wide=[
+        *(Case(270, 330, 2, 6, 2, causal=True, **size) for size in TUNED),
+        *(Case(270, 330, 2, 6, 2, causal=True, features=features) for features in PAIRWISE),
+    ],
+)
+@pytest.mark.long
+def test_one_job_serves_a_whole_group(target, case, monkeypatch):
+    monkeypatch.setattr(shapes, "_UNEVEN_WAVES", 0)  # as in a large batch
     target.check(**case.inputs())
 
 

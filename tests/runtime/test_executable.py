@@ -7,12 +7,13 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from fa_numba.backends import support
 from fa_numba.runtime import cache
 from fa_numba.runtime.arguments import Packer
 from fa_numba.runtime.device import RefusedBinaryError
 from fa_numba.runtime.tensor import Late, Tensor, TensorMap
 from tests.interpreter import InterpretedDevice
-from tests.runtime.bench import ROW, copier, device  # noqa: F401
+from tests.runtime.bench import ROW, Bench, copier, device  # noqa: F401
 
 
 def copy_with(executable, value):
@@ -25,6 +26,16 @@ def copy_with(executable, value):
 def test_each_call_uses_its_own_arrays(device):  # noqa: F811
     executable = copier(device)
     assert [set(copy_with(executable, value)) for value in range(3)] == [{0}, {1}, {2}]
+
+
+def test_a_launch_that_is_not_needed_is_compiled_and_not_run(device):  # noqa: F811
+    bench = Bench(device)
+    ones = bench.put(np.ones(ROW, np.float32))
+    with bench.program.only_if(False):
+        support.fill(bench.program, ones, 0)
+    with mock.patch("fa_numba.runtime.executable.binary_for", wraps=cache.binary_for) as fetch:
+        assert bench.run().get(ones).all()
+    assert fetch.call_args.args[0].builder.endswith("build_fill")
 
 
 @pytest.mark.gpu

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fa_numba.algorithm.rules import Statistics
+from fa_numba.algorithm.rules import Order, Statistics
 from fa_numba.backends import support
 from fa_numba.backends.hopper import shapes
 from fa_numba.backends.hopper.call import Call, Side
@@ -48,9 +48,8 @@ def plan_forward(program: Program, problem: Problem, forward: Forward) -> None:
 def plan_backward(program: Program, problem: Problem, backward: Backward) -> None:
     stand_ins = _stand_ins(program, problem)
     arrays, dbias = stand_ins.of_backward(backward), stand_ins.bias_sums(backward)
-    by_keys, wholes = shapes.with_enough_key_heads(problem, program.card), {}
+    by_keys, wholes = shapes.with_enough_key_heads(problem, program.card), {name: arrays[name] for name in ("dk", "dv")}
     if by_keys.kv_heads > problem.kv_heads:
-        wholes = {name: arrays[name] for name in ("dk", "dv")}
         arrays |= {name: _parts_of(name, whole, program, by_keys) for name, whole in wholes.items()}
     fused = None if backward.deterministic else shapes.fused_shape(problem)
     granule = fused.queries if fused else shapes.sweeps(problem)[0].columns
@@ -70,8 +69,9 @@ def plan_backward(program: Program, problem: Problem, backward: Backward) -> Non
             divided, own_dbias = (problem, dbias) if sweep.gradients == "q" else (by_keys, None)
             module = "backward_paired" if sweep.paired else "backward_split"
             _launch(program, divided, module, sweep, tiles, arrays, False, statistics, dbias=own_dbias)
-    for name, whole in wholes.items():
-        support.add_heads(program, arrays[name], whole)
+    with program.only_if(by_keys.kv_heads > problem.kv_heads):
+        for name, whole in wholes.items():
+            support.add_heads(program, arrays[name], whole)
     support.sink_gradients(program, problem, backward)
     stand_ins.finish()
 
@@ -105,14 +105,21 @@ def _launch(
     first, second = (side(*names) for names in _SIDES[tiles.computes])
     bias = source(problem.bias, tiles.columns if by_keys else tiles.rows) if problem.bias and staged else None
     lists = support.tile_lists(program, problem, tiles.rows, tiles.columns, by_keys=by_keys)
-    order, counter = order_of(problem, tiles.rows, by_keys=by_keys), absent(problem, np.int32, 1)
-    if has_uneven_jobs(problem) and order.jobs > program.card.multiprocessors:
-        counter = program.scratch((1,), np.int32)
-        program.launch(_recipe("roles:build_counter"), 1, counter)
+    order = order_of(problem, tiles.rows, by_keys=by_keys)
+    counter = _counter(program, problem, order)
     rules = (geometry_of(problem), *tile_scoring_of(problem), float(problem.scale))
     call = Call(*rules, order, counter, lists, first, second, bias, statistics, **results)
     recipe = _recipe(f"{module}:build", shapes.variant_of(problem, staged), shape)
     program.launch(recipe, min(order.jobs, program.card.multiprocessors), call)
+
+
+def _counter(program: Program, problem: Problem, order: Order) -> Tensor:
+    """Blocks draw their later jobs from it, if jobs differ in size."""
+    needed = has_uneven_jobs(problem) and order.jobs > program.card.multiprocessors
+    counter = program.scratch((1,), np.int32) if needed else absent(problem, np.int32, 1)
+    with program.only_if(needed):
+        program.launch(_recipe("roles:build_counter"), 1, counter)
+    return counter
 
 
 def _parts_of(name: str, whole: Tensor, program: Program, by_keys: Problem) -> Tensor:

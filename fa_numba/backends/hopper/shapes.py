@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
+from fa_numba.backends.rules import has_uneven_jobs
 from fa_numba.backends.variants import Widths, has_pieces, widths_of
 from fa_numba.problem import Problem
 from fa_numba.runtime.device import Card
@@ -12,7 +13,7 @@ from fa_numba.runtime.device import Card
 GROUP_ROWS = 64  # that one consumer owns
 FUSED_KEYS = 2 * GROUP_ROWS
 PANEL = 64  # columns; a shared tile is a whole number of panels wide
-_WAVES = 3  # jobs for each multiprocessor, which even out a causal mask
+_WAVES, _UNEVEN_WAVES = 3, 12  # jobs that a multiprocessor needs, so that all end at about the same time
 _TILE_BYTES = 224 * 1024  # of shared memory
 
 
@@ -93,9 +94,8 @@ def with_enough_key_heads(problem: Problem, card: Card) -> Problem:
     """
     group = problem.heads // problem.kv_heads
     jobs = problem.k.shape[0] * problem.kv_heads * -(-problem.n_k // FUSED_KEYS)
-    enough = (
-        parts for parts in range(1, group) if group % parts == 0 and jobs * parts >= _WAVES * card.multiprocessors
-    )
+    wanted = (_UNEVEN_WAVES if has_uneven_jobs(problem) else _WAVES) * card.multiprocessors
+    enough = (parts for parts in range(1, group) if group % parts == 0 and jobs * parts >= wanted)
     heads = problem.kv_heads * next(enough, group)
     k, v = (replace(tensor, shape=(tensor.shape[0], heads, *tensor.shape[2:])) for tensor in (problem.k, problem.v))
     return replace(problem, k=k, v=v)
