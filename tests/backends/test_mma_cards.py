@@ -9,6 +9,7 @@ import pytest
 import fa_numba
 from tests.cards import CARDS, Collector, reassembled
 from tests.cases import D128, D256, PAIRWISE, TUNED, Case, forward_only
+from tests.examples import examples
 from tests.targets import FLOATS, Gpu, Interpreted
 
 BASE = Case(150, 210, heads=2, kv_heads=1, causal=True)
@@ -30,9 +31,9 @@ WIDE = {
     "sm_75": [D256, {"features": PAIRWISE[2]}],
     "sm_80": [D128, D256, {"dtype": "float64"}, {"d": 128, "dtype": "float32"}],
     "sm_86": [{}, {"d": 128, "dtype": "float32"}],
-    "sm_89": [D128],
+    "sm_89": [{}, D128],
     "sm_90": [D128, *({"d": 128, "dtype": dtype} for dtype in FLOATS[2:])],
-    "sm_100": [{"dtype": "float32"}, {"dtype": "float64"}],
+    "sm_100": [{}, {"dtype": "float32"}, {"dtype": "float64"}],
     "sm_120": [D128, {"dtype": "float32"}],
 }
 EVERY = [
@@ -151,3 +152,10 @@ def test_unexpected_fall_to_portable_warns_once(name, case, reason):
 def test_fall_that_loses_nothing_expected_does_not_warn(name, dtype, d):
     fa_numba.dispatch._warn_once.cache_clear()
     assert not _warnings_of(name, Case(d=d, dtype=dtype))[0]
+
+
+@pytest.mark.gpu
+def test_example_in_the_docs_runs(pytestconfig, capsys):
+    example = examples(pytestconfig, "gpus.md")
+    exec(example, {})
+    assert example.endswith(f"# {capsys.readouterr().out}")
