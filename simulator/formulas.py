@@ -19,6 +19,8 @@ class _Visited(NamedTuple):
 
 def closed_form(run: Run) -> Traffic:
     """The reads and writes that algebra predicts for a run of a built-in schedule, with the same blocks."""
+    if not isinstance(run, Run):
+        raise TypeError(f"closed_form takes a result of simulator.simulate, got {run!r:.60}")
     schedule, problem, tiling = run._setup
     if not is_built_in(schedule):
         raise ValueError(f"only the built-in schedules have closed forms, and {schedule.name} is not one")

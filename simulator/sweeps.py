@@ -58,13 +58,17 @@ def sweep(
     return Table(varies, tuple(points))
 
 
-def run_again(point: Point) -> Run:
-    if point.schedule not in SCHEDULES or point.has_block_mask:
-        raise ValueError(
-            f"a table does not keep {point.schedule}'s {'block mask' if point.has_block_mask else 'code'}: "
-            "call simulator.plot_tiles on a run of it"
-        )
-    return _simulate(point.schedule, point, None)
+def run_again(point: Point, schedules: Iterable[ScheduleLike] = ()) -> Run:
+    """With the one of `schedules` that has the point's name, or else the built-in one."""
+    known = {schedule.name: schedule for schedule in map(find_schedule, (*SCHEDULES, *schedules))}
+    if point.schedule in known and not point.has_block_mask:
+        run = _simulate(known[point.schedule], point, None)
+        if run.by_tensor == point.by_tensor:  # otherwise a user's function had a built-in schedule's name
+            return run
+    raise ValueError(
+        f"a table does not keep {point.schedule}'s {'block mask' if point.has_block_mask else 'code'}: "
+        "call simulator.plot_tiles on a run of it"
+    )
 
 
 def _is_list(value: object) -> bool:

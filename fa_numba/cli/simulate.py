@@ -1,14 +1,15 @@
 """The simulator's commands: sweep, plot and verify."""
 
 import re
-import runpy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+
+from fa_numba.cli.own_schedules import place_of, schedule_named
 
 if TYPE_CHECKING:
     from simulator import Table
@@ -77,8 +78,9 @@ def sweep(
         default_sram = _DEFAULT_GPU if any(isinstance(value, list) for value in axes.values()) else _DEFAULT_SRAM_RANGE
         axes["sram"] = _values("sram", default_sram if sram is None else sram, dtype)
         names = [name.strip() for listed in schedules or [_DEFAULT_SCHEDULES] for name in listed.split(",")]
+        chosen = [schedule_named(name) for name in names]
         table = _sweep_and_print(
-            [_schedule(name) for name in names],
+            chosen,
             **axes,
             n_k=n_k,
             d_v=d_v,
@@ -91,7 +93,7 @@ def sweep(
             simulator.save(table, output)
             typer.echo(f"Wrote {output}")
         if image is not None:
-            _draw(table, image, kind, at, dtype)
+            _draw(table, image, kind, at, dtype, chosen)
 
 
 def plot(
@@ -126,7 +128,7 @@ def verify(
     from simulator.block_rules import rule_from_name
 
     with _reporting_errors():
-        chosen = None if schedule is None else _schedule(schedule)
+        chosen = None if schedule is None else schedule_named(schedule)
         verdict = simulator.verify(chosen, blocks=rule_from_name(blocks), band=band)
     typer.echo(verdict)
     if not verdict:
@@ -145,8 +147,15 @@ def demo_sweep(image: Path = Path("traffic.png")) -> None:
 def _reporting_errors() -> Iterator[None]:
     try:
         yield
-    except (ValueError, OSError) as error:
-        reason = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else error
+    except Exception as error:
+        if place := place_of(error):
+            reason = f"{place}: {type(error).__name__}: {error}"
+        elif isinstance(error, OSError) and error.filename:
+            reason = f"{error.filename}: {error.strerror}"
+        elif isinstance(error, ValueError | OSError):
+            reason = str(error)
+        else:
+            raise
         typer.echo(f"Error: {reason}", err=True)
         raise typer.Exit(2) from None
 
@@ -172,7 +181,14 @@ def _sweep_and_print(schedules: list[Any], **options: Any) -> "Table":
     return table
 
 
-def _draw(table: "Table", image: Path, kind: Kind = Kind.TRAFFIC, at: str | None = None, dtype: str = "") -> None:
+def _draw(
+    table: "Table",
+    image: Path,
+    kind: Kind = Kind.TRAFFIC,
+    at: str | None = None,
+    dtype: str = "",
+    schedules: Sequence[Any] = (),
+) -> None:
     import simulator
     from simulator.plots.tensors import points_at
     from simulator.sweeps import run_again
@@ -181,7 +197,7 @@ def _draw(table: "Table", image: Path, kind: Kind = Kind.TRAFFIC, at: str | None
     if kind is Kind.TENSORS:
         figure = simulator.plot_tensors(table, value)
     elif kind is Kind.TILES:
-        figure = simulator.plot_tiles(*map(run_again, points_at(table, value)))
+        figure = simulator.plot_tiles(*(run_again(point, schedules) for point in points_at(table, value)))
     elif at is not None:
         raise ValueError("--at goes with --kind tensors or --kind tiles")
     else:
@@ -196,16 +212,6 @@ def _check_destination(path: Path | None, suffixes: tuple[str, ...]) -> None:
         raise ValueError(f"{path} must end in {' or '.join(suffixes)}")
     if path is not None and not path.parent.is_dir():
         raise ValueError(f"cannot write {path}: there is no folder {path.parent}")
-
-
-def _schedule(name: str) -> str | Callable[..., object]:
-    file, _, function = name.rpartition(":")
-    if not file.endswith(".py"):
-        return name
-    found = runpy.run_path(file).get(function)
-    if not callable(found):
-        raise ValueError(f"{file} has no function {function!r}")
-    return found
 
 
 def _window(text: str | None) -> tuple[int | None, int | None] | None:
@@ -224,6 +230,8 @@ def _values(name: str, text: str, dtype: str) -> Any:
         raise ValueError(f"--{name} {text}: commas separate values, so write numbers without them")
     if "," not in text and ".." not in text:
         return _value(name, text, dtype)
+    if name in ("n", "sram") and re.fullmatch(r"\d{1,3}(,\d{3})+", text):  # as tables print one number
+        typer.echo(f"Note: --{name} {text} is a list. For one value, write {text.replace(',', '')}.", err=True)
     return [value for part in text.split(",") for value in _expand(name, part, dtype)]
 
 

@@ -94,6 +94,61 @@ def test_other_pictures(tmp_path, kind, title):
     assert title in (tmp_path / "picture.svg").read_text()
 
 
+OWN = """from neighbour import ROWS
+
+def flash2(machine):
+    Q, K = machine.inputs("q", "k")
+    for i in machine.query_blocks():
+        for j in machine.key_blocks(i, skip=False):
+            machine.load(Q, i), machine.load(K, j)
+
+def misspelt(machine):
+    machine.inputs("query")
+
+def crashes(machine):
+    return ROWS / 0
+
+def lacks_a_machine():
+    pass
+"""
+
+
+@pytest.fixture
+def own_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    (tmp_path / "own").mkdir()
+    for name, text in {"mine": OWN, "neighbour": "ROWS = 16", "broken": "\ndef f(:"}.items():
+        (tmp_path / "own" / f"{name}.py").write_text(text)
+
+
+def test_own_tiles_are_drawn_and_never_those_of_a_built_in_namesake(tmp_path, own_files):
+    setting = "--n 64 --d 8 --sram 2048 --blocks 16x16 --causal"
+    run(f"sweep -s own/mine.py:flash2 {setting} -o mine.csv --kind tiles --plot tiles.svg")
+    assert "flash2: 16 tiles" in (tmp_path / "tiles.svg").read_text()
+    assert "does not keep flash2's code" in run("plot mine.csv --kind tiles", exit_code=2)
+
+
+@pytest.mark.parametrize("command", ["sweep", "verify"])
+@pytest.mark.parametrize(
+    ("schedule", "message"),
+    [
+        ("mine.py:misspelt", "mine.py, line 10: ScheduleError: there is no input 'query'"),
+        ("mine.py:crashes", "mine.py, line 13: ZeroDivisionError"),
+        ("mine.py:lacks_a_machine", "must take one argument"),
+        ("mine.py:absent", "has no function 'absent'"),
+        ("mine.py", "name the function too"),
+        ("broken.py:f", "broken.py, line 2: "),
+    ],
+)
+def test_a_fault_in_an_own_schedule_is_located_and_is_no_verdict(own_files, command, schedule, message):
+    assert message in run(f"{command} -s own/{schedule}", exit_code=2)
+
+
+def test_a_list_that_looks_like_one_number_is_pointed_out():
+    assert "For one value, write 65536" in run("sweep -s flash2 --n 65,536")
+    assert "Note" not in run("sweep -s flash2 --n 512,1024")
+
+
 def test_a_terminal_gets_a_progress_bar():
     terminal = {"FORCE_COLOR": "1", "TTY_COMPATIBLE": "1", "TERM": "xterm"}
     assert "Counting" in run("sweep -s flash2 --sram 5000", env=terminal)

@@ -184,6 +184,8 @@ def test_inputs_are_not_written(random_inputs):
     inputs = random_inputs(3, 3, 2, 2)
     with pytest.raises(ValueError, match="only the built-in"):
         closed_form(simulate(overwrites, inputs=inputs, sram=100))
+    with pytest.raises(TypeError, match=r"a result of simulator\.simulate"):
+        closed_form("flash2")
     assert inputs["q"].all()
 
 
