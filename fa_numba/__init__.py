@@ -12,6 +12,8 @@ from fa_numba.api import (
 )
 from fa_numba.block_mask import BlockMask
 
+__version__ = "0.1.0"
+
 __all__ = [
     "BlockMask",
     "attention",

@@ -4,6 +4,7 @@ import pytest
 from cuda import pathfinder
 from typer.testing import CliRunner
 
+import fa_numba
 from fa_numba.cli import app
 from fa_numba.runtime import driver
 from tests.targets import why_no_gpu
@@ -11,6 +12,11 @@ from tests.targets import why_no_gpu
 
 def run(command):
     return CliRunner().invoke(app, [command], catch_exceptions=False)
+
+
+def test_version():
+    result = run("--version")
+    assert (result.exit_code, result.output) == (0, f"fa-numba {fa_numba.__version__}\n")
 
 
 def test_demo_is_accurate_and_saves_memory(tmp_path, monkeypatch):
