@@ -5,6 +5,7 @@ import pytest
 from scipy import stats
 
 from fa_numba import dropout_mask
+from fa_numba.algorithm.dropout import philox
 from fa_numba.backends.rules import dropout_threshold
 
 SHAPE = (3, 4, 256, 256)
@@ -12,6 +13,19 @@ SHAPE = (3, 4, 256, 256)
 
 def assert_rate(events, probability):
     assert abs(events.mean() - probability) <= 5 * np.sqrt(probability * (1 - probability) / events.size)
+
+
+@pytest.mark.parametrize(
+    ("counter_and_key", "words"),
+    [
+        ((0, 0, 0), (0x257A3673, 0xCD26BE2A)),
+        ((0xFFFFFFFF,) * 3, (0xAB302C4D, 0x3DC9D239)),
+        ((0x243F6A88, 0x85A308D3, 0x13198A2E), (0xBEDBBE6B, 0xE4C770B3)),
+    ],
+)
+def test_the_generator_gives_random123s_known_answers(counter_and_key, words):
+    """The reference takes its mask from the same generator, so it cannot vouch for it."""
+    assert philox(*counter_and_key) == words
 
 
 @pytest.mark.parametrize("dropout_p", [0, 0.001, 0.1, 0.5, 0.9])
