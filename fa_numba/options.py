@@ -12,6 +12,7 @@ import numpy as np
 from fa_numba.block_mask import BlockMask
 from fa_numba.dispatch import BACKENDS
 from fa_numba.layouts import LAYOUTS
+from fa_numba.problem import MAX_SPLITS
 
 
 class _CommonOptions(TypedDict, total=False):
@@ -63,10 +64,9 @@ class BackwardOptions(Options, total=False):
 
 FORWARD_OPTIONS = Options.__optional_keys__
 BACKWARD_OPTIONS = BackwardOptions.__optional_keys__
+CACHE_OPTIONS = CacheOptions.__optional_keys__
 _BOOLEAN = (bool, np.bool_)
 _INTEGER = (int, np.integer)
-CACHE_OPTIONS = CacheOptions.__optional_keys__
-MAX_SPLITS = 128
 _REAL = (float, int, np.floating, np.integer)
 
 # What PyTorch and flash-attn call our options, where the spelling is too far off to guess.

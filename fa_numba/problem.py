@@ -9,6 +9,7 @@ import numpy as np
 from fa_numba.runtime.tensor import Late, Tensor
 
 MAX_LENGTH = 2**29 - 1  # of an array's token axis, so that sums of positions fit 32 bits
+MAX_SPLITS = 128  # of a cache's keys
 
 
 def sum_dtype_of(dtype: np.dtype) -> np.dtype:
