@@ -1,7 +1,7 @@
 """Attention as it is defined: float64 NumPy, with the whole matrix of scores in memory.
 
-This is what the back ends are tested against, so it shares no logic with them. It takes the same options as they do,
-checks few of them, and returns float64.
+This is what the back ends are tested against, so it shares no logic with them, except that `dropout_mask` says what is
+kept. It takes the same options as they do, checks few of them, and returns float64.
 """
 
 from __future__ import annotations
@@ -199,6 +199,8 @@ class _Call:
     ):
         if align not in (None, "bottom_right", "top_left"):
             raise ValueError(f"align must be 'bottom_right' or 'top_left', not {align!r}")
+        if bias_grad and bias is None:
+            raise ValueError("bias_grad=True asks for the gradient of bias, but bias is None")
         self.axes = _axes(np.ndim(q), layout or "bshd", packed=cu_seqlens_q is not None)
         self.q, self.k, self.v = map(self.standardised, (q, k, v))
         self.scores_shape = (*self.q.shape[:3], self.k.shape[2])
@@ -285,6 +287,8 @@ def _axes(ndim: int, layout: str, *, packed: bool) -> str:
         return "sd"
     if ndim == 3 and packed and layout == "bshd":
         return "shd"
+    if layout not in ("bshd", "bhsd", "bsd", "shd", "hsd"):
+        raise ValueError(f"layout must be 'bshd', 'bhsd', 'bsd', 'shd' or 'hsd', not {layout!r}")
     if len(layout) != ndim:
         raise ValueError(f"q has {ndim} axes, which layout={layout!r} does not fit; 3 axes take 'bsd', 'shd' or 'hsd'")
     return layout

@@ -1,8 +1,11 @@
 """docs/api.md is true and complete."""
 
+from dataclasses import fields
+
 import pytest
 
 import fa_numba
+from fa_numba.explanation import Explanation, Pass
 from fa_numba.options import BACKWARD_OPTIONS, FORWARD_OPTIONS
 from tests.examples import examples
 
@@ -20,3 +23,5 @@ def test_examples_run(pytestconfig, capsys):
 def test_every_name_and_option_is_documented(page):
     assert [name for name in (*fa_numba.__all__, *BACKWARD_OPTIONS) if f"`{name}" not in page] == []
     assert [name for name in FORWARD_OPTIONS if f"{name}=" not in fa_numba.attention.__doc__] == []
+    assert [name for name in fa_numba.reference.__all__ if f"`reference.{name}" not in page] == []
+    assert [field.name for field in (*fields(Explanation), *fields(Pass)) if f"{field.name}`" not in page] == []

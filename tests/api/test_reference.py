@@ -111,5 +111,9 @@ def test_refuses_what_it_would_misread():
         reference.attention(ones, ones, ones)
     with pytest.raises(ValueError, match="align"):
         reference.attention(ones, ones, ones, layout="bsd", align="left")
+    with pytest.raises(ValueError, match="layout must be"):
+        reference.attention(ones, ones, ones, layout="bds")
+    with pytest.raises(ValueError, match="bias is None"):
+        reference.attention_backward(ones, ones, ones, ones, layout="bsd", bias_grad=True)
     with pytest.raises(TypeError, match="is_causal"):
         reference.attention(ones, ones, ones, layout="bsd", is_causal=True)
