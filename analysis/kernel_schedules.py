@@ -15,7 +15,7 @@ from fa_numba.backends.hopper import shapes, traffic
 from fa_numba.problem import Problem
 from simulator import Machine
 
-_FLOAT32 = ("lse", "statistics", "dq_sums")
+_FLOAT32 = ("lse", "statistics", "dq_sums", "dq_states")
 _ON_CHIP_WORDS = 2**18  # more than a multiprocessor has: the tiles are given, so this decides nothing
 
 Step = tuple[Callable[..., None], int, int]  # a schedule, and its query rows and key rows
@@ -33,9 +33,9 @@ def forward(machine: Machine, group: int) -> None:
             _store_rows(machine, i, O, L)
 
 
-def prepare(machine: Machine, group: int, granule: int, lanes: int, sums_width: int = 0) -> None:
+def prepare(machine: Machine, group: int, granule: int, lanes: int, fused: bool = False) -> None:
     O, dO, L = machine.inputs("out", "dout", "lse")
-    padded = _padded_tensors(machine, granule, sums_width)
+    padded = _padded_tensors(machine, granule, statistics=2, dq_states=int(fused))
     for _ in range(group):
         for i in machine.query_blocks():
             machine.load(O, i), machine.load(dO, i)
@@ -48,7 +48,7 @@ def prepare(machine: Machine, group: int, granule: int, lanes: int, sums_width: 
 def by_keys(machine: Machine, group: int, granule: int, sums_width: int = 0) -> None:
     """With `sums_width`, this is the fused kernel."""
     Q, K, V, dO = machine.inputs("q", "k", "v", "dout")
-    statistics, *sums = _padded_tensors(machine, granule, sums_width)
+    statistics, *sums = _padded_tensors(machine, granule, statistics=2, dq_sums=sums_width)
     results = [machine.allocate("d" + x.name, *x.shape) for x in (K, V)]
     for j in machine.key_blocks():
         if _any(machine.query_blocks(j)):
@@ -63,7 +63,7 @@ def by_keys(machine: Machine, group: int, granule: int, sums_width: int = 0) -> 
 
 def by_queries(machine: Machine, group: int, rows: int) -> None:
     Q, K, V, dO = machine.inputs("q", "k", "v", "dout")
-    (statistics,), dQ = _padded_tensors(machine, rows, 0), machine.allocate("dq", *Q.shape)
+    (statistics,), dQ = _padded_tensors(machine, rows, statistics=2), machine.allocate("dq", *Q.shape)
     for _ in range(group):
         for i in machine.query_blocks():
             if _any(machine.key_blocks(i)):
@@ -76,10 +76,11 @@ def by_queries(machine: Machine, group: int, rows: int) -> None:
 
 
 def convert(machine: Machine, group: int, granule: int, sums_width: int) -> None:
-    (_, sums), dQ = _padded_tensors(machine, granule, sums_width), machine.allocate("dq", machine.n, machine.d)
+    (sums,), dQ = _padded_tensors(machine, granule, dq_sums=sums_width), machine.allocate("dq", machine.n, machine.d)
+    states = machine.allocate("dq_states", sums.shape[0], traffic.STATE_READERS, 1)
     for _ in range(group):
         for i in machine.query_blocks():
-            machine.load(sums, i)
+            machine.load(states, i), machine.load(sums, i)
             _store_rows(machine, i, dQ)
 
 
@@ -92,8 +93,9 @@ def backward_steps(problem: Problem, deterministic: bool) -> list[Step]:
     lanes = traffic.lse_readers(problem)
     if fused := None if deterministic else shapes.fused_shape(problem):
         sums = {"granule": fused.queries, "sums_width": shapes.padded(problem.d)}
-        kernels = partial(prepare, lanes=lanes), partial(by_keys), partial(convert)
-        return [(partial(kernel, **sums), fused.queries, shapes.FUSED_KEYS) for kernel in kernels]
+        first = partial(prepare, granule=fused.queries, lanes=lanes, fused=True)
+        kernels = first, partial(by_keys, **sums), partial(convert, **sums)
+        return [(kernel, fused.queries, shapes.FUSED_KEYS) for kernel in kernels]
     dkv, dq = shapes.sweeps(problem)
     return [
         (partial(prepare, granule=dkv.columns, lanes=lanes), dkv.columns, 1),
@@ -118,9 +120,8 @@ def simulated_bytes(problem: Problem, steps: list[Step]) -> tuple[int, int]:
     return heads * read, heads * written
 
 
-def _padded_tensors(machine: Machine, granule: int, sums_width: int) -> list[Any]:
-    """Each query's LSE and D, and its sums for dQ if it has any. They are stacks, so a ragged tile moves whole."""
-    widths = {"statistics": 2, "dq_sums": sums_width}
+def _padded_tensors(machine: Machine, granule: int, **widths: int) -> list[Any]:
+    """Those with a width, which is their words for each query. They are stacks, so a ragged tile moves whole."""
     return [machine.allocate(name, -(-machine.n // granule), granule, width) for name, width in widths.items() if width]
 
 

@@ -37,16 +37,11 @@ def store_tile(tile: SharedTile, tensor_map: Value, corner: Sequence[Any]) -> No
     for address, at in _panels(tile, corner):
         opcode = f"cp.async.bulk.tensor.{len(at)}d.global.shared::cta.bulk_group"
         ptx(f"{opcode} [$1, {operand_list(2, len(at))}], [$0];", address, _descriptor(tensor_map), *at)
-    _drain()
+    await_reads()
 
 
-def add_floats(target: Value, source: Value, nbytes: int) -> None:
-    """Add shared float32 numbers to global ones, atomically. Returns as `store_tile` does."""
-    ptx(f"cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [$0], [$1], {nbytes};", target, source)
-    _drain()
-
-
-def _drain() -> None:
+def await_reads() -> None:
+    """Until this thread's stores have read their shared memory."""
     ptx("cp.async.bulk.commit_group;")
     ptx("cp.async.bulk.wait_group.read 0;")
 

@@ -19,11 +19,11 @@ from fa_numba.hardware import copy_engine
 from fa_numba.hardware.shared import SharedTile, read_row_vector
 from fa_numba.hardware.staging import Record
 from fa_numba.hardware.tiles import Tile
-from fa_numba.hardware.values import I32, Value, address_of, count_up, i32, new_counter, ptx, shared_base
+from fa_numba.hardware.values import I32, Value, count_up, i32, new_counter, ptx, shared_base
 from fa_numba.hardware.warps import WARP, WARPGROUP, from_first_lane, lane, sync_warp, thread
 
 _LOADED, _WRITTEN, _FREE = 0, 8, 16  # each slot's three barriers
-_BARRIER_BYTES = 24
+_SPARE_WORD, _BARRIER_BYTES = 24, 32
 _SMALL_BYTES = 3 * 1024  # leaves 224 KiB for tiles
 
 
@@ -83,6 +83,10 @@ class Slot(Record):
     def notes(self) -> Value:
         return shared_base() + self.ring.notes + self.stage * self.ring.note_bytes
 
+    @property
+    def spare_word(self) -> Value:
+        return self._barrier(_SPARE_WORD)
+
     def load(self, tensor_map: Value, corner: Sequence[Any], vectors: Sequence[Value] = ()) -> None:
         """Start to fill the slot. `vectors` are addresses of a float32 for each of the tile's rows."""
         tile, barrier, vectors = self.tile, self._barrier(_LOADED), [*vectors]
@@ -118,10 +122,6 @@ class Slot(Record):
         sync_warp()
         self._arrive(_WRITTEN, lane().equals(0))
 
-    def add_to(self, array: Value, index: Sequence[Any], floats: int) -> None:
-        """Add the slot's float32 fragment to an array, from the given index on."""
-        copy_engine.add_floats(address_of(array, *index), self.tile.address, 4 * floats)
-
     def wait(self, event: int) -> Slot:
         """A new barrier counts as having ended the lap before the first, so every slot starts free."""
         lap = self.lap ^ 1 if event == _FREE else self.lap
@@ -142,7 +142,6 @@ class Mailbox(Record):
 
     ring: Ring
     message: Any  # the tuple's class
-    spare: int  # a word of shared memory
 
     def send(self, message: Sequence[Any]) -> None:
         slot = self.ring.claim()
@@ -152,8 +151,9 @@ class Mailbox(Record):
 
     def uniform(self, number: Value) -> Value:
         """Pass the sender's number through shared memory, after which ptxas lets it live in a uniform register."""
-        ptx("st.volatile.shared.b32 [$0], $1;", shared_base() + self.spare, i32(number))
-        return ptx("ld.volatile.shared.b32 $0, [$1];", shared_base() + self.spare, outputs=[I32])[0]
+        spare = Slot(self.ring, i32(0), i32(0)).spare_word
+        ptx("st.volatile.shared.b32 [$0], $1;", spare, i32(number))
+        return ptx("ld.volatile.shared.b32 $0, [$1];", spare, outputs=[I32])[0]
 
     def receive(self, whole_warp: bool = False) -> Any:
         slot = self.ring.acquire()
@@ -189,7 +189,7 @@ class SharedMemory:
     def mailbox(self, message: Any, readers: int, stages: int = 2) -> Mailbox:
         note_bytes = 4 * len(message._fields)
         notes, barriers = self._take_small(stages * note_bytes), self._take_small(stages * _BARRIER_BYTES)
-        return Mailbox(Ring(None, stages, readers, 1, 0, 0, notes, note_bytes, barriers), message, self._take_small(4))
+        return Mailbox(Ring(None, stages, readers, 1, 0, 0, notes, note_bytes, barriers), message)
 
     def _take(self, nbytes: int) -> int:
         assert nbytes % 1024 == 0, "the swizzle repeats every 1,024 bytes"

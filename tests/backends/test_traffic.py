@@ -10,13 +10,14 @@ import fa_numba
 from analysis import kernel_schedules
 from fa_numba.backends import hopper
 from fa_numba.backends.hopper import shapes
+from fa_numba.backends.visits import visits_of
 from fa_numba.problem import Problem
 from fa_numba.runtime.tensor import Tensor
 from tests.cases import D128, D256, TUNED, Case, cases, forward_only
 from tests.interpreter import HOPPER
 from tests.targets import Interpreted
 
-TICKET_BYTES = 4
+WORD = 4
 SPLIT = {"features": "deterministic"}
 
 
@@ -50,11 +51,21 @@ def simulated(case):
     return [kernel_schedules.simulated_bytes(problem, steps) for steps in passes]
 
 
-def moved(launches, fused_jobs):
-    """Leaves out the job counter: the kernel that zeroes it, and its tickets, which are all that most kernels add."""
+def moved(launches, claims):
+    """Leaves out the job counter's kernel, and the words of `claims`. Only the fused kernel adds anything else."""
     own = [launch for launch in launches if launch.name.startswith(("hopper", "row_statistics")) and launch.read]
-    sums = sum(launch.added - TICKET_BYTES * fused_jobs for launch in own if launch.name == "hopper_backward")
+    sums = sum(launch.added - WORD * claims for launch in own if launch.name == "hopper_backward")
     return sum(launch.read for launch in own), sum(launch.written for launch in own) + sums
+
+
+def claims_of(case, report):
+    """A ticket for each job; and for each of two couriers, a word for each step, and for each tile that it starts."""
+    problem, tile = divided(case), report.query_tile
+    jobs = case.batch * problem.kv_heads * -(-case.n_k // report.key_tile)
+    tickets = jobs if (case.causal or case.window) and jobs > HOPPER.multiprocessors else 0
+    steps = visits_of(problem, report.key_tile, tile, by_keys=True).steps
+    started = visits_of(problem, tile, report.key_tile, by_keys=False).jobs
+    return tickets + 2 * case.batch * case.heads * (steps + started)
 
 
 @pytest.mark.interpreted
@@ -85,11 +96,9 @@ def test_prediction_equals_the_simulator_and_the_interpreter(interpreted, case):
     interpreted.results(**inputs)
     launches = interpreted.device.launches
     first = [launch.name for launch in launches].index("hopper_forward") + 1
-    jobs = case.batch * divided(case).kv_heads * -(-case.n_k // plan.backward.key_tile)
-    tickets = jobs if (case.causal or case.window) and jobs > HOPPER.multiprocessors else 0
 
     predictions = [predicted(plan.forward), predicted(plan.backward)]
-    assert predictions == [moved(launches[:first], 0), moved(launches[first:], tickets)]
+    assert predictions == [moved(launches[:first], 0), moved(launches[first:], claims_of(case, plan.backward))]
     if case.align == "bottom_right":  # the simulator's only alignment
         assert predictions == simulated(case)
 

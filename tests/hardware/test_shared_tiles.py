@@ -6,9 +6,10 @@ from numba import cuda
 
 from fa_numba.backends.hopper.sources import source
 from fa_numba.hardware.copy_engine import publish_writes, store_tile
-from fa_numba.hardware.memory import element_address, read_fragment
+from fa_numba.hardware.memory import element_address
 from fa_numba.hardware.rings import Layout, SharedMemory
 from fa_numba.hardware.shared import SharedTile
+from fa_numba.hardware.sums import add_next_slot, read_sums
 from fa_numba.hardware.tiles import zeros
 from fa_numba.runtime.program import Kernel
 from fa_numba.runtime.tensor import TensorMap
@@ -92,28 +93,29 @@ def build_fragments():
     layout = Layout(memory.ring(SharedTile.of("float16", 64, 64), 1, 1))
 
     @cuda.jit
-    def fragments(tiles, sums, adds):
+    def fragments(tiles, sums, states, adds):
         ring = layout.open()
         if not adds:
             if cuda.threadIdx.x < 128:
-                put(tiles, 0, read_fragment(sums, (1, 0), 24))
+                put(tiles, cuda.blockIdx.x, read_sums(sums, states, (cuda.blockIdx.x, 0), 24))
         elif cuda.threadIdx.x < 128:
             slot = ring.claim()
             slot.tile.write_fragment(get(tiles, cuda.blockIdx.x, 16, 24))
             slot.hand_over()
         elif cuda.threadIdx.x == 128:
-            ring.collect().add_to(sums, (1, 0), 64 * 24)
+            add_next_slot(ring, 0, sums, states, (1, 0), 64 * 24)
 
     return Kernel(fragments, 160, memory.nbytes)
 
 
-def test_fragments_are_added_in_global_memory_and_read_back(bench):
-    parts = small_integers((5, 64, 24)).astype(np.float32)
-    sums, total = bench.put(np.full((3, 64 * 24), 0.5, np.float32)), bench.blank((1, 64, 24), np.float32)
-    launch(bench, build_fragments, bench.put(parts), sums, 1, blocks=len(parts))
-    launch(bench, build_fragments, total, sums, 0)
-    np.testing.assert_array_equal(bench.run().get(total)[0], parts.sum(0) + 0.5)
-    assert (bench.get(sums)[::2] == 0.5).all()
+def test_fragments_are_summed_in_memory_that_nobody_zeroed(bench):
+    parts = small_integers((40, 64, 24)).astype(np.float32)
+    sums, states = bench.blank((3, 64 * 24), np.float32), bench.put(np.zeros((3, 1), np.int32))
+    totals = bench.blank((3, 64, 24), np.float32)
+    launch(bench, build_fragments, bench.put(parts), sums, states, 1, blocks=len(parts))
+    launch(bench, build_fragments, totals, sums, states, 0, blocks=3)
+    np.testing.assert_array_equal(bench.run().get(totals), parts.sum(0) * np.reshape([0, 1, 0], (3, 1, 1)))
+    assert np.isnan(bench.get(sums)[::2]).all()
 
 
 def build_copy():

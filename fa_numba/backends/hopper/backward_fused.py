@@ -28,6 +28,7 @@ from fa_numba.backends.hopper.shapes import FUSED_KEYS, GROUP_ROWS, FusedShape, 
 from fa_numba.hardware.copy_engine import publish_writes
 from fa_numba.hardware.rings import Ring, SharedMemory
 from fa_numba.hardware.shared import PANEL_COLUMNS, SharedTile
+from fa_numba.hardware.sums import add_next_slot
 from fa_numba.hardware.tiles import Tile, zeros
 from fa_numba.hardware.warps import WARPGROUP, Meeting, Turns
 from fa_numba.hardware.wgmma import matmul
@@ -120,9 +121,7 @@ def build(variant: Variant, shape: FusedShape) -> Kernel:
             batch, head, first = first_statistic(call.statistics, call.geometry, route.head)
             for step in range(route.walk.steps):
                 row = first + tile_on(route, step)[0] + group * (block_m // _CONSUMERS)
-                slot = rings.outbox.collect(group)
-                slot.add_to(call.dq_sums, (batch, head, row), dq_floats)
-                slot.free()
+                add_next_slot(rings.outbox, group, call.dq_sums, call.dq_states, (batch, head, row), dq_floats)
         keys, row = route_of(call.geometry, call.lists, tiling, job, 0).rows, job.row + GROUP_ROWS * group
         deliver_tile(rings.outbox.collect(group), d_v, call.second.result, keys, row)
         deliver_tile(rings.outbox.collect(group), d, call.first.result, keys, row)

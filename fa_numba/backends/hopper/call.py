@@ -42,4 +42,5 @@ class Call(NamedTuple):
     statistics: Statistics | Unused
     lse: Array | Unused = None  # has no tokens if nobody wants it
     dq_sums: Array | Unused = None
+    dq_states: Array | Unused = None  # see `hardware.sums`
     dbias: Array | Unused = None

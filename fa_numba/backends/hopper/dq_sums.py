@@ -12,9 +12,9 @@ from fa_numba.backends.hopper.call import Source
 from fa_numba.backends.hopper.loading import store_rows
 from fa_numba.backends.hopper.shapes import dq_share
 from fa_numba.hardware.copy_engine import publish_writes
-from fa_numba.hardware.memory import read_fragment
 from fa_numba.hardware.rings import Layout, SharedMemory
 from fa_numba.hardware.shared import SharedTile
+from fa_numba.hardware.sums import read_sums
 from fa_numba.hardware.warps import WARPGROUP, await_earlier_kernels
 from fa_numba.runtime.program import Kernel
 
@@ -30,7 +30,7 @@ def build(element: str, d: int, granule: int) -> Kernel:
 
     @cuda.jit
     def hopper_dq(
-        geometry: Geometry, order: Order, statistics: Statistics, sums: Array, scale: Real, dq: Source
+        geometry: Geometry, order: Order, statistics: Statistics, sums: Array, states: Array, scale: Real, dq: Source
     ) -> None:
         tile = layout.open().next()
         await_earlier_kernels()
@@ -39,7 +39,7 @@ def build(element: str, d: int, granule: int) -> Kernel:
             return
         batch, number, first = first_statistic(statistics, geometry, head)
         group = cuda.threadIdx.x >> 7
-        fragment = read_fragment(sums, (batch, number, first + row + group * (granule // 2)), queries)
+        fragment = read_sums(sums, states, (batch, number, first + row + group * (granule // 2)), queries)
         share = tile.panel(group) if by_features else tile.row_block(group, queries)
         share.T.write((fragment * scale).rounded(element))
         publish_writes()

@@ -54,15 +54,17 @@ def plan_backward(program: Program, problem: Problem, backward: Backward) -> Non
     fused = None if backward.deterministic else shapes.fused_shape(problem)
     granule = fused.queries if fused else shapes.sweeps(problem)[0].columns
 
-    widths, readable = widths_of(problem), replace(backward, out=arrays["out"], dout=arrays["dout"])
-    dq_width = shapes.padded(widths.d) if fused else None
-    statistics, dq_sums = support.row_statistics(program, problem, readable, granule, dq_width)
+    readable = replace(backward, out=arrays["out"], dout=arrays["dout"])
+    statistics, dq_states = support.row_statistics(program, problem, readable, granule, 1 if fused else None)
     if fused:
-        tiles, sums = _Tiles("kv", FUSED_KEYS, granule, FUSED_KEYS), {"dq_sums": dq_sums, "dbias": dbias}
-        _launch(program, by_keys, "backward_fused", fused, tiles, arrays, stages_bias(problem), statistics, **sums)
+        d = widths_of(problem).d
+        dq_sums = program.scratch((*statistics.lse.shape, shapes.padded(d)), np.float32)
+        tiles, sums = _Tiles("kv", FUSED_KEYS, granule, FUSED_KEYS), {"dq_sums": dq_sums, "dq_states": dq_states}
+        staged = stages_bias(problem)
+        _launch(program, by_keys, "backward_fused", fused, tiles, arrays, staged, statistics, **sums, dbias=dbias)
         order, dq = plain_order(problem, granule), _source(problem, arrays, "dq", granule)
-        recipe = _recipe("dq_sums:build", problem.dtype.name, widths.d, granule)
-        program.launch(recipe, order.jobs, geometry_of(problem), order, statistics, dq_sums, float(problem.scale), dq)
+        arguments = geometry_of(problem), order, statistics, dq_sums, dq_states, float(problem.scale), dq
+        program.launch(_recipe("dq_sums:build", problem.dtype.name, d, granule), order.jobs, *arguments)
     else:
         for sweep in shapes.sweeps(problem):
             tiles = _Tiles(sweep.gradients, sweep.rows, sweep.columns)

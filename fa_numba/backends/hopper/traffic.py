@@ -14,6 +14,7 @@ from fa_numba.problem import Problem
 Moved = tuple[int, int]  # bytes read and written, for one key head and its query heads
 
 LANES_IN_ROW = 4  # of a register tile; each reads the row's statistics for itself
+STATE_READERS = 256  # the threads that convert a tile of dQ; each reads the state of its sums
 _FLOAT = 4
 _STATISTICS = 2 * _FLOAT  # a query's LSE and D
 
@@ -51,13 +52,13 @@ def _forward(problem: Problem, rows: int, keys: int) -> Iterator[Moved]:
 def _fused(problem: Problem, queries: int) -> Iterator[Moved]:
     q, _ = _row_bytes(problem)
     sums = queries * shapes.padded(problem.d) * _FLOAT  # of one tile, which is never clipped
-    all_sums = -(-problem.n_q // queries) * sums
+    tiles = -(-problem.n_q // queries)
     steps = visits_of(problem, shapes.FUSED_KEYS, queries, by_keys=True).steps
     yield _statistics(problem, queries)
-    yield _in_group(problem, 0, all_sums)  # which the same kernel zeroes
+    yield _in_group(problem, 0, tiles * queries * _FLOAT)  # the same kernel zeroes the states of the sums
     yield from _by_keys(problem, shapes.FUSED_KEYS, queries)
-    yield _in_group(problem, 0, steps * sums)  # and every step adds to
-    yield _in_group(problem, all_sums, problem.n_q * q)
+    yield _in_group(problem, 0, steps * sums)
+    yield _in_group(problem, tiles * (sums + STATE_READERS * _FLOAT), problem.n_q * q)
 
 
 def _split(problem: Problem, by_keys: shapes.Sweep, by_queries: shapes.Sweep) -> Iterator[Moved]:
