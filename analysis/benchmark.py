@@ -67,6 +67,8 @@ def main(
     if unknown := set(suites or ()) - set(SUITES):
         raise typer.BadParameter(f"there is no suite {unknown.pop()!r}; choose from {', '.join(SUITES)}")
     chosen = {suite: [work for work in SUITES[suite] if only in work.name] for suite in suites or ["grid"]}
+    if not all(chosen.values()):
+        raise typer.BadParameter(f"a suite has no workload with {only!r} in its name")
     with ProcessPoolExecutor(min(os.cpu_count() or 1, 16), multiprocessing.get_context("spawn")) as pool:
         everything = [work for workloads in chosen.values() for work in workloads]
         list(pool.map(_rehearse, sorted(everything, key=lambda work: FLEX not in work.peers)))  # slowest first
@@ -75,12 +77,12 @@ def main(
     setup = f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
     worst = 0.0
     for suite, workloads in chosen.items():
-        rows = []
+        rows: list[dict[str, Any]] = []
+        results = {"suite": f"{suite}-part" if only else suite, "setup": setup, "rows": rows}
         for work in workloads:
             rows.append(measure(work, rounds))
+            (output / f"{results['suite']}.json").write_text(json.dumps(results, indent=1))  # kept if a later one fails
             _free_memory()
-        results = {"suite": suite, "setup": setup, "rows": rows}
-        (output / f"{suite}.json").write_text(json.dumps(results, indent=1))
         print(benchmark_report.write(results, output), flush=True)
         worst = max([worst, *(error if error == error else 1 for row in rows for error in row["errors"])])
     if worst > _LARGEST_ERROR:

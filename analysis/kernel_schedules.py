@@ -92,7 +92,7 @@ def forward_steps(problem: Problem) -> list[Step]:
 def backward_steps(problem: Problem, deterministic: bool) -> list[Step]:
     lanes = traffic.lse_readers(problem)
     if fused := None if deterministic else shapes.fused_shape(problem):
-        sums = {"granule": fused.queries, "sums_width": shapes.padded(problem.d)}
+        sums: dict[str, Any] = {"granule": fused.queries, "sums_width": shapes.padded(problem.d)}
         first = partial(prepare, granule=fused.queries, lanes=lanes, fused=True)
         kernels = first, partial(by_keys, **sums), partial(convert, **sums)
         return [(kernel, fused.queries, shapes.FUSED_KEYS) for kernel in kernels]

@@ -25,7 +25,7 @@ def first_calls() -> None:
     out, lse = fa_numba.attention(q, q, q, return_lse=True)
     middle = time.perf_counter()
     fa_numba.attention_backward(q, q, q, q, out, lse)
-    print(f"forward (two kernels) {middle - start:.2f} s, backward (four kernels) {time.perf_counter() - middle:.2f} s")
+    print(f"forward (one kernel) {middle - start:.2f} s, backward (four kernels) {time.perf_counter() - middle:.2f} s")
 
 
 def main() -> None:

@@ -8,9 +8,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import cupy
+import torch
 
-_REST = 0.06  # seconds
+_REST = 0.04  # seconds
 _TURN = 8.0  # milliseconds of work to aim for
+_MOST_REPEATS = 20
+_CYCLES_TO_QUEUE_A_CALL = 2_000_000  # a millisecond; autograd can take most of one
 _SLOW = 10.0  # a contender this many times slower than the fastest is timed only once
 
 
@@ -18,19 +21,20 @@ def milliseconds(contenders: Mapping[str, Callable[[], Any]], rounds: int = 5) -
     """The median time of each contender, all on the default stream.
 
     The card slows by 10% or more as it draws power, so whoever ran second would lose. Each turn therefore starts from
-    rest, and the order alternates. The clock starts behind a call that is already running, with the queue full.
+    rest, and the order alternates. The card spins while the host queues a turn's calls, so no host time counts.
     """
     estimates = {name: _turn(run, 1) for name, run in contenders.items()}
     times: dict[str, list[float]] = {name: [] for name, ms in estimates.items() if ms < _SLOW * min(estimates.values())}
     for turn in range(rounds):
         for name in [*times][:: 1 if turn % 2 else -1]:
             time.sleep(_REST)
-            times[name].append(_turn(contenders[name], max(2, round(_TURN / estimates[name]))))
+            times[name].append(_turn(contenders[name], min(max(2, round(_TURN / estimates[name])), _MOST_REPEATS)))
     return estimates | {name: statistics.median(own) for name, own in times.items()}
 
 
 def _turn(run: Callable[[], Any], repeats: int) -> float:
     start, end = cupy.cuda.Event(), cupy.cuda.Event()
+    torch.cuda._sleep(_CYCLES_TO_QUEUE_A_CALL * (repeats + 1))
     run()
     start.record()
     for _ in range(repeats):

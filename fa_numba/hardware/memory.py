@@ -8,10 +8,11 @@ from functools import reduce
 from typing import Any
 
 from fa_numba.hardware.staging import primitive
-from fa_numba.hardware.tiles import Tile, unpacked
+from fa_numba.hardware.tiles import Halves, Tile, unpacked
 from fa_numba.hardware.values import (
     F32,
     I32,
+    I64,
     Value,
     address_of,
     f32,
@@ -41,6 +42,17 @@ def load_eight(array: Value, index: Sequence[Any], when: Value) -> tuple[Value, 
 def dot_of_words(a: Sequence[Value], b: Sequence[Value], element: str) -> Value:
     left, right = (_numbers([*words], element) for words in (a, b))
     return reduce(operator.add, map(operator.mul, left, right))
+
+
+@primitive
+def widened_four(word: Value, element: str) -> Tile:
+    """The 16-bit numbers of a 64-bit word."""
+    return Halves(element, ((i32(word), i32(word >> 32)),)).widened()
+
+
+@primitive
+def as_word(four: Halves) -> Value:
+    return ptx("mov.b64 $0, {$1, $2};", *four.words[0], outputs=[I64], pure=True)[0]
 
 
 def _numbers(words: list[Value], element: str) -> list[Value]:

@@ -16,7 +16,8 @@ from fa_numba.hardware.staging import primitive
 from fa_numba.hardware.tiles import Tile, broadcast
 from fa_numba.hardware.values import I32, Value, address_of, ptx, select
 
-_UNTOUCHED, _BEING_STORED, _STORED = range(3)
+_UNTOUCHED, _STORED = 0, 1
+_BEING_STORED = 0x7FA5C3E1  # which stale memory will not hold, should wrong offsets leave a state unzeroed
 
 
 @primitive

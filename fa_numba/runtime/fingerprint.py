@@ -17,6 +17,8 @@ _SHARED_SOURCE = (
     "runtime/arguments.py",
     "runtime/compiler.py",
     "runtime/numba_compat.py",
+    "runtime/program.py",
+    "runtime/tensor.py",
 )
 _DISTRIBUTIONS = ("numba", "numba-cuda", "llvmlite", "nvidia-nvvm", "nvidia-cuda-nvcc", "nvidia-cuda-nvcc-cu12")
 

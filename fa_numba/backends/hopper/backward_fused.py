@@ -1,7 +1,7 @@
 """The backward pass in five matmuls, for head sizes up to 128.
 
 A block keeps 128 keys and values, with their gradients in registers, and streams Q and dO past them. It holds the
-scores transposed, so that P' and dS' are already the left operands of dV and dK. Each step's share of dQ is added to
+scores transposed, so that P' and dS' are already the left operands of dV and dK. Each step's share of dQ joins
 float32 sums in global memory, in whatever order the blocks get there.
 """
 
@@ -30,7 +30,7 @@ from fa_numba.hardware.rings import Ring, SharedMemory
 from fa_numba.hardware.shared import PANEL_COLUMNS, SharedTile
 from fa_numba.hardware.sums import add_next_slot
 from fa_numba.hardware.tiles import Tile, zeros
-from fa_numba.hardware.warps import WARPGROUP, Meeting, Turns
+from fa_numba.hardware.warps import WARPGROUP, Meeting
 from fa_numba.hardware.wgmma import matmul
 from fa_numba.runtime.program import Kernel
 
@@ -47,16 +47,13 @@ def build(variant: Variant, shape: FusedShape) -> Kernel:
     dq_floats = dq_queries * PANEL_COLUMNS
 
     memory = SharedMemory()
-    keys, values = (
-        memory.ring(SharedTile.of(element, FUSED_KEYS, width), s, _CONSUMERS)
-        for width, s in zip(widths, shape.resident_stages, strict=True)
-    )
-    queries = memory.ring(SharedTile.of(element, block_m, d), shape.stages[0], _CONSUMERS, vectors=2)
-    douts = memory.ring(SharedTile.of(element, block_m, d_v), shape.stages[1], _CONSUMERS)
+    keys, values = (memory.ring(SharedTile.of(element, FUSED_KEYS, width), 1, _CONSUMERS) for width in widths)
+    queries = memory.ring(SharedTile.of(element, block_m, d), 2, _CONSUMERS, vectors=2)
+    douts = memory.ring(SharedTile.of(element, block_m, d_v), 2, _CONSUMERS)
     score_tile = SharedTile.of(element, block_m, FUSED_KEYS)
     biases = memory.ring(score_tile, 2, GROUP_WARPS * _CONSUMERS) if stages_bias else None
     result_tile = SharedTile.of(element, GROUP_ROWS, max(widths))
-    outbox = memory.ring(result_tile, shape.out_stages, 1, dealt=_CONSUMERS, slot_bytes=4 * dq_floats)
+    outbox = memory.ring(result_tile, shape.outboxes, 1, dealt=_CONSUMERS, slot_bytes=4 * dq_floats)
 
     @inline
     def consume(call: Call, rings: Rings, job: Job, warp: int) -> None:
@@ -71,9 +68,9 @@ def build(variant: Variant, shape: FusedShape) -> Kernel:
             for step in range(route.walk.steps):
                 last = (member == call.geometry.group - 1) & (step == route.walk.steps - 1)
                 q = rings.first.streamed.acquire()
-                kq = matmul(own_k, q.tile.T)
+                kq = matmul(own_k, q.tile.T)  # S' = K Q'
                 do = rings.second.streamed.acquire()
-                vdo = matmul(own_v, do.tile.T)
+                vdo = matmul(own_v, do.tile.T)  # dP' = V dO'
                 bias, kept = staged_bias(rings.bias, group, block_m, True), kept_by_dropout(view, step)
                 s, capped = logits(view, step, kq.wait(newer=1), bias)
                 p = probabilities(s, call.unit, q.vector(0))
@@ -84,16 +81,16 @@ def build(variant: Variant, shape: FusedShape) -> Kernel:
 
                 all_ds = rings.exchange.next()  # dQ needs the dS of both consumers
                 all_ds.panel(group).T.write(ds)  # before dV starts, or ptxas spills
-                new_dv = matmul(dropped(p, kept).rounded(element), do.tile, plus=dv)
+                new_dv = matmul(dropped(p, kept).rounded(element), do.tile, plus=dv)  # dV += P' dO
                 publish_writes()
                 both_consumers.attend()
-                if by_features:
+                if by_features:  # dQ' = K' dS', half for each consumer
                     new_dq = matmul(k.tile.panel(group).T, all_ds.T)
                 else:
                     new_dq = matmul(k.tile.T, all_ds.row_block(group, dq_queries).T)
                 dv = new_dv.wait(newer=1)
                 do.release()
-                new_dk = matmul(ds, q.tile, plus=dk)
+                new_dk = matmul(ds, q.tile, plus=dk)  # dK += dS' Q
                 dq = new_dq.wait(newer=1)
                 k.release(last)
                 slot = rings.outbox.claim(group)
@@ -127,5 +124,5 @@ def build(variant: Variant, shape: FusedShape) -> Kernel:
         deliver_tile(rings.outbox.collect(group), d, call.first.result, keys, row)
 
     rings = Rings(SideRings(keys, queries), SideRings(values, douts), biases, outbox, memory.tiles(score_tile, 2))
-    crew = Crew(consume, _CONSUMERS, deliver, _CONSUMERS, loader_registers, Turns(0, 0))
+    crew = Crew(consume, _CONSUMERS, deliver, _CONSUMERS, loader_registers)
     return hopper_kernel("hopper_backward", memory, rings, tiling, crew)

@@ -30,7 +30,6 @@ from fa_numba.backends.hopper.shapes import GROUP_ROWS, Sweep, Variant
 from fa_numba.hardware.rings import SharedMemory
 from fa_numba.hardware.shared import SharedTile
 from fa_numba.hardware.tiles import zeros
-from fa_numba.hardware.warps import Turns
 from fa_numba.hardware.wgmma import matmul
 from fa_numba.runtime.program import Kernel
 
@@ -110,5 +109,5 @@ def build(variant: Variant, sweep: Sweep) -> Kernel:
             deliver_tile(rings.second.resident.collect(), d, call.first.result, rows, job.row)
 
     rings = Rings(SideRings(keys, queries), SideRings(values, douts), outbox=passed)
-    crew = Crew(consume, 2, deliver, 2, loader_registers, Turns(0, 0))
+    crew = Crew(consume, 2, deliver, 2, loader_registers)
     return hopper_kernel("hopper_backward_paired", memory, rings, tiling, crew)

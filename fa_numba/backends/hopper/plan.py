@@ -119,8 +119,9 @@ def _counter(program: Program, problem: Problem, order: Order) -> Tensor:
     """Blocks draw their later jobs from it, if jobs differ in size."""
     needed = has_uneven_jobs(problem) and order.jobs > program.card.multiprocessors
     counter = program.scratch((1,), np.int32) if needed else absent(problem, np.int32, 1)
-    with program.only_if(needed):
-        program.launch(_recipe("roles:build_counter"), 1, counter)
+    if has_uneven_jobs(problem):
+        with program.only_if(needed):
+            program.launch(_recipe("roles:build_counter"), 1, counter)
     return counter
 
 

@@ -47,7 +47,7 @@ class Crew(NamedTuple):
     deliver: Callable[..., None]
     couriers: int
     loader_registers: int
-    turns: Turns
+    turns: Turns = Turns(0, 0)  # by default the consumers take none
 
 
 def hopper_kernel(name: str, memory: SharedMemory, rings: Rings, tiling: Tiling, crew: Crew) -> Kernel:

@@ -12,7 +12,7 @@ from fa_numba.runtime.device import Card
 
 GROUP_ROWS = 64  # that one consumer owns
 FUSED_KEYS = 2 * GROUP_ROWS
-PANEL = 64  # columns; a shared tile is a whole number of panels wide
+PANEL = 64  # columns, as in `hardware.shared`, which planning must not import
 _WAVES, _UNEVEN_WAVES = 3, 12  # jobs that a multiprocessor needs, so that all end at about the same time
 _TILE_BYTES = 224 * 1024  # of shared memory
 
@@ -35,9 +35,7 @@ class ForwardShape(NamedTuple):
 
 class FusedShape(NamedTuple):
     queries: int
-    out_stages: int = 1  # of each consumer's results
-    resident_stages: tuple[int, int] = (1, 1)  # of K and of V
-    stages: tuple[int, int] = (2, 2)
+    outboxes: int  # for each consumer; a second gains 2% on short sequences
 
 
 class Sweep(NamedTuple):
@@ -79,11 +77,11 @@ def fused_shape(problem: Problem) -> FusedShape | None:
     if widest > 128:
         return None
     if has_pieces(problem) or _looks_up_tiles(problem):
-        return FusedShape(64)
+        return FusedShape(64, 2 if problem.bias is None else 1)
     if widest == 64:
-        return FusedShape(128)
+        return FusedShape(128, 2)
     # 80 gains 2% on long sequences, but loses more on a causal diagonal, which it crosses in three steps for two.
-    return FusedShape(80 if problem.right is None and problem.d > PANEL else 64)
+    return FusedShape(80, 1) if problem.right is None and problem.d > PANEL else FusedShape(64, 2)
 
 
 def with_enough_key_heads(problem: Problem, card: Card) -> Problem:
@@ -112,7 +110,7 @@ def sweeps(problem: Problem) -> tuple[Sweep, Sweep]:
     if max(widths) <= 128:
         columns = 64 if has_pieces(problem) or _looks_up_tiles(problem) else 128
         return Sweep("kv", columns if max(widths) == 64 else 64), Sweep("q", columns)
-    if sum(widths) <= 320 and not has_pieces(problem):
+    if sum(widths) <= 320 and not has_pieces(problem):  # 4% faster than a pair of consumers with 64 columns
         return Sweep("kv", 48), Sweep("q", 64)
     # Under 64 columns, a matmul waits on shared memory. So the widest heads give up a stage instead, of the tile
     # that each step is done with first.

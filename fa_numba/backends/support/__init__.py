@@ -39,8 +39,14 @@ def copy(program: Program, source: Tensor, target: Tensor) -> None:
 
 
 def add_heads(program: Program, source: Tensor, target: Tensor) -> None:
-    """Each head of a (batch, head, token, feature) target is the sum, in order, of a run of the source's heads."""
-    _launch_elementwise(program, "elementwise:build_add_heads", target, source, source.shape[1] // target.shape[1])
+    """Each head of a (batch, head, token, feature) target is the sum, in order, of a run of the source's heads.
+
+    Both hold 16-bit numbers, in rows of whole 16-byte chunks.
+    """
+    words = [*in_words(target), *in_words(source)]
+    run = source.shape[1] // target.shape[1]
+    recipe = _recipe("elementwise:build_add_heads", target.dtype.name)
+    program.launch(recipe, math.ceil(words[0].size / (THREADS * SHARE)), *words, run)
 
 
 def clear_padding(program: Program, problem: Problem, tensor: Tensor, *, keys: bool, value: float | Tensor = 0) -> None:
@@ -86,7 +92,7 @@ def row_deltas(program: Program, problem: Problem, backward: Backward) -> Tensor
 def row_statistics(
     program: Program, problem: Problem, backward: Backward, granule: int, dq_width: int | None
 ) -> tuple[Statistics, Tensor | None]:
-    """What a tensor-core backward pass starts from, and zeroed sums for dQ if it has a `dq_width`.
+    """What a tensor-core backward pass starts from, and any `dq_width` zeroed numbers for each query's dQ.
 
     The rows of `backward.out` and `backward.dout` are whole 16-byte chunks.
     """
@@ -160,8 +166,8 @@ def plan_dropout_mask(program: Program, mask_tensor: Tensor, dropout_p: float, s
     _launch_elementwise(program, "randomness:build_mask", mask, dropout)
 
 
-def _recipe(builder: str) -> Recipe:
-    return Recipe(f"{__name__}.{builder}")
+def _recipe(builder: str, *settings: object) -> Recipe:
+    return Recipe(f"{__name__}.{builder}", settings)
 
 
 def _launch_elementwise(program: Program, builder: str, target: Tensor, *arguments: Any) -> None:

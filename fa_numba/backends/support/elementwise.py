@@ -7,10 +7,11 @@ from typing import Any
 from numba import cuda
 from numba.cuda import types
 
-from fa_numba.algorithm.numbers import by_type, float32, narrowed, uint32, unravel, widened
+from fa_numba.algorithm.numbers import by_type, narrowed, uint32, unravel, widened
 from fa_numba.algorithm.rules import Array
 from fa_numba.backends.support import SHARE, THREADS
 from fa_numba.backends.support.indices import own_element
+from fa_numba.hardware.memory import as_word, widened_four
 from fa_numba.runtime.program import Kernel
 
 
@@ -37,16 +38,16 @@ def build_copy() -> Kernel:
     return Kernel(copy, THREADS)
 
 
-def build_add_heads() -> Kernel:
+def build_add_heads(element: str) -> Kernel:
     @cuda.jit
     def add_heads(target: Array, source: Array, run: int) -> None:
         for turn in range(SHARE):
             if own_element(turn) < target.size:
-                batch, head, token, feature = index = unravel(own_element(turn), target.shape)
-                total = float32(0)
-                for part in range(run):
-                    total += widened(source[batch, uint32(head * run + part), token, feature])
-                target[index] = narrowed(total, target)
+                batch, head, token, word = index = unravel(own_element(turn), target.shape)
+                total = widened_four(source[batch, uint32(head * run), token, word], element)
+                for part in range(1, run):
+                    total = total + widened_four(source[batch, uint32(head * run + part), token, word], element)
+                target[index] = as_word(total.rounded(element))
 
     return Kernel(add_heads, THREADS)
 

@@ -16,8 +16,7 @@ from fa_numba.backends.mma.plan import stand_ins
 from fa_numba.backends.mma.shapes import variant_of
 from fa_numba.backends.report import Report
 from fa_numba.backends.rules import divisor_of, geometry_of, paged, tile_scoring_of
-from fa_numba.options import MAX_SPLITS
-from fa_numba.problem import Forward, Problem
+from fa_numba.problem import MAX_SPLITS, Forward, Problem
 from fa_numba.runtime.device import Card
 from fa_numba.runtime.program import Program, Recipe
 
