@@ -62,7 +62,7 @@ def main(
     suites: Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join(SUITES)}. By default, grid.")] = None,
     output: Annotated[Path, typer.Option(help="The folder for tables, figures and plots.")] = Path("benchmark-results"),
     only: Annotated[str, typer.Option(help="Run the workloads whose name has this in it.")] = "",
-    rounds: int = 5,
+    rounds: int = 3,
 ) -> None:
     if unknown := set(suites or ()) - set(SUITES):
         raise typer.BadParameter(f"there is no suite {unknown.pop()!r}; choose from {', '.join(SUITES)}")

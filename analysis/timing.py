@@ -17,7 +17,7 @@ _CYCLES_TO_QUEUE_A_CALL = 2_000_000  # a millisecond; autograd can take most of 
 _SLOW = 10.0  # a contender this many times slower than the fastest is timed only once
 
 
-def milliseconds(contenders: Mapping[str, Callable[[], Any]], rounds: int = 5) -> dict[str, float]:
+def milliseconds(contenders: Mapping[str, Callable[[], Any]], rounds: int = 3) -> dict[str, float]:
     """The median time of each contender, all on the default stream.
 
     The card slows by 10% or more as it draws power, so whoever ran second would lose. Each turn therefore starts from
