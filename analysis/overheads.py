@@ -13,7 +13,6 @@ import cupy
 import ml_dtypes
 
 import fa_numba
-from analysis.timing import host_microseconds
 
 _SHAPE = (1, 128, 8, 128)
 
@@ -29,7 +28,9 @@ def first_calls() -> None:
 
 
 def main() -> None:
-    import torch
+    import torch  # here, so that the processes that time a first call do without it
+
+    from analysis.timing import host_microseconds
 
     with tempfile.TemporaryDirectory() as cache:
         for state in ("First call", "From the disk cache"):

@@ -1,11 +1,14 @@
 """What ptxas makes of the Hopper kernels. The interpreter cannot see these troubles, and a GPU only runs slower."""
 
 import dataclasses
+import itertools
+import pkgutil
 import re
 
 import pytest
 
 from fa_numba.runtime.compiler import _assemble
+from tests.api.test_planning import kernels_of as kernels_planned
 from tests.cards import Collector
 from tests.cases import ALONE, D128, FEATURES, TUNED, Case, cases
 from tests.interpreter import HOPPER
@@ -13,6 +16,7 @@ from tests.targets import Interpreted
 
 SPILL_ALLOWANCE = 64  # bytes of spill stores, in a kernel with one option. Dense kernels may spill nothing.
 MAIN_VARIANTS = ("packed", "bias", "dropout", "block_mask", "deterministic")
+WIDTHS = (64, 96, 128, 192, 256)
 _REGISTER_FILE = 2**16
 
 
@@ -76,6 +80,16 @@ def test_planted_trouble_is_found(pattern, replacement, trouble):
     ptx = re.sub(pattern, replacement, sound.ptx)
     planted = dataclasses.replace(sound, ptx=ptx, log=_assemble(ptx, "sm_90a")[1])
     assert any(trouble in found for found in troubles(planted, 0)), planted.log
+
+
+@pytest.mark.parametrize("features", ["", "deterministic", "bias", "bias deterministic", "softcap", "packed"])
+def test_every_pair_of_head_sizes_fits_shared_memory(features):
+    """Kernels are laid out here, and not compiled."""
+    with Interpreted("hopper").opened() as target:
+        for d, d_v, causal in itertools.product(WIDTHS, WIDTHS, (False, True)):
+            for recipe, _ in kernels_planned(target, Case(64, 64, d=d, d_v=d_v, causal=causal, features=features)):
+                kernel = pkgutil.resolve_name(recipe.builder)(*recipe.settings)
+                assert kernel.shared_bytes <= HOPPER.shared_bytes, recipe
 
 
 def test_too_much_shared_memory_is_found():
