@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 
 import fa_numba
-from fa_numba import plans, reference
-from fa_numba.binding import bind
+from fa_numba import reference
 from fa_numba.runtime import executable
-from fa_numba.runtime.arguments import signature
 from fa_numba.runtime.device import Card
 from tests.cases import D128, PAIRWISE, Case, cases, forward_only, viewed
+from tests.kernels import planned_kernels
 from tests.targets import Interpreted
 
 on_device = pytest.mark.only_on("interpreted")
@@ -88,33 +87,17 @@ def test_workspace_is_linear_in_the_length(target, features):
     assert long.backward.workspace_bytes <= 4 * short.backward.workspace_bytes
 
 
-def kernels_of(target, case):
-    """What tells one compiled kernel from another, for each launch of both passes."""
-    inputs = case.inputs()
-    if "bias" in inputs:  # whether its gradient is a sum over the batch or the heads may choose the kernel
-        inputs["bias"] = inputs["bias"][0, 0]
-    arguments = target.arguments(**inputs)
-    arrays = {name: arguments.pop(name) for name in "qkv"}
-    call = bind(arrays, forward_only(arguments) | {"return_lse": True})
-    forward = plans.forward_plan(call.device, call.signature)
-    saved = {tensor.buffer: call.device.empty(tensor.shape, tensor.dtype)[0] for tensor in forward.results}
-    call = bind(arrays | saved, arguments)
-    programs = forward.run.program, plans.backward_plan(call.device, call.signature).run.program
-    launches = [launch for program in programs for launch in (*program.launches, *program.standby)]
-    return {(launch.recipe, signature(launch.arguments)) for launch in launches}
-
-
 @on_device
 @cases(*(Case(200, 200, batch=2, features=features) for features in ("", *PAIRWISE)), Case(200, 200, 2, **D128))
 @pytest.mark.parametrize("windows", [(None, None), ((17, 3), (None, 0))], ids=["full", "window"])
 def test_run_time_values_never_recompile(target, case, windows):
     """Each case draws its own lengths, offsets, seed, rate, cap and block size. A bias keeps its rows aligned."""
-    known = kernels_of(target, case.but(window=windows[0], n_q=64, n_k=64, heads=1))  # a job for each block
+    known = planned_kernels(target, case.but(window=windows[0], n_q=64, n_k=64, heads=1))  # a job for each block
     for other in (
         case.but(n_q=40, n_k=1504),  # fewer queries would be decoded
         case.but(n_q=1504, n_k=72),
         case.but(batch=5, heads=6, kv_heads=2, layout="bhsd"),
         case.but(align="top_left", scale=0.01),
     ):
-        new = kernels_of(target, other.but(window=windows[1])) - known
+        new = planned_kernels(target, other.but(window=windows[1])) - known
         assert not [recipe.builder for recipe, _ in new], other

@@ -8,10 +8,9 @@ import re
 import pytest
 
 from fa_numba.runtime.compiler import _assemble
-from tests.api.test_planning import kernels_of as kernels_planned
-from tests.cards import Collector
 from tests.cases import ALONE, D128, FEATURES, TUNED, Case, cases
 from tests.interpreter import HOPPER
+from tests.kernels import compiled_kernels, planned_kernels
 from tests.targets import Interpreted
 
 SPILL_ALLOWANCE = 64  # bytes of spill stores, in a kernel with one option. Dense kernels may spill nothing.
@@ -22,10 +21,7 @@ _REGISTER_FILE = 2**16
 
 def kernels_of(case):
     """The options are those of the other tests, so that the cache holds most of these already."""
-    target = Interpreted("hopper")
-    target.device = Collector()
-    target.results(**case.inputs())
-    binaries = [binary for binary in target.device.binaries if binary.name.startswith("hopper")]
+    binaries = [binary for binary in compiled_kernels("hopper", case) if binary.name.startswith("hopper")]
     assert sum("wgmma" in binary.ptx for binary in binaries) >= 2
     return binaries
 
@@ -87,7 +83,7 @@ def test_every_pair_of_head_sizes_fits_shared_memory(features):
     """Kernels are laid out here, and not compiled."""
     with Interpreted("hopper").opened() as target:
         for d, d_v, causal in itertools.product(WIDTHS, WIDTHS, (False, True)):
-            for recipe, _ in kernels_planned(target, Case(64, 64, d=d, d_v=d_v, causal=causal, features=features)):
+            for recipe, _ in planned_kernels(target, Case(64, 64, d=d, d_v=d_v, causal=causal, features=features)):
                 kernel = pkgutil.resolve_name(recipe.builder)(*recipe.settings)
                 assert kernel.shared_bytes <= HOPPER.shared_bytes, recipe
 

@@ -10,6 +10,7 @@ import fa_numba
 from tests.cards import CARDS, Collector, reassembled
 from tests.cases import D128, D256, PAIRWISE, TUNED, Case, forward_only
 from tests.examples import examples
+from tests.kernels import compiled_kernels
 from tests.targets import FLOATS, Gpu, Interpreted
 
 BASE = Case(150, 210, heads=2, kv_heads=1, causal=True)
@@ -53,13 +54,6 @@ def _parameters():
 on_each_card = pytest.mark.parametrize(("card", "case"), [*_parameters()])
 
 
-def kernels_of(card, case):
-    target = Interpreted("mma", card)
-    target.device = Collector(card)
-    target.results(**case.inputs())
-    return target.device.binaries
-
-
 @pytest.mark.interpreted
 @on_each_card
 def test_interpreted(card, case):
@@ -79,7 +73,7 @@ def test_on_the_gpu_at_hand(card, case):
 @on_each_card
 def test_registers_and_shared_memory(card, case):
     """The tile shapes count on a number of resident blocks, which the kernel states as its launch bounds."""
-    matmuls = [binary for binary in kernels_of(card, case) if "mma.sync" in binary.ptx]
+    matmuls = [binary for binary in compiled_kernels("mma", case, card) if "mma.sync" in binary.ptx]
     assert len(matmuls) >= 2
     for binary in matmuls:
         assert re.search(f"for '{card.name}a?'", binary.log)
@@ -95,7 +89,7 @@ def test_registers_and_shared_memory(card, case):
 
 @pytest.mark.parametrize("name", ["sm_75", "sm_120"])
 def test_hopper_can_stand_in(name):
-    forward = kernels_of(CARDS[name], BASE.but(**USUAL[name][0]))[0]
+    forward = compiled_kernels("mma", BASE.but(**USUAL[name][0]), CARDS[name])[0]
     assert reassembled(forward, (9, 0)).cubin not in (b"", forward.cubin)
 
 

@@ -1,0 +1,32 @@
+"""The kernels of a case's two passes, without running them."""
+
+from fa_numba import plans
+from fa_numba.binding import bind
+from fa_numba.runtime.arguments import signature
+from tests.cards import Collector
+from tests.cases import forward_only
+from tests.interpreter import HOPPER
+from tests.targets import Interpreted
+
+
+def compiled_kernels(backend, case, card=HOPPER):
+    target = Interpreted(backend, card)
+    target.device = Collector(card)
+    target.results(**case.inputs())
+    return target.device.binaries
+
+
+def planned_kernels(target, case):
+    """What tells one compiled kernel from another, for each launch of both passes."""
+    inputs = case.inputs()
+    if "bias" in inputs:  # whether its gradient is a sum over the batch or the heads may choose the kernel
+        inputs["bias"] = inputs["bias"][0, 0]
+    arguments = target.arguments(**inputs)
+    arrays = {name: arguments.pop(name) for name in "qkv"}
+    call = bind(arrays, forward_only(arguments) | {"return_lse": True})
+    forward = plans.forward_plan(call.device, call.signature)
+    saved = {tensor.buffer: call.device.empty(tensor.shape, tensor.dtype)[0] for tensor in forward.results}
+    call = bind(arrays | saved, arguments)
+    programs = forward.run.program, plans.backward_plan(call.device, call.signature).run.program
+    launches = [launch for program in programs for launch in (*program.launches, *program.standby)]
+    return {(launch.recipe, signature(launch.arguments)) for launch in launches}
