@@ -9,6 +9,8 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+import numpy as np
+
 import fa_numba
 
 __all__ = [
@@ -103,7 +105,8 @@ def flash_attn_varlen_func(
         return _attend(q, k, v, {**options, "cu_seqlens_k": cu_seqlens_k}, dropout_p, deterministic, return_attn_probs)
     if dropout_p:
         raise ValueError(f"dropout_p is {dropout_p}, but keys in a block_table take no dropout; pass 0")
-    options.update(page_table=block_table, cache_seqlens=cu_seqlens_k[1:] - cu_seqlens_k[:-1])
+    offsets = np.asarray(cu_seqlens_k) if isinstance(cu_seqlens_k, (list, tuple)) else cu_seqlens_k
+    options.update(page_table=block_table, cache_seqlens=offsets[1:] - offsets[:-1])
     results = _library(q).attention_with_kvcache(q, k, v, return_lse=return_attn_probs, **options)
     return _with_no_probabilities(*results) if return_attn_probs else results
 
@@ -223,6 +226,8 @@ def _score_options(scale: float | None, causal: bool, window_size: Any, softcap:
 def _attend(
     q: Any, k: Any, v: Any, options: dict[str, Any], dropout_p: float, deterministic: bool, return_attn_probs: bool
 ) -> Any:
+    if getattr(q, "ndim", None) == 3 and "cu_seqlens_q" not in options:
+        raise ValueError(f"q has shape {tuple(q.shape)}; it must be (batch, tokens, heads, head size)")
     options["dropout_p"], options["return_lse"] = dropout_p or None, return_attn_probs or None
     if (library := _library(q)) is not fa_numba:
         results = library.attention(q, k, v, deterministic=deterministic, **options)

@@ -139,6 +139,8 @@ def test_varlen_reads_pages(library):
     k, v = (pages[table].reshape(3, 48, 2, 64)[in_use] for pages in (k, v))
     results = {"out": library.get(out), "lse": library.get(lse)}
     assert_accurate(results, q, k, v, causal=True, cu_seqlens_q=OFFSETS_Q, cu_seqlens_k=OFFSETS_K)
+    listed = (*arguments[:3], OFFSETS_Q.tolist(), OFFSETS_K.tolist(), *arguments[5:])
+    np.testing.assert_array_equal(library.get(flash_attn.flash_attn_varlen_func(*listed, **options)), results["out"])
     with pytest.raises(ValueError, match="take no dropout"):
         flash_attn.flash_attn_varlen_func(*arguments, dropout_p=0.1, **options)
 
@@ -158,6 +160,8 @@ def test_bad_input():
     (qkv,) = halves((2, 5, 3, 2, 64))
     with pytest.raises(ValueError, match=r"kv has shape \(2, 5, 3, 2, 64\); it must be \(batch, tokens, 2, heads"):
         flash_attn.flash_attn_kvpacked_func(qkv[:, :, 0], qkv)
+    with pytest.raises(ValueError, match=r"q has shape \(5, 2, 64\); it must be \(batch, tokens, heads"):
+        flash_attn.flash_attn_func(*[qkv[0, :, 0]] * 3)
     with pytest.raises(TypeError, match="window_size must be a pair"):
         flash_attn.flash_attn_qkvpacked_func(qkv, window_size=128)
     with pytest.raises(ValueError, match="softcap must be positive"):

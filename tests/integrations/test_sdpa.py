@@ -1,5 +1,6 @@
 """`scaled_dot_product_attention` against PyTorch's own, in float64."""
 
+import numpy as np
 import pytest
 
 from tests.integrations.places import assert_close, everywhere, randn, torch, with_gradients
@@ -20,6 +21,12 @@ def theirs(*arguments, **options):
 def check(inputs, ours=scaled_dot_product_attention, **options):
     results = with_gradients(lambda *given: ours(*given, **options), *inputs)
     assert_close(results, with_gradients(lambda *given: theirs(*given, **options), *(x.double() for x in inputs)))
+
+
+@pytest.mark.parametrize("scale", [np.float64(0.05), torch.tensor(0.05)], ids=["NumPy", "tensor"])
+def test_scale_that_is_no_python_number(scale):
+    compiled = torch.compile(scaled_dot_product_attention, backend="aot_eager")
+    check(randn("cpu", *SHAPES), compiled, scale=scale)
 
 
 @everywhere

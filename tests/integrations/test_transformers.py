@@ -136,12 +136,31 @@ def test_sequences_packed_by_their_positions(name, calls):
     assert [options["cu_seqlens_q"].tolist() for options in calls] == [[0, 15, 21, 42, 43, 63]] * 2
 
 
-def test_sequences_packed_by_a_collator():
-    (ours, eager), texts = pair("llama"), [[5, 6, 7, 8, 9], [10, 11, 12]]
+@pytest.mark.parametrize(
+    ("name", "compiled"), [("llama", False), ("llama4_text", False), ("llama", True)], ids=["offsets", "matrix", "keys"]
+)
+def test_sequences_packed_by_a_collator(name, compiled):
+    """Llama 4 has a matrix for its mask, and a compiled model cannot tell that a mask of keys hides none."""
+    (ours, eager), texts = pair(name), [[5, 6, 7, 8, 9], [10, 11, 12]]
     collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
-    packed = ours(**collate([{"input_ids": text} for text in texts])).logits
-    apart = torch.cat([eager(torch.tensor([text])).logits for text in texts], 1)
-    assert errors([packed.detach()], [apart.detach()])[0] < 1e-4
+    inputs = collate([{"input_ids": text} for text in texts])
+    if compiled:
+        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+        ours.compile(backend="eager")
+    with torch.no_grad():
+        apart = torch.cat([eager(torch.tensor([text])).logits for text in texts], 1)
+        assert errors([ours(**inputs).logits], [apart])[0] < 1e-4
+
+
+def test_packed_sequences_with_a_position_bias():
+    (q, k, v), bias, offsets = torch.randn(3, 1, 2, 7, 8), torch.randn(1, 2, 7, 7), torch.tensor([0, 3, 7])
+
+    def attend(part, **extras):
+        inputs = (each[:, :, part] for each in (q, k, v))
+        return layer.attend(torch.nn.Module(), *inputs, None, position_bias=bias[..., part, part], **extras)[0]
+
+    apart = torch.cat([attend(slice(3)), attend(slice(3, 7))], 1)
+    torch.testing.assert_close(attend(slice(7), cu_seq_lens_q=offsets, cu_seq_lens_k=offsets), apart)
 
 
 def test_a_mask_of_the_users_own():

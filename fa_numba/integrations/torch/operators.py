@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from fa_numba.binding import CACHE_INDICES, LENGTHS
@@ -61,13 +62,18 @@ def _differentiated(tensors: Tensors, settings: Settings) -> list[str]:
 
 def _keywords(settings: Settings) -> Settings:
     """A schema has no type for a pair of optional integers."""
-    keywords = {name: value for name, value in settings.items() if name not in _UNUSED}
+    keywords = {name: _plain(value) for name, value in settings.items() if name not in _UNUSED}
     if "window" in keywords:
         window = keywords.pop("window")
         if not (isinstance(window, tuple | list) and len(window) == 2):
             SETTINGS["window"]("window", window)  # raises. It cannot check a good one, whose sides may be symbols
-        keywords["left"], keywords["right"] = window
+        keywords["left"], keywords["right"] = map(_plain, window)
     return keywords
+
+
+def _plain(setting: Any) -> Any:
+    """The compiler takes a NumPy scalar for an array."""
+    return setting.item() if isinstance(setting, (np.ndarray, np.generic)) and setting.ndim == 0 else setting
 
 
 def _call(names: Sequence[str], arguments: Sequence[Any], keywords: Settings) -> tuple[Tensors, Settings]:

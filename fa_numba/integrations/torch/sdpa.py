@@ -28,6 +28,8 @@ def scaled_dot_product_attention(
     check_tensor("query", query)
     check_tensor("key", key)
     check_tensor("value", value)
+    if isinstance(scale, torch.Tensor) and scale.ndim == 0 and not scale.requires_grad:
+        scale = scale.item()
     if dropout_p == 1:
         return scaled_dot_product_attention(query, key, value, attn_mask, 0.0, is_causal, scale, enable_gqa) * 0
     masks, settings = {}, {"causal": is_causal, "align": "top_left", "scale": scale, "dropout_p": dropout_p}

@@ -10,6 +10,7 @@ from fa_numba.integrations.torch import attention
 from fa_numba.integrations.transformers.masks import Pattern
 
 _SELECTIONS = ("indices", "block_indices")  # sparse models leave these to the kernel, in place of a mask
+_NOT_WITH_OFFSETS = ("bias", "mask", "seqlens_k")
 
 
 def attend(
@@ -38,6 +39,11 @@ def attend(
         q = q.expand(k.shape[0], -1, -1, -1)
     sinks = extras.get("s_aux", extras.get("sinks"))
     options.update(scale=scaling, softcap=extras.get("softcap") or None, sinks=sinks, dropout_p=dropout or None)
+    if extras.get("cu_seq_lens_q") is not None:  # from a collator that packs sequences
+        options["cu_seqlens_q"], options["cu_seqlens_k"] = extras["cu_seq_lens_q"], extras.get("cu_seq_lens_k")
+    if "cu_seqlens_q" in options and not options.keys().isdisjoint(_NOT_WITH_OFFSETS):
+        together = _owners(options.pop("cu_seqlens_q"), q).mT == _owners(options.pop("cu_seqlens_k"), k)
+        options["mask"] = together & options["mask"] if "mask" in options else together
     if "cu_seqlens_q" not in options:
         return attention(q, k, v, **options), None
     out = attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), **options)
@@ -50,12 +56,16 @@ def _visibility(module: torch.nn.Module, q: torch.Tensor, mask: Any, extras: dic
     if mask is None:  # the model made none, and leaves it to the layer, as it does with sdpa
         causal = extras.get("is_causal")
         causal = getattr(module, "is_causal", True) if causal is None else causal
-        options = {"causal": True, "align": "top_left"} if causal and q.shape[1] > 1 else {}
-    else:  # the layers of one model may be on several GPUs
-        options = {
-            name: value.to(q.device) if isinstance(value, torch.Tensor) else value
-            for name, value in mask.options.items()
-        }
-    if extras.get("cu_seq_lens_q") is not None:  # from a collator that packs sequences
-        options["cu_seqlens_q"], options["cu_seqlens_k"] = extras["cu_seq_lens_q"], extras.get("cu_seq_lens_k")
-    return options
+        return {"causal": True, "align": "top_left"} if causal and q.shape[1] > 1 else {}
+    # The layers of one model may be on several GPUs.
+    return {
+        name: value.to(q.device) if isinstance(value, torch.Tensor) else value for name, value in mask.options.items()
+    }
+
+
+def _owners(offsets: torch.Tensor | None, packed: torch.Tensor) -> torch.Tensor:
+    """The number of each token's sequence, as (batch, 1, 1, tokens)."""
+    if offsets is None:
+        raise ValueError("cu_seq_lens_q and cu_seq_lens_k go together; pass both")
+    tokens = torch.arange(packed.shape[0] * packed.shape[1], device=packed.device)
+    return torch.bucketize(tokens, offsets.to(tokens), right=True).view(packed.shape[0], 1, 1, -1)
