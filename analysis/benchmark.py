@@ -15,10 +15,9 @@ import typer
 
 from analysis import benchmark_report
 from analysis.contenders import OURS, Contender, contender, errors, random_data
+from analysis.peers import LARGEST_ERROR, setup
 from analysis.timing import milliseconds
 from analysis.workloads import FLEX, PLAIN, SUITES, Workload
-
-_LARGEST_ERROR = 0.01  # relative; bfloat16 gives about 0.003
 
 
 def measure(work: Workload, rounds: int) -> dict[str, Any]:
@@ -74,18 +73,17 @@ def main(
         list(pool.map(_rehearse, sorted(everything, key=lambda work: FLEX not in work.peers)))  # slowest first
 
     output.mkdir(parents=True, exist_ok=True)
-    setup = f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
     worst = 0.0
     for suite, workloads in chosen.items():
         rows: list[dict[str, Any]] = []
-        results = {"suite": f"{suite}-part" if only else suite, "setup": setup, "rows": rows}
+        results = {"suite": f"{suite}-part" if only else suite, "setup": setup(), "rows": rows}
         for work in workloads:
             rows.append(measure(work, rounds))
             (output / f"{results['suite']}.json").write_text(json.dumps(results, indent=1))  # kept if a later one fails
             _free_memory()
         print(benchmark_report.write(results, output), flush=True)
         worst = max([worst, *(error if error == error else 1 for row in rows for error in row["errors"])])
-    if worst > _LARGEST_ERROR:
+    if worst > LARGEST_ERROR:
         raise SystemExit(f"a result is wrong: its relative error is {worst:.2g}")
 
 

@@ -11,22 +11,16 @@ import cupy
 import numpy as np
 import torch
 import torch._functorch.config
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-from torch.nn.functional import scaled_dot_product_attention
 
 import fa_numba
-from analysis.workloads import BLOCK, CUDNN, DEFAULT_BACKWARD, EFFICIENT, FLASH2, FLEX, PLAIN, Workload
+from analysis.peers import sdpa
+from analysis.workloads import BLOCK, DEFAULT_BACKWARD, FLEX, PLAIN, Workload
 from fa_numba.cli import plain
 
 OURS = "fa-numba"
 _SEED = 1
 _PLAIN_SCORES = 2**29
-_SDPA = {
-    CUDNN: SDPBackend.CUDNN_ATTENTION,
-    FLASH2: SDPBackend.FLASH_ATTENTION,
-    EFFICIENT: SDPBackend.EFFICIENT_ATTENTION,
-}
 Data = dict[str, torch.Tensor]
 
 
@@ -56,7 +50,7 @@ def contender(name: str, work: Workload, data: Data) -> Contender:
     elif work.lengths or work.window:
         attend = _flash2(work)
     else:
-        attend = partial(_sdpa, _SDPA[name], work, bias)
+        attend = partial(sdpa, name, attn_mask=bias, dropout_p=work.dropout_p, is_causal=work.causal)
     out, wanted = attend(*inputs), inputs + ([bias] if bias is not None and work.bias_grad else [])
     return Contender(lambda: attend(*inputs), lambda: torch.autograd.grad(out, wanted, data["dout"], retain_graph=True))
 
@@ -100,13 +94,6 @@ def _plain(work: Workload, data: Data) -> Contender:
 
     saved = forward()
     return Contender(forward, lambda: [plain.backward(*part, *kept) for part, kept in zip(parts, saved, strict=True)])
-
-
-def _sdpa(backend: SDPBackend, work: Workload, bias: Any, *inputs: torch.Tensor) -> torch.Tensor:
-    with sdpa_kernel(backend):
-        q, k, v = (tensor.transpose(1, 2) for tensor in inputs)
-        out = scaled_dot_product_attention(q, k, v, bias, work.dropout_p, work.causal, enable_gqa=bool(work.kv_heads))
-    return out.transpose(1, 2)
 
 
 def _flash2(work: Workload) -> Callable[..., torch.Tensor]:

@@ -15,23 +15,22 @@ from typing import Annotated, Any, NamedTuple
 import cupy
 import torch
 import typer
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
 
 import fa_numba
+from analysis.peers import LARGEST_ERROR, sdpa, setup
 from analysis.timing import milliseconds
+from analysis.workloads import CUDNN, FLASH2
 
 HEADS, KV_HEADS, D, PAGE = 32, 8, 128, 16
 TOKEN_BYTES = 2 * KV_HEADS * D * 2  # of K and V, in bfloat16
 K = 1024
 GRID = [(n,) * batch for batch in (1, 8, 32, 128) for n in (K, 4 * K, 16 * K, 128 * K)]
 UNEVEN = [(4 * K, *[256] * 15), (16 * K, *[512] * 15), (128 * K, *[K] * 31), (32 * K, *[256] * 127)]
-OURS, PAGED, APPENDING, CUDNN, FLASH2 = "Ours", "Paged", "With append", "cuDNN", "FlashAttention-2"
-PEERS = {CUDNN: SDPBackend.CUDNN_ATTENTION, FLASH2: SDPBackend.FLASH_ATTENTION}
+OURS, PAGED, APPENDING = "Ours", "Paged", "With append"
+PEERS = (CUDNN, FLASH2)
 LARGE_BYTES = 2**29  # of a cache that should be read at the speed of memory; smaller ones take turns over this many
 _GRAPH_BYTES, _MOST_CALLS = 2**31, 128  # in one graph
 _SPARE_BYTES = 2**32  # of the card's memory
-_LARGEST_ERROR = 0.01  # relative; bfloat16 gives about 0.003
 
 Call = Callable[[], Any]
 
@@ -77,7 +76,7 @@ class Batch:
         shape = (-1, PAGE if name == PAGED else self.capacity, KV_HEADS, D)
         caches = [[each.view(shape) for each in pair] for pair in self.caches]
         if name in PEERS:
-            return [partial(_sdpa, PEERS[name], self.q, k, v) for k, v in caches]
+            return [partial(sdpa, name, self.q, k, v) for k, v in caches]
         levels = torch.tensor(self.lengths, device="cuda", dtype=torch.int32)
         tensors = {"q": self.q, "cache_seqlens": levels} | ({"page_table": self.pages} if name == PAGED else {})
         if name == APPENDING:
@@ -99,12 +98,6 @@ class Batch:
             exact = (self.q[b].float().view(KV_HEADS, -1, D) @ k.mT / D**0.5).softmax(-1) @ v
             errors.append((torch.from_dlpack(out)[b].reshape(exact.shape) - exact).norm() / exact.norm())
         return float(torch.stack(errors).max())
-
-
-def _sdpa(backend: SDPBackend, *inputs: torch.Tensor) -> torch.Tensor:
-    q, k, v = (tensor.transpose(1, 2) for tensor in inputs)
-    with sdpa_kernel(backend):
-        return scaled_dot_product_attention(q, k, v, enable_gqa=True).transpose(1, 2)
 
 
 def replay_of(calls: Sequence[Call], between: Call, *, is_peer: bool) -> Call:
@@ -140,7 +133,7 @@ def measure(
                 raise
             print(f"{name} cannot run {len(lengths)} x {lengths[0]}: {str(error).splitlines()[0]}")
             continue
-        if name != APPENDING and not (wrong := batch.error(name, out)) < _LARGEST_ERROR:
+        if name != APPENDING and not (wrong := batch.error(name, out)) < LARGEST_ERROR:
             raise SystemExit(f"{name} is wrong at {len(lengths)} x {lengths[0]}: its relative error is {wrong:.2g}")
         replays[name] = replay_of(calls * batch.repeats, between, is_peer=name in PEERS)
     count = len(batch.caches) * batch.repeats
@@ -162,7 +155,7 @@ def main(
 ) -> None:
     between: Call = random(1).neg_ if apart else lambda: None
     between()
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}")
+    print(setup())
     print(f"Copy bandwidth: {(bandwidth := copy_bandwidth(rounds)):.2f} TB/s\n")
     torch.cuda.empty_cache()
     tokens = min(max(map(sum, GRID)), (torch.cuda.mem_get_info()[0] - _SPARE_BYTES) // TOKEN_BYTES)
