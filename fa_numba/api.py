@@ -8,7 +8,7 @@ from typing import Any, Unpack
 
 from fa_numba import plans
 from fa_numba.binding import bind
-from fa_numba.cache_checks import check_appendable
+from fa_numba.cache_checks import check_appendable, check_distinct
 from fa_numba.explanation import Explanation, explanation_of
 from fa_numba.gradients import Gradients
 from fa_numba.options import (
@@ -129,6 +129,7 @@ def attention_with_kvcache(q: Any, k_cache: Any, v_cache: Any, **options: Unpack
     """
     if not CACHE_OPTIONS.issuperset(options):
         raise unknown_option("attention_with_kvcache", options, CACHE_OPTIONS)
+    check_distinct(k_cache, v_cache, options)
     caches = {"k_cache": k_cache, "v_cache": v_cache}
     call = bind({"q": q, **caches}, options)
     plan = plans.cache_plan(call.device, call.signature)

@@ -71,7 +71,7 @@ def bind(required: Mapping[str, Any], options: Mapping[str, Any]) -> Call:
                 continue
             if name == "cache_seqlens" and is_integer(value):  # one plan serves every step
                 signature.append((name, None))
-                values.append(int(value))
+                values.append(int(value) % 2**64)
                 on_host[name] = np.asarray(value)
                 continue
             if name == "block_mask":
@@ -87,8 +87,7 @@ def bind(required: Mapping[str, Any], options: Mapping[str, Any]) -> Call:
         elif owner != device:
             if owner is not HOST or name not in MAY_STAY_ON_HOST:
                 raise _misplaced(name, owner, next(iter(arrays)), device)
-            # Lengths are checked before any launch, and then fit 32 bits. One type means one kernel.
-            array = device.upload(array.astype(np.int32) if name in INDICES and array.dtype.kind in "iu" else array)
+            array = device.upload(_as_int32(array) if name in INDICES and array.dtype.kind in "iu" else array)
         address, description = device.describe(array)
         signature.append((name, description))
         values.append(address)
@@ -110,6 +109,12 @@ def _host_array(name: str, value: Any) -> np.ndarray:
         if name in INDICES and not array.size:
             return array.astype(np.int32)
     return array
+
+
+def _as_int32(indices: np.ndarray) -> np.ndarray:
+    """One type means one kernel. An index that does not fit must not wrap around to one that looks right."""
+    narrow = indices.astype(np.int32, copy=False)
+    return narrow if narrow is indices else np.where(narrow == indices, narrow, np.int32(-1))
 
 
 def _misplaced(name: str, owner: Any, first: str, device: Any) -> Exception:

@@ -44,6 +44,11 @@ def cache_problem_of(operands: Operands) -> tuple[Problem, Append | None, Layout
     )
 
 
+def check_distinct(k_cache: Any, v_cache: Any, options: Mapping[str, Any]) -> None:
+    if k_cache is v_cache and options.get("k") is not options.get("v"):
+        raise ValueError("k_cache and v_cache are one array, so the new v would overwrite the new k; allocate two")
+
+
 def check_appendable(caches: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
     """On the host: an append to a copy of the caller's cache would be lost."""
     for name, given in caches.items():

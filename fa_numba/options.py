@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import math
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, TypedDict
 
@@ -109,7 +110,7 @@ def _flag(name: str, value: Any) -> bool:
 def _finite(name: str, value: Any) -> float:
     if not isinstance(value, _REAL) or isinstance(value, bool):
         raise TypeError(f"{name} must be a Python or NumPy number, not {value!r}")
-    if not math.isfinite(value):
+    if abs(value) > sys.float_info.max if isinstance(value, int) else not math.isfinite(value):
         raise ValueError(f"{name} must be finite, not {value}")
     return float(value)
 

@@ -271,7 +271,8 @@ class _Call:
         if self.bias is not None:
             bias = _float64(np.broadcast_to(self.bias, self.scores_shape)[sequence.scores])
             scores += bias
-            visible = visible & ~((bias <= -1e9) | (bias == float(ml_dtypes.finfo(self.bias.dtype).min)))
+            floor = np.asarray(max(-1e9, float(ml_dtypes.finfo(self.bias.dtype).min))).astype(self.bias.dtype)
+            visible = visible & ~(bias <= _float64(floor))
         if self.mask is not None:
             visible = visible & np.broadcast_to(self.mask, self.scores_shape)[sequence.scores]
         if self.block_mask is not None:

@@ -98,7 +98,8 @@ def tile_scoring_of(problem: Problem) -> tuple[Scoring, Real]:
 
 
 def bias_floor(dtype: np.dtype) -> float:
-    return max(_MASKING_BIAS, float(ml_dtypes.finfo(dtype).min))
+    """As the dtype holds it: bfloat16 rounds -1e9 upwards."""
+    return float(dtype.type(max(_MASKING_BIAS, float(ml_dtypes.finfo(dtype).min))))
 
 
 def dropout_threshold(dropout_p: float) -> int:

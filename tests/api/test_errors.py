@@ -64,6 +64,7 @@ WRONG_VALUES = [
     ({"k": zeros(2, 7, 0, 8), "v": zeros(2, 7, 0, 8)}, "q's heads must be a multiple of k's"),
     ({"q": np.broadcast_to(zeros(1), (2, 2**29, 4, 8))}, "at most 536870911 tokens"),
     ({"scale": np.nan}, "scale must be finite"),
+    ({"softcap": 10**400}, "softcap must be finite"),
     ({"scale": 1e50}, "scale is 1e+50, outside the range of float32"),
     ({"align": "left"}, "align must be one of 'bottom_right', 'top_left', not 'left'"),
     ({"window": (-1, 0)}, "window has a negative side in (-1, 0); use None"),

@@ -2,6 +2,7 @@
 
 import math
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -98,7 +99,12 @@ def test_gradients_match_finite_differences(features, band):
 
 @pytest.mark.parametrize(
     ("dtype", "value", "masks"),
-    [(np.float32, -1e9, True), (np.float32, -9e8, False), (np.float16, -65504, True), (np.float16, -65472, False)],
+    [
+        *((dtype, -1e9, True) for dtype in (np.float32, ml_dtypes.bfloat16)),
+        *((dtype, -9.9e8, False) for dtype in (np.float32, ml_dtypes.bfloat16)),
+        (np.float16, -65504, True),
+        (np.float16, -65472, False),
+    ],
 )
 def test_which_biases_mask(dtype, value, masks):
     ones = np.ones((2, 4), dtype)

@@ -67,6 +67,20 @@ def test_wrong_length_on_the_device_harms_no_other_sequence(target, case, level)
 
 
 @on_device
+def test_unchecked_page_on_the_host_does_not_wrap_to_a_good_one(target):
+    """With the lengths on the device, the host cannot tell which entries are in use."""
+    fenced = Fenced(target, inputs := FULL.but(page=8).inputs())
+    fenced.attend(page_table=(inputs["page_table"].astype(np.int64) + 2**32).tolist())
+    assert_same_bits(fenced.caches(), inputs)
+
+
+def test_idle_sequences_may_have_any_length(target):
+    fenced = Fenced(target, inputs := FULL.but(n_q=(1, 4, 0)).inputs())
+    assert not fenced.attend(cu_seqlens_q=[0, 0, 0, 0], cache_seqlens=-1).any()
+    assert_same_bits(fenced.caches(), inputs)
+
+
+@on_device
 @pytest.mark.parametrize("entry", ["-1", "just past the end", "largest"])
 @cases(Step(page=16, n_q=2), Step(features="slots"), PACKED.but(page=7), PACKED.but(features="slots"))
 def test_wrong_page_or_slot_touches_nothing_outside_the_pool(target, case, entry):

@@ -9,6 +9,7 @@ import torch
 from torch.autograd import forward_ad
 
 from fa_numba.block_mask import BlockMask
+from fa_numba.cache_checks import check_distinct
 from fa_numba.integrations.torch import operators, passes
 from fa_numba.integrations.torch.eager import tracked_attention
 from fa_numba.integrations.torch.passes import Settings, Tensors
@@ -61,6 +62,7 @@ def attention_with_kvcache(
     for name in options:
         if name not in CACHE_OPTIONS:
             raise unknown_option("attention_with_kvcache", options, CACHE_OPTIONS)
+    check_distinct(k_cache, v_cache, options)
     tensors, settings = sorted_out({"q": q, "k_cache": k_cache, "v_cache": v_cache}, options)
     if operators.are_needed(tensors) or _needs_gradients(tensors):
         return _returned(operators.decode(tensors, settings), settings)
