@@ -104,17 +104,18 @@ def backward_steps(problem: Problem, deterministic: bool) -> list[Step]:
     ]
 
 
-def simulated_bytes(problem: Problem, steps: list[Step]) -> tuple[int, int]:
-    """Read and written, over all heads."""
+def simulated_bytes(problem: Problem, steps: list[Step], *, in_parts: bool = False) -> tuple[int, int]:
+    """Read and written, over all heads. dK and dV are float32 when they are made `in_parts`."""
     if not problem.bottom_right and problem.n_q != problem.n_k:
         raise ValueError("the simulator aligns its masks at the bottom right")
     sizes = {"n": problem.n_q, "n_k": problem.n_k, "d": problem.d, "d_v": problem.d_v, "sram": _ON_CHIP_WORDS}
     options: dict[str, Any] = {**sizes, "window": (problem.left, problem.right)}
+    wide = (*_FLOAT32, "dk", "dv") if in_parts else _FLOAT32
     read = written = 0
     for kernel, queries, keys in steps:
         schedule = partial(kernel, group=problem.heads // problem.kv_heads)
         run = simulator.simulate(schedule, blocks=(queries, keys), **options)
-        moved = run.in_bytes(problem.dtype.itemsize, **{name: 4 for name in _FLOAT32 if name in run.by_tensor})
+        moved = run.in_bytes(problem.dtype.itemsize, **{name: 4 for name in wide if name in run.by_tensor})
         read, written = read + moved.reads, written + moved.writes
     heads = problem.sequences * problem.kv_heads
     return heads * read, heads * written

@@ -14,9 +14,9 @@ from fa_numba.algorithm.numbers import LOG2_E, float32, inline, int32, like
 from fa_numba.algorithm.routes import Route, tile_on
 from fa_numba.algorithm.rules import Array, Real, Scoring
 from fa_numba.algorithm.sequences import cuts, visible_columns
-from fa_numba.hardware.memory import add_tile
+from fa_numba.hardware.additions import add_tile
 from fa_numba.hardware.staging import Record, primitive, scalar
-from fa_numba.hardware.tiles import Flags, Halves, Tile, absolute, apply, exp2
+from fa_numba.hardware.tiles import Flags, Halves, Tile, absolute, apply, exp2, rounded_product
 
 _GENTLE = 0.5
 # A minimax fit of tanh(t) / t - 1 in powers of t**2, good to float32 rounding for |t| <= _GENTLE.
@@ -30,6 +30,7 @@ class Frame(Record):
     by_keys: bool
     rows: int
     columns: int
+    adds_pairs: bool = False  # whether the card can, to the bias's gradient
 
     def positions(self, row: Any, column: Any) -> tuple[Tile, Tile]:
         """The query and the key of each score."""
@@ -144,8 +145,11 @@ def probabilities(s: Tile, unit: Real, lse: Tile) -> Tile:
 
 @inline
 def fine_probabilities(s: Tile, unit: Real, lse: Tile) -> Tile:
-    """From the natural LSE. In float32 results, rounding a large one to another base would show."""
-    return exp2((s * unit - lse) * like(LOG2_E, unit))
+    """From the natural LSE. In float32 results, rounding a large one to another base would show.
+
+    The logit is rounded as the LSE was, so that a key which has all of a row's weight gets exactly that.
+    """
+    return exp2((rounded_product(s, unit) - lse) * like(LOG2_E, unit))
 
 
 @primitive
@@ -155,7 +159,8 @@ def score_gradients(view: View, step: Any, p: Tile, dp: Tile, delta: Tile, cappe
     if dbias is not None:
         route, corner = view.route, (view.row, _column(view, step))
         limits = route.rows.span.length, route.columns.span.length
-        add_tile(dbias, (route.head.sequence, route.head.number), p * difference, corner, limits, view.frame.by_keys)
+        head, frame = (route.head.sequence, route.head.number), view.frame
+        add_tile(dbias, head, p * difference, corner, limits, frame.by_keys, frame.adds_pairs)
     return through_cap(view, p, capped) * difference
 
 

@@ -26,6 +26,10 @@ class Fragments(Record):
     element: str
     words: tuple[tuple[Value, ...], ...]
 
+    @staticmethod
+    def of_float32(tile: Tile) -> Fragments:
+        return Fragments("float32", tuple(tuple(reinterpret(value, I32) for value in row) for row in tile.values))
+
 
 @dataclass(frozen=True)
 class Matrix(Record):
@@ -81,8 +85,7 @@ class Matrix(Record):
     def rounded(self, tile: Tile) -> Fragments:
         """A register tile in this matrix's type."""
         if self.is_wide:
-            rows = (tuple(reinterpret(value, self.register) for value in row) for row in tile.values)
-            return Fragments(self.element, tuple(rows))
+            return Fragments(self.element, tile.values) if tile.is_float64 else Fragments.of_float32(tile)
         if self.capability >= AMPERE:
             return Fragments(self.element, tile.rounded(self.element).words)
         pairs = (zip(row[::2], row[1::2], strict=True) for row in tile.values)

@@ -15,6 +15,7 @@ from fa_numba.hardware.values import (
     I64,
     Value,
     address_of,
+    extent_of,
     f32,
     i32,
     joined,
@@ -23,7 +24,9 @@ from fa_numba.hardware.values import (
     reinterpret,
     select,
 )
-from fa_numba.hardware.warps import WARP, WARPGROUP, from_partner, lane, thread
+from fa_numba.hardware.warps import WARP, from_partner, lane
+
+_LINE_BYTES = 128
 
 
 @primitive
@@ -45,9 +48,10 @@ def dot_of_words(a: Sequence[Value], b: Sequence[Value], element: str) -> Value:
 
 
 @primitive
-def widened_four(word: Value, element: str) -> Tile:
-    """The 16-bit numbers of a 64-bit word."""
-    return Halves(element, ((i32(word), i32(word >> 32)),)).widened()
+def load_four(array: Value, index: Sequence[Any]) -> Tile:
+    """Float32 numbers."""
+    load = f"ld.global.v4.f32 {operand_list(0, 4)}, [$4];"
+    return Tile((tuple(ptx(load, address_of(array, *index), outputs=[F32] * 4)),))
 
 
 @primitive
@@ -109,39 +113,17 @@ def store_four_zeros(array: Value, index: Sequence[Any]) -> None:
 
 
 @primitive
-def add_tile(
-    array: Value, outer: Sequence[Any], tile: Tile, corner: Sequence[Any], limits: Sequence[Any], transposed: bool
-) -> None:
-    """Add a warp's tile, atomically, to the last two axes of `array[*outer]`, as far as `limits`.
-
-    `corner` and `limits` are in the tile's rows and columns. One pointer walks along each row, since an address for
-    each element would spill.
-    """
-
-    def address(row: Any, column: Any) -> Value:
-        return address_of(array, *outer, *((column, row) if transposed else (row, column)))
-
-    (first_row, first_column), (rows, columns) = map(i32, corner), map(i32, limits)
-    first_column += lane() % 4 * 2
-    to_neighbour, to_next_pair = (address(0, step) - address(0, 0) for step in (1, 7))
-    for values, (row,) in zip(tile.values, tile.numbered_rows(first_row).values, strict=True):
-        pointer, room = address(row, first_column), select(row < rows, columns - first_column, 0)
-        for c, value in enumerate(values):
-            ptx(f"red.global.add.f{value.type.bitwidth} [$0], $1;", pointer, value, when=room > c // 2 * 8 + c % 2)
-            (pointer,) = ptx("add.s64 $0, $0, $1;", to_next_pair if c % 2 else to_neighbour, updated=[pointer])
-
-
-@primitive
 def next_ticket(counter: Value) -> Value:
     return ptx("atom.global.add.u32 $0, [$1], 1;", address_of(counter), outputs=[I32])[0]
 
 
 @primitive
-def read_fragment(array: Value, index: Sequence[Any], columns: int) -> Tile:
-    """Read back from global memory what `SharedTile.write_fragment` laid out."""
-    start = address_of(array, *index) + thread() % WARPGROUP * 16
-    loads = (f"ld.global.v4.f32 {operand_list(0, 4)}, [$4 + {4 * WARPGROUP * i}];" for i in range(0, columns // 2, 4))
-    return Tile.from_accumulators([value for load in loads for value in ptx(load, start, outputs=[F32] * 4)])
+def prefetch(array: Value, index: Sequence[Any], features: int) -> None:
+    """Ask the L2 cache for a row of at most so many `features`. A bulk prefetch costs a microsecond more."""
+    index, size = tuple(index), array.type.dtype.bitwidth // 8
+    address, own_bytes = address_of(array, *index), extent_of(array, len(index)) * size
+    for byte in range(0, features * size, _LINE_BYTES):
+        ptx(f"prefetch.global.L2 [$0 + {byte}];", address, when=own_bytes > byte)
 
 
 @primitive

@@ -85,11 +85,15 @@ class SharedTile(Record):
             )
 
     def read_fragment(self, columns: int) -> Tile:
-        """The reverse of `write_fragment`."""
-        start = self.address + thread() % WARPGROUP * 16
-        offsets = (4 * WARPGROUP * index for index in range(0, columns // 2, 4))
-        loads = (f"ld.shared.v4.f32 {operand_list(0, 4)}, [$4 + {offset}];" for offset in offsets)
-        return Tile.from_accumulators([value for load in loads for value in ptx(load, start, outputs=[F32] * 4)])
+        return fragment_at("shared", self.address, columns)
+
+
+def fragment_at(space: str, address: Value, columns: int) -> Tile:
+    """What `SharedTile.write_fragment` laid out, from "shared" memory or from a copy in "global" memory."""
+    start = address + thread() % WARPGROUP * 16
+    offsets = (4 * WARPGROUP * index for index in range(0, columns // 2, 4))
+    loads = (f"ld.{space}.v4.f32 {operand_list(0, 4)}, [$4 + {offset}];" for offset in offsets)
+    return Tile.from_accumulators([value for load in loads for value in ptx(load, start, outputs=[F32] * 4)])
 
 
 def read_row_vector(address: Value, columns: int, precision: Any = F32) -> Tile:

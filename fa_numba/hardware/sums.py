@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from fa_numba.hardware.copy_engine import await_reads
-from fa_numba.hardware.memory import read_fragment
 from fa_numba.hardware.rings import Ring
+from fa_numba.hardware.shared import fragment_at
 from fa_numba.hardware.staging import primitive
 from fa_numba.hardware.tiles import Tile, broadcast
 from fa_numba.hardware.values import I32, Value, address_of, ptx, select
@@ -48,4 +48,4 @@ def read_sums(sums: Value, states: Value, index: Sequence[Any], columns: int) ->
     """In a later kernel: a warpgroup's fragment, which is zero if no block came."""
     index = tuple(index)
     (state,) = ptx("ld.global.b32 $0, [$1];", address_of(states, *index), outputs=[I32])
-    return broadcast(select, state.equals(_STORED), read_fragment(sums, index, columns), 0.0)
+    return broadcast(select, state.equals(_STORED), fragment_at("global", address_of(sums, *index), columns), 0.0)

@@ -6,7 +6,7 @@ import pytest
 
 import fa_numba
 from tests.accuracy import assert_accurate, by_name, rounding
-from tests.cases import PAIRWISE, VIEWS, Case, assert_same_bits, cases, forward_only, int32, normal, viewed
+from tests.cases import D128, D256, PAIRWISE, VIEWS, Case, assert_same_bits, cases, forward_only, int32, normal, viewed
 
 
 @pytest.mark.parametrize("view", VIEWS)
@@ -180,6 +180,30 @@ def test_float32_bias_beside_bfloat16(target):
     assert (dbias.shape, dbias.dtype) == (bias.shape, bias.dtype)
     assert (abs(dbias.sum(3)) <= 2**-8 * abs(dbias).sum(3)).all(), "a softmax ignores a shift, so rows sum to 0"
     assert not dbias[..., 100:110].any()
+
+
+def test_bfloat16_bias_of_minus_a_billion_masks(target):
+    """It is stored as -998,244,352."""
+    inputs = Case(128, 128, features="bias", **D128).inputs()
+    inputs["bias"][..., 5, :] = -1e9
+    results = target.check(**inputs)
+    assert not results["out"][:, 5].any() and np.isneginf(results["lse"][..., 5]).all()
+
+
+@cases(Case(), Case(features="deterministic"), long=[Case(causal=True, **D256)])
+def test_heads_of_a_group_that_cancel(target, case):
+    """Each head's share of dV is beyond float16's range, and their sum is small."""
+    inputs = case.but(n_q=128, n_k=1, kv_heads=1, align="top_left").inputs()
+    inputs["q"][:] = 0
+    inputs["dout"][:, :, 0], inputs["dout"][:, :, 1], inputs["dout"][:, 0, 0] = 600, -600, 600.5
+    np.testing.assert_array_equal(target.check(**inputs)["dv"], 0.5)
+
+
+@cases(Case(1, 1, heads=8, dtype="float32", scale=3.0))
+def test_gradient_of_a_value_that_has_all_the_weight(target, case):
+    """Its logit and the LSE must round alike, or P is off by the rounding of a large number."""
+    inputs = case.inputs()
+    np.testing.assert_allclose(target.results(**inputs)["dv"], inputs["dout"], rtol=4 * np.finfo(np.float32).eps)
 
 
 GARBAGE = [(-7, 2**31 - 1, 50, -(2**31)), (90, 60, 30, 0), (0, 101, 4000, 4001), (0, 100, 0, 100)]

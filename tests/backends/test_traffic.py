@@ -48,7 +48,8 @@ def predicted(report):
 def simulated(case):
     problem = divided(case)
     passes = kernel_schedules.forward_steps(problem), kernel_schedules.backward_steps(problem, bool(case.features))
-    return [kernel_schedules.simulated_bytes(problem, steps) for steps in passes]
+    in_parts = problem.kv_heads > problem_of(case).kv_heads
+    return [kernel_schedules.simulated_bytes(problem, steps, in_parts=in_parts) for steps in passes]
 
 
 def moved(launches, claims):

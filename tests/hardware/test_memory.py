@@ -9,7 +9,6 @@ from numba import cuda
 
 from fa_numba.hardware.clock import clocks
 from fa_numba.hardware.memory import (
-    add_tile,
     dot_of_words,
     load_eight,
     next_ticket,
@@ -24,12 +23,11 @@ from tests.hardware.scaffold import ELEMENTS, get, launch, small_integers
 THREADS = np.arange(64)
 HALVES = {element: small_integers((2, 64, 8), element) for element in ELEMENTS}
 VECTOR = np.arange(32, dtype=np.float32) + 0.5
-TILE = np.arange(32 * 16, dtype=np.float32).reshape(32, 16)
 
 
 def build_accesses():
     @cuda.jit
-    def accesses(halves, brains, vector, tile, words, dots, zeroed, sums, counter, column, numbers):
+    def accesses(halves, brains, vector, words, dots, zeroed, counter, column, numbers):
         t = cuda.threadIdx.x
         words[t, 0], words[t, 1], words[t, 2], words[t, 3] = load_eight(halves, (0, t, 0), t % 3 > 0)
         on = t >= 0
@@ -37,8 +35,6 @@ def build_accesses():
         dots[1, t] = dot_of_words(load_eight(brains, (0, t), on), load_eight(brains, (1, t), on), "bfloat16")
         dots[2, t], dots[3, t] = sum_over_lanes(dots[0, t], 8), sum_over_lanes(dots[0, t], 32)
         store_four_zeros(zeroed, (t, 4))
-        add_tile(sums, (0,), get(tile, 0, 16, 16), (16 * warp_number(), 4), (27, 17), False)
-        add_tile(sums, (1,), get(tile, 0, 16, 16), (16 * warp_number(), 4), (27, 17), True)
         store_column_vector(column, (1, 3), get(vector, 0, 16, 4), 16 * warp_number(), 27)
         numbers[0, t], numbers[1, t], numbers[2, t] = next_ticket(counter), warp_number(), elected()
 
@@ -51,13 +47,12 @@ def after(bench):
         "words": np.ones((64, 4), np.int32),
         "dots": np.zeros((4, 64), np.float32),
         "zeroed": np.ones((64, 12), np.float32),
-        "sums": np.ones((2, 32, 32), np.float32),
         "counter": np.array([10], np.int32),
         "column": np.zeros((2, 40), np.float32),
         "numbers": np.zeros((3, 64), np.int32),
     }
     tensors = {name: bench.put(array) for name, array in arrays.items()}
-    inputs = map(bench.put, (*HALVES.values(), VECTOR[None, :, None].repeat(8, axis=2), TILE[None]))
+    inputs = map(bench.put, (*HALVES.values(), VECTOR[None, :, None].repeat(8, axis=2)))
     launch(bench, build_accesses, *inputs, *tensors.values())
     bench.run()
     return SimpleNamespace(**{name: bench.get(tensor) for name, tensor in tensors.items()})
@@ -80,12 +75,6 @@ def test_sum_over_lanes(after, index, lanes):
 
 def test_store_four_zeros(after):
     assert (after.zeroed == np.repeat([1, 0, 1], 4)).all()
-
-
-def test_add_tile(after):
-    expected = np.ones((32, 32))
-    expected[:27, 4:17] += TILE[:27, :13]
-    np.testing.assert_array_equal(after.sums, [expected, expected.T])
 
 
 def test_store_column_vector(after):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fa_numba.backends.hopper import shapes, traffic
+from fa_numba.backends.hopper import traffic
 from fa_numba.backends.hopper.plan import plan_backward, plan_forward
 from fa_numba.backends.report import Report
 from fa_numba.backends.variants import MAX_WIDTH
@@ -26,5 +26,5 @@ def refusal(problem: Problem, card: Card) -> str | None:
 
 def describe(problem: Problem, card: Card, *, backward: bool, deterministic: bool) -> Report:
     if backward:
-        return traffic.backward_report(shapes.with_enough_key_heads(problem, card), deterministic)
+        return traffic.backward_report(problem, card, deterministic)
     return traffic.forward_report(problem)

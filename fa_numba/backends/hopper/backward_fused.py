@@ -22,14 +22,15 @@ from fa_numba.algorithm.score_tiles import (
 from fa_numba.algorithm.statistics import first_statistic
 from fa_numba.algorithm.work_order import Job
 from fa_numba.backends.hopper.call import Call
-from fa_numba.backends.hopper.loading import Rings, SideRings, deliver_tile, staged_bias
+from fa_numba.backends.hopper.gradients import deliver_gradient, send_gradient
+from fa_numba.backends.hopper.loading import Rings, SideRings, staged_bias
 from fa_numba.backends.hopper.roles import GROUP_WARPS, WARP_ROWS, Crew, hopper_kernel
 from fa_numba.backends.hopper.shapes import FUSED_KEYS, GROUP_ROWS, FusedShape, Variant, dq_share
 from fa_numba.hardware.copy_engine import publish_writes
-from fa_numba.hardware.rings import Ring, SharedMemory
+from fa_numba.hardware.rings import SharedMemory
 from fa_numba.hardware.shared import PANEL_COLUMNS, SharedTile
 from fa_numba.hardware.sums import add_next_slot
-from fa_numba.hardware.tiles import Tile, zeros
+from fa_numba.hardware.tiles import zeros
 from fa_numba.hardware.warps import WARPGROUP, Meeting
 from fa_numba.hardware.wgmma import matmul
 from fa_numba.runtime.program import Kernel
@@ -40,7 +41,7 @@ _CONSUMERS = FUSED_KEYS // GROUP_ROWS
 def build(variant: Variant, shape: FusedShape) -> Kernel:
     element, widths, stages_bias, loader_registers = variant
     (d, d_v), block_m = widths, shape.queries
-    tiling, frame = Tiling(True, FUSED_KEYS, block_m), Frame(True, WARP_ROWS, block_m)
+    tiling, frame = Tiling(True, FUSED_KEYS, block_m), Frame(True, WARP_ROWS, block_m, adds_pairs=True)
     both_consumers = Meeting(1, _CONSUMERS * WARPGROUP)
     dq_queries = dq_share(d, block_m)
     by_features = dq_queries == block_m
@@ -102,14 +103,8 @@ def build(variant: Variant, shape: FusedShape) -> Kernel:
             both_consumers.attend()  # no matmul has shown that every warp has seen these slots
             k.release()
             v.release()
-        send(rings.outbox, group, boosted(dv, call.scoring))
-        send(rings.outbox, group, dk * call.scale)
-
-    @inline
-    def send(outbox: Ring, group: int, gradient: Tile) -> None:
-        slot = outbox.claim(group)
-        slot.tile.write(gradient.rounded(element))
-        slot.hand_over()
+        send_gradient(call, call.second, job, warp, boosted(dv, call.scoring), rings.outbox.claim(group))
+        send_gradient(call, call.first, job, warp, dk * call.scale, rings.outbox.claim(group))
 
     @inline
     def deliver(call: Call, rings: Rings, job: Job, group: int) -> None:
@@ -120,8 +115,8 @@ def build(variant: Variant, shape: FusedShape) -> Kernel:
                 row = first + tile_on(route, step)[0] + group * (block_m // _CONSUMERS)
                 add_next_slot(rings.outbox, group, call.dq_sums, call.dq_states, (batch, head, row), dq_floats)
         keys, row = route_of(call.geometry, call.lists, tiling, job, 0).rows, job.row + GROUP_ROWS * group
-        deliver_tile(rings.outbox.collect(group), d_v, call.second.result, keys, row)
-        deliver_tile(rings.outbox.collect(group), d, call.first.result, keys, row)
+        deliver_gradient(rings.outbox.collect(group), d_v, call.second, keys, row)
+        deliver_gradient(rings.outbox.collect(group), d, call.first, keys, row)
 
     rings = Rings(SideRings(keys, queries), SideRings(values, douts), biases, outbox, memory.tiles(score_tile, 2))
     crew = Crew(consume, _CONSUMERS, deliver, _CONSUMERS, loader_registers)

@@ -24,7 +24,8 @@ from fa_numba.algorithm.score_tiles import (
 )
 from fa_numba.algorithm.work_order import Job
 from fa_numba.backends.hopper.call import Call
-from fa_numba.backends.hopper.loading import Rings, SideRings, deliver_tile
+from fa_numba.backends.hopper.gradients import deliver_gradient, send_gradient
+from fa_numba.backends.hopper.loading import Rings, SideRings
 from fa_numba.backends.hopper.roles import GROUP_WARPS, WARP_ROWS, Crew, hopper_kernel
 from fa_numba.backends.hopper.shapes import GROUP_ROWS, Sweep, Variant
 from fa_numba.hardware.rings import SharedMemory
@@ -67,8 +68,7 @@ def build(variant: Variant, sweep: Sweep) -> Kernel:
                 slot.hand_over()
                 dv = new_dv.wait()
                 do.release()
-        k.tile_of_width(d_v).write(boosted(dv, call.scoring).rounded(element))
-        k.hand_over()
+        send_gradient(call, call.second, job, warp, boosted(dv, call.scoring), k)
 
     @inline
     def sum_dk(call: Call, rings: Rings, job: Job, warp: int) -> None:
@@ -90,8 +90,7 @@ def build(variant: Variant, sweep: Sweep) -> Kernel:
                 ds = p * (boosted(dp, call.scoring) - delta)
                 dk = matmul(ds.rounded(element), q.tile, plus=dk).wait()
                 q.release_by_warp()
-        v.tile_of_width(d).write((dk * call.scale).rounded(element))
-        v.hand_over()
+        send_gradient(call, call.first, job, warp, dk * call.scale, v)
 
     @inline
     def consume(call: Call, rings: Rings, job: Job, warp: int) -> None:
@@ -104,9 +103,9 @@ def build(variant: Variant, sweep: Sweep) -> Kernel:
     def deliver(call: Call, rings: Rings, job: Job, courier: int) -> None:
         rows = route_of(call.geometry, call.lists, tiling, job, 0).rows
         if courier == 0:
-            deliver_tile(rings.first.resident.collect(), d_v, call.second.result, rows, job.row)
+            deliver_gradient(rings.first.resident.collect(), d_v, call.second, rows, job.row)
         else:
-            deliver_tile(rings.second.resident.collect(), d, call.first.result, rows, job.row)
+            deliver_gradient(rings.second.resident.collect(), d, call.first, rows, job.row)
 
     rings = Rings(SideRings(keys, queries), SideRings(values, douts), outbox=passed)
     crew = Crew(consume, 2, deliver, 2, loader_registers)

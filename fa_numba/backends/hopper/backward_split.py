@@ -28,7 +28,8 @@ from fa_numba.algorithm.score_tiles import (
 from fa_numba.algorithm.statistics import statistics_of
 from fa_numba.algorithm.work_order import Job
 from fa_numba.backends.hopper.call import Call
-from fa_numba.backends.hopper.loading import Rings, SideRings, deliver_tile
+from fa_numba.backends.hopper.gradients import deliver_gradient, send_gradient
+from fa_numba.backends.hopper.loading import Rings, SideRings
 from fa_numba.backends.hopper.roles import GROUP_WARPS, WARP_ROWS, Crew, hopper_kernel
 from fa_numba.backends.hopper.shapes import GROUP_ROWS, Sweep, Variant
 from fa_numba.hardware.rings import SharedMemory
@@ -44,8 +45,8 @@ _CONSUMERS = 2
 def build(variant: Variant, sweep: Sweep) -> Kernel:
     element, widths, _, loader_registers = variant
     (d, d_v), by_keys = widths, sweep.gradients == "kv"
-    tiling, frame = Tiling(by_keys, sweep.rows, sweep.columns), Frame(by_keys, WARP_ROWS, sweep.columns)
-    turns = Turns(1, _CONSUMERS)
+    tiling, turns = Tiling(by_keys, sweep.rows, sweep.columns), Turns(1, _CONSUMERS)
+    frame = Frame(by_keys, WARP_ROWS, sweep.columns, adds_pairs=True)
 
     memory = SharedMemory()
     a_tile, b_tile = (SharedTile.of(element, GROUP_ROWS, width) for width in widths)
@@ -88,21 +89,21 @@ def build(variant: Variant, sweep: Sweep) -> Kernel:
                     y.release()
                 ds_x = new_ds_x.wait()
                 x.release_by_warp()  # each warp read the statistics for itself
-        a.tile.write((ds_x * call.scale).rounded(element))
-        a.hand_over()
         if by_keys:
-            b.tile.write(boosted(p_y, call.scoring).rounded(element))
-            b.hand_over()
+            send_gradient(call, call.first, job, warp, ds_x * call.scale, a)
+            send_gradient(call, call.second, job, warp, boosted(p_y, call.scoring), b)
         else:
+            a.tile.write((ds_x * call.scale).rounded(element))
+            a.hand_over()
             b.release_by_warp()
 
     @inline
     def deliver(call: Call, rings: Rings, job: Job, _: int) -> None:
         rows = route_of(call.geometry, call.lists, tiling, job, 0).rows
         for row in range(job.row, job.row + tiling.rows, GROUP_ROWS):
-            deliver_tile(rings.first.resident.collect(), d, call.first.result, rows, row)
+            deliver_gradient(rings.first.resident.collect(), d, call.first, rows, row)
             if by_keys:
-                deliver_tile(rings.second.resident.collect(), d_v, call.second.result, rows, row)
+                deliver_gradient(rings.second.resident.collect(), d_v, call.second, rows, row)
 
     rings = Rings(SideRings(a_ring, x_ring), SideRings(b_ring, y_ring))
     crew = Crew(consume, _CONSUMERS, deliver, 1, loader_registers, turns)

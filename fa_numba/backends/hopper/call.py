@@ -25,7 +25,8 @@ class Side(NamedTuple):
     resident: Source | None
     streamed: Source
     result: Source | None  # has the rows of the resident tile
-    sharing: int  # heads of the result for each resident head
+    sharing: int  # jobs' heads for each resident head
+    parts: Array | Unused  # unless it is empty, it takes the result in float32: see `gradients`
 
 
 class Call(NamedTuple):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,14 +47,14 @@ def plan_forward(program: Program, problem: Problem, forward: Forward) -> None:
 def plan_backward(program: Program, problem: Problem, backward: Backward) -> None:
     stand_ins = _stand_ins(program, problem)
     arrays, dbias = stand_ins.of_backward(backward), stand_ins.bias_sums(backward)
-    by_keys, wholes = shapes.with_enough_key_heads(problem, program.card), {name: arrays[name] for name in ("dk", "dv")}
-    if by_keys.kv_heads > problem.kv_heads:
-        arrays |= {name: _parts_of(name, whole, program, by_keys) for name, whole in wholes.items()}
+    by_keys = shapes.with_enough_key_heads(problem, program.card)
+    has_parts = by_keys.kv_heads > problem.kv_heads
+    if has_parts:
+        arrays |= {f"{name} parts": _parts_of(name, arrays[name], program, by_keys) for name in ("dk", "dv")}
     fused = None if backward.deterministic else shapes.fused_shape(problem)
     granule = fused.queries if fused else shapes.sweeps(problem)[0].columns
 
-    readable = replace(backward, out=arrays["out"], dout=arrays["dout"])
-    statistics, dq_states = support.row_statistics(program, problem, readable, granule, 1 if fused else None)
+    statistics, dq_states = support.row_statistics(program, problem, backward, arrays, granule, 1 if fused else None)
     if fused:
         d = widths_of(problem).d
         dq_sums = program.scratch((*statistics.lse.shape, shapes.padded(d)), np.float32)
@@ -71,9 +70,9 @@ def plan_backward(program: Program, problem: Problem, backward: Backward) -> Non
             divided, own_dbias = (problem, dbias) if sweep.gradients == "q" else (by_keys, None)
             module = "backward_paired" if sweep.paired else "backward_split"
             _launch(program, divided, module, sweep, tiles, arrays, False, statistics, dbias=own_dbias)
-    with program.only_if(by_keys.kv_heads > problem.kv_heads):
-        for name, whole in wholes.items():
-            support.add_heads(program, arrays[name], whole)
+    with program.only_if(has_parts):
+        for name in ("dk", "dv"):
+            support.add_heads(program, _parts(problem, arrays, name), arrays[name])
     support.sink_gradients(program, problem, backward)
     stand_ins.finish()
 
@@ -102,7 +101,7 @@ def _launch(
 
     def side(*names: str | None) -> Side:
         resident, streamed, result = (_source(problem, arrays, *each) for each in zip(names, boxes, strict=True))
-        return Side(resident, streamed, result, sharing)
+        return Side(resident, streamed, result, sharing, statistics and _parts(problem, arrays, names[-1]))
 
     first, second = (side(*names) for names in _SIDES[tiles.computes])
     bias = source(problem.bias, tiles.columns if by_keys else tiles.rows) if problem.bias and staged else None
@@ -126,10 +125,14 @@ def _counter(program: Program, problem: Problem, order: Order) -> Tensor:
 
 
 def _parts_of(name: str, whole: Tensor, program: Program, by_keys: Problem) -> Tensor:
-    parts = program.scratch((*by_keys.k.shape[:3], whole.shape[3]), whole.dtype)
+    parts = program.scratch((*by_keys.k.shape[:3], whole.shape[3]), np.float32)
     support.clear_padding(program, by_keys, parts, keys=True)
-    program.copies.append(f"{name}: it is summed from parts, so that the few key heads fill the GPU")
+    program.copies.append(f"{name}: it is summed from float32 parts, so that the few key heads fill the GPU")
     return parts
+
+
+def _parts(problem: Problem, arrays: dict[str, Tensor], name: str | None) -> Tensor:
+    return arrays.get(f"{name} parts") or absent(problem, np.float32, 4)
 
 
 def _stand_ins(program: Program, problem: Problem) -> StandIns:

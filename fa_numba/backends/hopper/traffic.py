@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import chain
 
 from fa_numba.backends.hopper import shapes
 from fa_numba.backends.hopper.plan import stages_bias
@@ -10,6 +11,7 @@ from fa_numba.backends.report import Report
 from fa_numba.backends.variants import widths_of
 from fa_numba.backends.visits import is_predictable, visits_of
 from fa_numba.problem import Problem
+from fa_numba.runtime.device import Card
 
 Moved = tuple[int, int]  # bytes read and written, for one key head and its query heads
 
@@ -25,11 +27,14 @@ def forward_report(problem: Problem) -> Report:
     return _report(problem, rows, shape.keys, _forward(problem, rows, shape.keys))
 
 
-def backward_report(problem: Problem, deterministic: bool) -> Report:
+def backward_report(whole: Problem, card: Card, deterministic: bool) -> Report:
+    problem = shapes.with_enough_key_heads(whole, card)
+    gradients = problem.n_k * sum(_row_bytes(problem))  # dK and dV serve the whole group
+    written = (0, gradients * _FLOAT // problem.dtype.itemsize if problem.kv_heads > whole.kv_heads else gradients)
     if fused := None if deterministic else shapes.fused_shape(problem):
-        return _report(problem, fused.queries, shapes.FUSED_KEYS, _fused(problem, fused.queries))
+        return _report(problem, fused.queries, shapes.FUSED_KEYS, chain([written], _fused(problem, fused.queries)))
     by_keys, by_queries = shapes.sweeps(problem)
-    return _report(problem, by_keys.columns, by_keys.rows, _split(problem, by_keys, by_queries))
+    return _report(problem, by_keys.columns, by_keys.rows, chain([written], _split(problem, by_keys, by_queries)))
 
 
 def lse_readers(problem: Problem) -> int:
@@ -74,9 +79,9 @@ def _statistics(problem: Problem, granule: int) -> Moved:
 
 
 def _by_keys(problem: Problem, keys: int, queries: int) -> Iterator[Moved]:
-    """The resident tiles and the results serve the whole group, and each query head streams past them."""
+    """The resident tiles serve the whole group, and each query head streams past them."""
     (k, v), visits = _row_bytes(problem), visits_of(problem, keys, queries, by_keys=True)
-    yield visits.resident * (k + v), problem.n_k * (k + v)
+    yield visits.resident * (k + v), 0
     yield _in_group(problem, visits.streamed * (k + v) + visits.steps * queries * _STATISTICS, 0)
 
 

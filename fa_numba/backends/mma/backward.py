@@ -33,7 +33,7 @@ from fa_numba.backends.mma.call import BackwardCall
 from fa_numba.backends.mma.dq_sums import adder
 from fa_numba.backends.mma.shapes import Sweep, Variant
 from fa_numba.backends.mma.tokens import column_at, load_tokens, store_tokens
-from fa_numba.hardware.matrices import Shelf
+from fa_numba.hardware.matrices import HOPPER, Shelf
 from fa_numba.hardware.memory import element_address
 from fa_numba.hardware.mma import matmul
 from fa_numba.hardware.tiles import apply, zeros
@@ -47,7 +47,7 @@ def build(variant: Variant, sweep: Sweep) -> Kernel:
     rows, columns, warps, resident_blocks, stages, holds_rows, gradients = sweep
     by_keys, adds_dq, uses_ds, uses_p = sweep.by_keys, sweep.adds_dq, gradients != "v", "v" in gradients
     warp_rows, threads, loads_ahead = rows // warps, WARP * warps, stages == 2
-    tiling, frame = Tiling(by_keys, rows, columns), Frame(by_keys, warp_rows, columns)
+    tiling, frame = Tiling(by_keys, rows, columns), Frame(by_keys, warp_rows, columns, capability >= HOPPER)
 
     shelf = Shelf(element, capability)
     a_tile, b_tile = shelf.matrix(rows, d), shelf.matrix(rows, d_v, int(uses_ds))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from fa_numba.algorithm.rules import Order
 from fa_numba.backends import support
 from fa_numba.backends.mma import shapes
@@ -34,8 +32,7 @@ def plan_backward(program: Program, problem: Problem, backward: Backward) -> Non
     sweeps = shapes.sweeps(problem, program.card, deterministic=backward.deterministic)
     granule = max(_LEAST_GRANULE, *(sweep.columns for sweep in sweeps))
     dq_width = variant.widths.d if sweeps[0].adds_dq else None
-    readable = replace(backward, out=arrays["out"], dout=arrays["dout"])
-    statistics, dq_sums = support.row_statistics(program, problem, readable, granule, dq_width)
+    statistics, dq_sums = support.row_statistics(program, problem, backward, arrays, granule, dq_width)
     geometry, scale = geometry_of(problem), problem.sum_dtype.type(problem.scale)
     for sweep in sweeps:
         names = ("k q dk", "v dout dv") if sweep.by_keys else ("q k dq", "dout v dout")

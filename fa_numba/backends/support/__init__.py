@@ -41,12 +41,11 @@ def copy(program: Program, source: Tensor, target: Tensor) -> None:
 def add_heads(program: Program, source: Tensor, target: Tensor) -> None:
     """Each head of a (batch, head, token, feature) target is the sum, in order, of a run of the source's heads.
 
-    Both hold 16-bit numbers, in rows of whole 16-byte chunks.
+    The source is float32, and the target has 16-bit numbers. Their rows are whole 16-byte chunks.
     """
-    words = [*in_words(target), *in_words(source)]
-    run = source.shape[1] // target.shape[1]
+    (words,), run = in_words(target), source.shape[1] // target.shape[1]
     recipe = _recipe("elementwise:build_add_heads", target.dtype.name)
-    program.launch(recipe, math.ceil(words[0].size / (THREADS * SHARE)), *words, run)
+    program.launch(recipe, math.ceil(words.size / (THREADS * SHARE)), words, source, run)
 
 
 def clear_padding(program: Program, problem: Problem, tensor: Tensor, *, keys: bool, value: float | Tensor = 0) -> None:
@@ -90,21 +89,21 @@ def row_deltas(program: Program, problem: Problem, backward: Backward) -> Tensor
 
 
 def row_statistics(
-    program: Program, problem: Problem, backward: Backward, granule: int, dq_width: int | None
+    program: Program, problem: Problem, backward: Backward, arrays: dict[str, Tensor], granule: int, zeros: int | None
 ) -> tuple[Statistics, Tensor | None]:
-    """What a tensor-core backward pass starts from, and any `dq_width` zeroed numbers for each query's dQ.
+    """What a tensor-core backward pass starts from, and any `zeros` for each query, with which it will sum dQ.
 
-    The rows of `backward.out` and `backward.dout` are whole 16-byte chunks.
+    `arrays` are those of `StandIns.of_backward`.
     """
     order = plain_order(problem, granule)
     padded, real = (order.batches, order.heads, order.tiles * granule), problem.sum_dtype
     statistics = Statistics(program.scratch(padded, real), program.scratch(padded, real), granule)
-    dq_sums = program.scratch((*padded, dq_width), real) if dq_width else None
+    zeroed = program.scratch((*padded, zeros), real) if zeros else None
     settings = problem.dtype.name, widths_of(problem).d_v, granule, program.card.capability >= (9, 0)
-    inputs = backward.out, backward.dout, backward.lse, backward.dlse
+    inputs = arrays["out"], arrays["dout"], backward.lse, backward.dlse
     recipe = Recipe(f"{__name__}.statistics:build", settings)
-    program.launch(recipe, order.jobs, geometry_of(problem), order, statistics, inputs, dq_sums)
-    return statistics, dq_sums
+    program.launch(recipe, order.jobs, geometry_of(problem), order, statistics, inputs, zeroed)
+    return statistics, zeroed
 
 
 def sink_gradients(program: Program, problem: Problem, backward: Backward, deltas: Tensor | None = None) -> None:

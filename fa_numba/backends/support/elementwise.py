@@ -7,11 +7,11 @@ from typing import Any
 from numba import cuda
 from numba.cuda import types
 
-from fa_numba.algorithm.numbers import by_type, narrowed, uint32, unravel, widened
+from fa_numba.algorithm.numbers import by_type, narrowed, unravel, widened
 from fa_numba.algorithm.rules import Array
 from fa_numba.backends.support import SHARE, THREADS
 from fa_numba.backends.support.indices import own_element
-from fa_numba.hardware.memory import as_word, widened_four
+from fa_numba.hardware.memory import as_word, load_four
 from fa_numba.runtime.program import Kernel
 
 
@@ -44,9 +44,9 @@ def build_add_heads(element: str) -> Kernel:
         for turn in range(SHARE):
             if own_element(turn) < target.size:
                 batch, head, token, word = index = unravel(own_element(turn), target.shape)
-                total = widened_four(source[batch, uint32(head * run), token, word], element)
+                total = load_four(source, (batch, head * run, token, 4 * word))
                 for part in range(1, run):
-                    total = total + widened_four(source[batch, uint32(head * run + part), token, word], element)
+                    total = total + load_four(source, (batch, head * run + part, token, 4 * word))
                 target[index] = as_word(total.rounded(element))
 
     return Kernel(add_heads, THREADS)

@@ -19,6 +19,7 @@ from fa_numba.algorithm.softmax import Softmax, finish_softmax, start_softmax, w
 from fa_numba.algorithm.tile_ranges import Walk
 from fa_numba.backends.mma.decoding import rows as packed
 from fa_numba.backends.mma.decoding.call import DecodingCall
+from fa_numba.backends.mma.decoding.prefetch import prefetcher
 from fa_numba.backends.mma.decoding.shapes import WARP_ROWS, Shape
 from fa_numba.backends.mma.decoding.shares import crew_of, is_balanced, is_served, piece_of, stretch_of, weight_of
 from fa_numba.backends.mma.shapes import Variant
@@ -43,6 +44,7 @@ def build(variant: Variant, shape: Shape) -> Kernel:
         shelf.matrix(block_n, d, stages),
         shelf.matrix(block_n, d_v, stages),
     )
+    prefetch_stretch = prefetcher(block_n, d, d_v)
 
     @inline
     def attend(call: DecodingCall, head: Head, first_row: int, walk: Walk, warp: int) -> None:
@@ -110,7 +112,7 @@ def build(variant: Variant, shape: Shape) -> Kernel:
                 apply(packed.store_lse, call.lse, rows, numbers, lse)
         else:
             total = softmax.total.row_sum()
-            packed.store_part(call.parts, slot, rows, feature, o, values)
+            packed.store_part(call.parts, slot, rows, feature, o)
             if speaks_for_row:
                 apply(packed.store_statistics, call.parts, slot, rows, numbers, softmax.reference * call.unit, total)
 
@@ -122,8 +124,10 @@ def build(variant: Variant, shape: Shape) -> Kernel:
         team = quotient(pair, division.kv_heads)
         first_row = int32((cuda.blockIdx.x - pair * division.row_tiles) * block_m)
         first_head = int32((pair - team * division.kv_heads) * geometry.group)
-        if starts_early and is_balanced(division):
-            await_earlier_kernels()
+        if starts_early:
+            prefetch_stretch(call, team, first_head)
+            if is_balanced(division):
+                await_earlier_kernels()
         stretch = stretch_of(geometry, division, team, block_n)
         sequence, start = stretch.sequence, stretch.start
         while sequence < geometry.sequences and start < stretch.begin + stretch.length:

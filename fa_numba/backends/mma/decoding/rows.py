@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fa_numba.algorithm import scores
@@ -16,7 +15,7 @@ from fa_numba.algorithm.rules import Array, Divisor, Real, Scoring
 from fa_numba.algorithm.score_tiles import capped_tile
 from fa_numba.algorithm.sequences import Head, cuts, visible_columns
 from fa_numba.backends.mma.decoding.shapes import PART_SPARE
-from fa_numba.hardware.matrices import Matrix
+from fa_numba.hardware.matrices import Fragments, Matrix
 from fa_numba.hardware.staging import primitive, scalar
 from fa_numba.hardware.tiles import Tile, apply
 from fa_numba.hardware.transfers import Loading, load_matrix, store_rows
@@ -104,9 +103,9 @@ def store_output(out: Array, rows: Rows, feature: Any, o: Tile, like: Matrix) ->
 
 
 @primitive
-def store_part(parts: Array, slot: Any, rows: Rows, feature: Any, o: Tile, like: Matrix) -> None:
+def store_part(parts: Array, slot: Any, rows: Rows, feature: Any, o: Tile) -> None:
     addresses = _addresses(rows, lambda number, i: address_of(parts, number, i, slot, feature))
-    store_rows(replace(like, element="float32").rounded(o), addresses, rows.remaining, i32(o.columns))
+    store_rows(Fragments.of_float32(o), addresses, rows.remaining, i32(o.columns))
 
 
 def _as_token(array: Array, rows: Rows, skipped_bytes: Any) -> Callable[[Value, Value], Value]:
