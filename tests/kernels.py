@@ -27,6 +27,8 @@ def planned_kernels(target, case):
     forward = plans.forward_plan(call.device, call.signature)
     saved = {tensor.buffer: call.device.empty(tensor.shape, tensor.dtype)[0] for tensor in forward.results}
     call = bind(arrays | saved, arguments)
-    programs = forward.run.program, plans.backward_plan(call.device, call.signature).run.program
-    launches = [launch for program in programs for launch in (*program.launches, *program.standby)]
-    return {(launch.recipe, signature(launch.arguments)) for launch in launches}
+    return kernels_in(forward.run.program) | kernels_in(plans.backward_plan(call.device, call.signature).run.program)
+
+
+def kernels_in(program):
+    return {(launch.recipe, signature(launch.arguments)) for launch in (*program.launches, *program.standby)}

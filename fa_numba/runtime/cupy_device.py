@@ -12,6 +12,7 @@ from fa_numba.runtime.tensor import ALIGNMENT
 from fa_numba.runtime.toolkit import import_cupy
 
 cupy = import_cupy()
+_allocate = cupy.cuda.alloc
 _current_index = cupy.cuda.runtime.getDevice
 _current_stream = cupy.cuda.get_current_stream
 
@@ -31,6 +32,12 @@ class CupyDevice(DriverDevice):
             with cupy.cuda.Device(self.index):
                 array = cupy.ndarray(shape, dtype)
         return array, array.data.ptr
+
+    def allocate(self, nbytes: int) -> tuple[Any, int]:
+        if self._is_only_gpu or _current_index() == self.index:
+            memory = _allocate(nbytes)  # in a third of an array's time
+            return memory, memory.ptr
+        return self.empty((nbytes,), np.dtype(np.uint8))
 
     def upload(self, array: np.ndarray) -> Any:
         with cupy.cuda.Device(self.index):

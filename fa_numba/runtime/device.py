@@ -57,6 +57,9 @@ class Device(Protocol):
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> tuple[Any, int]:
         """A new compact array, aligned to 256 bytes, and its address."""
 
+    def allocate(self, nbytes: int) -> tuple[Any, int]:
+        """As `empty`, but the memory's owner need not be an array."""
+
     def upload(self, array: np.ndarray) -> Any:
         """A compact copy on the device."""
 

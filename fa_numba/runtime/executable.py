@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
-
-import numpy as np
+from dataclasses import replace
+from functools import cache, lru_cache
 
 from fa_numba.runtime.arguments import Packer
 from fa_numba.runtime.cache import binary_for
-from fa_numba.runtime.device import Binary, Device, RefusedBinaryError
+from fa_numba.runtime.device import Binary, Card, Device, RefusedBinaryError
 from fa_numba.runtime.program import WORKSPACE, Launch, Program
 
 _REMEMBERED_CALLS = 64  # allocators hand out the same few addresses again and again
-_BYTE = np.dtype(np.uint8)
 
 
 class Executable:
@@ -21,13 +19,12 @@ class Executable:
 
     def __init__(self, program: Program, device: Device, names: Sequence[str]):
         self.program, self.device, self.names = program, device, tuple(names)
-        self._workspace_shape = (program.workspace_bytes,) if program.workspace_bytes else None
         steps = [_Step(launch, device, (*names, WORKSPACE)) for launch in program.launches]
         standby = [*program.standby]
 
         def prepare(*values: int) -> list[Callable[[], None]]:
-            for recipe, _, arguments in [*standby]:
-                binary_for(recipe, arguments, device.card.capability)
+            for launch in [*standby]:
+                binary_for(launch.recipe, launch.arguments, device.card.capability)
             standby.clear()
             return [step.prepare(values) for step in steps]
 
@@ -35,7 +32,8 @@ class Executable:
 
     def __call__(self, values: tuple[int, ...]) -> None:
         # The workspace is released on return. That is safe, as an allocator reuses it only later in the same stream.
-        _workspace, address = self.device.empty(self._workspace_shape, _BYTE) if self._workspace_shape else (None, 0)
+        nbytes = self.program.workspace_bytes
+        _workspace, address = self.device.allocate(nbytes) if nbytes else (None, 0)
         for launch in self._prepared(*values, address):
             launch()
 
@@ -49,12 +47,20 @@ class _Step:
         self._binary: Binary | None = None
 
     def prepare(self, values: Sequence[int]) -> Callable[[], None]:
-        recipe, blocks, arguments = self._launch
-        device, parameters = self._device, self._pack(values)
-        if self._binary is None:
-            self._binary = binary_for(recipe, arguments, device.card.capability)
+        blocks, parameters = self._launch.blocks, self._pack(values)
+        self._binary = self._binary or self._fetch()
         try:
-            return device.prepare(self._binary, blocks, parameters)
+            return self._device.prepare(self._binary, blocks, parameters)
         except RefusedBinaryError:
-            self._binary = binary_for(recipe, arguments, device.card.capability, recompile=True)
-            return device.prepare(self._binary, blocks, parameters)
+            self._binary = self._fetch(recompile=True)
+            return self._device.prepare(self._binary, blocks, parameters)
+
+    def _fetch(self, *, recompile: bool = False) -> Binary:
+        launch, card = self._launch, self._device.card
+        binary = binary_for(launch.recipe, launch.arguments, card.capability, recompile=recompile)
+        return _too_large_to_pair(binary, card) if launch.apart else binary
+
+
+@cache
+def _too_large_to_pair(binary: Binary, card: Card) -> Binary:
+    return replace(binary, shared_bytes=max(binary.shared_bytes, card.shared_bytes // 2 + 1024))

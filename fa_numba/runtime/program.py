@@ -37,6 +37,7 @@ class Launch(NamedTuple):
     recipe: Recipe
     blocks: int
     arguments: tuple[Any, ...]
+    apart: bool = False  # whether each block must have a multiprocessor to itself
 
 
 @dataclass
@@ -53,9 +54,9 @@ class Program:
         self.workspace_bytes += -(-tensor.nbytes // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
         return tensor
 
-    def launch(self, recipe: Recipe, blocks: int, *arguments: Any) -> None:
+    def launch(self, recipe: Recipe, blocks: int, *arguments: Any, apart: bool = False) -> None:
         if blocks:
-            self.launches.append(Launch(recipe, blocks, arguments))
+            self.launches.append(Launch(recipe, blocks, arguments, apart))
 
     @contextmanager
     def only_if(self, needed: bool) -> Iterator[None]:

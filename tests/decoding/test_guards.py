@@ -150,3 +150,24 @@ def test_slots_2_to_the_30_elements_apart(target, paged):
     out, lse = fa_numba.attention_with_kvcache(**target.arguments(**inputs | caches), return_lse=True)
     found = {name: np.stack([cache[slot].get() for slot in range(5)]) for name, cache in caches.items()}
     judged(found | {"out": out.get(), "lse": lse.get()}, **inputs)
+
+
+_LATE_WRITER = """extern "C" __global__ void write_late(int* target, int value) {
+    asm volatile("griddepcontrol.launch_dependents;");
+    for (long long start = clock64(); clock64() - start < 4000000;);
+    *target = value;
+}"""
+
+
+@pytest.mark.only_on("gpu")
+@cases(Step(levels=(900,), appended=0), UNEVEN.but(appended=0))
+def test_length_that_the_previous_kernel_writes_last(target, case):
+    """The decoding kernel starts meanwhile, and reads the old length for its prefetch."""
+    if target.capability < (9, 0):
+        pytest.skip("kernels start early only from Hopper on")
+    inputs, write_late = case.inputs(), target.cupy.RawKernel(_LATE_WRITER, "write_late")
+    good, arguments = check(target, **inputs), target.arguments(**inputs)
+    for level in (1, case.levels[0]):
+        write_late((1,), (1,), (arguments["cache_seqlens"], np.int32(level)))
+        out = fa_numba.attention_with_kvcache(**arguments)
+        assert np.array_equal(target.get(out), good["out"]) == (level > 1)

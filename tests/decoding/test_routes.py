@@ -4,11 +4,14 @@ import numpy as np
 import pytest
 
 import fa_numba
+from fa_numba import plans
 from fa_numba.algorithm.numbers import divided
 from fa_numba.backends.rules import divisor_of
+from fa_numba.binding import bind
 from tests.cards import CARDS, Collector
 from tests.cases import Case, cases, forward_only, int32
 from tests.decoding.steps import BFLOAT, CACHES, PACKED, UNEVEN, Step, check
+from tests.kernels import kernels_in
 from tests.targets import Gpu, Interpreted
 
 pytestmark = [pytest.mark.any_backend, pytest.mark.only_on("interpreted", "gpu")]
@@ -101,6 +104,19 @@ def test_other_cards(kind, card):
     with kind(card=CARDS[card]).opened() as other:
         check(other, **UNEVEN.but(page=16, n_q=2, pairs=8).inputs())
         assert kind is Gpu or launched(other) == ["append", "decode", "merge_splits"]
+
+
+@interpreted
+def test_a_wider_window_compiles_nothing(target):
+    """The narrow one is not worth splitting, and so launches no merge."""
+    programs = []
+    for left in (100, 1000):
+        arguments = target.arguments(**Step(levels=(1500,), window=(left, 0), appended=0).inputs())
+        call = bind({"q": arguments["q"]}, arguments)
+        programs.append(plans.cache_plan(call.device, call.signature).run.program)
+    narrow, wide = programs
+    assert len(narrow.launches) < len(wide.launches)
+    assert kernels_in(narrow) == kernels_in(wide)
 
 
 @interpreted

@@ -55,6 +55,9 @@ class InterpretedDevice:
         buffer = self._heap.allocate(math.prod(shape) * np.dtype(dtype).itemsize)
         return InterpretedArray(self, buffer, 0, np.ndarray(shape, dtype, buffer.storage)), buffer.address
 
+    def allocate(self, nbytes: int) -> tuple[InterpretedArray, int]:
+        return self.empty((nbytes,), np.dtype(np.uint8))
+
     def upload(self, array: np.ndarray) -> InterpretedArray:
         copy, _ = self.empty(array.shape, array.dtype)
         copy.host[...] = array

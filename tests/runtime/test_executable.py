@@ -38,6 +38,17 @@ def test_a_launch_that_is_not_needed_is_compiled_and_not_run(device):  # noqa: F
     assert fetch.call_args.args[0].builder.endswith("build_fill")
 
 
+@pytest.mark.parametrize("apart", [False, True])
+def test_blocks_that_must_be_apart_take_over_half_of_shared_memory(device, apart):  # noqa: F811
+    bench = Bench(device)
+    ones = bench.put(np.ones(ROW, np.float32))
+    support.fill(bench.program, ones, 0)
+    bench.program.launches[0] = bench.program.launches[0]._replace(apart=apart)
+    with mock.patch.object(device, "prepare", wraps=device.prepare) as prepare:
+        assert not bench.run().get(ones).any()
+    assert (2 * prepare.call_args.args[0].shared_bytes > device.card.shared_bytes) == apart
+
+
 @pytest.mark.gpu
 def test_threads_with_no_context_share_an_executable():
     from fa_numba.runtime.cupy_device import cupy, cupy_device
@@ -54,7 +65,7 @@ def test_threads_with_no_context_share_an_executable():
 
 def test_launches_are_prepared_once_for_the_same_addresses_and_not_kept_for_ever():
     own = mock.Mock(card=InterpretedDevice().card)
-    own.empty.return_value = None, 4096
+    own.allocate.return_value = None, 4096
     executable = copier(own)
     for _ in range(3):
         executable((256, 512))

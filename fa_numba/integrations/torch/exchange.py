@@ -13,7 +13,7 @@ from fa_numba.runtime.device import Description, device_of
 from fa_numba.runtime.driver import DriverDevice
 from fa_numba.runtime.tensor import ALIGNMENT
 
-_BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+_BFLOAT16, _BYTE = np.dtype(ml_dtypes.bfloat16), np.dtype(np.uint8)
 _SHARED_NAMES = ("bool", "float16", "float32", "float64", *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)))
 _NUMPY_DTYPES = {getattr(torch, name): np.dtype(name) for name in _SHARED_NAMES} | {torch.bfloat16: _BFLOAT16}
 _TORCH_DTYPES = {ours: theirs for theirs, ours in _NUMPY_DTYPES.items()}
@@ -55,6 +55,9 @@ class TorchDevice(DriverDevice):
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> tuple[torch.Tensor, int]:
         tensor = torch.empty(size=shape, dtype=_TORCH_DTYPES[dtype], device=self._place)
         return tensor, tensor.data_ptr()
+
+    def allocate(self, nbytes: int) -> tuple[torch.Tensor, int]:
+        return self.empty((nbytes,), _BYTE)
 
     def upload(self, array: np.ndarray) -> Lent:
         # CUDA stages pageable memory before it returns, so the copy need not wait for the stream.

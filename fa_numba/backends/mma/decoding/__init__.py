@@ -62,8 +62,10 @@ def plan_forward(
     rules = geometry_of(problem), *tile_scoring_of(problem), division
     call = DecodingCall(*rules, q, paged(problem, k), paged(problem, v), out, lse, parts, crews)
     blocks = division.teams * division.kv_heads * division.row_tiles
-    program.launch(Recipe(f"{__name__}.forward:build", (variant, shape)), blocks, call)
-    if merges:
+    # Blocks that start early would pair up where the previous kernel has left room, and be up to 5% slower.
+    apart = card.starts_kernels_early and blocks <= card.multiprocessors
+    program.launch(Recipe(f"{__name__}.forward:build", (variant, shape)), blocks, call, apart=apart)
+    with program.only_if(merges):
         usual_queries = min(division.most_queries, math.ceil(problem.q.shape[0] * problem.n_q / problem.sequences))
         blocks = problem.sequences * usual_queries * problem.heads
         recipe = Recipe(f"{__name__}.merge:build", (width, card.starts_kernels_early))
