@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import hashlib
 import json
 import os
@@ -57,9 +58,15 @@ def binary_for(
 
 def _compile(recipe: Recipe, arguments: tuple[Any, ...], capability: tuple[int, int]) -> Binary:
     find_nvvm()  # Numba's own complaint does not say what to install
-    from fa_numba.runtime.compiler import compile_kernel  # imports Numba, which takes a second
+    was_collecting = gc.isenabled()
+    gc.disable()  # Numba keeps nearly all that it makes, and searching that for cycles is wasted time
+    try:
+        from fa_numba.runtime.compiler import compile_kernel  # imports Numba, which takes a second
 
-    return compile_kernel(recipe, arguments, capability)
+        return compile_kernel(recipe, arguments, capability)
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def _read(path: Path) -> Binary | None:

@@ -1,5 +1,6 @@
 """The kernel cache, seen from processes of its own."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -75,6 +76,16 @@ def project(tmp_path, monkeypatch):
     monkeypatch.setenv("FA_NUMBA_CACHE_DIR", str(project.cache))
     monkeypatch.setattr(cache, "_in_memory", {})
     return project
+
+
+@pytest.mark.parametrize("collecting", [False, True])
+def test_compiling_leaves_the_garbage_collector_as_it_was(project, collecting):
+    (gc.enable if collecting else gc.disable)()
+    try:
+        project.fetch()
+        assert (project.builds, gc.isenabled()) == (1, collecting)
+    finally:
+        gc.enable()
 
 
 def test_two_processes_compile_once_and_a_third_needs_no_numba(project):
