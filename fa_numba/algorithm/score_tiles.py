@@ -16,7 +16,7 @@ from fa_numba.algorithm.rules import Array, Real, Scoring
 from fa_numba.algorithm.sequences import cuts, visible_columns
 from fa_numba.hardware.additions import add_tile
 from fa_numba.hardware.staging import Record, primitive, scalar
-from fa_numba.hardware.tiles import Flags, Halves, Tile, absolute, apply, exp2, rounded_product
+from fa_numba.hardware.tiles import Flags, Halves, Tile, absolute, apply, exp2
 
 _GENTLE = 0.5
 # A minimax fit of tanh(t) / t - 1 in powers of t**2, good to float32 rounding for |t| <= _GENTLE.
@@ -145,11 +145,8 @@ def probabilities(s: Tile, unit: Real, lse: Tile) -> Tile:
 
 @inline
 def fine_probabilities(s: Tile, unit: Real, lse: Tile) -> Tile:
-    """From the natural LSE. In float32 results, rounding a large one to another base would show.
-
-    The logit is rounded as the LSE was, so that a key which has all of a row's weight gets exactly that.
-    """
-    return exp2((rounded_product(s, unit) - lse) * like(LOG2_E, unit))
+    """From the natural LSE. In float32 results, rounding a large one to another base would show."""
+    return exp2((s * unit - lse) * like(LOG2_E, unit))
 
 
 @primitive

@@ -248,7 +248,6 @@ def _elementwise(function: Callable[..., Value]) -> Any:
 
 maximum = _elementwise(_maximum)
 absolute = _elementwise(_instruction("abs.f%d $0, $1;"))
-rounded_product = _elementwise(_instruction("mul.rn.f%d $0, $1, $2;"))  # never fused with an addition
 exp2 = _elementwise(_exp2)
 where = _elementwise(select)
 

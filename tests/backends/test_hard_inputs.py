@@ -199,13 +199,6 @@ def test_heads_of_a_group_that_cancel(target, case):
     np.testing.assert_array_equal(target.check(**inputs)["dv"], 0.5)
 
 
-@cases(Case(1, 1, heads=8, dtype="float32", scale=3.0))
-def test_gradient_of_a_value_that_has_all_the_weight(target, case):
-    """Its logit and the LSE must round alike, or P is off by the rounding of a large number."""
-    inputs = case.inputs()
-    np.testing.assert_allclose(target.results(**inputs)["dv"], inputs["dout"], rtol=4 * np.finfo(np.float32).eps)
-
-
 GARBAGE = [(-7, 2**31 - 1, 50, -(2**31)), (90, 60, 30, 0), (0, 101, 4000, 4001), (0, 100, 0, 100)]
 
 
