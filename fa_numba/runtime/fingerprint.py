@@ -1,70 +1,96 @@
-"""A digest of everything, besides its settings and argument types, that decides what a kernel compiles to."""
+"""A digest of the source code and the tools that decide what a kernel compiles to.
+
+It covers the builder's module, the compiler, and all that they import from fa_numba or from the builder's own package.
+Comments, docstrings and layout do not count.
+"""
 
 from __future__ import annotations
 
+import ast
 import hashlib
 import sys
+from collections.abc import Iterator
 from functools import cache
 from importlib import metadata, util
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from fa_numba.runtime.toolkit import find_ptxas
 
-_PACKAGE = Path(__file__).parents[1]
-_SHARED_SOURCE = (
-    "algorithm/**/*.py",
-    "hardware/**/*.py",
-    "runtime/arguments.py",
-    "runtime/compiler.py",
-    "runtime/numba_compat.py",
-    "runtime/program.py",
-    "runtime/tensor.py",
-)
+_COMPILER = "fa_numba.runtime.compiler"
 _DISTRIBUTIONS = ("numba", "numba-cuda", "llvmlite", "nvidia-nvvm", "nvidia-cuda-nvcc", "nvidia-cuda-nvcc-cu12")
 
 
+class _Source(NamedTuple):
+    path: Path
+    text: bytes
+    digest: str
+    imports: tuple[str, ...]  # "module", or "module:member", whose member may be a module too
+
+
 def fingerprint(builder: str) -> str:
-    """Covers the tools, the source that all kernels share, the builder's folder, and its back end's above it."""
-    return _first_seen(_folder_of(builder))
+    """The digest for a builder, "package.module:function", from the source as this process first saw it."""
+    return repr((_tools(), sorted((module, source.digest) for module, source in _sources(builder).items())))
 
 
 def is_unchanged(builder: str) -> bool:
     """False once the source has been edited under this process, which may then hold either version of it."""
-    return fingerprint(builder) == _digest(_folder_of(builder), _shared_digest())
+    return all(
+        source.path.is_file() and source.path.read_bytes() == source.text for source in _sources(builder).values()
+    )
 
 
 @cache
-def _first_seen(folder: Path) -> str:
-    return _digest(folder, _shared_first_seen())
-
-
-@cache
-def _shared_first_seen() -> str:
-    return _shared_digest()
-
-
-def _shared_digest() -> str:
-    return _hash_files([path for pattern in _SHARED_SOURCE for path in _PACKAGE.glob(pattern)])
-
-
-def _digest(folder: Path, shared: str) -> str:
-    folders = [folder, folder.parent] if folder.parent.parent == _PACKAGE / "backends" else [folder]
-    return f"{_tools()} {shared} {_hash_files([path for each in folders for path in each.glob('*.py')])}"
-
-
-def _hash_files(paths: list[Path]) -> str:
-    return hashlib.sha256(b"\0".join(path.read_bytes() for path in sorted(paths))).hexdigest()
-
-
-@cache
-def _folder_of(builder: str) -> Path:
-    """Found without importing the module, which would import Numba."""
-    name = builder.partition(":")[0]
-    if name in sys.modules:
-        return Path(str(sys.modules[name].__file__)).parent
-    if (spec := util.find_spec(name)) is None:
+def _sources(builder: str) -> dict[str, _Source]:
+    """Follows the imports without running them, which would load Numba."""
+    first = builder.partition(":")[0]
+    if _path_of(first) is None:
         raise ModuleNotFoundError(f"no module holds the kernel {builder}")
-    return Path(str(spec.origin)).parent
+    packages, found, pending = {"fa_numba", first.partition(".")[0]}, dict[str, _Source](), [first, _COMPILER]
+    while pending:
+        module, _, member = pending.pop().partition(":")
+        if module.partition(".")[0] in packages:
+            module = f"{module}.{member}" if member and _path_of(f"{module}.{member}") else module
+            if module not in found and (source := _read(module)):
+                found[module] = source
+                pending += source.imports
+    return found
+
+
+@cache
+def _read(module: str) -> _Source | None:
+    if (path := _path_of(module)) is None:
+        return None
+    text = path.read_bytes()
+    tree, imports = ast.parse(text), list[str]()
+    package = module if path.stem == "__init__" else module.rpartition(".")[0]
+    for statement in _strip_docstrings(tree):
+        if isinstance(statement, ast.Import):
+            imports += (alias.name for alias in statement.names)
+        elif isinstance(statement, ast.ImportFrom):
+            parent = util.resolve_name("." * statement.level + (statement.module or ""), package)
+            imports += (f"{parent}:{alias.name}" for alias in statement.names)
+    return _Source(path, text, hashlib.sha256(ast.dump(tree, annotate_fields=False).encode()).hexdigest(), (*imports,))
+
+
+def _strip_docstrings(node: Any) -> Iterator[ast.stmt]:
+    """Removes them from a tree, and yields all its other statements."""
+    if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node, False) is not None:
+        del node.body[0]
+    for block in ("body", "orelse", "finalbody", "handlers", "cases"):
+        for child in getattr(node, block, ()):
+            yield child
+            yield from _strip_docstrings(child)
+
+
+@cache
+def _path_of(module: str) -> Path | None:
+    top, *rest = module.split(".")
+    if (spec := util.find_spec(top)) is None:
+        return None
+    stems = [Path(folder, *rest) for folder in spec.submodule_search_locations or ()]
+    paths = [path for stem in stems for path in (stem / "__init__.py", stem.with_suffix(".py"))]
+    return next(filter(Path.is_file, paths if stems or rest else [Path(str(spec.origin))]), None)
 
 
 @cache

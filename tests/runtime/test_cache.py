@@ -17,6 +17,7 @@ KERNEL = """
 from pathlib import Path
 from numba import cuda
 from fa_numba.runtime.program import Kernel
+from . import helper
 
 def build(value):
     with Path(__file__).with_name("builds.log").open("a") as log:
@@ -46,9 +47,16 @@ class Project:
     """A kernel's source in a folder of its own, with an empty cache."""
 
     def __init__(self, root):
-        self.module, self.source, self.cache = f"kernel_{root.name}", root / "source", root / "cache"
-        self.source.mkdir()
-        (self.source / f"{self.module}.py").write_text(KERNEL)
+        self.source, self.cache = root / "source" / f"kernels_{root.name}", root / "cache"
+        self.module = f"{self.source.name}.store"
+        (self.source / "deeper").mkdir(parents=True)
+        files = {
+            "store": KERNEL,
+            "helper": "def size():\n    from .deeper.sizes import SIZE",
+            "deeper/sizes": "SIZE = 1",
+        }
+        for name, text in (files | {"__init__": "", "unused": ""}).items():
+            (self.source / f"{name}.py").write_text(text)
 
     @property
     def builds(self):
@@ -60,7 +68,8 @@ class Project:
 
     def fetch_as_a_new_process_would(self):
         cache._in_memory.clear()
-        fingerprint._first_seen.cache_clear()
+        fingerprint._sources.cache_clear()
+        fingerprint._read.cache_clear()
         return self.fetch()
 
     def start_process(self):
@@ -72,7 +81,7 @@ class Project:
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     project = Project(tmp_path)
-    monkeypatch.syspath_prepend(project.source)
+    monkeypatch.syspath_prepend(project.source.parent)
     monkeypatch.setenv("FA_NUMBA_CACHE_DIR", str(project.cache))
     monkeypatch.setattr(cache, "_in_memory", {})
     return project
@@ -133,11 +142,20 @@ def test_an_entry_under_another_kernel_s_name_is_not_used(project):
     assert SEVEN in project.fetch_as_a_new_process_would().ptx
 
 
-def test_an_edit_beside_the_builder_makes_the_entry_stale(project):
+@pytest.mark.parametrize(
+    ("file", "text", "is_stale"),
+    [
+        ("helper", "SIZE = 2", True),
+        ("deeper/sizes", "SIZE = 2", True),
+        ("deeper/sizes", '"""A docstring."""\n\nSIZE = (1)  # and a comment', False),
+        ("unused", "SIZE = 2", False),
+    ],
+)
+def test_an_entry_is_stale_once_code_that_its_builder_imports_has_changed(project, file, text, is_stale):
     project.fetch()
-    (project.source / "helper.py").write_text("SIZE = 2")
+    (project.source / f"{file}.py").write_text(text)
     project.fetch_as_a_new_process_would()
-    assert project.builds == 2
+    assert project.builds == 1 + is_stale
 
 
 def test_a_process_whose_source_changed_under_it_stores_nothing(project):

@@ -1,0 +1,1 @@
+"""Tools for working on fa-numba. They are not installed with it."""
