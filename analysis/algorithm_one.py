@@ -11,8 +11,8 @@ import math
 
 from numba import cuda, int64
 
-from fa_numba.algorithm.numbers import float32, inline
-from fa_numba.algorithm.rules import Array
+from fa_numba.algorithm.params import Array
+from fa_numba.dsl.numbers import float32, inline
 from fa_numba.runtime.program import Kernel
 
 _THREADS = 256

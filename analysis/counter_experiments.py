@@ -12,8 +12,8 @@ import numpy as np
 
 import simulator
 from analysis import kernel_schedules
-from fa_numba.backends import hopper
-from fa_numba.backends.hopper import shapes
+from fa_numba.backends.hopper import configs
+from fa_numba.backends.hopper import plan as hopper
 from fa_numba.problem import Backward, Forward, Problem
 from fa_numba.runtime.device import Card
 from fa_numba.runtime.executable import Executable
@@ -84,8 +84,10 @@ def algorithm_one(card: Card, heads: int, n: int, d: int, sram: int) -> Experime
 
 def retiled_forward(card: Card, heads: int, n: int, consumers: int, keys: int) -> Experiment:
     """The shipped kernel for a head size of 64, built with another tile."""
-    shape = shapes.forward_shape(_problem(_arrays(heads, n, 64), False), False)._replace(consumers=consumers, keys=keys)
-    with mock.patch.object(shapes, "forward_shape", return_value=shape):
+    shape = configs.forward_shape(_problem(_arrays(heads, n, 64), False), False)._replace(
+        consumers=consumers, keys=keys
+    )
+    with mock.patch.object(configs, "forward_shape", return_value=shape):
         experiment = _shipped(card, heads, n, 64, "forward", False)
     return experiment._replace(panel=QUERY_TILES, name=f"{experiment.x} x {keys} tiles")
 

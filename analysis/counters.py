@@ -16,8 +16,8 @@ import typer
 
 from analysis import counter_report
 from analysis.counter_experiments import curves, experiments
-from fa_numba.runtime.cache import binary_for
 from fa_numba.runtime.device import Card
+from fa_numba.runtime.kernel_cache import binary_for
 from fa_numba.runtime.program import Launch
 
 _CAPABILITY = (9, 0)

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 import simulator
-from fa_numba.backends.hopper import shapes, traffic
+from fa_numba.backends.hopper import configs, traffic
 from fa_numba.problem import Problem
 from simulator import Machine
 
@@ -85,18 +85,18 @@ def convert(machine: Machine, group: int, granule: int, sums_width: int) -> None
 
 
 def forward_steps(problem: Problem) -> list[Step]:
-    shape = shapes.forward_shape(problem, False)
-    return [(forward, shapes.GROUP_ROWS * shape.consumers, shape.keys)]
+    shape = configs.forward_shape(problem, False)
+    return [(forward, configs.GROUP_ROWS * shape.consumers, shape.keys)]
 
 
 def backward_steps(problem: Problem, deterministic: bool) -> list[Step]:
     lanes = traffic.lse_readers(problem)
-    if fused := None if deterministic else shapes.fused_shape(problem):
-        sums: dict[str, Any] = {"granule": fused.queries, "sums_width": shapes.padded(problem.d)}
+    if fused := None if deterministic else configs.fused_shape(problem):
+        sums: dict[str, Any] = {"granule": fused.queries, "sums_width": configs.padded(problem.d)}
         first = partial(prepare, granule=fused.queries, lanes=lanes, fused=True)
         kernels = first, partial(by_keys, **sums), partial(convert, **sums)
-        return [(kernel, fused.queries, shapes.FUSED_KEYS) for kernel in kernels]
-    dkv, dq = shapes.sweeps(problem)
+        return [(kernel, fused.queries, configs.FUSED_KEYS) for kernel in kernels]
+    dkv, dq = configs.sweeps(problem)
     return [
         (partial(prepare, granule=dkv.columns, lanes=lanes), dkv.columns, 1),
         (partial(by_keys, granule=dkv.columns), dkv.columns, dkv.rows),

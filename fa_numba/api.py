@@ -6,12 +6,11 @@ import secrets
 from collections.abc import Sequence
 from typing import Any, Unpack
 
-from fa_numba import plans
-from fa_numba.binding import bind
-from fa_numba.cache_checks import check_appendable, check_distinct
-from fa_numba.explanation import Explanation, explanation_of
-from fa_numba.gradients import Gradients
-from fa_numba.options import (
+from fa_numba.frontend import plans
+from fa_numba.frontend.binding import bind
+from fa_numba.frontend.explanation import Explanation, explanation_of
+from fa_numba.frontend.kvcache_checks import check_appendable, check_distinct
+from fa_numba.frontend.options import (
     BACKWARD_OPTIONS,
     CACHE_OPTIONS,
     FORWARD_OPTIONS,
@@ -21,6 +20,7 @@ from fa_numba.options import (
     is_integer,
     unknown_option,
 )
+from fa_numba.gradients import Gradients
 from fa_numba.problem import MAX_LENGTH
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from fa_numba.runtime.compiler import _assemble
 from fa_numba.runtime.device import Card
-from tests.interpreter import HOPPER, InterpretedDevice
+from tools.ptx_interpreter import HOPPER, InterpretedDevice
 
 _SHARED_KB = {(7, 5): 64, (8, 0): 163, (8, 6): 99, (8, 9): 99, (9, 0): 227, (10, 0): 227, (12, 0): 99}
 CARDS = {

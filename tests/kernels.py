@@ -1,12 +1,12 @@
 """The kernels of a case's two passes, without running them."""
 
-from fa_numba import plans
-from fa_numba.binding import bind
+from fa_numba.frontend import plans
+from fa_numba.frontend.binding import bind
 from fa_numba.runtime.arguments import signature
 from tests.cards import Collector
 from tests.cases import forward_only
-from tests.interpreter import HOPPER
 from tests.targets import Interpreted
+from tools.ptx_interpreter import HOPPER
 
 
 def compiled_kernels(backend, case, card=HOPPER):

@@ -10,11 +10,11 @@ import pytest
 from numpy.lib.array_utils import byte_bounds
 
 import fa_numba
-from fa_numba.binding import HOST
+from fa_numba.frontend.binding import HOST
 from tests.accuracy import assert_accurate, by_name
 from tests.cards import posing_as
 from tests.cases import forward_only
-from tests.interpreter import HOPPER, InterpretedDevice
+from tools.ptx_interpreter import HOPPER, InterpretedDevice
 
 HALVES = ("float16", "bfloat16")
 FLOATS = (*HALVES, "float32", "float64")

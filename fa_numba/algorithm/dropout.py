@@ -13,9 +13,9 @@ import numpy as np
 from numba.cuda import libdevice, types
 from numba.cuda.extending import overload
 
-from fa_numba.algorithm.numbers import by_type, inline, uint32, uint64
-from fa_numba.algorithm.rules import Dropout
+from fa_numba.algorithm.params import Dropout
 from fa_numba.algorithm.sequences import Head
+from fa_numba.dsl.numbers import by_type, inline, uint32, uint64
 
 _ROUNDS = 7
 _MULTIPLIER = 0xD256D193

@@ -9,13 +9,13 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from fa_numba.algorithm import dropout, scores
-from fa_numba.algorithm.numbers import LOG2_E, float32, inline, int32, like
-from fa_numba.algorithm.routes import Route, tile_on
-from fa_numba.algorithm.rules import Array, Real, Scoring
+from fa_numba.algorithm import dropout, score_mods
+from fa_numba.algorithm.mainloop import Route, tile_on
+from fa_numba.algorithm.params import Array, Real, Scoring
 from fa_numba.algorithm.sequences import cuts, visible_columns
-from fa_numba.hardware.additions import add_tile
-from fa_numba.hardware.staging import Record, primitive, scalar
+from fa_numba.dsl.numbers import LOG2_E, float32, inline, int32, like
+from fa_numba.dsl.structs import Record, primitive, scalar
+from fa_numba.hardware.atomic_add import add_tile
 from fa_numba.hardware.tiles import Flags, Halves, Tile, absolute, apply, exp2
 
 _GENTLE = 0.5
@@ -51,7 +51,7 @@ class View(NamedTuple):
 
 @inline
 def view_of(scoring: Scoring, route: Route, frame: Frame, row: int) -> View:
-    slope = scores.slope_of(scoring.alibi_slopes, route.head, scoring.scale)
+    slope = score_mods.slope_of(scoring.alibi_slopes, route.head, scoring.scale)
     return View(scoring, route, frame, int32(row), slope, dropout.stream_of(scoring.dropout, route.head))
 
 
@@ -90,7 +90,7 @@ def capped_tile(products: Tile, scale: Real | None, softcap: Real | None) -> Til
         return products * scale
     # The hardware's tanh is too coarse, and the library's is slow. Most scores are far under their cap.
     if products.is_float64 or (absolute(products).lane_max() * abs(scale) > softcap * float32(_GENTLE)).any():
-        return apply(scores.capped, products * scale, softcap)
+        return apply(score_mods.capped, products * scale, softcap)
     t = products * (scale / softcap)
     u, (c1, c2, c3, c4) = t * t, _TANH_TERMS
     return t * (softcap + u * (softcap * c1 + u * (softcap * c2 + u * (softcap * c3 + u * (softcap * c4)))))
@@ -101,19 +101,21 @@ def _with_pieces(view: View, column: Any, s: Tile, bias: Halves | None) -> Tile:
     scoring, head = view.scoring, view.route.head
     i, j = view.frame.positions(view.row, column)
     if scoring.alibi_slopes is not None:
-        s = apply(scores.with_alibi, s, view.slope, head.shift, i, j)
+        s = apply(score_mods.with_alibi, s, view.slope, head.shift, i, j)
     if scoring.bias is not None and bias is not None:
-        s = apply(scores.biased, s, bias.widened(), scoring.bias.floor)
+        s = apply(score_mods.biased, s, bias.widened(), scoring.bias.floor)
     elif scoring.bias is not None:
-        s = apply(scores.with_bias, s, scoring.bias, head, i, j)
-    return s if scoring.mask is None else apply(scores.masked, s, scoring.mask, head, i, j)
+        s = apply(score_mods.with_bias, s, scoring.bias, head, i, j)
+    return s if scoring.mask is None else apply(score_mods.masked, s, scoring.mask, head, i, j)
 
 
 @primitive
 def _in_live_blocks(view: View, column: Any, s: Tile) -> Tile:
     if view.scoring.blocks is None:
         return s
-    return apply(scores.in_live_block, s, view.scoring.blocks, view.route.head, *view.frame.positions(view.row, column))
+    return apply(
+        score_mods.in_live_block, s, view.scoring.blocks, view.route.head, *view.frame.positions(view.row, column)
+    )
 
 
 @primitive
@@ -164,7 +166,7 @@ def score_gradients(view: View, step: Any, p: Tile, dp: Tile, delta: Tile, cappe
 @primitive
 def through_cap(view: View, p: Tile, capped: Tile) -> Tile:
     softcap = view.scoring.softcap
-    return p if softcap is None else apply(scores.through_cap, p, capped, softcap)
+    return p if softcap is None else apply(score_mods.through_cap, p, capped, softcap)
 
 
 def _column(view: View, step: Any) -> Any:

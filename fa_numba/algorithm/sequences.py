@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from fa_numba.algorithm.cache import tokens_held
-from fa_numba.algorithm.numbers import by_type, clamp, inline, int32, quotient, uint32
-from fa_numba.algorithm.rules import Array, Geometry, Sequences
+from fa_numba.algorithm.paged_kv import tokens_held
+from fa_numba.algorithm.params import Array, Geometry, Sequences
+from fa_numba.dsl.numbers import by_type, clamp, inline, int32, quotient, uint32
 
 
 class Span(NamedTuple):

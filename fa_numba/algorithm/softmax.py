@@ -9,8 +9,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from fa_numba.algorithm.numbers import LOG2_E, float32, inline, like
-from fa_numba.algorithm.rules import Real
+from fa_numba.algorithm.params import Real
+from fa_numba.dsl.numbers import LOG2_E, float32, inline, like
 from fa_numba.hardware.tiles import Tile, absolute, apply, exp2, maximum, where
 
 _HEADROOM = 8.0  # in powers of two; weights stay far inside float16's range

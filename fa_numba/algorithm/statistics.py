@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from fa_numba.algorithm.numbers import inline, int32, uint32
-from fa_numba.algorithm.rules import Geometry, Real, Statistics
+from fa_numba.algorithm.params import Geometry, Real, Statistics
+from fa_numba.algorithm.scheduler import first_slot
 from fa_numba.algorithm.sequences import Head
-from fa_numba.algorithm.work_order import first_slot
+from fa_numba.dsl.numbers import inline, int32, uint32
 
 
 @inline

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from fa_numba.algorithm.numbers import inline, int32, quotient, uint32
-from fa_numba.algorithm.rules import Array
+from fa_numba.algorithm.params import Array
 from fa_numba.algorithm.sequences import Band, Head
+from fa_numba.dsl.numbers import inline, int32, quotient, uint32
 
 
 class Walk(NamedTuple):

@@ -11,8 +11,8 @@ from importlib import metadata
 import numpy as np
 import typer
 
-from fa_numba.backends import support
-from fa_numba.runtime import cache
+from fa_numba.backends.helpers import plan as helpers
+from fa_numba.runtime import kernel_cache
 from fa_numba.runtime.executable import Executable
 from fa_numba.runtime.program import Program
 from fa_numba.runtime.tensor import Tensor
@@ -78,7 +78,7 @@ def _kernel() -> str:
     from fa_numba.runtime.cupy_device import cupy_device
 
     device, dtype = cupy_device(0), np.dtype(np.float32)
-    support.fill(program := Program(device.card), Tensor.compact("ones", dtype, (64,)), 1)
+    helpers.fill(program := Program(device.card), Tensor.compact("ones", dtype, (64,)), 1)
     ones, address = device.empty((64,), dtype)
     Executable(program, device, ["ones"])((address,))
     if not (device.download(ones) == 1).all():
@@ -87,12 +87,12 @@ def _kernel() -> str:
 
 
 def _cache() -> str:
-    folder = cache.folder()
+    folder = kernel_cache.folder()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         problem = f"{folder} cannot be written ({error.strerror}), so every process compiles its kernels anew."
         raise MissingCudaError(problem, "Set FA_NUMBA_CACHE_DIR to a folder that you can write.") from error
-    sizes = [path.stat().st_size for path in folder.glob(f"*{cache.SUFFIX}")]
+    sizes = [path.stat().st_size for path in folder.glob(f"*{kernel_cache.SUFFIX}")]
     return f"{len(sizes)} kernels, {sum(sizes) / 1e6:.1f} MB, in {folder}"

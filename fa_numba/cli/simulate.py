@@ -66,8 +66,8 @@ def sweep(
     or a range with a number of points (1024..65536:20).
     """
     import simulator
-    from simulator.block_rules import rule_from_name
-    from simulator.files import SUFFIXES
+    from simulator.running.block_rules import rule_from_name
+    from simulator.storage.files import SUFFIXES
 
     with _reporting_errors():
         _check_destination(output, SUFFIXES)
@@ -125,7 +125,7 @@ def verify(
 ) -> None:
     """Test that FlashAttention moves Theta(N^2 d^2 / M) words. Exits with 1 if a check fails."""
     import simulator
-    from simulator.block_rules import rule_from_name
+    from simulator.running.block_rules import rule_from_name
 
     with _reporting_errors():
         chosen = None if schedule is None else schedule_named(schedule)
@@ -191,7 +191,7 @@ def _draw(
 ) -> None:
     import simulator
     from simulator.plots.tensors import points_at
-    from simulator.sweeps import run_again
+    from simulator.running.sweeps import run_again
 
     value = None if at is None else _value(table.varies, at, dtype)
     if kind is Kind.TENSORS:
@@ -236,7 +236,7 @@ def _values(name: str, text: str, dtype: str) -> Any:
 
 
 def _expand(name: str, text: str, dtype: str) -> list[float]:
-    from simulator.sweeps import MAX_POINTS
+    from simulator.running.sweeps import MAX_POINTS
 
     ends = re.fullmatch(r"(.+?)\.\.(.+?)(?::(\d+))?", text)
     if not ends:
@@ -258,7 +258,7 @@ def _expand(name: str, text: str, dtype: str) -> list[float]:
 
 def _value(name: str, text: str, dtype: str) -> float:
     import simulator
-    from simulator.problem import whole_number
+    from simulator.model.problem import whole_number
 
     if name == "density":
         if not re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)([eE]-?\d{1,2})?\s*", text):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from fa_numba.hardware.staging import primitive
-from fa_numba.hardware.values import I32, Value, ptx
+from fa_numba.dsl.structs import primitive
+from fa_numba.dsl.values import I32, Value, ptx
 
 
 @primitive

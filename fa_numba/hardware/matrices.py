@@ -8,10 +8,10 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fa_numba.hardware.shared import ROW_BYTES
-from fa_numba.hardware.staging import Record
+from fa_numba.dsl.structs import Record
+from fa_numba.dsl.values import F64, I32, Value, element_bytes, i32, operand_list, ptx, reinterpret, shared_base
+from fa_numba.hardware.smem import ROW_BYTES
 from fa_numba.hardware.tiles import Tile
-from fa_numba.hardware.values import F64, I32, Value, element_bytes, i32, operand_list, ptx, reinterpret, shared_base
 from fa_numba.hardware.warps import lane
 
 AMPERE, HOPPER = (8, 0), (9, 0)

@@ -7,21 +7,10 @@ from collections.abc import Iterator, Sequence
 from functools import reduce
 from itertools import accumulate, product
 
+from fa_numba.dsl.structs import primitive
+from fa_numba.dsl.values import F32, F64, I32, Value, cast, i32, operand_list, ptx, reinterpret, special_register
 from fa_numba.hardware.matrices import AMPERE, HOPPER, Fragments, Matrix
-from fa_numba.hardware.staging import primitive
 from fa_numba.hardware.tiles import PTX_TYPES, Tile
-from fa_numba.hardware.values import (
-    F32,
-    F64,
-    I32,
-    Value,
-    cast,
-    i32,
-    operand_list,
-    ptx,
-    reinterpret,
-    special_register,
-)
 
 Words = Sequence[Value]
 Sums = list[list[Words]]  # four registers for each band of 16 rows and each 8 columns

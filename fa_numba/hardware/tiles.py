@@ -14,8 +14,8 @@ from functools import cache, partial, reduce
 from itertools import chain
 from typing import Any
 
-from fa_numba.hardware.staging import Fields, Record, primitive, scalar
-from fa_numba.hardware.values import F32, F64, I32, I64, Value, cast, i32, precision_of, ptx, reinterpret, select
+from fa_numba.dsl.structs import Fields, Record, primitive, scalar
+from fa_numba.dsl.values import F32, F64, I32, I64, Value, cast, i32, precision_of, ptx, reinterpret, select
 from fa_numba.hardware.warps import from_partner, lane
 
 PTX_TYPES = {"float16": "f16", "bfloat16": "bf16"}

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from fa_numba.hardware.staging import Record, primitive
-from fa_numba.hardware.values import F64, I32, Value, i32, joined, ptx, special_register
+from fa_numba.dsl.structs import Record, primitive
+from fa_numba.dsl.values import F64, I32, Value, i32, joined, ptx, special_register
 
 WARP, WARPGROUP = 32, 128  # threads
 

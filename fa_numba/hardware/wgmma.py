@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from fa_numba.hardware.shared import PANEL_COLUMNS, ROW_BYTES, SharedTile
-from fa_numba.hardware.staging import Record, primitive
+from fa_numba.dsl.structs import Record, primitive
+from fa_numba.dsl.values import F32, Value, operand_list, ptx
+from fa_numba.hardware.smem import PANEL_COLUMNS, ROW_BYTES, SharedTile
 from fa_numba.hardware.tiles import PTX_TYPES, Halves, Tile
-from fa_numba.hardware.values import F32, Value, operand_list, ptx
 
 _DEPTH = 16  # of one instruction
 _DESCRIPTOR_HIGH = 8 * ROW_BYTES >> 4 | 1 << 30  # the distance between groups of 8 rows; the 128-byte swizzle

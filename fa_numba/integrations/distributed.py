@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from fa_numba.frontend.options import SETTINGS, unknown_option
 from fa_numba.integrations.torch import passes
 from fa_numba.integrations.torch.autograd import refuse_second_order
 from fa_numba.integrations.torch.functions import OPTIONS, follow_autocast, sorted_out
 from fa_numba.integrations.torch.passes import Settings, Tensors
-from fa_numba.options import SETTINGS, unknown_option
 
 __all__ = ["ring_attention", "shard", "unshard"]
 

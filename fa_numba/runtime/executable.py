@@ -7,8 +7,8 @@ from dataclasses import replace
 from functools import cache, lru_cache
 
 from fa_numba.runtime.arguments import Packer
-from fa_numba.runtime.cache import binary_for
 from fa_numba.runtime.device import Binary, Card, Device, RefusedBinaryError
+from fa_numba.runtime.kernel_cache import binary_for
 from fa_numba.runtime.program import WORKSPACE, Launch, Program
 
 _REMEMBERED_CALLS = 64  # allocators hand out the same few addresses again and again

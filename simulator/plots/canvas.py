@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import cycle
 from typing import TYPE_CHECKING
 
-from ..table import Table
+from simulator.storage.table import Table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

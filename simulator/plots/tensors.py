@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ..table import AXES, Point, Table, describe_setting, number, swept_values
-from .canvas import colours_for, new_figure, require_counts
+from simulator.plots.canvas import colours_for, new_figure, require_counts
+from simulator.storage.table import AXES, Point, Table, describe_setting, number, swept_values
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

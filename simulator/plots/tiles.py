@@ -5,11 +5,11 @@ from __future__ import annotations
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
-from ..errors import TooLarge
-from ..loops import Pace, count_blocks
-from ..machine import Visit
-from ..runs import Run, execute
-from .canvas import new_figure
+from simulator.errors import TooLarge
+from simulator.model.loops import Pace, count_blocks
+from simulator.model.machine import Visit
+from simulator.plots.canvas import new_figure
+from simulator.running.runs import Run, execute
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

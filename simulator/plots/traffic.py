@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ..formulas import compulsory_traffic, forward_lower_bound
-from ..table import Point, Table, describe_fit, describe_setting, overflows, swept_values
-from .canvas import colours_for, new_figure, require_counts
+from simulator.plots.canvas import colours_for, new_figure, require_counts
+from simulator.storage.table import Point, Table, describe_fit, describe_setting, overflows, swept_values
+from simulator.theory.formulas import compulsory_traffic, forward_lower_bound
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -4,10 +4,10 @@
 
 from collections.abc import Iterator
 
-from ..loops import Block
-from ..machine import Machine, Tensor
-from ..tile import Tile
-from .steps import fill, log_sum_exp, score_gradient, scores
+from simulator.model.loops import Block
+from simulator.model.machine import Machine, Tensor
+from simulator.model.tile import Tile
+from simulator.schedules.steps import fill, log_sum_exp, score_gradient, scores
 
 
 def flash1_backward(machine: Machine) -> None:

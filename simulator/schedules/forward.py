@@ -7,10 +7,10 @@ from itertools import starmap
 
 import numpy as np
 
-from ..loops import Block, count_blocks
-from ..machine import Machine, Tensor
-from ..tile import Tile
-from .steps import empty_statistics, fill, log_sum_exp, online_softmax, scores
+from simulator.model.loops import Block, count_blocks
+from simulator.model.machine import Machine, Tensor
+from simulator.model.tile import Tile
+from simulator.schedules.steps import empty_statistics, fill, log_sum_exp, online_softmax, scores
 
 
 def flash1(machine: Machine) -> None:

@@ -2,8 +2,8 @@
 
 # ruff: noqa: E741 - O is the papers' symbol
 
-from ..machine import Machine, Tensor
-from .steps import empty_statistics, log_sum_exp, online_softmax, score_gradient, scores
+from simulator.model.machine import Machine, Tensor
+from simulator.schedules.steps import empty_statistics, log_sum_exp, online_softmax, score_gradient, scores
 
 
 def standard(machine: Machine) -> None:

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from ..loops import Block
-from ..machine import Machine, Tensor
-from ..tile import Tile
+from simulator.model.loops import Block
+from simulator.model.machine import Machine, Tensor
+from simulator.model.tile import Tile
 
 
 def scores(machine: Machine, Qi: Tile, Kj: Tile, i: Block, j: Block) -> Tile:

@@ -7,7 +7,7 @@ import pytest
 
 from analysis import counter_experiments, counter_report, counters
 from fa_numba import reference
-from tests.interpreter import HOPPER, InterpretedDevice
+from tools.ptx_interpreter import HOPPER, InterpretedDevice
 
 
 def run(experiment):

@@ -5,8 +5,8 @@ from dataclasses import fields
 import pytest
 
 import fa_numba
-from fa_numba.explanation import Explanation, Pass
-from fa_numba.options import BACKWARD_OPTIONS, FORWARD_OPTIONS
+from fa_numba.frontend.explanation import Explanation, Pass
+from fa_numba.frontend.options import BACKWARD_OPTIONS, FORWARD_OPTIONS
 from tests.examples import examples
 
 

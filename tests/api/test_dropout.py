@@ -6,7 +6,7 @@ from scipy import stats
 
 from fa_numba import dropout_mask
 from fa_numba.algorithm.dropout import philox
-from fa_numba.backends.rules import dropout_threshold
+from fa_numba.backends.planning.kernel_params import dropout_threshold
 
 SHAPE = (3, 4, 256, 256)
 

@@ -6,7 +6,7 @@ import pytest
 import fa_numba
 from fa_numba import BlockMask
 from tests.cases import int32
-from tests.interpreter import InterpretedDevice
+from tools.ptx_interpreter import InterpretedDevice
 
 pytestmark = [pytest.mark.any_backend, pytest.mark.only_on("cpu", "interpreted")]
 on_device = pytest.mark.only_on("interpreted")

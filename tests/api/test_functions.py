@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import fa_numba
-from fa_numba import plans
+from fa_numba.frontend import plans
 from tests.accuracy import assert_accurate, by_name, standards
 from tests.cases import PAIRWISE, Case, assert_same_bits, cases, forward_only, viewed
 

@@ -9,9 +9,9 @@ import pytest
 
 from fa_numba.runtime.compiler import _assemble
 from tests.cases import ALONE, D128, FEATURES, TUNED, Case, cases
-from tests.interpreter import HOPPER
 from tests.kernels import compiled_kernels, planned_kernels
 from tests.targets import Interpreted
+from tools.ptx_interpreter import HOPPER
 
 SPILL_ALLOWANCE = 64  # bytes of spill stores, in a kernel with one option. Dense kernels may spill nothing.
 MAIN_VARIANTS = ("packed", "bias", "dropout", "block_mask", "deterministic")

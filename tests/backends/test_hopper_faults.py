@@ -9,8 +9,8 @@ import re
 import pytest
 
 from tests.cases import Case
-from tests.interpreter import Fault, InterpretedDevice
 from tests.targets import Interpreted
+from tools.ptx_interpreter import Fault, InterpretedDevice
 
 pytestmark = pytest.mark.interpreted
 

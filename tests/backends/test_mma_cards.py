@@ -114,7 +114,7 @@ def _warnings_of(name, case, **options):
     target.device = Collector(CARDS[name])
     arguments = target.arguments(**forward_only(case.inputs()), **options)
     with warnings.catch_warnings(record=True) as caught, pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fa_numba.plans.execute", lambda call, plan: {"out": None})
+        patch.setattr("fa_numba.frontend.plans.execute", lambda call, plan: {"out": None})
         warnings.simplefilter("always")
         explanation = fa_numba.explain(**arguments)
         assert explanation.backend == "portable" and not caught

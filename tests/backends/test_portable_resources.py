@@ -5,10 +5,10 @@ import re
 import numpy as np
 import pytest
 
-from fa_numba.backends import portable
+from fa_numba.backends.portable import plan as portable
 from fa_numba.problem import Backward, Forward, Problem
-from fa_numba.runtime.cache import binary_for
 from fa_numba.runtime.device import Card
+from fa_numba.runtime.kernel_cache import binary_for
 from fa_numba.runtime.program import Program
 from fa_numba.runtime.tensor import Tensor
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import fa_numba
-from fa_numba.backends import rules
-from fa_numba.backends.hopper import shapes
+from fa_numba.backends.hopper import configs
+from fa_numba.backends.planning import kernel_params
 from tests.accuracy import standards
 from tests.cases import D128, D256, PAIRWISE, TUNED, Case, assert_same_bits, cases
 from tests.targets import FLOATS
@@ -99,8 +99,8 @@ def test_more_jobs_than_multiprocessors(target, case):
 def test_sections_of_heads(target, case, monkeypatch):
     """Real sections hold megabytes. Here the forward pass has sections of 2, 2 and 4 heads."""
     head_bytes = case.n_k * 2 * case.d * 2
-    monkeypatch.setattr(rules, "_SECTION_BYTES", 2 * head_bytes)
-    monkeypatch.setattr(rules, "_LAST_SECTION_BYTES", 5 * head_bytes)
+    monkeypatch.setattr(kernel_params, "_SECTION_BYTES", 2 * head_bytes)
+    monkeypatch.setattr(kernel_params, "_LAST_SECTION_BYTES", 5 * head_bytes)
     target.check(**case.inputs())
 
 
@@ -124,7 +124,7 @@ def test_grouped_heads(target, case):
 )
 @pytest.mark.long
 def test_one_job_serves_a_whole_group(target, case, monkeypatch):
-    monkeypatch.setattr(shapes, "_UNEVEN_WAVES", 0)  # as in a large batch
+    monkeypatch.setattr(configs, "_UNEVEN_WAVES", 0)  # as in a large batch
     target.check(**case.inputs())
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from fa_numba.algorithm import dropout
-from fa_numba.backends import support
-from fa_numba.backends.rules import dropout_threshold
+from fa_numba.backends.helpers import plan as helpers
+from fa_numba.backends.planning.kernel_params import dropout_threshold
 from fa_numba.problem import Backward, Problem
 from fa_numba.runtime.tensor import Late, Tensor
 from tests.runtime.bench import Bench, device  # noqa: F401
@@ -36,7 +36,7 @@ def problem_of(batches, heads, n_q, n_k, **options):
 def test_fill_writes_the_view_and_nothing_else(bench, dtype, value, columns):
     expected = normal(3, 50, 40, dtype=dtype)
     whole = bench.put(expected)
-    support.fill(bench.program, whole.slice(2, columns.start, columns.stop), value)
+    helpers.fill(bench.program, whole.slice(2, columns.start, columns.stop), value)
     expected[..., columns] = value
     np.testing.assert_array_equal(bench.run().get(whole), expected)
 
@@ -49,13 +49,13 @@ def test_fill_writes_the_view_and_nothing_else(bench, dtype, value, columns):
 def test_copy_converts_and_follows_strides(bench, source_type, target_type, axes):
     data = (normal(3, 5, 19, 12, dtype=np.float64) * (2**28 if source_type == np.int64 else 1)).astype(source_type)
     target = bench.blank(data.transpose(axes).shape, target_type)
-    support.copy(bench.program, bench.put(data).transpose(*axes), target)
+    helpers.copy(bench.program, bench.put(data).transpose(*axes), target)
     np.testing.assert_array_equal(bench.run().get(target), data.transpose(axes).astype(target_type))
 
 
 def test_copy_broadcasts(bench):
     data, target = normal(7), bench.blank((3, 7), np.float32)
-    support.copy(bench.program, bench.put(data), target)
+    helpers.copy(bench.program, bench.put(data), target)
     np.testing.assert_array_equal(bench.run().get(target), np.tile(data, (3, 1)))
 
 
@@ -63,7 +63,7 @@ def test_copy_broadcasts(bench):
 def test_clear_padding_of_a_padded_batch(bench, width):
     lengths, expected = np.array([70, 0, 33, 99, -4], np.int32), normal(5, 3, 70, width)
     tensor = bench.put(expected)
-    support.clear_padding(bench.program, problem_of(5, 3, 9, 70, seqlens_k=bench.put(lengths)), tensor, keys=True)
+    helpers.clear_padding(bench.program, problem_of(5, 3, 9, 70, seqlens_k=bench.put(lengths)), tensor, keys=True)
     for batch, length in enumerate(lengths):
         expected[batch, :, max(length, 0) :] = 0
     np.testing.assert_array_equal(bench.run().get(tensor), expected)
@@ -73,7 +73,7 @@ def test_clear_padding_of_a_padded_batch(bench, width):
 def test_clear_padding_before_and_after_packed_sequences(bench, value):
     offsets, expected = bench.put(np.array([7, 40, 40, 100], np.int32)), normal(1, 2, 128)
     tensor, problem = bench.put(expected), problem_of(1, 2, 128, 128, cu_seqlens_q=offsets, cu_seqlens_k=offsets)
-    support.clear_padding(
+    helpers.clear_padding(
         bench.program, problem, tensor, keys=False, value=bench.put(value) if np.ndim(value) else value
     )
     expected[..., :7] = expected[..., 100:] = np.reshape(value, (-1, 1))
@@ -82,8 +82,8 @@ def test_clear_padding_before_and_after_packed_sequences(bench, value):
 
 def test_equal_lengths_and_no_block_mask_launch_nothing(bench):
     problem = problem_of(2, 2, 9, 9)
-    support.clear_padding(bench.program, problem, problem.q, keys=False)
-    assert support.tile_lists(bench.program, problem, 64, 64, by_keys=False) is None
+    helpers.clear_padding(bench.program, problem, problem.q, keys=False)
+    assert helpers.tile_lists(bench.program, problem, 64, 64, by_keys=False) is None
     assert not bench.program.launches
 
 
@@ -93,7 +93,7 @@ def test_tile_lists_hold_the_tiles_in_the_band_with_a_live_block(bench, by_keys,
     n_q, n_k, key_lengths = 600, 700, [700, 450]
     live = np.random.default_rng(1).random((1, 2, 19, 15)) < 0.3
     options = {"block_mask": bench.put(live), "block_size": (32, 48), "seqlens_k": bench.put(np.int32(key_lengths))}
-    lists = support.tile_lists(
+    lists = helpers.tile_lists(
         bench.program, problem_of(2, 2, n_q, n_k, right=right, **options), rows, columns, by_keys=by_keys
     )
     found = bench.copy_out(lists)
@@ -111,7 +111,7 @@ def test_tile_lists_hold_the_tiles_in_the_band_with_a_live_block(bench, by_keys,
 
 def test_one_tile_list_serves_all_that_share_a_mask(bench):
     problem = problem_of(3, 4, 128, 128, block_mask=bench.put(np.ones((1, 1, 2, 2), bool)), block_size=(64, 64))
-    lists = support.tile_lists(bench.program, problem, 64, 64, by_keys=False)
+    lists = helpers.tile_lists(bench.program, problem, 64, 64, by_keys=False)
     assert (lists.shape, lists.strides[:2]) == ((3, 4, 2, 3), (0, 0))
 
 
@@ -124,7 +124,7 @@ def test_sink_gradients_skip_padding(bench):
     problem = problem_of(2, 3, 150, 9, sinks=bench.put(sinks), seqlens_q=bench.put(np.int32([150, 90])))
     dsinks = bench.blank((3,), np.float32)
     saved = map(bench.put, (dout, out, lse, dlse))
-    support.sink_gradients(bench.program, problem, Backward(*saved, None, None, None, None, dsinks, True))
+    helpers.sink_gradients(bench.program, problem, Backward(*saved, None, None, None, None, dsinks, True))
     np.testing.assert_allclose(bench.run().get(dsinks), terms.sum((0, 2)), rtol=1e-5)
 
 
@@ -136,7 +136,7 @@ def test_merge(bench, parts):
     expected = (np.exp(lses - np.where(np.isinf(total), 0, total))[..., None] * outs).sum(0)
     outs[np.isinf(lses)] = np.nan
     out, lse = bench.blank(outs.shape[1:], np.float16), bench.blank(total.shape, np.float32)
-    support.plan_merge(bench.program, [*map(bench.put, outs)], [*map(bench.put, lses)], out, lse)
+    helpers.plan_merge(bench.program, [*map(bench.put, outs)], [*map(bench.put, lses)], out, lse)
     np.testing.assert_allclose(bench.run().get(out), expected, rtol=2**-10, atol=1e-5)
     np.testing.assert_allclose(bench.get(lse), total, rtol=1e-6, atol=1e-6)
 
@@ -145,20 +145,20 @@ def test_merge_keeps_a_nan_in_live_data(bench):
     outs, lses = np.ones((2, 1, 1, 3, 2), np.float16), np.zeros((2, 1, 1, 3), np.float32)
     outs[0, 0, 0, 0, 0] = lses[1, 0, 0, 1] = np.nan
     out, lse = bench.blank(outs.shape[1:], np.float16), bench.blank(lses.shape[1:], np.float32)
-    support.plan_merge(bench.program, [*map(bench.put, outs)], [*map(bench.put, lses)], out, lse)
+    helpers.plan_merge(bench.program, [*map(bench.put, outs)], [*map(bench.put, lses)], out, lse)
     np.testing.assert_array_equal(bench.run().get(out)[0, 0], [[np.nan, 1], [np.nan, np.nan], [1, 1]])
 
 
 def test_the_same_entropy_draws_a_new_seed_each_time(bench):
     seed = bench.blank((1,), np.uint64)
-    support.plan_seed(bench.program, seed, Late("entropy"))
+    helpers.plan_seed(bench.program, seed, Late("entropy"))
     assert len({int(bench.run(entropy=5).get(seed)[0]) for _ in range(4)}) == 4
 
 
 @pytest.mark.parametrize("on_device", [False, True])
 def test_dropout_mask_is_the_scalar_rule(bench, on_device):
     mask, seed = bench.blank((2, 3, 21, 37), bool), 2**63 + 11
-    support.plan_dropout_mask(bench.program, mask, 0.3, bench.put(np.uint64([seed])) if on_device else Late("seed"))
+    helpers.plan_dropout_mask(bench.program, mask, 0.3, bench.put(np.uint64([seed])) if on_device else Late("seed"))
     found = bench.run(seed=seed).get(mask)
     for batch, head in np.ndindex(2, 3):
         stream = dropout.stream_for(seed, batch, head)

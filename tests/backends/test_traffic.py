@@ -8,14 +8,14 @@ import pytest
 
 import fa_numba
 from analysis import kernel_schedules
-from fa_numba.backends import hopper
-from fa_numba.backends.hopper import shapes
-from fa_numba.backends.visits import visits_of
+from fa_numba.backends.hopper import configs
+from fa_numba.backends.hopper import plan as hopper
+from fa_numba.backends.hopper.tile_counts import visits_of
 from fa_numba.problem import Problem
 from fa_numba.runtime.tensor import Tensor
 from tests.cases import D128, D256, TUNED, Case, cases, forward_only
-from tests.interpreter import HOPPER
 from tests.targets import Interpreted
+from tools.ptx_interpreter import HOPPER
 
 WORD = 4
 SPLIT = {"features": "deterministic"}
@@ -38,7 +38,7 @@ def problem_of(case):
 
 
 def divided(case):
-    return shapes.with_enough_key_heads(problem_of(case), HOPPER)
+    return configs.with_enough_key_heads(problem_of(case), HOPPER)
 
 
 def predicted(report):

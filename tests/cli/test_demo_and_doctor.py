@@ -5,7 +5,7 @@ from cuda import pathfinder
 from typer.testing import CliRunner
 
 import fa_numba
-from fa_numba.cli import app
+from fa_numba.cli.commands import app
 from fa_numba.runtime import driver
 from tests.targets import why_no_gpu
 

@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 import simulator
-from fa_numba.cli import app
+from fa_numba.cli.commands import app
 from fa_numba.cli.simulate import demo_sweep
 
 PNG = b"\x89PNG"

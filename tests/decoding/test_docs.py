@@ -2,7 +2,7 @@
 
 import pytest
 
-from fa_numba.options import CACHE_OPTIONS
+from fa_numba.frontend.options import CACHE_OPTIONS
 from tests.examples import examples
 
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import fa_numba
-from fa_numba import plans
-from fa_numba.algorithm.numbers import divided
-from fa_numba.backends.rules import divisor_of
-from fa_numba.binding import bind
+from fa_numba.backends.planning.kernel_params import divisor_of
+from fa_numba.dsl.numbers import divided
+from fa_numba.frontend import plans
+from fa_numba.frontend.binding import bind
 from tests.cards import CARDS, Collector
 from tests.cases import Case, cases, forward_only, int32
 from tests.decoding.steps import BFLOAT, CACHES, PACKED, UNEVEN, Step, check

@@ -3,9 +3,9 @@
 import ml_dtypes
 import numpy as np
 
-from fa_numba.hardware.staging import primitive
+from fa_numba.dsl.structs import primitive
+from fa_numba.dsl.values import F32, address_of, f32, ptx
 from fa_numba.hardware.tiles import Tile
-from fa_numba.hardware.values import F32, address_of, f32, ptx
 from fa_numba.hardware.warps import WARP, WARPGROUP, lane, thread
 from fa_numba.runtime.program import Recipe
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numba import cuda
 
-from fa_numba.hardware.additions import add_tile
+from fa_numba.hardware.atomic_add import add_tile
 from fa_numba.hardware.warps import warp_number
 from fa_numba.runtime.program import Kernel
 from tests.hardware.scaffold import get, launch

@@ -8,7 +8,7 @@ import pytest
 from numba import cuda
 
 from fa_numba.hardware.clock import clocks
-from fa_numba.hardware.memory import (
+from fa_numba.hardware.gmem import (
     dot_of_words,
     load_eight,
     next_ticket,

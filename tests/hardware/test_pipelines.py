@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from numba import cuda
 
-from fa_numba.hardware.copy_engine import store_tile
-from fa_numba.hardware.memory import next_ticket
-from fa_numba.hardware.rings import Layout, SharedMemory
-from fa_numba.hardware.shared import SharedTile
+from fa_numba.hardware.gmem import next_ticket
+from fa_numba.hardware.pipeline import Layout, SharedMemory
+from fa_numba.hardware.smem import SharedTile
+from fa_numba.hardware.tma import store_tile
 from fa_numba.hardware.warps import (
     Meeting,
     Turns,

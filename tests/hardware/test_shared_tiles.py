@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 from numba import cuda
 
-from fa_numba.backends.hopper.sources import source
-from fa_numba.hardware.copy_engine import publish_writes, store_tile
-from fa_numba.hardware.memory import element_address
-from fa_numba.hardware.rings import Layout, SharedMemory
-from fa_numba.hardware.shared import SharedTile
-from fa_numba.hardware.sums import add_next_slot, read_sums
+from fa_numba.backends.hopper.tensor_maps import source
+from fa_numba.hardware.dq_accum import add_next_slot, read_sums
+from fa_numba.hardware.gmem import element_address
+from fa_numba.hardware.pipeline import Layout, SharedMemory
+from fa_numba.hardware.smem import SharedTile
 from fa_numba.hardware.tiles import zeros
+from fa_numba.hardware.tma import publish_writes, store_tile
 from fa_numba.runtime.program import Kernel
 from fa_numba.runtime.tensor import TensorMap
 from tests.hardware.scaffold import get, launch, put, small_integers

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from numba import cuda
 
-from fa_numba.algorithm.numbers import inline
-from fa_numba.hardware.staging import primitive
+from fa_numba.dsl.numbers import inline
+from fa_numba.dsl.structs import primitive
+from fa_numba.dsl.values import f32
 from fa_numba.hardware.tiles import Tile, absolute, apply, broadcast, exp2, maximum, where, zeros
-from fa_numba.hardware.values import f32
 from fa_numba.runtime.program import Kernel
 from tests.hardware.scaffold import ELEMENTS, get, launch, put
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from numba import cuda
 
-from fa_numba.hardware.rings import Layout, SharedMemory
-from fa_numba.hardware.shared import SharedTile
+from fa_numba.hardware.pipeline import Layout, SharedMemory
+from fa_numba.hardware.smem import SharedTile
 from fa_numba.hardware.wgmma import matmul
 from fa_numba.runtime.program import Kernel
 from fa_numba.runtime.tensor import TensorMap

@@ -8,16 +8,7 @@ import pytest
 from tests.accuracy import assert_accurate
 from tests.cases import D128, PAIRWISE, Case
 from tests.examples import examples
-from tests.integrations.places import (
-    assert_close,
-    everywhere,
-    get,
-    gpu_only,
-    put,
-    randn,
-    torch,
-    with_gradients,
-)
+from tests.integrations.places import assert_close, everywhere, get, gpu_only, put, randn, torch, with_gradients
 
 # isort: split
 from torch._dynamo.utils import counters
@@ -25,7 +16,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import fa_numba
-from fa_numba import plans
+from fa_numba.frontend import plans
 from fa_numba.integrations.torch import attention, attention_with_kvcache, passes, scaled_dot_product_attention
 
 SHAPES = [(2, 70, 4, 64), (2, 90, 2, 64), (2, 90, 2, 64)]

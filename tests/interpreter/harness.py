@@ -9,7 +9,7 @@ import numpy as np
 
 from fa_numba.runtime.device import Binary
 from fa_numba.runtime.tensor import Tensor, TensorMap
-from tests.interpreter import InterpretedArray, InterpretedDevice
+from tools.ptx_interpreter import InterpretedArray, InterpretedDevice
 
 SHARED_BYTES = 65536
 TEMPLATE = """.version 8.7

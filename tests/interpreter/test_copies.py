@@ -5,8 +5,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from fa_numba.runtime.tensor import Tensor, TensorMap
-from tests.interpreter import Fault, InterpretedDevice
 from tests.interpreter.harness import launch, run, tensor_map
+from tools.ptx_interpreter import Fault, InterpretedDevice
 
 HALF = np.dtype(np.uint16)
 DRAIN = "@first cp.async.bulk.commit_group; @first cp.async.bulk.wait_group 0;"

@@ -9,8 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from fa_numba.runtime.device import Binary, device_of
 from fa_numba.runtime.numba_compat import compiling_for
-from tests.interpreter import HOPPER, Fault, InterpretedDevice
 from tests.interpreter.harness import binary, launch
+from tools.ptx_interpreter import HOPPER, Fault, InterpretedDevice
 
 
 def test_new_memory_is_aligned_and_poisoned():

@@ -8,8 +8,8 @@ import re
 import numpy as np
 import pytest
 
-from tests.interpreter import Fault, InterpretedDevice
 from tests.interpreter.harness import binary, launch
+from tools.ptx_interpreter import Fault, InterpretedDevice
 
 SEEDS = range(6)
 OWN_WORD = "mad.lo.u32 r0, t, 4, base;"

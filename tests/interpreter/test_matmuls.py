@@ -5,8 +5,8 @@ import pytest
 from ml_dtypes import bfloat16
 from numpy.testing import assert_array_equal
 
-from tests.interpreter import InterpretedDevice
 from tests.interpreter.harness import launch, load_rows, registers, run, store_rows, tensor_map
+from tools.ptx_interpreter import InterpretedDevice
 
 DTYPES = {"f16": np.float16, "bf16": bfloat16, "tf32": np.float32, "f64": np.float64, "f32": np.float32}
 

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from fa_numba.backends import support
+from fa_numba.backends.helpers import plan as helpers
 from fa_numba.runtime.executable import Executable
 from fa_numba.runtime.program import Program
 from fa_numba.runtime.tensor import Tensor
-from tests.interpreter import InterpretedDevice
+from tools.ptx_interpreter import InterpretedDevice
 
 
 @pytest.fixture(params=[pytest.param(mark, marks=getattr(pytest.mark, mark)) for mark in ("interpreted", "gpu")])
@@ -43,7 +43,7 @@ class Bench:
     def copy_out(self, scratch):
         """Run the program, and return what it left in a part of its workspace."""
         kept = self.blank(scratch.shape, scratch.dtype)
-        support.copy(self.program, scratch, kept)
+        helpers.copy(self.program, scratch, kept)
         return self.run().get(kept)
 
 
@@ -55,6 +55,6 @@ def copier(device):
     program = Program(device.card)
     source, target = (Tensor.compact(name, np.dtype(np.float32), (ROW,)) for name in ("source", "target"))
     between = program.scratch((ROW,), np.float32)
-    support.copy(program, source, between)
-    support.copy(program, between, target)
+    helpers.copy(program, source, between)
+    helpers.copy(program, between, target)
     return Executable(program, device, ["source", "target"])

@@ -9,7 +9,7 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 
-from fa_numba.runtime import cache, fingerprint
+from fa_numba.runtime import fingerprint, kernel_cache
 from fa_numba.runtime.program import Recipe
 from fa_numba.runtime.tensor import Tensor
 
@@ -38,7 +38,7 @@ from fa_numba.runtime.program import Recipe
 from fa_numba.runtime.tensor import Tensor
 
 start = time.process_time()
-cache.binary_for(Recipe("{}:build", (7,)), (Tensor.compact("a", np.dtype("f4"), (1,)),), (8, 0))
+kernel_cache.binary_for(Recipe("{}:build", (7,)), (Tensor.compact("a", np.dtype("f4"), (1,)),), (8, 0))
 print("numba" in sys.modules, time.process_time() - start)
 """
 
@@ -64,10 +64,10 @@ class Project:
 
     def fetch(self, value=7, dtype="f4", length=1, capability=(8, 0), **options):
         arguments = (Tensor.compact("a", np.dtype(dtype), (length,)),)
-        return cache.binary_for(Recipe(f"{self.module}:build", (value,)), arguments, capability, **options)
+        return kernel_cache.binary_for(Recipe(f"{self.module}:build", (value,)), arguments, capability, **options)
 
     def fetch_as_a_new_process_would(self):
-        cache._in_memory.clear()
+        kernel_cache._in_memory.clear()
         fingerprint._sources.cache_clear()
         fingerprint._read.cache_clear()
         return self.fetch()
@@ -83,7 +83,7 @@ def project(tmp_path, monkeypatch):
     project = Project(tmp_path)
     monkeypatch.syspath_prepend(project.source.parent)
     monkeypatch.setenv("FA_NUMBA_CACHE_DIR", str(project.cache))
-    monkeypatch.setattr(cache, "_in_memory", {})
+    monkeypatch.setattr(kernel_cache, "_in_memory", {})
     return project
 
 
@@ -104,7 +104,7 @@ def test_two_processes_compile_once_and_a_third_needs_no_numba(project):
     imported_numba, seconds = project.start_process().communicate()[0].split()
     assert (project.builds, imported_numba) == (1, "False")
     assert float(seconds) < 0.5
-    assert [path.suffix for path in project.cache.iterdir()] == [cache.SUFFIX]
+    assert [path.suffix for path in project.cache.iterdir()] == [kernel_cache.SUFFIX]
 
 
 def test_the_disk_returns_what_was_compiled(project):
@@ -174,7 +174,7 @@ def test_a_lock_that_is_never_released_only_delays(project, monkeypatch):
     fcntl = pytest.importorskip("fcntl")
     project.fetch()
     (entry,) = project.cache.iterdir()
-    monkeypatch.setattr(cache, "_PATIENCE", 0.1)
+    monkeypatch.setattr(kernel_cache, "_PATIENCE", 0.1)
     with entry.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         project.fetch(recompile=True)

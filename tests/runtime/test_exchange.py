@@ -9,11 +9,11 @@ import pytest
 from cuda import pathfinder
 
 import fa_numba
-from fa_numba.runtime import cache, fingerprint
-from fa_numba.runtime.exchange import adopt
+from fa_numba.runtime import fingerprint, kernel_cache
+from fa_numba.runtime.foreign_arrays import adopt
 from fa_numba.runtime.toolkit import MissingCudaError
-from tests.interpreter import InterpretedDevice
 from tests.targets import why_no_gpu
+from tools.ptx_interpreter import InterpretedDevice
 
 
 class Foreign:
@@ -74,7 +74,7 @@ def _not_found(name):
 )
 def test_without_a_compiler_a_gpu_call_says_what_to_install(monkeypatch, tmp_path, tool, finder, stand_in):
     monkeypatch.setattr(pathfinder, finder, stand_in)
-    monkeypatch.setattr(cache, "_in_memory", {})
+    monkeypatch.setattr(kernel_cache, "_in_memory", {})
     monkeypatch.setenv("FA_NUMBA_CACHE_DIR", str(tmp_path))
     fingerprint._tools.cache_clear()
     q = InterpretedDevice().upload(np.ones((3, 5), np.float32))

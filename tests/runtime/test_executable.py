@@ -7,13 +7,13 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from fa_numba.backends import support
-from fa_numba.runtime import cache
+from fa_numba.backends.helpers import plan as helpers
+from fa_numba.runtime import kernel_cache
 from fa_numba.runtime.arguments import Packer
 from fa_numba.runtime.device import RefusedBinaryError
 from fa_numba.runtime.tensor import Late, Tensor, TensorMap
-from tests.interpreter import InterpretedDevice
 from tests.runtime.bench import ROW, Bench, copier, device  # noqa: F401
+from tools.ptx_interpreter import InterpretedDevice
 
 
 def copy_with(executable, value):
@@ -32,8 +32,8 @@ def test_a_launch_that_is_not_needed_is_compiled_and_not_run(device):  # noqa: F
     bench = Bench(device)
     ones = bench.put(np.ones(ROW, np.float32))
     with bench.program.only_if(False):
-        support.fill(bench.program, ones, 0)
-    with mock.patch("fa_numba.runtime.executable.binary_for", wraps=cache.binary_for) as fetch:
+        helpers.fill(bench.program, ones, 0)
+    with mock.patch("fa_numba.runtime.executable.binary_for", wraps=kernel_cache.binary_for) as fetch:
         assert bench.run().get(ones).all()
     assert fetch.call_args.args[0].builder.endswith("build_fill")
 
@@ -42,7 +42,7 @@ def test_a_launch_that_is_not_needed_is_compiled_and_not_run(device):  # noqa: F
 def test_blocks_that_must_be_apart_take_over_half_of_shared_memory(device, apart):  # noqa: F811
     bench = Bench(device)
     ones = bench.put(np.ones(ROW, np.float32))
-    support.fill(bench.program, ones, 0)
+    helpers.fill(bench.program, ones, 0)
     bench.program.launches[0] = bench.program.launches[0]._replace(apart=apart)
     with mock.patch.object(device, "prepare", wraps=device.prepare) as prepare:
         assert not bench.run().get(ones).any()
@@ -80,8 +80,8 @@ def test_launches_are_prepared_once_for_the_same_addresses_and_not_kept_for_ever
 def test_a_cubin_that_the_driver_refuses_is_compiled_again(device, monkeypatch, tmp_path):  # noqa: F811
     executable = copier(device)
     copy_with(executable, 1)
-    broken = {identity: replace(binary, cubin=bytes(4096)) for identity, binary in cache._in_memory.items()}
-    monkeypatch.setattr(cache, "_in_memory", broken)
+    broken = {identity: replace(binary, cubin=bytes(4096)) for identity, binary in kernel_cache._in_memory.items()}
+    monkeypatch.setattr(kernel_cache, "_in_memory", broken)
     monkeypatch.setenv("FA_NUMBA_CACHE_DIR", str(tmp_path))
     if isinstance(device, InterpretedDevice):  # which reads only the PTX
 
@@ -92,7 +92,7 @@ def test_a_cubin_that_the_driver_refuses_is_compiled_again(device, monkeypatch, 
 
         monkeypatch.setattr(device, "prepare", prepare)
     assert set(copy_with(copier(device), 5)) == {5}
-    assert list(tmp_path.glob(f"*{cache.SUFFIX}"))
+    assert list(tmp_path.glob(f"*{kernel_cache.SUFFIX}"))
 
 
 def test_a_packer_encodes_only_the_tensor_maps_whose_address_is_new():

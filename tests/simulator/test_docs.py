@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 import simulator
 from analysis import simulator_figures
-from fa_numba.cli import app
+from fa_numba.cli.commands import app
 
 DOCS = Path(__file__).parents[2] / "docs"
 

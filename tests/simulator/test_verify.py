@@ -4,12 +4,13 @@ from dataclasses import replace
 
 import pytest
 
-from simulator import simulate, verification, verify
-from simulator.claims import CLAIMS, FLASH, Claim, Grid
-from simulator.fits import fit_exponents
-from simulator.formulas import forward_lower_bound
+from simulator import simulate, verify
 from simulator.schedules.forward import flash2
-from simulator.verification import judge
+from simulator.theory import verification
+from simulator.theory.claims import CLAIMS, FLASH, Claim, Grid
+from simulator.theory.fits import fit_exponents
+from simulator.theory.formulas import forward_lower_bound
+from simulator.theory.verification import judge
 
 FEW_POINTS = replace(FLASH, grid=Grid(n=(2**21, 2**22), d=(64, 128), sram=(2**19, 2**20)))
 

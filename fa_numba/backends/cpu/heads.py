@@ -11,7 +11,7 @@ from fa_numba.backends.cpu.cache import CachedTokens
 from fa_numba.backends.cpu.memory import Memory
 from fa_numba.backends.cpu.spans import Sequence, sequences_of
 from fa_numba.backends.cpu.support import kept
-from fa_numba.backends.rules import bias_floor
+from fa_numba.backends.planning.kernel_params import bias_floor
 from fa_numba.problem import Problem
 from fa_numba.runtime.tensor import Tensor
 

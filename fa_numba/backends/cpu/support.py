@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from fa_numba.backends.cpu.memory import Memory
-from fa_numba.backends.rules import dropout_threshold
+from fa_numba.backends.planning.kernel_params import dropout_threshold
 from fa_numba.runtime.tensor import Late, Tensor
 
 _DRAWS_AT_ONCE = 2**16  # so that the generator's temporaries stay in the cache

@@ -7,8 +7,8 @@ float32 sums in global memory, in whatever order the blocks get there.
 
 from __future__ import annotations
 
-from fa_numba.algorithm.numbers import inline
-from fa_numba.algorithm.routes import Tiling, route_of, tile_on
+from fa_numba.algorithm.mainloop import Tiling, route_of, tile_on
+from fa_numba.algorithm.scheduler import Job
 from fa_numba.algorithm.score_tiles import (
     Frame,
     boosted,
@@ -20,17 +20,17 @@ from fa_numba.algorithm.score_tiles import (
     view_of,
 )
 from fa_numba.algorithm.statistics import first_statistic
-from fa_numba.algorithm.work_order import Job
-from fa_numba.backends.hopper.call import Call
-from fa_numba.backends.hopper.gradients import deliver_gradient, send_gradient
-from fa_numba.backends.hopper.loading import Rings, SideRings, staged_bias
-from fa_numba.backends.hopper.roles import GROUP_WARPS, WARP_ROWS, Crew, hopper_kernel
-from fa_numba.backends.hopper.shapes import FUSED_KEYS, GROUP_ROWS, FusedShape, Variant, dq_share
-from fa_numba.hardware.copy_engine import publish_writes
-from fa_numba.hardware.rings import SharedMemory
-from fa_numba.hardware.shared import PANEL_COLUMNS, SharedTile
-from fa_numba.hardware.sums import add_next_slot
+from fa_numba.backends.hopper.configs import FUSED_KEYS, GROUP_ROWS, FusedShape, Variant, dq_share
+from fa_numba.backends.hopper.epilogue import deliver_gradient, send_gradient
+from fa_numba.backends.hopper.params import Call
+from fa_numba.backends.hopper.producer import Rings, SideRings, staged_bias
+from fa_numba.backends.hopper.warp_roles import GROUP_WARPS, WARP_ROWS, Crew, hopper_kernel
+from fa_numba.dsl.numbers import inline
+from fa_numba.hardware.dq_accum import add_next_slot
+from fa_numba.hardware.pipeline import SharedMemory
+from fa_numba.hardware.smem import PANEL_COLUMNS, SharedTile
 from fa_numba.hardware.tiles import zeros
+from fa_numba.hardware.tma import publish_writes
 from fa_numba.hardware.warps import WARPGROUP, Meeting
 from fa_numba.hardware.wgmma import matmul
 from fa_numba.runtime.program import Kernel

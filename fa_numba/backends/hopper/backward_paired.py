@@ -10,8 +10,8 @@ Two consumers share 64 keys, and each does two of a step's four matmuls:
 
 from __future__ import annotations
 
-from fa_numba.algorithm.numbers import inline
-from fa_numba.algorithm.routes import Tiling, route_of
+from fa_numba.algorithm.mainloop import Tiling, route_of
+from fa_numba.algorithm.scheduler import Job
 from fa_numba.algorithm.score_tiles import (
     Frame,
     boosted,
@@ -22,14 +22,14 @@ from fa_numba.algorithm.score_tiles import (
     through_cap,
     view_of,
 )
-from fa_numba.algorithm.work_order import Job
-from fa_numba.backends.hopper.call import Call
-from fa_numba.backends.hopper.gradients import deliver_gradient, send_gradient
-from fa_numba.backends.hopper.loading import Rings, SideRings
-from fa_numba.backends.hopper.roles import GROUP_WARPS, WARP_ROWS, Crew, hopper_kernel
-from fa_numba.backends.hopper.shapes import GROUP_ROWS, Sweep, Variant
-from fa_numba.hardware.rings import SharedMemory
-from fa_numba.hardware.shared import SharedTile
+from fa_numba.backends.hopper.configs import GROUP_ROWS, Sweep, Variant
+from fa_numba.backends.hopper.epilogue import deliver_gradient, send_gradient
+from fa_numba.backends.hopper.params import Call
+from fa_numba.backends.hopper.producer import Rings, SideRings
+from fa_numba.backends.hopper.warp_roles import GROUP_WARPS, WARP_ROWS, Crew, hopper_kernel
+from fa_numba.dsl.numbers import inline
+from fa_numba.hardware.pipeline import SharedMemory
+from fa_numba.hardware.smem import SharedTile
 from fa_numba.hardware.tiles import zeros
 from fa_numba.hardware.wgmma import matmul
 from fa_numba.runtime.program import Kernel

@@ -13,8 +13,8 @@ The sweeps mirror each other. With A and B resident, and X and Y streamed:
 
 from __future__ import annotations
 
-from fa_numba.algorithm.numbers import inline
-from fa_numba.algorithm.routes import Tiling, route_of, routes_in_job
+from fa_numba.algorithm.mainloop import Tiling, route_of, routes_in_job
+from fa_numba.algorithm.scheduler import Job
 from fa_numba.algorithm.score_tiles import (
     Frame,
     boosted,
@@ -26,14 +26,14 @@ from fa_numba.algorithm.score_tiles import (
     view_of,
 )
 from fa_numba.algorithm.statistics import statistics_of
-from fa_numba.algorithm.work_order import Job
-from fa_numba.backends.hopper.call import Call
-from fa_numba.backends.hopper.gradients import deliver_gradient, send_gradient
-from fa_numba.backends.hopper.loading import Rings, SideRings
-from fa_numba.backends.hopper.roles import GROUP_WARPS, WARP_ROWS, Crew, hopper_kernel
-from fa_numba.backends.hopper.shapes import GROUP_ROWS, Sweep, Variant
-from fa_numba.hardware.rings import SharedMemory
-from fa_numba.hardware.shared import SharedTile
+from fa_numba.backends.hopper.configs import GROUP_ROWS, Sweep, Variant
+from fa_numba.backends.hopper.epilogue import deliver_gradient, send_gradient
+from fa_numba.backends.hopper.params import Call
+from fa_numba.backends.hopper.producer import Rings, SideRings
+from fa_numba.backends.hopper.warp_roles import GROUP_WARPS, WARP_ROWS, Crew, hopper_kernel
+from fa_numba.dsl.numbers import inline
+from fa_numba.hardware.pipeline import SharedMemory
+from fa_numba.hardware.smem import SharedTile
 from fa_numba.hardware.tiles import apply, zeros
 from fa_numba.hardware.warps import Turns
 from fa_numba.hardware.wgmma import matmul

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from fa_numba.algorithm.numbers import inline
-from fa_numba.algorithm.routes import Tiling, route_of, steps_needed
+from fa_numba.algorithm.mainloop import Tiling, route_of, steps_needed
+from fa_numba.algorithm.scheduler import Job
+from fa_numba.algorithm.score_mods import sink_of
 from fa_numba.algorithm.score_tiles import Frame, View, boosted, dropped, kept_by_dropout, logits, view_of
-from fa_numba.algorithm.scores import sink_of
 from fa_numba.algorithm.softmax import Softmax, finish_softmax, start_softmax, weigh
-from fa_numba.algorithm.work_order import Job
-from fa_numba.backends.hopper.call import Call
-from fa_numba.backends.hopper.loading import Rings, SideRings, deliver_tile, staged_bias
-from fa_numba.backends.hopper.roles import GROUP_WARPS, WARP_ROWS, Crew, hopper_kernel
-from fa_numba.backends.hopper.shapes import GROUP_ROWS, ForwardShape, Variant
-from fa_numba.hardware.memory import store_column_vector
-from fa_numba.hardware.rings import SharedMemory
-from fa_numba.hardware.shared import SharedTile
+from fa_numba.backends.hopper.configs import GROUP_ROWS, ForwardShape, Variant
+from fa_numba.backends.hopper.params import Call
+from fa_numba.backends.hopper.producer import Rings, SideRings, deliver_tile, staged_bias
+from fa_numba.backends.hopper.warp_roles import GROUP_WARPS, WARP_ROWS, Crew, hopper_kernel
+from fa_numba.dsl.numbers import inline
+from fa_numba.hardware.gmem import store_column_vector
+from fa_numba.hardware.pipeline import SharedMemory
+from fa_numba.hardware.smem import SharedTile
 from fa_numba.hardware.tiles import Tile, zeros
 from fa_numba.hardware.warps import WARPGROUP, Meeting, Turns
 from fa_numba.hardware.wgmma import matmul

@@ -6,16 +6,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fa_numba.algorithm.rules import Order, Statistics
-from fa_numba.backends import support
-from fa_numba.backends.hopper import shapes
-from fa_numba.backends.hopper.call import Call, Side
-from fa_numba.backends.hopper.shapes import FUSED_KEYS, GROUP_ROWS
-from fa_numba.backends.hopper.sources import can_describe, is_ragged, source
-from fa_numba.backends.rules import absent, geometry_of, has_uneven_jobs, order_of, plain_order, tile_scoring_of
-from fa_numba.backends.stand_ins import StandIns
-from fa_numba.backends.variants import widths_of
+from fa_numba.algorithm.params import Order, Statistics
+from fa_numba.backends.helpers import plan as helpers
+from fa_numba.backends.hopper import configs, traffic
+from fa_numba.backends.hopper.configs import FUSED_KEYS, GROUP_ROWS
+from fa_numba.backends.hopper.params import Call, Side
+from fa_numba.backends.hopper.tensor_maps import can_describe, is_ragged, source, stages_bias
+from fa_numba.backends.planning.aligned_copies import StandIns
+from fa_numba.backends.planning.head_dims import MAX_WIDTH, widths_of
+from fa_numba.backends.planning.kernel_params import (
+    absent,
+    geometry_of,
+    has_uneven_jobs,
+    order_of,
+    plain_order,
+    tile_scoring_of,
+)
+from fa_numba.backends.planning.report import Report
 from fa_numba.problem import Backward, Forward, Problem
+from fa_numba.runtime.device import Card
 from fa_numba.runtime.program import Program, Recipe
 from fa_numba.runtime.tensor import Tensor
 
@@ -34,11 +43,29 @@ class _Tiles(NamedTuple):
     resident_rows: int = GROUP_ROWS  # in one slot
 
 
+def refusal(problem: Problem, card: Card) -> str | None:
+    if card.capability != (9, 0):
+        return "it needs compute capability 9.0, and the {} has {}.{}".format(card.name, *card.capability)
+    if problem.dtype.itemsize != 2:
+        return f"it takes float16 and bfloat16, not {problem.dtype.name}"
+    if max(problem.d, problem.d_v) > MAX_WIDTH:
+        return f"it takes head sizes up to {MAX_WIDTH}, not {max(problem.d, problem.d_v)}"
+    if problem.pages is not None:
+        return "its copy engine does not follow page tables"
+    return None
+
+
+def describe(problem: Problem, card: Card, *, backward: bool, deterministic: bool) -> Report:
+    if backward:
+        return traffic.backward_report(problem, card, deterministic)
+    return traffic.forward_report(problem)
+
+
 def plan_forward(program: Program, problem: Problem, forward: Forward) -> None:
     stand_ins, staged = _stand_ins(program, problem), stages_bias(problem)
     arrays = {name: stand_ins.readable(name, getattr(problem, name), keys=name != "q") for name in "qkv"}
     arrays["out"] = stand_ins.writable("out", forward.out, keys=False)
-    shape = shapes.forward_shape(problem, staged)
+    shape = configs.forward_shape(problem, staged)
     tiles = _Tiles("out", GROUP_ROWS * shape.consumers, shape.keys)
     _launch(program, problem, "forward", shape, tiles, arrays, staged, lse=stand_ins.lse(forward))
     stand_ins.finish()
@@ -47,42 +74,34 @@ def plan_forward(program: Program, problem: Problem, forward: Forward) -> None:
 def plan_backward(program: Program, problem: Problem, backward: Backward) -> None:
     stand_ins = _stand_ins(program, problem)
     arrays, dbias = stand_ins.of_backward(backward), stand_ins.bias_sums(backward)
-    by_keys = shapes.with_enough_key_heads(problem, program.card)
+    by_keys = configs.with_enough_key_heads(problem, program.card)
     has_parts = by_keys.kv_heads > problem.kv_heads
     if has_parts:
         arrays |= {f"{name} parts": _parts_of(name, arrays[name], program, by_keys) for name in ("dk", "dv")}
-    fused = None if backward.deterministic else shapes.fused_shape(problem)
-    granule = fused.queries if fused else shapes.sweeps(problem)[0].columns
+    fused = None if backward.deterministic else configs.fused_shape(problem)
+    granule = fused.queries if fused else configs.sweeps(problem)[0].columns
 
-    statistics, dq_states = support.row_statistics(program, problem, backward, arrays, granule, 1 if fused else None)
+    statistics, dq_states = helpers.row_statistics(program, problem, backward, arrays, granule, 1 if fused else None)
     if fused:
         d = widths_of(problem).d
-        dq_sums = program.scratch((*statistics.lse.shape, shapes.padded(d)), np.float32)
+        dq_sums = program.scratch((*statistics.lse.shape, configs.padded(d)), np.float32)
         tiles, sums = _Tiles("kv", FUSED_KEYS, granule, FUSED_KEYS), {"dq_sums": dq_sums, "dq_states": dq_states}
         staged = stages_bias(problem)
         _launch(program, by_keys, "backward_fused", fused, tiles, arrays, staged, statistics, **sums, dbias=dbias)
         order, dq = plain_order(problem, granule), _source(problem, arrays, "dq", granule)
         arguments = geometry_of(problem), order, statistics, dq_sums, dq_states, float(problem.scale), dq
-        program.launch(_recipe("dq_sums:build", problem.dtype.name, d, granule), order.jobs, *arguments)
+        program.launch(_recipe("dq_convert:build", problem.dtype.name, d, granule), order.jobs, *arguments)
     else:
-        for sweep in shapes.sweeps(problem):
+        for sweep in configs.sweeps(problem):
             tiles = _Tiles(sweep.gradients, sweep.rows, sweep.columns)
             divided, own_dbias = (problem, dbias) if sweep.gradients == "q" else (by_keys, None)
             module = "backward_paired" if sweep.paired else "backward_split"
             _launch(program, divided, module, sweep, tiles, arrays, False, statistics, dbias=own_dbias)
     with program.only_if(has_parts):
         for name in ("dk", "dv"):
-            support.add_heads(program, _parts(problem, arrays, name), arrays[name])
-    support.sink_gradients(program, problem, backward)
+            helpers.add_heads(program, _parts(problem, arrays, name), arrays[name])
+    helpers.sink_gradients(program, problem, backward)
     stand_ins.finish()
-
-
-def stages_bias(problem: Problem) -> bool:
-    """Whether the bias is a full matrix that the copy engine can bring. Any other is read score by score."""
-    bias = problem.bias
-    if bias is None or bias.dtype != problem.dtype or bias.shape[2:] != (problem.n_q, problem.n_k):
-        return False
-    return can_describe(bias)
 
 
 def _launch(
@@ -105,12 +124,12 @@ def _launch(
 
     first, second = (side(*names) for names in _SIDES[tiles.computes])
     bias = source(problem.bias, tiles.columns if by_keys else tiles.rows) if problem.bias and staged else None
-    lists = support.tile_lists(program, problem, tiles.rows, tiles.columns, by_keys=by_keys)
+    lists = helpers.tile_lists(program, problem, tiles.rows, tiles.columns, by_keys=by_keys)
     order = order_of(problem, tiles.rows, by_keys=by_keys)
     counter = _counter(program, problem, order)
     rules = (geometry_of(problem), *tile_scoring_of(problem), float(problem.scale))
     call = Call(*rules, order, counter, lists, first, second, bias, statistics, **results)
-    recipe = _recipe(f"{module}:build", shapes.variant_of(problem, staged), shape)
+    recipe = _recipe(f"{module}:build", configs.variant_of(problem, staged), shape)
     program.launch(recipe, min(order.jobs, program.card.multiprocessors), call)
 
 
@@ -120,13 +139,13 @@ def _counter(program: Program, problem: Problem, order: Order) -> Tensor:
     counter = program.scratch((1,), np.int32) if needed else absent(problem, np.int32, 1)
     if has_uneven_jobs(problem):
         with program.only_if(needed):
-            program.launch(_recipe("roles:build_counter"), 1, counter)
+            program.launch(_recipe("warp_roles:build_counter"), 1, counter)
     return counter
 
 
 def _parts_of(name: str, whole: Tensor, program: Program, by_keys: Problem) -> Tensor:
     parts = program.scratch((*by_keys.k.shape[:3], whole.shape[3]), np.float32)
-    support.clear_padding(program, by_keys, parts, keys=True)
+    helpers.clear_padding(program, by_keys, parts, keys=True)
     program.copies.append(f"{name}: it is summed from float32 parts, so that the few key heads fill the GPU")
     return parts
 

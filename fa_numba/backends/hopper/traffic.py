@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import chain
 
-from fa_numba.backends.hopper import shapes
-from fa_numba.backends.hopper.plan import stages_bias
-from fa_numba.backends.report import Report
-from fa_numba.backends.variants import widths_of
-from fa_numba.backends.visits import is_predictable, visits_of
+from fa_numba.backends.hopper import configs
+from fa_numba.backends.hopper.tensor_maps import stages_bias
+from fa_numba.backends.hopper.tile_counts import is_predictable, visits_of
+from fa_numba.backends.planning.head_dims import widths_of
+from fa_numba.backends.planning.report import Report
 from fa_numba.problem import Problem
 from fa_numba.runtime.device import Card
 
@@ -22,18 +22,18 @@ _STATISTICS = 2 * _FLOAT  # a query's LSE and D
 
 
 def forward_report(problem: Problem) -> Report:
-    shape = shapes.forward_shape(problem, stages_bias(problem))
-    rows = shapes.GROUP_ROWS * shape.consumers
+    shape = configs.forward_shape(problem, stages_bias(problem))
+    rows = configs.GROUP_ROWS * shape.consumers
     return _report(problem, rows, shape.keys, _forward(problem, rows, shape.keys))
 
 
 def backward_report(whole: Problem, card: Card, deterministic: bool) -> Report:
-    problem = shapes.with_enough_key_heads(whole, card)
+    problem = configs.with_enough_key_heads(whole, card)
     gradients = problem.n_k * sum(_row_bytes(problem))  # dK and dV serve the whole group
     written = (0, gradients * _FLOAT // problem.dtype.itemsize if problem.kv_heads > whole.kv_heads else gradients)
-    if fused := None if deterministic else shapes.fused_shape(problem):
-        return _report(problem, fused.queries, shapes.FUSED_KEYS, chain([written], _fused(problem, fused.queries)))
-    by_keys, by_queries = shapes.sweeps(problem)
+    if fused := None if deterministic else configs.fused_shape(problem):
+        return _report(problem, fused.queries, configs.FUSED_KEYS, chain([written], _fused(problem, fused.queries)))
+    by_keys, by_queries = configs.sweeps(problem)
     return _report(problem, by_keys.columns, by_keys.rows, chain([written], _split(problem, by_keys, by_queries)))
 
 
@@ -56,17 +56,17 @@ def _forward(problem: Problem, rows: int, keys: int) -> Iterator[Moved]:
 
 def _fused(problem: Problem, queries: int) -> Iterator[Moved]:
     q, _ = _row_bytes(problem)
-    sums = queries * shapes.padded(problem.d) * _FLOAT  # of one tile, which is never clipped
+    sums = queries * configs.padded(problem.d) * _FLOAT  # of one tile, which is never clipped
     tiles = -(-problem.n_q // queries)
-    steps = visits_of(problem, shapes.FUSED_KEYS, queries, by_keys=True).steps
+    steps = visits_of(problem, configs.FUSED_KEYS, queries, by_keys=True).steps
     yield _statistics(problem, queries)
     yield _in_group(problem, 0, tiles * queries * _FLOAT)  # the same kernel zeroes the states of the sums
-    yield from _by_keys(problem, shapes.FUSED_KEYS, queries)
+    yield from _by_keys(problem, configs.FUSED_KEYS, queries)
     yield _in_group(problem, 0, steps * sums)
     yield _in_group(problem, tiles * (sums + STATE_READERS * _FLOAT), problem.n_q * q)
 
 
-def _split(problem: Problem, by_keys: shapes.Sweep, by_queries: shapes.Sweep) -> Iterator[Moved]:
+def _split(problem: Problem, by_keys: configs.Sweep, by_queries: configs.Sweep) -> Iterator[Moved]:
     yield _statistics(problem, by_keys.columns)
     yield from _by_keys(problem, by_keys.rows, by_keys.columns)
     yield _by_queries(problem, by_queries.rows, by_queries.columns)

@@ -14,8 +14,8 @@ from __future__ import annotations
 
 from numba import cuda
 
-from fa_numba.algorithm.numbers import inline, int32
-from fa_numba.algorithm.routes import Route, Tiling, route_of, routes_in_job
+from fa_numba.algorithm.mainloop import Route, Tiling, route_of, routes_in_job
+from fa_numba.algorithm.scheduler import job_at
 from fa_numba.algorithm.score_tiles import (
     Frame,
     boosted,
@@ -28,16 +28,16 @@ from fa_numba.algorithm.score_tiles import (
     view_of,
 )
 from fa_numba.algorithm.statistics import first_statistic, statistics_of
-from fa_numba.algorithm.work_order import job_at
-from fa_numba.backends.mma.call import BackwardCall
-from fa_numba.backends.mma.dq_sums import adder
-from fa_numba.backends.mma.shapes import Sweep, Variant
-from fa_numba.backends.mma.tokens import column_at, load_tokens, store_tokens
+from fa_numba.backends.mma.configs import Sweep, Variant
+from fa_numba.backends.mma.dq_convert import adder
+from fa_numba.backends.mma.params import BackwardCall
+from fa_numba.backends.mma.tile_io import column_at, load_tokens, store_tokens
+from fa_numba.dsl.numbers import inline, int32
+from fa_numba.hardware.cp_async import Loading, RowVectors
+from fa_numba.hardware.gmem import element_address
 from fa_numba.hardware.matrices import HOPPER, Shelf
-from fa_numba.hardware.memory import element_address
 from fa_numba.hardware.mma import matmul
 from fa_numba.hardware.tiles import apply, zeros
-from fa_numba.hardware.transfers import Loading, RowVectors
 from fa_numba.hardware.warps import WARP, warp_number
 from fa_numba.runtime.program import Kernel
 

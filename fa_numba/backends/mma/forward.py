@@ -8,16 +8,16 @@ from __future__ import annotations
 
 from numba import cuda
 
-from fa_numba.algorithm.routes import Tiling, route_of
+from fa_numba.algorithm.mainloop import Tiling, route_of
+from fa_numba.algorithm.scheduler import job_at
+from fa_numba.algorithm.score_mods import sink_of
 from fa_numba.algorithm.score_tiles import Frame, boosted, dropped, kept_by_dropout, logits, view_of
-from fa_numba.algorithm.scores import sink_of
 from fa_numba.algorithm.softmax import exponentiate, finish_softmax, follow_peak, start_softmax
-from fa_numba.algorithm.work_order import job_at
-from fa_numba.backends.mma.call import ForwardCall
-from fa_numba.backends.mma.shapes import ForwardShape, Variant
-from fa_numba.backends.mma.tokens import column_at, load_tokens, store_tokens
+from fa_numba.backends.mma.configs import ForwardShape, Variant
+from fa_numba.backends.mma.params import ForwardCall
+from fa_numba.backends.mma.tile_io import column_at, load_tokens, store_tokens
+from fa_numba.hardware.gmem import store_column_vector
 from fa_numba.hardware.matrices import Shelf
-from fa_numba.hardware.memory import store_column_vector
 from fa_numba.hardware.mma import matmul
 from fa_numba.hardware.tiles import zeros
 from fa_numba.hardware.warps import WARP, warp_number

@@ -8,13 +8,13 @@ from __future__ import annotations
 from numba import cuda
 
 from fa_numba.algorithm.dropout import stream_of
-from fa_numba.algorithm.rules import Array, Geometry, Order, Scoring
+from fa_numba.algorithm.params import Array, Geometry, Order, Scoring
+from fa_numba.algorithm.scheduler import job_at
 from fa_numba.algorithm.sequences import head_of, span_of, transposed
 from fa_numba.algorithm.tile_ranges import tile_at, walk_of
-from fa_numba.algorithm.work_order import job_at
+from fa_numba.backends.portable.configs import ACROSS, COLUMNS, Tiles
 from fa_numba.backends.portable.elements import own_place, rows_of, softmax_gradient
 from fa_numba.backends.portable.matmul import clear_panels, products, store
-from fa_numba.backends.portable.tiles import ACROSS, COLUMNS, Tiles
 from fa_numba.runtime.program import Kernel
 
 

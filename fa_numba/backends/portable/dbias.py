@@ -5,13 +5,13 @@ from __future__ import annotations
 from numba import cuda
 
 from fa_numba.algorithm.dropout import stream_of
-from fa_numba.algorithm.numbers import inline, int32, unravel
-from fa_numba.algorithm.rules import Array, Geometry, Scoring
+from fa_numba.algorithm.params import Array, Geometry, Scoring
 from fa_numba.algorithm.sequences import Head, head_of
 from fa_numba.algorithm.tile_ranges import tile_at, walk_of
+from fa_numba.backends.portable.configs import ACROSS, COLUMNS, Tiles
 from fa_numba.backends.portable.elements import own_place, rows_of, softmax_gradient
 from fa_numba.backends.portable.matmul import add_tile, clear_panels, products, store
-from fa_numba.backends.portable.tiles import ACROSS, COLUMNS, Tiles
+from fa_numba.dsl.numbers import inline, int32, unravel
 from fa_numba.runtime.program import Kernel
 
 

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 from numba import cuda
 from numba.cuda import types
 
-from fa_numba.algorithm.cache import place_of
 from fa_numba.algorithm.dropout import Stream, keeps
-from fa_numba.algorithm.numbers import by_type, inline, int32, like, quotient, uint32
-from fa_numba.algorithm.rules import Array, Dropout, Paged, Real, Scoring
-from fa_numba.algorithm.scores import capped, logit, through_cap
+from fa_numba.algorithm.paged_kv import place_of
+from fa_numba.algorithm.params import Array, Dropout, Paged, Real, Scoring
+from fa_numba.algorithm.scalar_softmax import weight
+from fa_numba.algorithm.score_mods import capped, logit, through_cap
 from fa_numba.algorithm.sequences import Head, Span, visible_columns
-from fa_numba.algorithm.weights import weight
+from fa_numba.dsl.numbers import by_type, inline, int32, like, quotient, uint32
 
 _EVERY_LANE = 0xFFFFFFFF
 

@@ -14,12 +14,13 @@ from collections.abc import Callable
 from numba import cuda
 
 from fa_numba.algorithm.dropout import stream_of
-from fa_numba.algorithm.rules import Array, Geometry, Order, Scoring
-from fa_numba.algorithm.scores import sink_of
+from fa_numba.algorithm.params import Array, Geometry, Order, Scoring
+from fa_numba.algorithm.scalar_softmax import reciprocal, weight
+from fa_numba.algorithm.scheduler import job_at
+from fa_numba.algorithm.score_mods import sink_of
 from fa_numba.algorithm.sequences import head_of
 from fa_numba.algorithm.tile_ranges import tile_at, walk_of
-from fa_numba.algorithm.weights import reciprocal, weight
-from fa_numba.algorithm.work_order import job_at
+from fa_numba.backends.portable.configs import ACROSS, COLUMNS, Tiles
 from fa_numba.backends.portable.elements import (
     after_dropout,
     own_place,
@@ -30,7 +31,6 @@ from fa_numba.backends.portable.elements import (
     visible_logit,
 )
 from fa_numba.backends.portable.matmul import clear_panels, products, scale_rows, store
-from fa_numba.backends.portable.tiles import ACROSS, COLUMNS, Tiles
 from fa_numba.runtime.program import Kernel
 
 

@@ -12,10 +12,10 @@ from collections.abc import Callable
 
 from numba import cuda
 
-from fa_numba.algorithm.numbers import inline, int32, narrowed, uint32, widened
-from fa_numba.algorithm.rules import Array, Real
+from fa_numba.algorithm.params import Array, Real
+from fa_numba.backends.portable.configs import ACROSS, COLUMNS, DEPTH, Tiles
 from fa_numba.backends.portable.elements import element_of
-from fa_numba.backends.portable.tiles import ACROSS, COLUMNS, DEPTH, Tiles
+from fa_numba.dsl.numbers import inline, int32, narrowed, uint32, widened
 
 assert DEPTH == ACROSS  # so a slice, too, has one column for each column of threads
 

@@ -9,11 +9,19 @@ import torch
 from torch.autograd import forward_ad
 
 from fa_numba.block_mask import BlockMask
-from fa_numba.cache_checks import check_distinct
+from fa_numba.frontend.kvcache_checks import check_distinct
+from fa_numba.frontend.options import (
+    CACHE_OPTIONS,
+    SETTINGS,
+    CacheOptions,
+    Options,
+    is_integer,
+    seed_bits,
+    unknown_option,
+)
 from fa_numba.integrations.torch import operators, passes
 from fa_numba.integrations.torch.eager import tracked_attention
 from fa_numba.integrations.torch.passes import Settings, Tensors
-from fa_numba.options import CACHE_OPTIONS, SETTINGS, CacheOptions, Options, is_integer, seed_bits, unknown_option
 
 
 class TorchOptions(Options, total=False):

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from fa_numba.binding import CACHE_INDICES, LENGTHS
+from fa_numba.frontend.binding import CACHE_INDICES, LENGTHS
+from fa_numba.frontend.layouts import layout_of
+from fa_numba.frontend.options import SETTINGS
 from fa_numba.integrations.torch import autograd, passes
 from fa_numba.integrations.torch.passes import Settings, Tensors
-from fa_numba.layouts import layout_of
-from fa_numba.options import SETTINGS
 from fa_numba.runtime.tensor import Tensor
 
 _OPTIONAL = ("bias", "sinks", "alibi_slopes", "mask", "block_mask", "seed", *LENGTHS)

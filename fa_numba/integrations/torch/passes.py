@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 import fa_numba
-from fa_numba import plans
-from fa_numba.binding import INDICES, MAY_STAY_ON_HOST, bind
+from fa_numba.frontend import plans
+from fa_numba.frontend.binding import INDICES, MAY_STAY_ON_HOST, bind
 from fa_numba.integrations.torch.exchange import as_array, as_tensor
 from fa_numba.runtime.tensor import ALIGNMENT
 

@@ -1,0 +1,67 @@
+"""Where a KV cache keeps each token. Nobody has checked the indices that live on the device, so none is trusted."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from numba.cuda import types
+
+from fa_numba.algorithm.params import Array, Cached, Paged
+from fa_numba.dsl.numbers import by_type, clamp, divided, inline, int32, uint32, uint64
+
+
+@by_type
+def level_of(levels: Any, sequence: Any) -> Any:
+    """The tokens that a sequence held before the call, in 64 bits."""
+    if isinstance(levels, types.Array):
+        return lambda levels, sequence: types.int64(levels[uint32(sequence)])
+    return lambda levels, sequence: types.int64(levels)
+
+
+@inline
+def slot_of(cache: Cached, sequence: int) -> tuple[int, bool]:
+    """A sequence's slot, and whether there is such a slot. With pages, it is the sequence's row of the table."""
+    slot = _entry(cache.slots, sequence, sequence)
+    exists = uint64(slot) < uint64(cache.slot_count)
+    return int32(slot) if exists else int32(0), exists
+
+
+@inline
+def tokens_held(cache: Cached, capacity: int, sequence: int, queries: int) -> tuple[int, int, int]:
+    """The slot, the first token and the count of tokens, after the append."""
+    slot, exists = slot_of(cache, sequence)
+    appended = queries if cache.appended < 0 else cache.appended
+    stop = min(int32(clamp(level_of(cache.levels, sequence), 0, capacity) + appended), capacity)
+    start = clamp(_entry(cache.pads, sequence, 0), 0, stop)
+    return slot, start, int32(stop - start) if exists else int32(0)
+
+
+@inline
+def look_up(paged: Paged, slot: int, token: int) -> tuple[int, int]:
+    """The table's entry for a token, and its row in that page. Where a tile overhangs, the last entry serves."""
+    number, row = divided(token, paged.size)
+    return paged.table[uint32(slot), min(uint32(number), uint32(paged.table.shape[1] - 1))], uint32(row)
+
+
+@inline
+def in_pool(paged: Paged, page: int) -> int:
+    """A page that is safe to read."""
+    return min(uint32(page), uint32(paged.pool.shape[0] - 1))
+
+
+@by_type
+def place_of(cache: Any, slot: Any, token: Any) -> Any:
+    """For an array or `Paged`: the array, the token's index on its first and third axes, and whether that exists."""
+    if isinstance(cache, types.Array):
+        return lambda cache, slot, token: (cache, uint32(slot), uint32(token), True)
+
+    def through_table(cache: Any, slot: Any, token: Any) -> Any:
+        page, row = look_up(cache, slot, token)
+        return cache.pool, in_pool(cache, page), row, uint64(page) < uint64(cache.pool.shape[0])
+
+    return through_table
+
+
+@inline
+def _entry(array: Array, sequence: int, default: int) -> int:
+    return types.int64(array[uint32(sequence)]) if array.shape[0] else types.int64(default)

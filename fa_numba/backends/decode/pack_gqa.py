@@ -1,0 +1,117 @@
+"""Packs the queries of a group of heads into the rows of one matrix, so that they share a pass over K and V.
+
+Row r is query `r // group` of the group's head `r % group`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from fa_numba.algorithm import score_mods
+from fa_numba.algorithm.params import Array, Divisor, Real, Scoring
+from fa_numba.algorithm.score_tiles import capped_tile
+from fa_numba.algorithm.sequences import Head, cuts, visible_columns
+from fa_numba.backends.decode.configs import PART_SPARE
+from fa_numba.dsl.numbers import divided, inline, int32, uint32
+from fa_numba.dsl.structs import primitive, scalar
+from fa_numba.dsl.values import Value, address_of, element_bytes, extent_of, i32
+from fa_numba.hardware.cp_async import Loading, load_matrix, store_rows
+from fa_numba.hardware.matrices import Fragments, Matrix
+from fa_numba.hardware.tiles import Tile, apply
+
+
+class Rows(NamedTuple):
+    """The rows from `first` on, of which `remaining` exist."""
+
+    head: Head  # the group's first
+    group: Divisor
+    first: int
+    remaining: Any
+
+
+@inline
+def rows_from(head: Head, group: Divisor, first: int) -> Rows:
+    return Rows(head, group, int32(first), int32(head.queries.length * group.value - first))
+
+
+@inline
+def unpacked(rows: Rows, row: int) -> tuple[int, int]:
+    """A row's head and query."""
+    i, member = divided(rows.first + row, rows.group)
+    return int32(rows.head.number + member), i
+
+
+@inline
+def logits(scoring: Scoring, rows: Rows, column: int, products: Tile) -> Tile:
+    """As `score_tiles.logits`, for rows that differ in their head."""
+    numbers, i = apply(unpacked, rows, products.numbered_rows(0))
+    s = _with_pieces(capped_tile(products, scoring.scale, scoring.softcap), scoring, rows.head, numbers, i, column)
+    if cuts(rows.head.band, 0, rows.head.band.rows, column, s.columns):
+        start, stop = apply(visible_columns, rows.head.band, i)
+        s = s.outside(start, stop, column, -math.inf)
+    return s
+
+
+@primitive
+def _with_pieces(s: Tile, scoring: Scoring, head: Head, numbers: Tile, i: Tile, column: Any) -> Tile:
+    if scoring.alibi_slopes is None and scoring.bias is None and scoring.mask is None:
+        return s
+    return apply(_after_cap, s, scoring, head, numbers, i, Tile.column_numbers(column, s.columns))
+
+
+@inline
+def _after_cap(score: Real, scoring: Scoring, head: Head, number: int, i: int, j: int) -> Real:
+    return score_mods.after_cap(scoring, _renumbered(head, number), score, i, j)
+
+
+@inline
+def sink_of(sinks: Array | None, rows: Rows, row: int, precision: Real) -> Real:
+    return score_mods.sink_of(sinks, _renumbered(rows.head, unpacked(rows, row)[0]), precision)
+
+
+@inline
+def _renumbered(head: Head, number: int) -> Head:
+    return Head(head.sequence, number, head.kv_number, head.queries, head.keys, head.shift, head.band)
+
+
+@inline
+def store_lse(lse: Array, rows: Rows, row: int, value: Real) -> None:
+    if row < rows.remaining:
+        number, i = unpacked(rows, row)
+        lse[uint32(rows.head.queries.batch), uint32(number), uint32(rows.head.queries.start + i)] = value
+
+
+@inline
+def store_statistics(parts: Array, slot: int, rows: Rows, row: int, reference: Real, total: Real) -> None:
+    if row < rows.remaining:
+        number, i = unpacked(rows, row)
+        own, width = parts[uint32(number), uint32(i), uint32(slot)], uint32(parts.shape[3] - PART_SPARE)
+        own[width], own[width + uint32(1)] = reference, total
+
+
+@primitive
+def load_queries(tile: Matrix, q: Array, rows: Rows, threads: int) -> Loading:
+    return load_matrix(tile, _addresses(rows, _as_token(q, rows, 0)), rows.remaining, extent_of(q, 3), threads)
+
+
+@primitive
+def store_output(out: Array, rows: Rows, feature: Any, o: Tile, like: Matrix) -> None:
+    addresses = _addresses(rows, _as_token(out, rows, i32(feature) * element_bytes(like.element)))
+    store_rows(like.rounded(o), addresses, rows.remaining, extent_of(out, 3) - feature)
+
+
+@primitive
+def store_part(parts: Array, slot: Any, rows: Rows, feature: Any, o: Tile) -> None:
+    addresses = _addresses(rows, lambda number, i: address_of(parts, number, i, slot, feature))
+    store_rows(Fragments.of_float32(o), addresses, rows.remaining, i32(o.columns))
+
+
+def _as_token(array: Array, rows: Rows, skipped_bytes: Any) -> Callable[[Value, Value], Value]:
+    span = rows.head.queries
+    return lambda number, i: address_of(array, span.batch, number, span.start + i) + skipped_bytes
+
+
+def _addresses(rows: Rows, address: Callable[[Value, Value], Value]) -> Callable[[Value, int], Value]:
+    return lambda own, ahead: address(*scalar(unpacked, rows, own + ahead))

@@ -1,0 +1,96 @@
+"""Appends keys and values to a cache, and rotates the keys and the queries. A warp takes one head of one token."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from numba import cuda
+
+from fa_numba.algorithm.paged_kv import level_of, place_of, slot_of
+from fa_numba.algorithm.params import Array, Geometry, Rotation
+from fa_numba.algorithm.sequences import span_of
+from fa_numba.backends.helpers.configs import THREADS, WARP
+from fa_numba.backends.helpers.thread_indices import lane, row_among
+from fa_numba.dsl.numbers import clamp, inline, int32, narrowed, uint32, widened
+from fa_numba.hardware.warps import await_earlier_kernels
+from fa_numba.runtime.program import Kernel
+
+
+def build(starts_early: bool) -> Kernel:
+    @cuda.jit
+    def append(
+        rows: tuple[int, int, int],  # batch, the heads of k, v and `rotated` end to end, and tokens
+        geometry: Geometry,
+        rotation: Rotation,
+        k: Array,
+        v: Array,
+        k_cache: Any,
+        v_cache: Any,
+        q: Array,
+        rotated: Array,
+    ) -> None:
+        if starts_early:
+            await_earlier_kernels()
+        exists, (batch, head, token) = row_among(rows)
+        if not exists:
+            return
+        b, h, t, kv_heads = uint32(batch), uint32(head), uint32(token), uint32(k.shape[1])
+        sequence, i = _owner(geometry, geometry.queries.offsets, int32(b), int32(t))
+        if i < 0:
+            return
+        level = level_of(geometry.cache.levels, sequence)
+        if h >= 2 * kv_heads:
+            if t < q.shape[2]:
+                own = b, uint32(h - 2 * kv_heads), t
+                _rotate(rotated[own], q[own], rotation, level + i)
+            return
+        slot, has_slot = slot_of(geometry.cache, sequence)
+        if t >= k.shape[2] or not has_slot or level < 0 or level >= geometry.keys.tokens - i:
+            return
+        if h < kv_heads:
+            pool, place, row, has_place = place_of(k_cache, slot, int32(level + i))
+            if has_place:
+                _rotate(pool[place, h, row], k[b, h, t], rotation, level + i)
+        else:
+            pool, place, row, has_place = place_of(v_cache, slot, int32(level + i))
+            if has_place:
+                _copy(pool[place, uint32(h - kv_heads), row], v[b, uint32(h - kv_heads), t], 0)
+
+    return Kernel(append, THREADS, starts_early=starts_early)
+
+
+@inline
+def _owner(geometry: Geometry, offsets: Array | None, batch: int, token: int) -> tuple[int, int]:
+    """A token's sequence, and its number there. That is negative if no sequence owns it."""
+    if offsets is None:
+        return batch, token
+    low, high = int32(0), int32(geometry.sequences - 1)
+    while low < high:
+        middle = int32(uint32(low + high + 1) >> 1)
+        low, high = (middle, high) if offsets[uint32(middle)] <= token else (low, int32(middle - 1))
+    span = span_of(geometry.queries, low)
+    return low, int32(token - span.start) if token < span.start + span.length else int32(-1)
+
+
+@inline
+def _rotate(target: Array, source: Array, rotation: Rotation, position: int) -> None:
+    pairs, row = int32(rotation.cos.shape[1]), uint32(clamp(position, 0, rotation.cos.shape[0] - 1))
+    for pair in range(lane(), pairs, WARP):
+        first = uint32(2 * pair if rotation.interleaved else pair)
+        second = uint32(first + (1 if rotation.interleaved else pairs))
+        a, b = widened(source[first]), widened(source[second])
+        cos, sin = widened(rotation.cos[row, uint32(pair)]), widened(rotation.sin[row, uint32(pair)])
+        target[first], target[second] = narrowed(a * cos - b * sin, target), narrowed(a * sin + b * cos, target)
+    _copy(target, source, 2 * pairs)
+
+
+@inline
+def _copy(target: Array, source: Array, start: int) -> None:
+    """Four loads are in flight at once: a decoding step waits for this."""
+    held, size = cuda.local.array(4, source.dtype), source.shape[0]
+    for first in range(start + lane(), size, 4 * WARP):
+        for turn in range(4):
+            held[turn] = source[uint32(min(first + turn * WARP, size - 1))]
+        for turn in range(4):
+            if first + turn * WARP < size:
+                target[uint32(first + turn * WARP)] = held[turn]

@@ -1,0 +1,7 @@
+"""The sizes that the helper kernels and their plans share."""
+
+THREADS = 256  # in a block, for every kernel here
+WARP = 32
+WARPS = THREADS // WARP
+SHARE = 4  # elements that one thread of an elementwise kernel takes
+PARTS = 4  # that one launch merges

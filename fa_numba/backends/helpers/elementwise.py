@@ -1,0 +1,60 @@
+"""Fill, copy and add."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from numba import cuda
+from numba.cuda import types
+
+from fa_numba.algorithm.params import Array
+from fa_numba.backends.helpers.configs import SHARE, THREADS
+from fa_numba.backends.helpers.thread_indices import own_element
+from fa_numba.dsl.numbers import by_type, narrowed, unravel, widened
+from fa_numba.hardware.gmem import as_word, load_four
+from fa_numba.runtime.program import Kernel
+
+
+def build_fill() -> Kernel:
+    @cuda.jit
+    def fill(target: Array, value: int) -> None:
+        for turn in range(SHARE):
+            if own_element(turn) < target.size:
+                target[unravel(own_element(turn), target.shape)] = value
+
+    return Kernel(fill, THREADS)
+
+
+def build_copy() -> Kernel:
+    @cuda.jit
+    def copy(target: Array, source: Array) -> None:
+        held = cuda.local.array(SHARE, source.dtype)  # all the loads are in flight before the first store
+        for turn in range(SHARE):
+            held[turn] = source[unravel(min(own_element(turn), target.size - 1), target.shape)]
+        for turn in range(SHARE):
+            if own_element(turn) < target.size:
+                target[unravel(min(own_element(turn), target.size - 1), target.shape)] = _converted(held[turn], target)
+
+    return Kernel(copy, THREADS)
+
+
+def build_add_heads(element: str) -> Kernel:
+    @cuda.jit
+    def add_heads(target: Array, source: Array, run: int) -> None:
+        for turn in range(SHARE):
+            if own_element(turn) < target.size:
+                batch, head, token, word = index = unravel(own_element(turn), target.shape)
+                total = load_four(source, (batch, head * run, token, 4 * word))
+                for part in range(1, run):
+                    total = total + load_four(source, (batch, head * run + part, token, 4 * word))
+                target[index] = as_word(total.rounded(element))
+
+    return Kernel(add_heads, THREADS)
+
+
+@by_type
+def _converted(element: Any, target: Any) -> Any:
+    has_floats = any(isinstance(kind, types.Float) or kind == types.uint16 for kind in (element, target.dtype))
+    if has_floats and element != target.dtype:
+        return lambda element, target: narrowed(widened(element), target)
+    return lambda element, target: element

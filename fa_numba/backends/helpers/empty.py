@@ -1,0 +1,38 @@
+"""Stands in for the GPU back ends when there is no query or no key, so that none of them has to think of it."""
+
+from __future__ import annotations
+
+import math
+
+from fa_numba.backends.helpers import plan as helpers
+from fa_numba.backends.planning.report import Report
+from fa_numba.problem import Backward, Forward, Problem
+from fa_numba.runtime.device import Card
+from fa_numba.runtime.program import Program
+from fa_numba.runtime.tensor import Tensor
+
+
+def plan_forward(program: Program, problem: Problem, forward: Forward) -> None:
+    _fill(program, 0, forward.out)
+    if problem.sinks is not None and forward.lse is not None and forward.lse.size:
+        helpers.copy(program, problem.sinks.expand_dims(1), forward.lse)
+    else:
+        _fill(program, -math.inf, forward.lse)
+
+
+def plan_backward(program: Program, problem: Problem, backward: Backward) -> None:
+    _fill(program, 0, backward.dq, backward.dk, backward.dv, backward.dbias)
+    if problem.q.size and problem.sequences:  # each row's LSE is its sink, so dlse passes straight to it
+        helpers.sink_gradients(program, problem, backward)
+    else:
+        _fill(program, 0, backward.dsinks)
+
+
+def describe(problem: Problem, card: Card, *, backward: bool, deterministic: bool) -> Report:
+    return Report(0, 0)
+
+
+def _fill(program: Program, value: float, *tensors: Tensor | None) -> None:
+    for tensor in tensors:
+        if tensor is not None and tensor.size:
+            helpers.fill(program, tensor, value)

@@ -1,0 +1,45 @@
+"""Writes the rows that lie outside every sequence, and visits no others."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from numba import cuda
+from numba.cuda import types
+
+from fa_numba.algorithm.params import Array, Sequences
+from fa_numba.algorithm.sequences import span_of
+from fa_numba.backends.helpers.configs import THREADS
+from fa_numba.dsl.numbers import by_type, inline, narrowed, quotient, unravel, widened
+from fa_numba.runtime.program import Kernel
+
+
+def build() -> Kernel:
+    @cuda.jit
+    def clear_padding(rows: Array, value: Any, side: Sequences, sequences: int, shares: int) -> None:
+        """`shares` blocks take each batch entry."""
+        batches, heads, tokens, width = rows.shape
+        batch = quotient(cuda.blockIdx.x, shares)
+        start, stop = tokens_in_use(side, sequences, batches, batch)
+        padding = tokens - (stop - start)
+        first = (cuda.blockIdx.x - batch * shares) * THREADS + cuda.threadIdx.x
+        for number in range(first, padding * heads * width, shares * THREADS):
+            row, head, column = unravel(number, (padding, heads, width))
+            token = types.int64(row) + (stop - start if row >= start else 0)
+            rows[batch, head, token, column] = _filling(value, head, rows)
+
+    return Kernel(clear_padding, THREADS)
+
+
+@inline
+def tokens_in_use(side: Sequences, sequences: int, batches: int, batch: int) -> tuple[int, int]:
+    """The start and the stop of a batch entry's sequences: its own, or all that are packed into it."""
+    first, last = span_of(side, batch), span_of(side, batch + sequences - batches)
+    return first.start, max(first.start, last.start + last.length)
+
+
+@by_type
+def _filling(value: Any, head: Any, rows: Any) -> Any:
+    if isinstance(value, types.Array):
+        return lambda value, head, rows: narrowed(widened(value[head]), rows)
+    return lambda value, head, rows: value

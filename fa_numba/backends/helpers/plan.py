@@ -1,0 +1,186 @@
+"""Small kernels that every GPU back end needs. Each function here adds launches to a program, and imports no Numba.
+
+A kernel lives in the module that its recipe names. The bias's gradient needs matmuls: see `portable.bias_gradient`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fa_numba.algorithm.params import Blocks, Dropout, Rotation, Statistics
+from fa_numba.backends.helpers.configs import PARTS, SHARE, THREADS, WARPS
+from fa_numba.backends.helpers.flat_views import flattened, in_words
+from fa_numba.backends.planning.head_dims import widths_of
+from fa_numba.backends.planning.kernel_params import (
+    absent,
+    dropout_threshold,
+    geometry_of,
+    paged,
+    plain_order,
+    scoring_of,
+)
+from fa_numba.problem import Append, Backward, Problem, sum_dtype_of
+from fa_numba.runtime.program import Program, Recipe
+from fa_numba.runtime.tensor import Late, Tensor
+
+_BLOCKS_TO_FILL_A_MULTIPROCESSOR = 4
+
+
+def fill(program: Program, tensor: Tensor, value: float) -> None:
+    (words,) = in_words(*flattened(tensor))
+    _launch_elementwise(program, "elementwise:build_fill", words, _bits(value, tensor, words))
+
+
+def copy(program: Program, source: Tensor, target: Tensor) -> None:
+    """`source` broadcasts to the target's shape, and is rounded to its dtype."""
+    pair = flattened(target, source.broadcast_to(target.shape))
+    _launch_elementwise(program, "elementwise:build_copy", *(in_words(*pair) if source.dtype == target.dtype else pair))
+
+
+def add_heads(program: Program, source: Tensor, target: Tensor) -> None:
+    """Each head of a (batch, head, token, feature) target is the sum, in order, of a run of the source's heads.
+
+    The source is float32, and the target has 16-bit numbers. Their rows are whole 16-byte chunks.
+    """
+    (words,), run = in_words(target), source.shape[1] // target.shape[1]
+    recipe = _recipe("elementwise:build_add_heads", target.dtype.name)
+    program.launch(recipe, math.ceil(words.size / (THREADS * SHARE)), words, source, run)
+
+
+def clear_padding(program: Program, problem: Problem, tensor: Tensor, *, keys: bool, value: float | Tensor = 0) -> None:
+    """Set the rows of a (batch, head, token[, feature]) result that no sequence owns, to a number or to one a head."""
+    geometry = geometry_of(problem)
+    side = geometry.keys if keys else geometry.queries._replace(skipped=())
+    if side.offsets is None and side.lengths is None:
+        return
+    rows = tensor if tensor.ndim == 4 else tensor.expand_dims(3)
+    filling: Any = value
+    if not isinstance(value, Tensor):
+        (rows,) = in_words(rows)
+        filling = _bits(value, tensor, rows)
+    batches = rows.shape[0]
+    enough = _BLOCKS_TO_FILL_A_MULTIPROCESSOR * program.card.multiprocessors
+    shares = min(math.ceil(enough / max(batches, 1)), math.ceil(math.prod(rows.shape[1:]) / THREADS))
+    program.launch(_recipe("padding:build"), batches * shares, rows, filling, side, geometry.sequences, shares)
+
+
+def tile_lists(program: Program, problem: Problem, rows: int, columns: int, *, by_keys: bool) -> Tensor | None:
+    """What `tile_ranges.walk_of` reads: for each tile of rows, the tiles of columns that a block mask leaves."""
+    blocks, geometry = scoring_of(problem).blocks, geometry_of(problem)
+    if blocks is None:
+        return None
+    n_rows, n_columns = (problem.n_k, problem.n_q) if by_keys else (problem.n_q, problem.n_k)
+    if by_keys:
+        blocks = Blocks(blocks.live.transpose(0, 1, 3, 2), blocks.keys, blocks.queries)
+    lengths_vary = problem.seqlens_q is not None or problem.seqlens_k is not None
+    sequences = problem.sequences if blocks.live.strides[0] or lengths_vary else 1
+    heads = problem.heads if blocks.live.strides[1] else 1
+    lists = program.scratch((sequences, heads, math.ceil(n_rows / rows), 1 + math.ceil(n_columns / columns)), np.int32)
+    _launch_by_rows(program, "sparse_tiles:build", lists, geometry, blocks, rows, columns, int(by_keys))
+    return lists.broadcast_to((problem.sequences, problem.heads, *lists.shape[2:]))
+
+
+def row_deltas(program: Program, problem: Problem, backward: Backward) -> Tensor:
+    """The paper's D = rowsum(dO ∘ O), less the gradient of the LSE. It has the axes of the LSE."""
+    deltas = program.scratch(backward.lse.shape, problem.sum_dtype)
+    _launch_by_rows(program, "reductions:build_deltas", backward.out, backward.dout, backward.dlse, deltas)
+    return deltas
+
+
+def row_statistics(
+    program: Program, problem: Problem, backward: Backward, arrays: dict[str, Tensor], granule: int, zeros: int | None
+) -> tuple[Statistics, Tensor | None]:
+    """What a tensor-core backward pass starts from, and any `zeros` for each query, with which it will sum dQ.
+
+    `arrays` are those of `StandIns.of_backward`.
+    """
+    order = plain_order(problem, granule)
+    padded, real = (order.batches, order.heads, order.tiles * granule), problem.sum_dtype
+    statistics = Statistics(program.scratch(padded, real), program.scratch(padded, real), granule)
+    zeroed = program.scratch((*padded, zeros), real) if zeros else None
+    settings = problem.dtype.name, widths_of(problem).d_v, granule, program.card.capability >= (9, 0)
+    inputs = arrays["out"], arrays["dout"], backward.lse, backward.dlse
+    recipe = Recipe(f"{__package__}.backward_preprocess:build", settings)
+    program.launch(recipe, order.jobs, geometry_of(problem), order, statistics, inputs, zeroed)
+    return statistics, zeroed
+
+
+def sink_gradients(program: Program, problem: Problem, backward: Backward, deltas: Tensor | None = None) -> None:
+    """Write `backward.dsinks`, if it is asked for. A back end that has `row_deltas` already may pass them."""
+    if backward.dsinks is None:
+        return
+    deltas = deltas or row_deltas(program, problem, backward)
+    terms, queries = program.scratch(deltas.shape, deltas.dtype), geometry_of(problem).queries
+    arguments = deltas, backward.lse, problem.sinks, queries, problem.sequences
+    _launch_elementwise(program, "reductions:build_sink_terms", terms, *arguments)
+    sum_to(program, terms.expand_dims(3), backward.dsinks.expand_dims(0).expand_dims(2).expand_dims(3))
+
+
+def sum_to(program: Program, source: Tensor, target: Tensor) -> None:
+    """Sum, in a fixed order, over those of the four axes where the target has an extent of one."""
+    summed = [whole if kept == 1 else 1 for whole, kept in zip(source.shape, target.shape, strict=True)]
+    program.launch(_recipe("reductions:build_sum"), target.size, source, target, tuple(summed))
+
+
+def plan_merge(
+    program: Program, outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor, lse: Tensor | None
+) -> None:
+    """Merge attention over disjoint sets of keys. One kernel takes a few parts at a time, with an unrounded carry."""
+    real = sum_dtype_of(out.dtype)
+    carry_shape = out.shape if len(outs) > PARTS else (0,) * 4
+    carry = (program.scratch(carry_shape, real), program.scratch(carry_shape[:3], real))
+    for first in range(0, len(outs), PARTS):
+        count = min(PARTS, len(outs) - first)
+        slots = [first + slot % count for slot in range(PARTS)]  # the spare slots repeat parts, and are not read
+        parts = tuple(outs[slot] for slot in slots), tuple(lses[slot] for slot in slots)
+        is_last = first + count == len(outs)
+        _launch_by_rows(program, "merge_attention:build", out, lse, *parts, count, *carry, int(first > 0), int(is_last))
+
+
+def plan_append(program: Program, problem: Problem, append: Append) -> Tensor:
+    """Returns the queries to attend with."""
+    rotary, no_table = append.rotary, absent(problem, np.float32, 2)
+    rotation = Rotation(rotary.cos, rotary.sin, int(rotary.interleaved)) if rotary else Rotation(no_table, no_table, 0)
+    q = program.scratch(problem.q.shape, problem.dtype) if rotary else problem.q
+    heads, tokens = 2 * problem.kv_heads, append.k.shape[2]
+    if rotary:
+        heads, tokens = heads + problem.heads, max(tokens, problem.n_q)
+    rows = (problem.q.shape[0], heads, tokens) if problem.sequences and problem.k.size else (0, 0, 0)
+    recipe = Recipe(f"{__package__}.append:build", (program.card.starts_kernels_early,))
+    arrays = append.k, append.v, paged(problem, problem.k), paged(problem, problem.v), problem.q, q
+    program.launch(recipe, math.ceil(math.prod(rows) / WARPS), rows, geometry_of(problem), rotation, *arrays)
+    return q
+
+
+def plan_seed(program: Program, seed_tensor: Tensor, entropy: Late) -> None:
+    """Draw a 64-bit seed. A graph replays `entropy` unchanged, so the GPU's clock is mixed in."""
+    program.launch(_recipe("dropout_kernels:build_seed"), 1, seed_tensor.view(np.dtype(np.uint64)), entropy)
+
+
+def plan_dropout_mask(program: Program, mask_tensor: Tensor, dropout_p: float, seed: Late | Tensor) -> None:
+    """Write what dropout keeps into (batch, head, query, key) booleans."""
+    mask = mask_tensor.view(np.dtype(np.uint8))
+    dropout = Dropout(seed, dropout_threshold(dropout_p), None)
+    _launch_elementwise(program, "dropout_kernels:build_mask", mask, dropout)
+
+
+def _recipe(builder: str, *settings: object) -> Recipe:
+    return Recipe(f"{__package__}.{builder}", settings)
+
+
+def _launch_elementwise(program: Program, builder: str, target: Tensor, *arguments: Any) -> None:
+    program.launch(_recipe(builder), math.ceil(target.size / (THREADS * SHARE)), target, *arguments)
+
+
+def _launch_by_rows(program: Program, builder: str, rows: Tensor, *arguments: Any) -> None:
+    """One warp for each index into the first three axes."""
+    program.launch(_recipe(builder), math.ceil(math.prod(rows.shape[:3]) / WARPS), rows, *arguments)
+
+
+def _bits(value: float, tensor: Tensor, words: Tensor) -> np.generic:
+    """One of `words`, when every element of `tensor` is `value`."""
+    return np.full(words.dtype.itemsize // tensor.dtype.itemsize, value, tensor.dtype).view(words.dtype)[0]

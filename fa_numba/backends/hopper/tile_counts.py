@@ -1,0 +1,40 @@
+"""Totals over the tiles that a kernel visits, from which a back end predicts its traffic."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fa_numba.backends.planning.kernel_params import geometry_of
+from fa_numba.problem import Problem
+from fa_numba.runtime.tensor import Tensor
+
+
+class Visits(NamedTuple):
+    """For one query head. A ragged tile counts only its real rows."""
+
+    jobs: int  # tiles of rows that have a step
+    steps: int  # tiles of scores
+    resident: int  # rows, in those jobs
+    streamed: int  # columns, over all steps
+
+
+def is_predictable(problem: Problem) -> bool:
+    """Lengths and block masks decide on the device which tiles are visited. Reads of other arrays are not modelled."""
+    return not any(isinstance(value, Tensor) for name, value in vars(problem).items() if name not in ("q", "k", "v"))
+
+
+def visits_of(problem: Problem, rows: int, columns: int, *, by_keys: bool) -> Visits:
+    """What `tile_ranges.tiles_in_band` gives a kernel, for all tiles of rows at once."""
+    geometry = geometry_of(problem)
+    shift = (problem.n_k - problem.n_q) * geometry.bottom_right
+    n_rows, n_columns, lowest, highest = problem.n_q, problem.n_k, shift - geometry.left, shift + geometry.right
+    if by_keys:
+        n_rows, n_columns, lowest, highest = n_columns, n_rows, -highest, -lowest
+    top = np.arange(0, n_rows, rows, dtype=np.int64)
+    bottom = np.minimum(top + rows, n_rows)
+    start, stop = np.maximum(top + lowest, 0), np.minimum(bottom + highest, n_columns)
+    first, end = start // columns, -(-stop // columns)
+    each = (np.ones_like(top), end - first, bottom - top, np.minimum(end * columns, n_columns) - first * columns)
+    return Visits(*(int(counts[start < stop].sum()) for counts in each))

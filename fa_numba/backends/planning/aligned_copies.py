@@ -1,0 +1,98 @@
+"""Tensor-core kernels move whole 16-byte chunks. Where an array does not allow that, a copy stands in for it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from fa_numba.backends.helpers import plan as helpers
+from fa_numba.backends.planning.kernel_params import absent
+from fa_numba.backends.portable import plan as portable
+from fa_numba.problem import Backward, Forward, Problem
+from fa_numba.runtime.program import Program
+from fa_numba.runtime.tensor import ALIGNMENT, Tensor
+
+
+@dataclass
+class StandIns:
+    """`keys` says whether a tensor's tokens are keys or queries."""
+
+    program: Program
+    problem: Problem
+    can_reach: Callable[[Tensor, bool], bool]  # takes a tensor and `keys`
+    pending: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # results that still have to be copied out
+
+    def readable(self, name: str, tensor: Tensor, *, keys: bool) -> Tensor:
+        """The tensor, or a copy that the kernels can read."""
+        if self._suits(tensor, name, keys):
+            return tensor
+        stand_in = self._stand_in(tensor)
+        if stand_in.shape != tensor.shape:
+            helpers.fill(self.program, stand_in, 0)
+        helpers.copy(self.program, tensor, stand_in.slice(3, 0, tensor.shape[3]))
+        return stand_in
+
+    def writable(self, name: str, tensor: Tensor, *, keys: bool, clears_padding: bool = True) -> Tensor:
+        target = tensor
+        if not self._suits(tensor, name, keys):
+            target = self._stand_in(tensor)
+            self.pending.append((target.slice(3, 0, tensor.shape[3]), tensor))
+        if clears_padding:
+            helpers.clear_padding(self.program, self.problem, target, keys=keys)
+        return target
+
+    def lse(self, forward: Forward, *, clears_padding: bool = True) -> Tensor:
+        """An LSE that nobody wants has no tokens, so that one kernel serves both kinds of call."""
+        problem = self.problem
+        if forward.lse is None:
+            return absent(problem, problem.sum_dtype, 3)
+        if clears_padding:
+            helpers.clear_padding(self.program, problem, forward.lse, keys=False, value=problem.sinks or -math.inf)
+        return forward.lse
+
+    def of_backward(self, backward: Backward) -> dict[str, Tensor]:
+        """Its inputs and its gradients, by name."""
+        problem = self.problem
+        inputs = {"q": problem.q, "k": problem.k, "v": problem.v, "out": backward.out, "dout": backward.dout}
+        gradients = {"dq": backward.dq, "dk": backward.dk, "dv": backward.dv}
+        arrays = {name: self.readable(name, tensor, keys=name in ("k", "v")) for name, tensor in inputs.items()}
+        return arrays | {name: self.writable(name, tensor, keys=name != "dq") for name, tensor in gradients.items()}
+
+    def bias_sums(self, backward: Backward) -> Tensor | None:
+        """Zeroed sums for a kernel to add dS to, with the axes of the scores."""
+        program, problem, dbias = self.program, self.problem, backward.dbias
+        if dbias is None:
+            return None
+        scores = (problem.sequences, problem.heads, problem.n_q, problem.n_k)
+        if backward.deterministic and dbias.shape != scores:  # several blocks would add to one element
+            portable.bias_gradient(program, problem, backward)
+            return None
+        sums = dbias
+        if dbias.dtype != problem.sum_dtype:
+            sums = program.scratch(dbias.shape, problem.sum_dtype)
+            self.pending.append((sums, dbias))
+        helpers.fill(program, sums, 0)
+        return sums.broadcast_to(scores)
+
+    def finish(self) -> None:
+        for stand_in, tensor in self.pending:
+            helpers.copy(self.program, stand_in, tensor)
+
+    def _suits(self, tensor: Tensor, name: str, keys: bool) -> bool:
+        if tensor.shape[3] % _chunk(tensor):
+            self.program.copies.append(f"{name}: its head size is not a multiple of {_chunk(tensor)}")
+        elif not self.can_reach(tensor, keys):
+            self.program.copies.append(f"{name}: the kernels cannot follow its strides or alignment")
+        else:
+            return True
+        return False
+
+    def _stand_in(self, tensor: Tensor) -> Tensor:
+        batches, heads, tokens, features = tensor.shape
+        padded = -(-features // _chunk(tensor)) * _chunk(tensor)
+        return self.program.scratch((batches, tokens, heads, padded), tensor.dtype).transpose(0, 2, 1, 3)
+
+
+def _chunk(tensor: Tensor) -> int:
+    return ALIGNMENT // tensor.dtype.itemsize

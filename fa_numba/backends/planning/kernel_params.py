@@ -1,0 +1,153 @@
+"""A problem in the form that kernels take."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from fa_numba.algorithm.params import (
+    Bias,
+    Blocks,
+    Cached,
+    Divisor,
+    Dropout,
+    Geometry,
+    Order,
+    Paged,
+    Real,
+    Scoring,
+    Sequences,
+)
+from fa_numba.problem import Cache, Problem
+from fa_numba.runtime.tensor import Tensor
+
+_MASKING_BIAS = -1e9
+_LEAST_FOLDED_SCALE = 1e-30
+_DROPOUT_LEVELS = 2**16
+# Of streamed data. A section's first jobs read all of it from DRAM, so small sections spread that load.
+_SECTION_BYTES = 8 * 2**20
+_LAST_SECTION_BYTES = 24 * 2**20  # about half of an H100's L2 cache
+
+
+def geometry_of(problem: Problem) -> Geometry:
+    widest = problem.n_q + problem.n_k
+    left, right = (widest if side is None else min(side, widest) for side in (problem.left, problem.right))
+    queries = Sequences(
+        problem.n_q, problem.cu_seqlens_q, problem.seqlens_q, (problem.skipped,) * bool(problem.skipped)
+    )
+    keys = Sequences(problem.n_k, problem.cu_seqlens_k, problem.seqlens_k)
+    group = problem.heads // problem.kv_heads
+    geometry = Geometry(problem.sequences, problem.heads, group, queries, keys, left, right, int(problem.bottom_right))
+    return geometry if problem.cache is None else geometry._replace(cache=_cached(problem, problem.cache))
+
+
+def paged(problem: Problem, keys_or_values: Tensor) -> Tensor | Paged:
+    if problem.pages is None:
+        return keys_or_values
+    return Paged(keys_or_values, problem.pages, divisor_of(keys_or_values.shape[2]))
+
+
+def divisor_of(value: int) -> Divisor:
+    """Exact for dividends under 2**31. Dividing by zero gives zero."""
+    shift = 31 + (value - 1).bit_length()
+    return Divisor(value, np.uint32(value and 2**shift // value + 1), shift)
+
+
+def absent(problem: Problem, dtype: Any, ndim: int) -> Tensor:
+    """An empty array in place of an optional one, so that one kernel serves calls with and without it."""
+    return replace(problem.q, dtype=np.dtype(dtype), shape=(0,) * ndim, strides=(0,) * ndim)
+
+
+def _cached(problem: Problem, cache: Cache) -> Cached:
+    levels = np.uint64(problem.n_k) if cache.levels is None else cache.levels
+    appended = -1 if cache.appended and problem.cu_seqlens_q is not None else cache.appended
+    slots, pads = (tensor or absent(problem, np.int32, 1) for tensor in (cache.slots, cache.pads))
+    return Cached(levels, appended, slots, (cache.pages or problem.k).shape[0], pads)
+
+
+def scoring_of(problem: Problem) -> Scoring:
+    real = problem.sum_dtype.type
+    scores = (problem.sequences, problem.heads, problem.n_q, problem.n_k)
+    bias = mask = blocks = dropout = None
+    if problem.bias is not None:
+        bias = Bias(problem.bias.broadcast_to(scores), real(bias_floor(problem.bias.dtype)))
+    if problem.mask is not None:
+        mask = _as_bytes(problem.mask).broadcast_to(scores)
+    if problem.block_mask is not None:
+        live = _as_bytes(problem.block_mask).broadcast_to(scores[:2] + problem.block_mask.shape[2:])
+        blocks = Blocks(live, *problem.block_size)
+    if problem.dropout_p:
+        dropout = Dropout(problem.seed, dropout_threshold(problem.dropout_p), real(1 / (1 - problem.dropout_p)))
+    softcap = None if problem.softcap is None else real(problem.softcap)
+    return Scoring(real(problem.scale), softcap, problem.alibi_slopes, bias, mask, blocks, problem.sinks, dropout)
+
+
+def tile_scoring_of(problem: Problem) -> tuple[Scoring, Real]:
+    """The scoring for `score_tiles`, and what its scores must still be multiplied by.
+
+    A scale alone is left to the softmax, which folds it into its exponent. That needs it to keep the scores' order.
+    """
+    scoring = scoring_of(problem)
+    adds = (scoring.softcap, scoring.alibi_slopes, scoring.bias)
+    if scoring.scale >= _LEAST_FOLDED_SCALE and all(piece is None for piece in adds):
+        return scoring._replace(scale=None), scoring.scale
+    return scoring, problem.sum_dtype.type(1)
+
+
+def bias_floor(dtype: np.dtype) -> float:
+    """As the dtype holds it: bfloat16 rounds -1e9 upwards."""
+    return float(dtype.type(max(_MASKING_BIAS, float(ml_dtypes.finfo(dtype).min))))
+
+
+def dropout_threshold(dropout_p: float) -> int:
+    return min(round(dropout_p * _DROPOUT_LEVELS), _DROPOUT_LEVELS - 1)
+
+
+def slots(side: Sequences, sequences: int, rows: int) -> int:
+    """How many tiles of `rows` one head has room for. See `work_order.first_slot`."""
+    return -(-side.tokens // rows) if side.offsets is None else side.tokens // rows + sequences
+
+
+def order_of(problem: Problem, rows: int, *, by_keys: bool) -> Order:
+    """Longest jobs first, among as many heads as share the L2 cache. A job is `rows` queries, or keys."""
+    geometry = geometry_of(problem)
+    heads, side = (problem.kv_heads, geometry.keys) if by_keys else (problem.heads, geometry.queries)
+    batches, tiles = problem.q.shape[0], slots(side, problem.sequences, rows)
+    # With a bias that the batch shares, each part of it is then read from memory once.
+    batch_first = problem.bias is not None and problem.bias.shape[0] < batches and problem.bias.shape[2] > 1
+    section = last_size = batches if batch_first else 1
+    if has_uneven_jobs(problem):
+        streamed = 2 * problem.n_q * geometry.group if by_keys else problem.n_k / geometry.group
+        nbytes = max(section * streamed * (problem.d + problem.d_v) * problem.dtype.itemsize, 1)
+        sizes = (section * max(1, int(room / nbytes)) for room in (_SECTION_BYTES, _LAST_SECTION_BYTES))
+        section, last_size = (min(size, max(heads * batches, 1)) for size in sizes)
+    last = -(-(heads * batches - last_size) // section) * section
+    backwards = problem.right is None if by_keys else problem.right is not None
+    return Order(heads * batches * tiles, heads, batches, tiles, section, last, int(backwards), int(batch_first))
+
+
+def plain_order(problem: Problem, rows: int) -> Order:
+    """For short kernels, whose jobs of `rows` queries are all alike."""
+    batches, tiles = problem.q.shape[0], slots(geometry_of(problem).queries, problem.sequences, rows)
+    pairs = batches * problem.heads
+    return Order(pairs * tiles, problem.heads, batches, tiles, problem.heads, pairs - problem.heads, 0, 0)
+
+
+def has_uneven_jobs(problem: Problem) -> bool:
+    uneven = (
+        problem.left,
+        problem.right,
+        problem.block_mask,
+        problem.cu_seqlens_q,
+        problem.seqlens_q,
+        problem.seqlens_k,
+        problem.cache,
+    )
+    return any(option is not None for option in uneven)
+
+
+def _as_bytes(booleans: Tensor) -> Tensor:
+    return booleans.view(np.dtype(np.uint8))

@@ -1,0 +1,91 @@
+"""FlashAttention in ordinary Numba CUDA, for any GPU and any dtype. Read `forward.py` first.
+
+This file plans the launches, and imports no Numba.
+"""
+
+from __future__ import annotations
+
+import math
+
+from fa_numba.backends.helpers import plan as helpers
+from fa_numba.backends.planning.kernel_params import geometry_of, order_of, paged, scoring_of
+from fa_numba.backends.planning.report import Report
+from fa_numba.backends.portable.configs import COLUMNS, MAX_HEAD_SIZE, panels, tiles_for
+from fa_numba.problem import Backward, Forward, Problem
+from fa_numba.runtime.device import Card
+from fa_numba.runtime.program import Program, Recipe
+from fa_numba.runtime.tensor import Tensor
+
+
+def refusal(problem: Problem, card: Card) -> str | None:
+    if (size := max(problem.d, problem.d_v)) > MAX_HEAD_SIZE:
+        return f"it takes head sizes up to {MAX_HEAD_SIZE}, not {size}"
+    return None
+
+
+def describe(problem: Problem, card: Card, *, backward: bool, deterministic: bool) -> Report:
+    if backward:
+        return Report(COLUMNS, tiles_for(problem.sum_dtype, problem.d, problem.d_v).rows)
+    return Report(tiles_for(problem.sum_dtype, problem.d_v).rows, COLUMNS)
+
+
+def plan_forward(program: Program, problem: Problem, forward: Forward) -> None:
+    builder = "forward:build" if problem.pages is None else "forward:build_paged"
+    _launch(program, problem, builder, (problem.d_v,), forward.out, forward.lse, by_keys=False)
+    helpers.clear_padding(program, problem, forward.out, keys=False)
+    if forward.lse is not None:
+        helpers.clear_padding(program, problem, forward.lse, keys=False, value=problem.sinks or -math.inf)
+
+
+def plan_backward(program: Program, problem: Problem, backward: Backward) -> None:
+    """One pass for dQ and one for dK and dV, so that no two blocks add to the same result."""
+    deltas = helpers.row_deltas(program, problem, backward)
+    saved = (backward.dout, backward.lse, deltas)
+    _launch(program, problem, "backward:build_dq", (problem.d,), *saved, backward.dq, by_keys=False)
+    features = (problem.d, problem.d_v)
+    _launch(program, problem, "backward:build_dkv", features, *saved, backward.dk, backward.dv, by_keys=True)
+    for gradient, keys in ((backward.dq, False), (backward.dk, True), (backward.dv, True)):
+        helpers.clear_padding(program, problem, gradient, keys=keys)
+    helpers.sink_gradients(program, problem, backward, deltas)
+    bias_gradient(program, problem, backward, deltas)
+
+
+def bias_gradient(program: Program, problem: Problem, backward: Backward, deltas: Tensor | None = None) -> None:
+    """Write `backward.dbias`, if it is asked for. Any back end may call this, with its `row_deltas` if it has them."""
+    if (dbias := backward.dbias) is None:
+        return
+    tiles = tiles_for(problem.sum_dtype, COLUMNS)
+    # A bias that lacks a token axis has too few tiles to fill a GPU. So each head keeps its own sums, with that axis
+    # folded onto one tile, and a second kernel adds these up.
+    sums = dbias
+    if dbias.shape[2] < problem.n_q:
+        sums = program.scratch((*backward.lse.shape[:2], min(tiles.rows, problem.n_q), problem.n_k), problem.sum_dtype)
+    elif dbias.shape[3] < problem.n_k:
+        sums = program.scratch((*backward.lse.shape, min(COLUMNS, problem.n_k)), problem.sum_dtype)
+
+    def in_tiles(batches: int, heads: int, queries: int, keys: int) -> tuple[int, ...]:
+        return batches, heads, math.ceil(queries / tiles.rows), math.ceil(keys / COLUMNS)
+
+    grid, whole = in_tiles(*sums.shape), in_tiles(problem.sequences, problem.heads, problem.n_q, problem.n_k)
+    repeats = tuple(every // own for every, own in zip(whole, grid, strict=True))
+    saved = (backward.dout, backward.lse, deltas or helpers.row_deltas(program, problem, backward))
+    lists = helpers.tile_lists(program, problem, tiles.rows, COLUMNS, by_keys=False)
+    rules = (geometry_of(problem), scoring_of(problem), lists)
+    recipe = Recipe(f"{__package__}.dbias:build", (tiles,))
+    program.launch(recipe, math.prod(grid), *rules, problem.q, problem.k, problem.v, *saved, sums, grid, repeats)
+    if sums is not dbias:
+        helpers.sum_to(program, sums, dbias)
+
+
+def _launch(
+    program: Program, problem: Problem, builder: str, features: tuple[int, ...], *tensors: Tensor | None, by_keys: bool
+) -> None:
+    """A block for each tile of queries, or of keys. It accumulates results of these numbers of `features`."""
+    tiles = tiles_for(problem.sum_dtype, *features)
+    order = order_of(problem, tiles.rows, by_keys=by_keys)
+    lists = helpers.tile_lists(program, problem, tiles.rows, COLUMNS, by_keys=by_keys)
+    rules = (geometry_of(problem), scoring_of(problem), order, lists)
+    recipe = Recipe(f"{__package__}.{builder}", (tiles, *map(panels, features)))
+    program.launch(
+        recipe, order.jobs, *rules, problem.q, paged(problem, problem.k), paged(problem, problem.v), *tensors
+    )

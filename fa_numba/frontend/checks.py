@@ -1,0 +1,217 @@
+"""Checks a call's arguments against each other, once for each shape of call, and makes a `Problem` of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+
+from fa_numba.frontend.binding import HOST, LENGTHS
+from fa_numba.frontend.layouts import Layout, layout_of
+from fa_numba.frontend.operands import Operands
+from fa_numba.problem import MAX_LENGTH, Problem
+from fa_numba.runtime.tensor import Late, Tensor
+
+FLOATS = tuple(map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)))
+_INDICES = (np.dtype(np.int32), np.dtype(np.int64))
+_SEEDS = (*_INDICES, np.dtype(np.uint32), np.dtype(np.uint64))
+_BOOLEAN = (np.dtype(np.bool_),)
+
+
+def problem_of(operands: Operands) -> tuple[Problem, Layout]:
+    packed = "cu_seqlens_q" in operands.tensors or "cu_seqlens_k" in operands.tensors
+    layout = layout_of(operands.tensors["q"], operands.settings.get("layout"), packed=packed)
+    problem = plain_problem(operands, "qkv", layout, layout)
+    problem = _with_offsets(problem, operands) if packed else _with_lengths(problem, operands)
+    for add_options in (with_band, with_score_terms, _with_masks, _with_dropout):
+        problem = add_options(problem, operands)
+    _check_alignment_is_meant(problem)
+    return problem, layout
+
+
+def check_dtype(tensor: Tensor, dtypes: Sequence[np.dtype], note: str = "") -> None:
+    if tensor.dtype not in dtypes:
+        *others, last = dict.fromkeys(dtype.name for dtype in dtypes)
+        wanted = f"{', '.join(others)} or {last}" if others else last
+        raise TypeError(f"{tensor.buffer} has dtype {tensor.dtype}; it must be {wanted}{note}")
+
+
+def check_shape(tensor: Tensor, shapes: Sequence[tuple[int, ...]], meaning: str) -> None:
+    if tensor.shape not in shapes:
+        wanted = " or ".join(map(str, shapes))
+        raise ValueError(f"{tensor.buffer} has shape {tensor.shape}; it must be {wanted}: {meaning}")
+
+
+def checked_seed(seed: Late | Tensor | None) -> Late | Tensor:
+    if seed is None:
+        raise ValueError("dropout_p needs a seed: pass seed=<an integer>, or use attention_vjp, which draws one")
+    if isinstance(seed, Late):
+        return seed
+    check_dtype(seed, _SEEDS, ", unless it is a Python integer")
+    if seed.size != 1:
+        raise ValueError(f"seed has shape {seed.shape}; it must be an integer or an array of one element")
+    return replace(seed, shape=(1,), strides=(0,))
+
+
+def check_lengths(problem: Problem, name: str, values: np.ndarray) -> None:
+    """The one check that reads an array, and so the one that is repeated in every call."""
+    side, tokens = ("q", problem.n_q) if name.endswith("q") else ("k", problem.n_k)
+    wrong = (values < 0) | (values > tokens)
+    rule = f"lengths must be from 0 to the {tokens} tokens of {side}"
+    if name.startswith("cu_"):
+        wrong[0] |= values[0] != 0
+        wrong[1:] |= values[1:] < values[:-1]
+        rule = f"offsets must start at 0, never decrease, and end within the {tokens} tokens of {side}"
+    if wrong.any():
+        index = int(wrong.argmax())
+        raise ValueError(f"{name}[{index}] is {values[index]}; {rule}")
+
+
+def plain_problem(operands: Operands, names: Iterable[str], layout: Layout, of_keys: Layout) -> Problem:
+    """`names` are those of the queries, the keys and the values."""
+    given = [operands.tensors[name] for name in names]
+    check_dtype(given[0], FLOATS)
+    shapes = ", ".join(f"{tensor.buffer} is {tensor.shape}" for tensor in given) + f", read as {layout.axes!r}"
+    for tensor in given[1:]:
+        check_dtype(tensor, [given[0].dtype], ", like q")
+        if tensor.ndim != len(of_keys.axes):
+            raise ValueError(f"q, k and v must have the same number of axes, but {shapes}")
+    q, k, v = layout.standardised(given[0]), *map(of_keys.standardised, given[1:])
+    (batch, heads, n_q, d), (_, kv_heads, n_k, _) = q.shape, k.shape
+    is_cache = given[1].buffer == "k_cache"  # whose first axis counts slots or pages
+    rules = {
+        "q, k and v must have the same batch size": k.shape[0] == v.shape[0] and (is_cache or batch == k.shape[0]),
+        "k and v must have the same heads and tokens": k.shape[1:3] == v.shape[1:3],
+        "q and k must have the same head size": d == k.shape[3],
+        "the head sizes of q and v must be at least 1": d > 0 and v.shape[3] > 0,
+        "q's heads must be a multiple of k's": heads % kv_heads == 0 if kv_heads else heads == 0,
+        f"q and k must have at most {MAX_LENGTH} tokens": max(n_q, n_k) <= MAX_LENGTH,
+    }
+    for rule, holds in rules.items():
+        if not holds:
+            raise ValueError(f"{rule}, but {shapes}")
+    return Problem(q, k, v, operands.settings.get("scale", 1 / math.sqrt(d)))
+
+
+def indices(operands: Operands, name: str) -> Tensor | None:
+    tensor = operands.tensors.get(name)
+    if tensor is not None and not (operands.device is HOST and tensor.dtype.kind in "iu"):
+        check_dtype(tensor, _INDICES)
+    return tensor
+
+
+def _with_offsets(problem: Problem, operands: Operands) -> Problem:
+    queries, keys = indices(operands, "cu_seqlens_q"), indices(operands, "cu_seqlens_k")
+    if queries is None or keys is None:
+        raise ValueError("cu_seqlens_q and cu_seqlens_k go together; for self-attention pass the same offsets as both")
+    for name in ("bias", "mask", "block_mask", *LENGTHS[2:]):
+        if name in operands.tensors:
+            raise ValueError(f"{name} cannot be combined with cu_seqlens_q; use a padded batch, with seqlens_q")
+    problem = with_packed_queries(problem, queries)
+    check_shape(keys, [queries.shape], "as many offsets as cu_seqlens_q")
+    return replace(problem, cu_seqlens_k=keys)
+
+
+def with_packed_queries(problem: Problem, queries: Tensor) -> Problem:
+    if problem.q.shape[0] != 1:
+        raise ValueError(
+            f"cu_seqlens_q packs sequences along the token axis, but q has a batch of {problem.q.shape[0]}; "
+            "pass (tokens, heads, head size), or use seqlens_q for a padded batch"
+        )
+    if queries.ndim != 1 or not queries.size:
+        raise ValueError(f"cu_seqlens_q has shape {queries.shape}; it must be (sequences + 1,), starting with 0")
+    return replace(problem, cu_seqlens_q=queries)
+
+
+def _with_lengths(problem: Problem, operands: Operands) -> Problem:
+    for name in ("max_seqlen_q", "max_seqlen_k"):
+        if name in operands.settings:
+            raise ValueError(f"{name} describes packed sequences; pass cu_seqlens_q and cu_seqlens_k too, or drop it")
+    queries, keys = indices(operands, "seqlens_q"), indices(operands, "seqlens_k")
+    for lengths in filter(None, (queries, keys)):
+        check_shape(lengths, [(problem.sequences,)], "a length for each batch entry")
+    return replace(problem, seqlens_q=queries, seqlens_k=keys)
+
+
+def with_band(problem: Problem, operands: Operands) -> Problem:
+    left, right = (None if side is None else int(side) for side in operands.settings.get("window", (None, None)))
+    bottom_right = operands.settings.get("align") != "top_left"
+    return replace(problem, left=left, right=0 if operands.settings.get("causal") else right, bottom_right=bottom_right)
+
+
+def with_score_terms(problem: Problem, operands: Operands) -> Problem:
+    limits = np.finfo(problem.sum_dtype)
+    softcap = operands.settings.get("softcap")
+    for name, value, least in (("scale", problem.scale, 0), ("softcap", softcap, float(limits.tiny))):
+        if value is not None and not least <= abs(value) <= float(limits.max):
+            raise ValueError(f"{name} is {value}, outside the range of {limits.dtype}, in which scores are computed")
+    slopes, sinks, bias = map(operands.tensors.get, ("alibi_slopes", "sinks", "bias"))
+    per_sequence = (problem.sequences, problem.heads)
+    if slopes is not None:
+        check_dtype(slopes, FLOATS)
+        check_shape(slopes, [(problem.heads,), per_sequence], "(heads,) or (batch, heads)")
+        slopes = slopes.broadcast_to(per_sequence)
+    if sinks is not None:
+        check_dtype(sinks, FLOATS)
+        check_shape(sinks, [(problem.heads,)], "a logit for each head")
+    if bias is not None:
+        check_dtype(bias, [problem.dtype, np.dtype(np.float32)], " (pass booleans as mask)" * (bias.dtype == np.bool_))
+        bias = _over_scores(bias, problem)
+    elif operands.settings.get("bias_grad"):
+        raise ValueError("bias_grad=True asks for the gradient of bias, but bias is None; pass one or drop bias_grad")
+    return replace(problem, softcap=softcap, alibi_slopes=slopes, sinks=sinks, bias=bias)
+
+
+def _with_masks(problem: Problem, operands: Operands) -> Problem:
+    if mask := operands.tensors.get("mask"):
+        check_dtype(mask, _BOOLEAN, ", with True taking part (pass an additive mask as bias)")
+        problem = replace(problem, mask=_over_scores(mask, problem))
+    if blocks := operands.tensors.get("block_mask"):
+        check_dtype(blocks, _BOOLEAN)
+        size = operands.settings["block_size"]
+        grid = (-(-problem.n_q // size[0]), -(-problem.n_k // size[1]))
+        if blocks.shape[-2:] != grid:
+            raise ValueError(
+                f"block_mask's blocks have shape {blocks.shape}; it must end in {grid}, "
+                f"for {problem.n_q} queries and {problem.n_k} keys in blocks of {size}"
+            )
+        whole = (problem.sequences, problem.heads, *grid)
+        blocks = _broadcastable(blocks, whole, "(batch, heads, query blocks, key blocks)")
+        problem = replace(problem, block_mask=blocks, block_size=size)
+    return problem
+
+
+def _with_dropout(problem: Problem, operands: Operands) -> Problem:
+    if rate := operands.settings.get("dropout_p"):
+        return replace(problem, dropout_p=rate, seed=checked_seed(operands.seed))
+    if operands.seed is not None:
+        checked_seed(operands.seed)
+    return problem
+
+
+def _check_alignment_is_meant(problem: Problem) -> None:
+    uses_positions = any(option is not None for option in (problem.left, problem.right, problem.alibi_slopes))
+    only_keys = problem.seqlens_k is not None and problem.seqlens_q is None
+    if uses_positions and only_keys and problem.bottom_right and problem.n_q != 1:
+        raise ValueError(
+            "seqlens_k without seqlens_q would align the last query, padding or not, with each sequence's last key, "
+            "and shift causal, window and ALiBi; pass seqlens_q too, or align='top_left'"
+        )
+
+
+def _over_scores(tensor: Tensor, problem: Problem) -> Tensor:
+    scores = (problem.sequences, problem.heads, problem.n_q, problem.n_k)
+    return _broadcastable(tensor, scores, "(batch, heads, queries, keys)")
+
+
+def _broadcastable(tensor: Tensor, whole: tuple[int, ...], meaning: str) -> Tensor:
+    """With as many axes as `whole`, each of its extent or 1."""
+    extents = zip(reversed(tensor.shape), reversed(whole), strict=False)
+    if tensor.ndim > len(whole) or any(own not in (1, full) for own, full in extents):
+        raise ValueError(f"{tensor.buffer} has shape {tensor.shape}; it must broadcast to {whole}: {meaning}")
+    while tensor.ndim < len(whole):
+        tensor = tensor.expand_dims(0)
+    return tensor

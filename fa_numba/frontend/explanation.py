@@ -1,0 +1,122 @@
+"""What `explain` returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from fa_numba.backends.cpu.spans import Sequence, sequences_of
+from fa_numba.frontend.binding import LENGTHS, Call
+from fa_numba.frontend.checks import problem_of
+from fa_numba.frontend.dispatch import choose
+from fa_numba.frontend.operands import Operands
+from fa_numba.frontend.plans import backward_of, check_readable_lengths, forward_of, results_of
+from fa_numba.problem import Problem
+from fa_numba.runtime.program import Program
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One direction. Bytes are those of global memory, and None where the back end does not predict them."""
+
+    query_tile: int
+    key_tile: int
+    flops: int  # of the matrix products, over visible scores; `mask` and `bias` are taken to hide none
+    bytes_read: int | None
+    bytes_written: int | None
+    workspace_bytes: int | None
+    copies: tuple[str, ...]  # each array that is copied, and why
+
+
+@dataclass(frozen=True)
+class Explanation:
+    backend: str
+    device: str
+    refusals: tuple[tuple[str, str], ...]  # each faster back end, and why it cannot run the call
+    forward: Pass
+    backward: Pass
+    decodes: bool = False  # whether mma's decoding kernel takes the forward pass
+
+    def __str__(self) -> str:
+        rows: dict[str, Callable[[Pass], str]] = {
+            "tile (queries x keys)": lambda one: f"{one.query_tile} x {one.key_tile}",
+            "work": lambda one: _amount(one.flops, "FLOP"),
+            "read": lambda one: _amount(one.bytes_read, "B"),
+            "written": lambda one: _amount(one.bytes_written, "B"),
+            "workspace": lambda one: _amount(one.workspace_bytes, "B"),
+        }
+        lines = [f"{self.backend} on {self.device}", *(f"not {name}: {reason}" for name, reason in self.refusals)]
+        lines += ["few queries and many keys: the forward pass runs on mma's decoding kernel"] * self.decodes
+        lines.append(f"{'':21}{'forward':>14}{'backward':>14}")
+        lines += [f"{label:21}{cell(self.forward):>14}{cell(self.backward):>14}" for label, cell in rows.items()]
+        passes = {"forward": self.forward, "backward": self.backward}
+        copies = [f"{name} copies {copy}" for name, one in passes.items() for copy in one.copies]
+        return "\n".join(lines + (copies or ["no copies"]))
+
+
+def explanation_of(call: Call) -> Explanation:
+    """The backward pass is planned for a compact `dout`."""
+    operands, card = Operands(call.device, call.signature), call.device.card
+    problem, layout = problem_of(operands)
+    choice = choose(problem, card, operands.settings.get("backend"))
+    check_readable_lengths(call, problem, synchronise=True)
+    out, lse = results_of(problem, layout)
+    operands.tensors |= {"out": out, "lse": lse, "dout": replace(out, buffer="dout")}
+    forward, backward = forward_of(operands, problem, layout), backward_of(operands, problem, layout)
+    scores = _visible_scores(problem, call)
+    uploads = [f"{name}: uploaded from the host" for name in call.on_host if card]
+
+    def described(plan: Callable[..., None], results: Any, flops_a_score: int) -> Pass:
+        report = choice.describe(problem, card, backward=results is backward, deterministic=backward.deterministic)
+        workspace, copies = None, uploads
+        if card:
+            plan(program := Program(card), problem, results)
+            workspace, copies = program.workspace_bytes, uploads + program.copies
+        traffic = report.bytes_read, report.bytes_written
+        return Pass(report.query_tile, report.key_tile, scores * flops_a_score, *traffic, workspace, tuple(copies))
+
+    return Explanation(
+        choice.name,
+        card.name if card else "the host",
+        choice.refusals,
+        described(choice.plan_forward, forward, 2 * (problem.d + problem.d_v)),  # S and O
+        described(choice.backend.plan_backward, backward, 2 * (3 * problem.d + 2 * problem.d_v)),  # S, dQ, dK; dP, dV
+        choice.decodes,
+    )
+
+
+def _visible_scores(problem: Problem, call: Call) -> int:
+    arrays = {name: call.read(name) for name in (*LENGTHS, "block_mask") if name in call.arrays}
+    return sum(_visible_in(sequence, problem, arrays.get("block_mask")) for sequence in sequences_of(problem, arrays))
+
+
+def _visible_in(sequence: Sequence, problem: Problem, blocks: np.ndarray | None) -> int:
+    rows = np.arange(sequence.n_q)
+    start, stop = sequence.visible_keys(rows)
+    pairs = len(sequence.numbers) * problem.heads
+    if blocks is None:
+        return int((stop - start).sum()) * pairs
+    if not (blocks.size and pairs):
+        return 0
+    live = blocks.reshape((1,) * (4 - blocks.ndim) + blocks.shape)
+    live = live[sequence.batch] if len(live) > 1 else live
+    # For each block, the number of (sequence, head) pairs in which it is live. A last column of zeros ends each row.
+    live = np.pad(live.sum((0, 1)) * (pairs // (live.shape[0] * live.shape[1])), ((0, 0), (0, 1)))
+    queries, keys = problem.block_size
+    earlier = (live.cumsum(1) - live) * keys
+
+    def live_before(key: np.ndarray) -> int:
+        block = rows // queries, key // keys
+        return int((earlier[block] + live[block] * (key % keys)).sum())
+
+    return live_before(stop) - live_before(start)
+
+
+def _amount(count: int | None, unit: str) -> str:
+    if count is None:
+        return "-"
+    power = min((len(str(count)) - 1) // 3, 5)
+    return f"{count / 1000**power:.4g} {' kMGTP'[power].strip()}{unit}"

@@ -1,0 +1,176 @@
+"""The checks of `attention_with_kvcache`: of its shapes, once for each kind of call, and of its indices, each time."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fa_numba.frontend.binding import Call
+from fa_numba.frontend.checks import (
+    check_dtype,
+    check_shape,
+    indices,
+    plain_problem,
+    with_band,
+    with_packed_queries,
+    with_score_terms,
+)
+from fa_numba.frontend.layouts import Layout, layout_of
+from fa_numba.frontend.operands import Operands
+from fa_numba.problem import MAX_LENGTH, Append, Cache, Problem, Rotary
+from fa_numba.runtime.tensor import Late, Tensor
+
+
+def cache_problem_of(operands: Operands) -> tuple[Problem, Append | None, Layout]:
+    offsets = indices(operands, "cu_seqlens_q")
+    layout, of_caches = _layouts(operands, packed=offsets is not None)
+    problem = plain_problem(operands, ("q", "k_cache", "v_cache"), layout, of_caches)
+    if offsets is not None:
+        problem = with_packed_queries(problem, offsets)
+    elif "max_seqlen_q" in operands.settings:
+        raise ValueError("max_seqlen_q describes packed sequences; pass cu_seqlens_q too, or drop it")
+    new = _new_tokens(problem, operands, layout)
+    problem = replace(problem, cache=_cache(problem, operands, 0 if new is None else new[0].shape[2]))
+    if problem.n_k > MAX_LENGTH:
+        raise ValueError(f"page_table gives a sequence room for {problem.n_k} tokens; the most is {MAX_LENGTH}")
+    rotary = _rotary(problem, operands, has_new_keys=new is not None)
+    return (
+        with_score_terms(with_band(problem, operands), operands),
+        None if new is None else Append(*new, rotary),
+        layout,
+    )
+
+
+def check_distinct(k_cache: Any, v_cache: Any, options: Mapping[str, Any]) -> None:
+    if k_cache is v_cache and options.get("k") is not options.get("v"):
+        raise ValueError("k_cache and v_cache are one array, so the new v would overwrite the new k; allocate two")
+
+
+def check_appendable(caches: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
+    """On the host: an append to a copy of the caller's cache would be lost."""
+    for name, given in caches.items():
+        if arrays[name] is not given and arrays[name].flags.owndata:
+            raise TypeError(f"{name} is a {type(given).__name__}, which cannot be appended to in place; pass an array")
+        if not arrays[name].flags.writeable:
+            raise ValueError(f"{name} is read-only, but k and v are appended to it in place; pass a writable array")
+
+
+def check_cache_indices(problem: Problem, cache: Cache, call: Call, readable: Container[str]) -> None:
+    """As far as the `readable` arguments tell. Those of an idle sequence may hold anything."""
+
+    def read(name: str) -> Any:
+        return call.read(name) if name in readable else None
+
+    levels = np.asarray(problem.n_k) if cache.levels is None else read("cache_seqlens")
+    pages, slots, pads = map(read, ("page_table", "cache_batch_idx", "cache_leftpad"))
+    n_q: Any = problem.n_q
+    appended: Any = cache.appended
+    is_active: Any = True
+    if problem.cu_seqlens_q is not None:
+        if (offsets := read("cu_seqlens_q")) is None:
+            n_q = appended = 0
+        else:
+            n_q = np.diff(offsets.astype(np.int64))
+            appended, is_active = n_q * bool(cache.appended), n_q > 0
+    places = problem.k.shape[0]
+    if slots is not None:
+        rule = f"k_cache has {places} slots"
+        _refuse("cache_batch_idx", slots, is_active & ((slots < 0) | (slots >= places)), rule)
+    if levels is not None:
+        rule = f"it must be from 0 to the capacity of {problem.n_k} tokens"
+        _refuse("cache_seqlens", levels, is_active & ((levels < 0) | (levels > problem.n_k)), rule)
+        levels = levels.astype(np.int64)
+        rule = f"the new tokens would pass the capacity of {problem.n_k}, so nothing was written; use a larger cache"
+        _refuse("cache_seqlens", levels, is_active & (levels + appended > problem.n_k), rule)
+        if "rotary_cos" in call.arrays:
+            positions = call.arrays["rotary_cos"].shape[0]
+            rule = f"the queries from there on would pass the {positions} positions of rotary_cos"
+            _refuse("cache_seqlens", levels, is_active & (levels + n_q > positions), rule)
+    if pads is not None:
+        wrong = (pads < 0) | (pads > (problem.n_k if levels is None else levels))
+        _refuse("cache_leftpad", pads, is_active & wrong, "it must be from 0 to cache_seqlens, which includes it")
+    if pages is not None and levels is not None:
+        stops = np.reshape((levels + appended) * is_active, (-1, 1))
+        in_use = np.arange(pages.shape[1]) * problem.k.shape[2] < stops
+        _refuse("page_table", pages, in_use & ((pages < 0) | (pages >= places)), f"k_cache has {places} pages")
+
+
+def _refuse(name: str, values: np.ndarray, wrong: Any, rule: str) -> None:
+    if np.any(wrong):
+        index = np.unravel_index(np.argmax(wrong), np.shape(wrong)) if values.ndim else ()
+        where = f"[{', '.join(map(str, index))}]" if index else ""
+        raise ValueError(f"{name}{where} is {values[index]}; {rule}")
+
+
+def _layouts(operands: Operands, *, packed: bool) -> tuple[Layout, Layout]:
+    """Those of q and of the caches, which may have an axis of slots or pages where q has no batch."""
+    q, cache, axes = operands.tensors["q"], operands.tensors["k_cache"], operands.settings.get("layout")
+    if packed and q.ndim == 3 and cache.ndim == 4 and axes == "bhsd":
+        return Layout("shd"), Layout(axes)
+    layout = layout_of(q, axes, packed=packed)
+    has_more_axes = cache.ndim == q.ndim + 1 and "b" not in layout.axes
+    return layout, Layout("b" * has_more_axes + layout.axes)
+
+
+def _new_tokens(problem: Problem, operands: Operands, layout: Layout) -> tuple[Tensor, Tensor] | None:
+    k, v = operands.tensors.get("k"), operands.tensors.get("v")
+    if k is None and v is None:
+        return None
+    if k is None or v is None:
+        raise ValueError("k and v go together; pass both to append them to the caches, or neither")
+    if "cache_seqlens" not in operands.names:
+        raise ValueError("k and v are appended at cache_seqlens, which is None; pass the tokens held so far")
+    is_free = problem.cu_seqlens_q is None and k.ndim == len(layout.axes)
+    tokens = layout.standardised(k).shape[2] if is_free else problem.n_q
+    if tokens > MAX_LENGTH:
+        raise ValueError(f"k has {tokens} tokens; the most is {MAX_LENGTH}")
+    for new, cache in ((k, problem.k), (v, problem.v)):
+        check_dtype(new, [problem.dtype], ", like q")
+        shape = layout.shape((problem.q.shape[0], problem.kv_heads, tokens, cache.shape[3]))
+        check_shape(new, [shape], f"the axes of q, with the heads and head size of {cache.buffer}")
+        if cache.size and any(extent > 1 and not step for extent, step in zip(cache.shape, cache.strides, strict=True)):
+            raise ValueError(f"{cache.buffer} is a broadcast view, so appended tokens would overwrite each other")
+    return layout.standardised(k), layout.standardised(v)
+
+
+def _cache(problem: Problem, operands: Operands, appended: int) -> Cache:
+    sequences = problem.sequences
+    levels: Tensor | Late | None = Late("cache_seqlens") if "cache_seqlens" in operands.names else None
+    if (given := indices(operands, "cache_seqlens")) is not None:
+        check_shape(given, [(sequences,), ()], "a length for each sequence, or one for all")
+        levels = given.broadcast_to((sequences,))
+    pages, slots, pads = (indices(operands, name) for name in ("page_table", "cache_batch_idx", "cache_leftpad"))
+    for tensor in filter(None, (slots, pads)):
+        check_shape(tensor, [(sequences,)], "one for each sequence")
+        if pages is not None:
+            raise ValueError(f"{tensor.buffer} cannot be combined with page_table, which places each sequence itself")
+    if pages is not None and (pages.ndim != 2 or pages.shape[0] != sequences):
+        raise ValueError(f"page_table has shape {pages.shape}; it must be ({sequences}, most pages of a sequence)")
+    if pages is None and slots is None and problem.k.shape[0] < sequences:
+        raise ValueError(
+            f"k_cache has {problem.k.shape[0]} slots for {sequences} sequences; "
+            "give it one for each, or pass cache_batch_idx or page_table"
+        )
+    return Cache(levels, appended, pages, slots, pads, operands.settings.get("num_splits"))
+
+
+def _rotary(problem: Problem, operands: Operands, *, has_new_keys: bool) -> Rotary | None:
+    cos, sin = operands.tensors.get("rotary_cos"), operands.tensors.get("rotary_sin")
+    if cos is None and sin is None:
+        return None
+    if cos is None or sin is None:
+        raise ValueError("rotary_cos and rotary_sin go together; pass both or neither")
+    if not has_new_keys:
+        raise ValueError("rotary_cos rotates q and the new keys, but k is None; pass k and v, or rotate q beforehand")
+    check_dtype(cos, [problem.dtype, np.dtype(np.float32)])
+    check_dtype(sin, [cos.dtype], ", like rotary_cos")
+    if cos.ndim != 2 or cos.shape[0] < max(problem.n_k, 1) or not 0 < 2 * cos.shape[1] <= problem.d:
+        raise ValueError(
+            f"rotary_cos has shape {cos.shape}; it must be (positions, pairs), with a position for each of the "
+            f"{problem.n_k} tokens that a sequence has room for, and from 1 to {problem.d // 2} pairs"
+        )
+    check_shape(sin, [cos.shape], "that of rotary_cos")
+    return Rotary(cos, sin, operands.settings.get("rotary_interleaved", True))

@@ -1,0 +1,87 @@
+"""Adds a warp's tile to a matrix in global memory, atomically.
+
+The L2 cache's cost is by the line that an instruction touches. So where it can, each lane adds two neighbours at once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from fa_numba.dsl.structs import primitive
+from fa_numba.dsl.values import F32, Value, address_of, i32, ptx, select
+from fa_numba.hardware.tiles import Tile
+from fa_numba.hardware.warps import from_partner, lane
+
+
+class _Run(NamedTuple):
+    """A lane's pairs along a row or a column of the matrix. One pointer walks it: an address for each would spill."""
+
+    row: Value
+    column: Value
+    gap: Any  # columns between the two of a pair
+    rooms: list[Value]  # for each of the two, how far along the run it still exists
+    pairs: dict[int, tuple[Value, ...]]  # by how far along they are
+
+
+@primitive
+def add_tile(
+    array: Value,
+    outer: Sequence[Any],
+    tile: Tile,
+    corner: Sequence[Any],
+    limits: Sequence[Any],
+    transposed: bool,
+    in_pairs: bool,
+) -> None:
+    """To the last two axes of `array[*outer]`, as far as `limits`.
+
+    `corner` and `limits` are in the tile's rows and columns.
+    `in_pairs` needs Hopper or later. It has no effect on float64, or where the matrix's rows are not whole pairs.
+    """
+    outer = tuple(outer)
+    origin = address_of(array, *outer)
+    down, across = address_of(array, *outer, 1) - origin, address_of(array, *outer, 0, 1) - origin
+    aligned = across.equals(4) & ((origin | down) % 8).equals(0) if in_pairs and tile.precision == F32 else None
+    bounds = [*map(i32, (*corner, *limits))]
+    for run in _down_columns(tile, aligned, *bounds) if transposed else _along_rows(tile, *bounds):
+        pointer = address_of(array, *outer, run.row, run.column)
+        for ahead, further in pairwise([*run.pairs, 0]):
+            _add_pair(pointer, across * run.gap, run.pairs[ahead], [room > ahead for room in run.rooms], aligned)
+            stride = (down if transposed else across) * (further - ahead)
+            (pointer,) = ptx("add.s64 $0, $0, $1;", stride, updated=[pointer])
+
+
+def _along_rows(tile: Tile, first_row: Value, first_column: Value, rows: Value, columns: Value) -> Iterator[_Run]:
+    column = first_column + lane() % 4 * 2
+    for values, (row,) in zip(tile.values, tile.numbered_rows(first_row).values, strict=True):
+        rooms = [select(row < rows, columns - column - second, 0) for second in range(2)]
+        yield _Run(row, column, 1, rooms, {4 * c: values[c : c + 2] for c in range(0, len(values), 2)})
+
+
+def _down_columns(
+    tile: Tile, trades: Value | None, first_column: Value, first_row: Value, columns: Value, rows: Value
+) -> Iterator[_Run]:
+    """The tile's rows are the matrix's columns. A lane has two that are 8 apart, and `trades` one for a neighbour."""
+    row, own, gap = first_row + lane() % 4 * 2, lane() // 4, i32(8)
+    is_odd = (own % 2).equals(1)
+    if trades is not None:
+        own, gap = select(trades & is_odd, own + 7, own), select(trades, 1, gap)
+    for band, (upper, lower) in enumerate(zip(tile.values[::2], tile.values[1::2], strict=True)):
+        column, pairs = first_column + own + 16 * band, dict[int, tuple[Value, ...]]()
+        for c, (first, second) in enumerate(zip(upper, lower, strict=True)):
+            if trades is not None:
+                got = from_partner(select(is_odd, first, second), 4)
+                first, second = select(trades & is_odd, got, first), select(trades & (is_odd ^ True), got, second)
+            pairs[c // 2 * 8 + c % 2] = first, second
+        yield _Run(row, column, gap, [select(each < columns, rows - row, 0) for each in (column, column + gap)], pairs)
+
+
+def _add_pair(pointer: Value, gap: Value, pair: Sequence[Value], exist: list[Value], aligned: Value | None) -> None:
+    if aligned is not None:
+        whole = aligned & exist[1]
+        ptx("red.global.add.v2.f32 [$0], {$1, $2};", pointer, *pair, when=whole)
+        exist = [each & (whole ^ True) for each in exist]
+    for address, value, exists in zip((pointer, pointer + gap), pair, exist, strict=True):
+        ptx(f"red.global.add.f{value.type.bitwidth} [$0], $1;", address, value, when=exists)

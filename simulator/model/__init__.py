@@ -1,0 +1,1 @@
+"""The two-level memory that schedules program."""

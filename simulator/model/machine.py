@@ -1,0 +1,195 @@
+"""The machine that a schedule programs: HBM, an SRAM of M words, and transfers between them."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from simulator.errors import ScheduleError
+from simulator.model.inputs import input_shape, input_values
+from simulator.model.loops import Block, Loops, Pace, active, count_blocks
+from simulator.model.masks import KEYS, QUERIES
+from simulator.model.memory import Lease, Memory
+from simulator.model.problem import Problem, whole_number
+from simulator.model.tile import Shape, Tile, resident_values
+
+
+class Tiling(NamedTuple):
+    """Rows in a block, as (queries, keys): of an outer loop, and of a loop inside one over the other side."""
+
+    resident: tuple[int, int]
+    streamed: tuple[int, int]
+
+
+class Visit(NamedTuple):
+    """One tile of the score matrix, reached in the top-level loop numbered `loop`."""
+
+    loop: int
+    queries: slice
+    keys: slice
+
+
+@dataclass(eq=False)
+class Tensor:
+    """An array in HBM. It can only be loaded from and stored to."""
+
+    name: str
+    shape: tuple[int, ...]
+    _lease: Lease = field(repr=False)
+    _values: Any = field(repr=False)
+
+
+class Machine:
+    """A schedule is a function of one of these. Tiles and tensors made in a loop's iteration are freed at its end."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        tiling: Tiling,
+        pace: Pace,
+        *,
+        enforce: bool,
+        inputs: dict[str, np.ndarray] | None = None,
+        visits: list[Visit] | None = None,
+    ) -> None:
+        self.n, self.n_k, self.d, self.d_v = problem.n, problem.n_k, problem.d, problem.d_v
+        self.sram, self.splits = problem.sram, problem.splits
+        self.scale = problem.d**-0.5
+        self.key_rows = tiling.streamed[KEYS]
+        self._problem, self._tiling, self._inputs, self._visits = problem, tiling, inputs, visits
+        self._memory = Memory(problem.sram if enforce else None, computes=inputs is not None)
+        self._loops = Loops(self._memory, pace)
+        self._given: dict[str, Tensor] = {}
+        self._allocated: dict[str, Tensor] = {}
+        self._first_tile: tuple[int, int] | None = None
+
+    # HBM
+
+    def inputs(self, *names: str) -> tuple[Tensor, ...]:
+        """Tensors already in HBM: q, k, v and dout, and a forward pass's out, lse, row_max, row_sum and probs."""
+        for name in names:
+            if name not in self._given:
+                shape = input_shape(name, self._problem)
+                values = None if self._inputs is None else input_values(name, self._problem, self._inputs)
+                lease = self._memory.lease(self._memory.hbm, math.prod(shape), scoped=False)
+                self._given[name] = Tensor(name, shape, lease, values)
+        return tuple(self._given[name] for name in names)
+
+    def allocate(self, name: str, *shape: int) -> Tensor:
+        """A new tensor of one, two or three axes. It holds NaN until stored to, so a missing store shows."""
+        if not isinstance(name, str) or not name.isidentifier():
+            raise ScheduleError(f"a tensor's name must be an identifier, such as 'out', got {name!r}")
+        if name in self._given or (name in self._allocated and self._allocated[name]._lease.held):
+            raise ScheduleError(f"HBM already holds a tensor named {name!r}")
+        if not 1 <= len(shape) <= 3:
+            raise ScheduleError(f"{name} must have one, two or three axes, got shape {shape}")
+        shape = tuple(whole_number(f"an axis of {name}", size) for size in shape)
+        lease = self._memory.lease(self._memory.hbm, math.prod(shape))
+        self._allocated[name] = Tensor(name, shape, lease, np.full(shape, np.nan) if self._memory.computes else None)
+        return self._allocated[name]
+
+    # Transfers
+
+    def load(self, tensor: Tensor, *blocks: Block) -> Tile:
+        """Copies one block per leading axis into SRAM. Axes left out come whole; a 1-D tensor gives a column."""
+        shape, region = _locate(tensor, blocks)
+        self._memory.tally["reads", tensor.name] += shape[0] * shape[1]
+        return Tile(self._memory, shape, None if region is None else region.copy())
+
+    def store(self, tile: Tile, tensor: Tensor, *blocks: Block, add: bool = False) -> None:
+        """Copies a tile to HBM. With `add`, HBM adds it to what is there, as for a GPU's atomics: still one write."""
+        values = resident_values(tile)
+        shape, region = _locate(tensor, blocks)
+        if shape != tile.shape:
+            raise ScheduleError(f"cannot store a tile of shape {tile.shape} in a {shape} part of {tensor.name}")
+        self._memory.tally["writes", tensor.name] += shape[0] * shape[1]
+        if region is not None:
+            region[...] = region + values if add else values
+
+    # SRAM
+
+    def tile(self, rows: int, columns: int = 1, fill: float = 0.0) -> Tile:
+        """A new tile, made on chip."""
+        shape = whole_number("rows", rows), whole_number("columns", columns)
+        return Tile(self._memory, shape, np.full(shape, float(fill)) if self._memory.computes else None)
+
+    def free(self, *held: Tile | Tensor) -> None:
+        """Gives room back before the iteration ends."""
+        for item in held:
+            if not isinstance(item, Tile | Tensor):
+                raise ScheduleError(f"only tiles and tensors can be freed, not a {type(item).__name__}")
+            item._lease.release()
+
+    def mask(self, scores: Tile, queries: Block, keys: Block) -> None:
+        """Sets the scores that are not visible to minus infinity. Masks take no room and no traffic."""
+        values = resident_values(scores)
+        if scores.shape != (len(active(queries)), len(active(keys))):
+            raise ScheduleError(f"scores of shape {scores.shape} are not {len(queries)} queries by {len(keys)} keys")
+        if values is not None and not self._problem.mask.hides_nothing:
+            values[~self._problem.mask.visible(queries._span, keys._span)] = -np.inf
+
+    # Loops
+
+    def query_blocks(self, keys: Block | None = None, *, skip: bool = True) -> Iterator[Block]:
+        """The resident blocks of queries; or, given a block of keys, the streamed blocks that see any of it."""
+        return self._blocks_along(QUERIES, keys, skip, None)
+
+    def key_blocks(
+        self, queries: Block | None = None, *, skip: bool = True, within: Block | None = None
+    ) -> Iterator[Block]:
+        """As `query_blocks`, for keys. `within` keeps the blocks that start in that range of keys."""
+        return self._blocks_along(KEYS, queries, skip, within)
+
+    def blocks(self, length: int, size: int) -> Iterator[Block]:
+        """Any other loop: `length` rows or columns, `size` at a time."""
+        return self._loops.over(whole_number("length", length), whole_number("size", size))
+
+    def _blocks_along(self, axis: int, outer: Block | None, skip: bool, within: Block | None) -> Iterator[Block]:
+        mask = self._problem.mask
+        length, size = mask.shape[axis], (self._tiling.resident if outer is None else self._tiling.streamed)[axis]
+        numbers = [range(count_blocks(length, size))]
+        if outer is not None:
+            if active(outer)._length != mask.shape[1 - axis]:
+                raise ScheduleError("key_blocks takes a block of queries, and query_blocks a block of keys")
+            tile = (outer._size, size) if axis == KEYS else (size, outer._size)
+            self._first_tile = self._first_tile or tile
+            if skip and not mask.hides_nothing:
+                numbers = mask.tiles_along(axis, outer.start, outer.stop, tile)
+        if within is not None:
+            first, end = count_blocks(active(within).start, size), count_blocks(within.stop, size)
+            numbers = [range(max(run.start, first), min(run.stop, end)) for run in numbers]
+        blocks = self._loops.over(length, size, numbers)
+        return blocks if outer is None or self._visits is None else self._noting(blocks, axis, outer, self._visits)
+
+    def _noting(self, blocks: Iterator[Block], axis: int, outer: Block, visits: list[Visit]) -> Iterator[Block]:
+        for block in blocks:
+            queries, keys = (outer, block) if axis == KEYS else (block, outer)
+            visits.append(Visit(self._loops.outermost, queries._span, keys._span))
+            yield block
+
+
+def _locate(tensor: Tensor, blocks: tuple[Block, ...]) -> tuple[Shape, Any]:
+    """The shape of the part that the blocks select, and a 2-D view of it if the tensor has values."""
+    if not isinstance(tensor, Tensor):
+        raise ScheduleError(f"expected a tensor in HBM, got a {type(tensor).__name__}")
+    if not tensor._lease.held:
+        raise ScheduleError(f"{tensor.name} is no longer in HBM: it was freed, or the iteration that made it has ended")
+    sizes, values = list(tensor.shape), tensor._values
+    if len(blocks) > len(sizes):
+        raise ScheduleError(f"{tensor.name} has shape {tensor.shape}, so it cannot take {len(blocks)} blocks")
+    if len(sizes) == 3:  # a stack, with one matrix for each block of some loop
+        if not blocks or count_blocks(active(blocks[0])._length, blocks[0]._size) != sizes[0]:
+            raise ScheduleError(f"{tensor.name} needs first a block from a loop of {sizes[0]}, to choose its matrix")
+        values = None if values is None else values[blocks[0]._number]
+        sizes, blocks = sizes[1:], blocks[1:]
+    for axis, block in enumerate(blocks):
+        if active(block)._length != sizes[axis]:
+            raise ScheduleError(f"a block cut from {block._length} does not index {tensor.name}'s {sizes[axis]}")
+        sizes[axis] = len(block)
+    shape = sizes[0], sizes[1] if len(sizes) == 2 else 1
+    if values is None:
+        return shape, None
+    region = values[tuple(block._span for block in blocks)]
+    return shape, region if region.ndim == 2 else region[:, None]

@@ -1,0 +1,1 @@
+"""Runs schedules on the machine, one at a time or in a sweep."""

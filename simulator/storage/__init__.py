@@ -1,0 +1,1 @@
+"""A sweep's results, in memory and on disk."""

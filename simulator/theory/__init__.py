@@ -1,0 +1,1 @@
+"""What algebra predicts, and how the counts are tested against it."""
