@@ -17,7 +17,7 @@ from fa_numba.backends.hopper import plan as hopper
 from fa_numba.problem import Backward, Forward, Problem
 from fa_numba.runtime.device import Card
 from fa_numba.runtime.executable import Executable
-from fa_numba.runtime.program import Program, Recipe
+from fa_numba.runtime.program import KernelSpec, Program
 from fa_numba.runtime.tensor import Tensor
 
 ALGORITHM_ONE, QUERY_TILES, SHIPPED = "Algorithm 1", "Hopper forward", "Shipped kernels"
@@ -77,7 +77,7 @@ def algorithm_one(card: Card, heads: int, n: int, d: int, sram: int) -> Experime
     widths = {"q": d, "k": d, "v": d, "out": d, "row_sum": 1, "row_max": 1}
     arrays = {name: Tensor.compact(name, np.dtype(np.float32), (heads, n, width)) for name, width in widths.items()}
     program = Program(card)
-    program.launch(Recipe("analysis.algorithm_one:build", (d, *run.blocks)), heads, *arrays.values())
+    program.launch(KernelSpec("analysis.algorithm_one:build", (d, *run.blocks)), heads, *arrays.values())
     read, written = run.in_bytes(4)
     return Experiment(ALGORITHM_ONE, f"M = {sram:,}", sram, program, arrays, (heads * read, heads * written))
 

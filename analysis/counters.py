@@ -28,7 +28,7 @@ def expectations(card: Card, names: dict[str, str]) -> counter_report.Expected:
     """All that the report needs besides the counters, so that it can be drawn again after the tiles have changed."""
     rows = [
         {"panel": each.panel, "name": each.name, "x": each.x, "simulated": each.simulated}
-        | {"kernels": [names[repr(launch.recipe)] for launch in each.program.launches]}
+        | {"kernels": [names[repr(launch.spec)] for launch in each.program.launches]}
         for each in experiments(card)
     ]
     return {"card": card.name, "panels": curves(), "experiments": rows}
@@ -38,11 +38,11 @@ def compile_all(card: Card) -> dict[str, str]:
     """Fills the disk cache, so that nothing compiles under the profiler. Returns each recipe's kernel name."""
     launches = [launch for each in experiments(card) for launch in each.program.launches]
     with ProcessPoolExecutor(min(os.cpu_count() or 1, 16), multiprocessing.get_context("spawn")) as pool:
-        return dict(zip((repr(launch.recipe) for launch in launches), pool.map(_compile, launches), strict=True))
+        return dict(zip((repr(launch.spec) for launch in launches), pool.map(_compile, launches), strict=True))
 
 
 def _compile(launch: Launch) -> str:
-    return binary_for(launch.recipe, launch.arguments, _CAPABILITY).name
+    return binary_for(launch.spec, launch.arguments, _CAPABILITY).name
 
 
 def main(

@@ -132,7 +132,7 @@ def attention_with_kvcache(q: Any, k_cache: Any, v_cache: Any, **options: Unpack
     check_distinct(k_cache, v_cache, options)
     caches = {"k_cache": k_cache, "v_cache": v_cache}
     call = bind({"q": q, **caches}, options)
-    plan = plans.cache_plan(call.device, call.signature)
+    plan = plans.kvcache_plan(call.device, call.signature)
     if "k" in call.on_host:
         check_appendable(caches, call.on_host)
     results = plans.execute(call, plan)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fa_numba.runtime.tensor import Late, Tensor
+from fa_numba.runtime.tensor import RuntimeScalar, Tensor
 
 MAX_LENGTH = 2**29 - 1  # of an array's token axis, so that sums of positions fit 32 bits
 MAX_SPLITS = 128  # of a cache's keys
@@ -21,11 +21,13 @@ def sum_dtype_of(dtype: np.dtype) -> np.dtype:
 class Cache:
     """Says that a problem's k and v are caches, whose first axis counts slots or pages. Indices are int32 or int64."""
 
-    levels: Tensor | Late | None  # (sequences,), or one for all: the tokens held before the call. None when full
+    seqlens: (
+        Tensor | RuntimeScalar | None
+    )  # (sequences,), or one for all: the tokens held before the call. None when full
     appended: int  # tokens for each sequence. Packed sequences append as many as they have queries, unless this is 0
-    pages: Tensor | None  # (sequences, most pages)
-    slots: Tensor | None  # (sequences,)
-    pads: Tensor | None  # (sequences,)
+    page_table: Tensor | None  # (sequences, most pages)
+    batch_idx: Tensor | None  # (sequences,)
+    leftpad: Tensor | None  # (sequences,)
     splits: int | None
 
 
@@ -67,7 +69,7 @@ class Problem:
     block_size: tuple[int, int] = (0, 0)  # queries, keys
     sinks: Tensor | None = None  # (heads,); any float
     dropout_p: float = 0.0
-    seed: Late | Tensor | None = None  # a tensor is (1,), of any 32- or 64-bit integer
+    seed: RuntimeScalar | Tensor | None = None  # a tensor is (1,), of any 32- or 64-bit integer
     cu_seqlens_q: Tensor | None = None  # these four are int32 or int64
     cu_seqlens_k: Tensor | None = None
     seqlens_q: Tensor | None = None
@@ -102,11 +104,11 @@ class Problem:
     @property
     def n_k(self) -> int:
         """For a cache, its capacity."""
-        return self.k.shape[2] * (1 if self.pages is None else self.pages.shape[1])
+        return self.k.shape[2] * (1 if self.page_table is None else self.page_table.shape[1])
 
     @property
-    def pages(self) -> Tensor | None:
-        return None if self.cache is None else self.cache.pages
+    def page_table(self) -> Tensor | None:
+        return None if self.cache is None else self.cache.page_table
 
     @property
     def d(self) -> int:

@@ -31,4 +31,4 @@ def planned_kernels(target, case):
 
 
 def kernels_in(program):
-    return {(launch.recipe, signature(launch.arguments)) for launch in (*program.launches, *program.standby)}
+    return {(launch.spec, signature(launch.arguments)) for launch in (*program.launches, *program.precompiled)}

@@ -70,7 +70,7 @@ class Recorder:
             "ptx": _digest(re.sub(r"//.*|.*NumbaEnv.*|\s", "", binary.ptx).encode()),  # Numba's unused symbols vary
             "machine code": _digest(code),
             "instructions": len(code) // 16,
-            "grid": [blocks, binary.threads, binary.shared_bytes, binary.starts_early],
+            "grid": [blocks, binary.threads, binary.shared_bytes, binary.uses_pdl],
             "parameters": _digest(b"".join(parameters)),
         }
         return lambda: self.launches.append(launch)

@@ -22,7 +22,7 @@ _MULTIPLIER = 0xD256D193
 _KEY_STEP = 0x9E3779B9
 
 
-class Stream(NamedTuple):
+class PhiloxState(NamedTuple):
     """One head's share of the generator."""
 
     key: int
@@ -56,22 +56,22 @@ def philox(first: Any, second: Any, key: Any) -> tuple[Any, Any]:
 
 
 @inline
-def stream_for(seed: Any, sequence: Any, head: Any) -> Stream:
+def philox_state(seed: Any, sequence: Any, head: Any) -> PhiloxState:
     """All 64 bits of the seed count, and no two heads of a call share their salts."""
     key, other = philox(uint32(uint64(seed)), uint32(uint64(seed) >> uint64(32)), 0)
     query_salt, key_salt = philox(uint32(sequence), uint32(head), other)
-    return Stream(uint32(key ^ philox(query_salt, key_salt, key)[0]), query_salt, key_salt)
+    return PhiloxState(uint32(key ^ philox(query_salt, key_salt, key)[0]), query_salt, key_salt)
 
 
 @inline
-def draw(stream: Stream, i: Any, j: Any) -> tuple[Any, Any]:
+def draw(rng: PhiloxState, i: Any, j: Any) -> tuple[Any, Any]:
     """A word for query i and one for query i + 8. Each has key j in its low half and key j + 8 in its high half."""
-    return philox(uint32(i) ^ stream.query_salt, uint32(j) ^ stream.key_salt, stream.key)
+    return philox(uint32(i) ^ rng.query_salt, uint32(j) ^ rng.key_salt, rng.key)
 
 
 @inline
-def keeps(stream: Stream, threshold: int, i: Any, j: Any) -> Any:
-    near, far = draw(stream, i & ~8, j & ~8)
+def keeps(rng: PhiloxState, threshold: int, i: Any, j: Any) -> Any:
+    near, far = draw(rng, i & ~8, j & ~8)
     return clears(near, far, threshold, i, j)
 
 
@@ -83,10 +83,10 @@ def clears(near: Any, far: Any, threshold: int, i: Any, j: Any) -> Any:
 
 
 @inline
-def stream_of(dropout: Dropout | None, head: Head) -> Stream | None:
+def philox_state_of(dropout: Dropout | None, head: Head) -> PhiloxState | None:
     if dropout is None:
         return None
-    return stream_for(seed_value(dropout.seed), head.sequence, head.number)
+    return philox_state(seed_value(dropout.seed), head.sequence, head.number)
 
 
 @by_type

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from fa_numba.algorithm.params import Array, Geometry
-from fa_numba.algorithm.scheduler import Job
-from fa_numba.algorithm.sequences import Band, Head, Span, head_of, transposed
-from fa_numba.algorithm.tile_ranges import Walk, tile_at, tiles_in_band, walk_of
+from fa_numba.algorithm.params import Array, ProblemShape
+from fa_numba.algorithm.scheduler import WorkTile
+from fa_numba.algorithm.sequences import Head, SeqInfo, Window, head_of, transposed
+from fa_numba.algorithm.tile_ranges import TileRange, tile_at, tile_range_of, tiles_in_window
 from fa_numba.dsl.numbers import inline, int32
 
 
@@ -20,55 +20,57 @@ class Tiling(NamedTuple):
 class Tokens(NamedTuple):
     """One head of one sequence, in q or in k."""
 
-    span: Span
+    seq: SeqInfo
     head: int
 
 
-class Route(NamedTuple):
+class Mainloop(NamedTuple):
     """What one query head adds to a job."""
 
     head: Head
     rows: Tokens
     columns: Tokens
-    band: Band
-    walk: Walk
-    lists: Array | None
+    window: Window
+    tile_range: TileRange
+    sparse_tiles: Array | None
     width: int
 
 
 @inline
-def routes_in_job(geometry: Geometry, tiling: Tiling) -> int:
+def heads_per_work_tile(shape: ProblemShape, tiling: Tiling) -> int:
     """A tile of keys meets every query head of its group."""
-    return geometry.group if tiling.by_keys else int32(1)
+    return shape.group if tiling.by_keys else int32(1)
 
 
 @inline
-def route_of(geometry: Geometry, lists: Array | None, tiling: Tiling, job: Job, member: int) -> Route:
-    head = head_of(geometry, job.sequence, int32(job.head * routes_in_job(geometry, tiling) + member))
-    rows, columns, band = Tokens(head.queries, head.number), Tokens(head.keys, head.kv_number), head.band
+def mainloop_of(
+    shape: ProblemShape, sparse_tiles: Array | None, tiling: Tiling, work: WorkTile, head_in_group: int
+) -> Mainloop:
+    head = head_of(shape, work.sequence, int32(work.head * heads_per_work_tile(shape, tiling) + head_in_group))
+    rows, columns, window = Tokens(head.queries, head.number), Tokens(head.keys, head.kv_number), head.window
     if tiling.by_keys:
-        rows, columns, band = Tokens(head.keys, job.head), rows, transposed(band)
-    walk = walk_of(lists, head, band, job.row, tiling.rows, tiling.columns)
-    return Route(head, rows, columns, band, walk, lists, tiling.columns)
+        rows, columns, window = Tokens(head.keys, work.head), rows, transposed(window)
+    tile_range = tile_range_of(sparse_tiles, head, window, work.row, tiling.rows, tiling.columns)
+    return Mainloop(head, rows, columns, window, tile_range, sparse_tiles, tiling.columns)
 
 
 @inline
-def tile_on(route: Route, step: int) -> tuple[int, bool]:
+def tile_on(loop: Mainloop, step: int) -> tuple[int, bool]:
     """The first column of a step's tile, and whether the block mask hides part of it."""
-    return tile_at(route.lists, route.head, route.walk, step, route.width)
+    return tile_at(loop.sparse_tiles, loop.head, loop.tile_range, step, loop.width)
 
 
 @inline
-def steps_needed(route: Route, row: int, rows: int) -> int:
+def steps_needed(loop: Mainloop, row: int, rows: int) -> int:
     """The steps after these show nothing to a part of the job's rows."""
-    own = tiles_in_band(route.band, row, rows, route.width)
+    own = tiles_in_window(loop.window, row, rows, loop.width)
     if own.steps == 0:
         return int32(0)
-    return _steps_until(route.lists, route.walk, own.first + own.steps)
+    return _steps_until(loop.sparse_tiles, loop.tile_range, own.first + own.steps)
 
 
 @inline
-def _steps_until(lists: Array | None, walk: Walk, tile: int) -> int:
-    if lists is None:
-        return int32(tile - walk.first)
-    return walk.steps
+def _steps_until(sparse_tiles: Array | None, tile_range: TileRange, tile: int) -> int:
+    if sparse_tiles is None:
+        return int32(tile - tile_range.first)
+    return tile_range.steps

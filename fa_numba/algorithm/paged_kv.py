@@ -6,45 +6,45 @@ from typing import Any
 
 from numba.cuda import types
 
-from fa_numba.algorithm.params import Array, Cached, Paged
+from fa_numba.algorithm.params import Array, KvCache, PagedKv
 from fa_numba.dsl.numbers import by_type, clamp, divided, inline, int32, uint32, uint64
 
 
 @by_type
-def level_of(levels: Any, sequence: Any) -> Any:
+def cache_seqlen_of(seqlens: Any, sequence: Any) -> Any:
     """The tokens that a sequence held before the call, in 64 bits."""
-    if isinstance(levels, types.Array):
-        return lambda levels, sequence: types.int64(levels[uint32(sequence)])
-    return lambda levels, sequence: types.int64(levels)
+    if isinstance(seqlens, types.Array):
+        return lambda seqlens, sequence: types.int64(seqlens[uint32(sequence)])
+    return lambda seqlens, sequence: types.int64(seqlens)
 
 
 @inline
-def slot_of(cache: Cached, sequence: int) -> tuple[int, bool]:
+def slot_of(cache: KvCache, sequence: int) -> tuple[int, bool]:
     """A sequence's slot, and whether there is such a slot. With pages, it is the sequence's row of the table."""
-    slot = _entry(cache.slots, sequence, sequence)
+    slot = _entry(cache.batch_idx, sequence, sequence)
     exists = uint64(slot) < uint64(cache.slot_count)
     return int32(slot) if exists else int32(0), exists
 
 
 @inline
-def tokens_held(cache: Cached, capacity: int, sequence: int, queries: int) -> tuple[int, int, int]:
+def tokens_held(cache: KvCache, capacity: int, sequence: int, queries: int) -> tuple[int, int, int]:
     """The slot, the first token and the count of tokens, after the append."""
     slot, exists = slot_of(cache, sequence)
     appended = queries if cache.appended < 0 else cache.appended
-    stop = min(int32(clamp(level_of(cache.levels, sequence), 0, capacity) + appended), capacity)
-    start = clamp(_entry(cache.pads, sequence, 0), 0, stop)
+    stop = min(int32(clamp(cache_seqlen_of(cache.seqlens, sequence), 0, capacity) + appended), capacity)
+    start = clamp(_entry(cache.leftpad, sequence, 0), 0, stop)
     return slot, start, int32(stop - start) if exists else int32(0)
 
 
 @inline
-def look_up(paged: Paged, slot: int, token: int) -> tuple[int, int]:
+def look_up(paged: PagedKv, slot: int, token: int) -> tuple[int, int]:
     """The table's entry for a token, and its row in that page. Where a tile overhangs, the last entry serves."""
     number, row = divided(token, paged.size)
     return paged.table[uint32(slot), min(uint32(number), uint32(paged.table.shape[1] - 1))], uint32(row)
 
 
 @inline
-def in_pool(paged: Paged, page: int) -> int:
+def in_pool(paged: PagedKv, page: int) -> int:
     """A page that is safe to read."""
     return min(uint32(page), uint32(paged.pool.shape[0] - 1))
 

@@ -28,17 +28,17 @@ class Sequences(NamedTuple):
     skipped: tuple[int, ...] = ()  # a sequence with up to this many tokens seems to have none: another kernel takes it
 
 
-class Cached(NamedTuple):
+class KvCache(NamedTuple):
     """Says which tokens of a KV cache each sequence has. An option that is off is an empty array."""
 
-    levels: Any  # the tokens held before the call: an array, or a uint64 for all
+    seqlens: Any  # the tokens held before the call: an array, or a uint64 for all
     appended: int  # negative for as many as a sequence has queries
-    slots: Array
+    batch_idx: Array
     slot_count: int
-    pads: Array
+    leftpad: Array
 
 
-class Paged(NamedTuple):
+class PagedKv(NamedTuple):
     """Stands for k or v."""
 
     pool: Array  # (page, head, row, feature)
@@ -52,7 +52,7 @@ class Rotation(NamedTuple):
     interleaved: int
 
 
-class Geometry(NamedTuple):
+class ProblemShape(NamedTuple):
     sequences: int
     heads: int
     group: int  # query heads for each key head
@@ -64,7 +64,7 @@ class Geometry(NamedTuple):
     cache: Any = ()  # `Cached`. Unlike None, () takes up no parameter
 
 
-class Blocks(NamedTuple):
+class BlockSparsity(NamedTuple):
     live: Array  # (batch, head, query block, key block)
     queries: int  # in a block
     keys: int
@@ -78,10 +78,10 @@ class Bias(NamedTuple):
 class Dropout(NamedTuple):
     seed: Any  # a uint64, or an array of one integer
     threshold: int  # an entry is dropped when its 16 random bits are under this
-    boost: Real  # 1 / (1 - p)
+    scale: Real  # 1 / (1 - p)
 
 
-class Scoring(NamedTuple):
+class ScoreMods(NamedTuple):
     """The pieces of the score pipeline, in the order in which they act."""
 
     scale: Real
@@ -89,20 +89,20 @@ class Scoring(NamedTuple):
     alibi_slopes: Array | None  # (batch, head)
     bias: Bias | None
     mask: Array | None  # (batch, head, query, key)
-    blocks: Blocks | None
+    blocks: BlockSparsity | None
     sinks: Array | None  # (head,)
     dropout: Dropout | None
 
 
-class Order(NamedTuple):
+class TileSchedule(NamedTuple):
     """Numbers the jobs of a kernel: one for each tile of rows in each head of each sequence."""
 
-    jobs: int
+    work_tiles: int
     heads: int
     batches: int  # 1 for packed sequences
     tiles: int  # in one head
-    section: int  # heads that take turns, tile by tile, while their data stays in the L2 cache
-    last_section: int  # its first head; it takes all the rest, and is larger so that the blocks end together
+    l2_group: int  # heads that take turns, tile by tile, while their data stays in the L2 cache
+    last_l2_group: int  # its first head; it takes all the rest, and is larger so that the blocks end together
     backwards: int  # 1 to take a head's last tile first
     batch_first: int  # 1 to take a head in every batch entry before the next head
 
@@ -112,4 +112,4 @@ class Statistics(NamedTuple):
 
     lse: Array  # for 16-bit inputs, as an exponent of two; plus infinity in a row that sees nothing, so its P is zero
     delta: Array  # D = dO · O - dLSE
-    granule: int
+    query_block: int

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from fa_numba.algorithm.params import Array, Geometry, Order, Sequences
-from fa_numba.algorithm.sequences import Head, Span, head_of, span_of
+from fa_numba.algorithm.params import Array, ProblemShape, Sequences, TileSchedule
+from fa_numba.algorithm.sequences import Head, SeqInfo, head_of, seq_info_of
 from fa_numba.dsl.numbers import clamp, inline, int32, quotient, uint32
 
 
-class Job(NamedTuple):
+class WorkTile(NamedTuple):
     """`row` counts from the sequence's start. With lengths that vary, it may be past the sequence's end."""
 
     sequence: int
@@ -18,39 +18,45 @@ class Job(NamedTuple):
 
 
 @inline
-def job_at(order: Order, side: Sequences, sequences: int, number: int, rows: int) -> Job:
+def work_tile_at(schedule: TileSchedule, side: Sequences, sequences: int, number: int, rows: int) -> WorkTile:
     """`side` is the queries or the keys, whichever are cut into tiles of `rows`."""
-    first_pair = min(int32(quotient(number, order.section * order.tiles) * order.section), order.last_section)
-    pairs = order.section if first_pair < order.last_section else int32(order.heads * order.batches - first_pair)
-    within = int32(number - first_pair * order.tiles)
+    first_pair = min(
+        int32(quotient(number, schedule.l2_group * schedule.tiles) * schedule.l2_group), schedule.last_l2_group
+    )
+    pairs = (
+        schedule.l2_group
+        if first_pair < schedule.last_l2_group
+        else int32(schedule.heads * schedule.batches - first_pair)
+    )
+    within = int32(number - first_pair * schedule.tiles)
     rank = quotient(within, pairs)
     pair = int32(first_pair + within - rank * pairs)
-    fastest = order.batches if order.batch_first else order.heads
+    fastest = schedule.batches if schedule.batch_first else schedule.heads
     slow = quotient(pair, fastest)
     fast = int32(pair - slow * fastest)
-    batch, head = (fast, slow) if order.batch_first else (slow, fast)
-    tile = int32(order.tiles - 1 - rank) if order.backwards else rank
+    batch, head = (fast, slow) if schedule.batch_first else (slow, fast)
+    tile = int32(schedule.tiles - 1 - rank) if schedule.backwards else rank
     sequence = _owner(side.offsets, side.tokens, sequences, batch, tile, rows)
-    own_tile = int32(tile - first_slot(side.offsets, span_of(side, sequence), sequence, rows))
-    return Job(sequence, head, int32(own_tile * rows) if own_tile >= 0 else side.tokens)
+    own_tile = int32(tile - first_tile(side.offsets, seq_info_of(side, sequence), sequence, rows))
+    return WorkTile(sequence, head, int32(own_tile * rows) if own_tile >= 0 else side.tokens)
 
 
 @inline
-def granule_at(order: Order, geometry: Geometry, number: int, rows: int) -> tuple[Head, int]:
+def query_block_at(schedule: TileSchedule, shape: ProblemShape, number: int, rows: int) -> tuple[Head, int]:
     """The head and the first query of a short kernel's job.
 
     They go last to first: what the main kernel touches first, and what it touched last, is then in the L2 cache.
     """
-    job = job_at(order, geometry.queries, geometry.sequences, order.jobs - 1 - number, rows)
-    return head_of(geometry, job.sequence, job.head), job.row
+    work = work_tile_at(schedule, shape.queries, shape.sequences, schedule.work_tiles - 1 - number, rows)
+    return head_of(shape, work.sequence, work.head), work.row
 
 
 @inline
-def first_slot(offsets: Array | None, span: Span, sequence: int, rows: int) -> int:
+def first_tile(offsets: Array | None, seq: SeqInfo, sequence: int, rows: int) -> int:
     """Each packed sequence starts a new tile. Leaving it a spare slot makes their numbers known without a scan."""
     if offsets is None:
         return int32(0)
-    return int32(quotient(span.start, rows) + sequence)
+    return int32(quotient(seq.start, rows) + sequence)
 
 
 @inline

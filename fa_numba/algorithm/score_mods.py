@@ -7,29 +7,29 @@ from __future__ import annotations
 
 import math
 
-from fa_numba.algorithm.params import Array, Bias, Blocks, Real, Scoring
+from fa_numba.algorithm.params import Array, Bias, BlockSparsity, Real, ScoreMods
 from fa_numba.algorithm.sequences import Head
-from fa_numba.dsl.numbers import inline, int32, like, quotient, uint32, widened
+from fa_numba.dsl.numbers import cast_like, inline, int32, quotient, uint32, widened
 
 
 @inline
-def logit(scoring: Scoring, head: Head, product: Real, i: int, j: int) -> Real:
+def logit(mods: ScoreMods, head: Head, product: Real, i: int, j: int) -> Real:
     """The whole pipeline for query `i` and key `j`, but for the band. Tiled kernels run its pieces a tile at a time."""
-    return after_cap(scoring, head, capped(product * scoring.scale, scoring.softcap), i, j)
+    return after_cap(mods, head, capped(product * mods.scale, mods.softcap), i, j)
 
 
 @inline
-def after_cap(scoring: Scoring, head: Head, score: Real, i: int, j: int) -> Real:
-    score = with_alibi(score, slope_of(scoring.alibi_slopes, head, score), head.shift, i, j)
-    score = with_bias(score, scoring.bias, head, i, j)
-    return in_live_block(masked(score, scoring.mask, head, i, j), scoring.blocks, head, i, j)
+def after_cap(mods: ScoreMods, head: Head, score: Real, i: int, j: int) -> Real:
+    score = with_alibi(score, slope_of(mods.alibi_slopes, head, score), head.shift, i, j)
+    score = with_bias(score, mods.bias, head, i, j)
+    return in_live_block(masked(score, mods.mask, head, i, j), mods.blocks, head, i, j)
 
 
 @inline
 def capped(score: Real, softcap: Real | None) -> Real:
     if softcap is None:
         return score
-    return softcap * math.tanh(score * (like(1, softcap) / softcap))
+    return softcap * math.tanh(score * (cast_like(1, softcap) / softcap))
 
 
 @inline
@@ -37,22 +37,22 @@ def through_cap(gradient: Real, capped_score: Real, softcap: Real | None) -> Rea
     """Carry a gradient from after the cap to before it."""
     if softcap is None:
         return gradient
-    tanh = capped_score * (like(1, softcap) / softcap)
-    return gradient * (like(1, softcap) - tanh * tanh)
+    tanh = capped_score * (cast_like(1, softcap) / softcap)
+    return gradient * (cast_like(1, softcap) - tanh * tanh)
 
 
 @inline
 def slope_of(slopes: Array | None, head: Head, precision: Real) -> Real | None:
     if slopes is None:
         return None
-    return like(widened(slopes[uint32(head.sequence), uint32(head.number)]), precision)
+    return cast_like(widened(slopes[uint32(head.sequence), uint32(head.number)]), precision)
 
 
 @inline
 def with_alibi(score: Real, slope: Real | None, shift: int, i: int, j: int) -> Real:
     if slope is None:
         return score
-    return score - slope * abs(like(int32(i + shift - j), score))
+    return score - slope * abs(cast_like(int32(i + shift - j), score))
 
 
 @inline
@@ -64,18 +64,18 @@ def with_bias(score: Real, bias: Bias | None, head: Head, i: int, j: int) -> Rea
 
 @inline
 def biased(score: Real, value: Real, floor: Real) -> Real:
-    return like(-math.inf, score) if value <= floor else score + value
+    return cast_like(-math.inf, score) if value <= floor else score + value
 
 
 @inline
 def masked(score: Real, mask: Array | None, head: Head, i: int, j: int) -> Real:
     if mask is None:
         return score
-    return score if element(mask, head, i, j) else like(-math.inf, score)
+    return score if element(mask, head, i, j) else cast_like(-math.inf, score)
 
 
 @inline
-def in_live_block(score: Real, blocks: Blocks | None, head: Head, i: int, j: int) -> Real:
+def in_live_block(score: Real, blocks: BlockSparsity | None, head: Head, i: int, j: int) -> Real:
     if blocks is None:
         return score
     return masked(score, blocks.live, head, quotient(i, blocks.queries), quotient(j, blocks.keys))
@@ -85,8 +85,8 @@ def in_live_block(score: Real, blocks: Blocks | None, head: Head, i: int, j: int
 def sink_of(sinks: Array | None, head: Head, precision: Real) -> Real:
     """The logit that joins each row's denominator."""
     if sinks is None:
-        return like(-math.inf, precision)
-    return like(widened(sinks[uint32(head.number)]), precision)
+        return cast_like(-math.inf, precision)
+    return cast_like(widened(sinks[uint32(head.number)]), precision)
 
 
 @inline

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from fa_numba.algorithm.paged_kv import tokens_held
-from fa_numba.algorithm.params import Array, Geometry, Sequences
+from fa_numba.algorithm.params import Array, ProblemShape, Sequences
 from fa_numba.dsl.numbers import by_type, clamp, inline, int32, quotient, uint32
 
 
-class Span(NamedTuple):
+class SeqInfo(NamedTuple):
     """A sequence's tokens are `array[batch, :, start : start + length]`."""
 
     batch: int
@@ -17,7 +17,7 @@ class Span(NamedTuple):
     length: int
 
 
-class Band(NamedTuple):
+class Window(NamedTuple):
     """The part of a rows x columns score matrix where `lowest <= column - row <= highest`."""
 
     rows: int
@@ -32,70 +32,70 @@ class Head(NamedTuple):
     sequence: int
     number: int
     kv_number: int
-    queries: Span
-    keys: Span
+    queries: SeqInfo
+    keys: SeqInfo
     shift: int  # query i sits at key position i + shift
-    band: Band  # a row is a query
+    window: Window  # a row is a query
 
 
 @inline
-def span_of(side: Sequences, sequence: int) -> Span:
+def seq_info_of(side: Sequences, sequence: int) -> SeqInfo:
     """Inside the array, whatever the offsets or lengths hold: nobody has checked those that live on the device."""
     return _unless_skipped(_span(side.tokens, side.offsets, side.lengths, int32(sequence)), side.skipped)
 
 
 @inline
-def _span(tokens: int, offsets: Array | None, lengths: Array | None, sequence: int) -> Span:
+def _span(tokens: int, offsets: Array | None, lengths: Array | None, sequence: int) -> SeqInfo:
     if offsets is not None:
         start = clamp(offsets[uint32(sequence)], 0, tokens)
-        return Span(int32(0), start, int32(clamp(offsets[uint32(sequence + 1)], start, tokens) - start))
+        return SeqInfo(int32(0), start, int32(clamp(offsets[uint32(sequence + 1)], start, tokens) - start))
     if lengths is not None:
-        return Span(sequence, int32(0), clamp(lengths[uint32(sequence)], 0, tokens))
-    return Span(sequence, int32(0), tokens)
+        return SeqInfo(sequence, int32(0), clamp(lengths[uint32(sequence)], 0, tokens))
+    return SeqInfo(sequence, int32(0), tokens)
 
 
 @by_type
 def _keys_of(side: Any, cache: Any, sequence: Any, queries: Any) -> Any:
     if len(cache) == 0:
-        return lambda side, cache, sequence, queries: span_of(side, sequence)
-    return lambda side, cache, sequence, queries: Span(*tokens_held(cache, side.tokens, sequence, queries.length))
+        return lambda side, cache, sequence, queries: seq_info_of(side, sequence)
+    return lambda side, cache, sequence, queries: SeqInfo(*tokens_held(cache, side.tokens, sequence, queries.length))
 
 
 @by_type
-def _unless_skipped(span: Any, skipped: Any) -> Any:
+def _unless_skipped(seq: Any, skipped: Any) -> Any:
     if len(skipped) == 0:
-        return lambda span, skipped: span
-    return lambda span, skipped: Span(span.batch, span.start, span.length if span.length > skipped[0] else int32(0))
+        return lambda seq, skipped: seq
+    return lambda seq, skipped: SeqInfo(seq.batch, seq.start, seq.length if seq.length > skipped[0] else int32(0))
 
 
 @inline
-def head_of(geometry: Geometry, sequence: int, number: int) -> Head:
-    queries = span_of(geometry.queries, sequence)
-    keys = _keys_of(geometry.keys, geometry.cache, sequence, queries)
-    shift = int32((keys.length - queries.length) * geometry.bottom_right)
-    band = Band(queries.length, keys.length, int32(shift - geometry.left), int32(shift + geometry.right))
-    return Head(int32(sequence), int32(number), quotient(number, geometry.group), queries, keys, shift, band)
+def head_of(shape: ProblemShape, sequence: int, number: int) -> Head:
+    queries = seq_info_of(shape.queries, sequence)
+    keys = _keys_of(shape.keys, shape.cache, sequence, queries)
+    shift = int32((keys.length - queries.length) * shape.bottom_right)
+    window = Window(queries.length, keys.length, int32(shift - shape.left), int32(shift + shape.right))
+    return Head(int32(sequence), int32(number), quotient(number, shape.group), queries, keys, shift, window)
 
 
 @inline
-def transposed(band: Band) -> Band:
+def transposed(window: Window) -> Window:
     """The same scores with a row for each key, as the backward pass holds them."""
-    return Band(band.columns, band.rows, int32(-band.highest), int32(-band.lowest))
+    return Window(window.columns, window.rows, int32(-window.highest), int32(-window.lowest))
 
 
 @inline
-def visible_columns(band: Band, row: int) -> tuple[int, int]:
+def visible_columns(window: Window, row: int) -> tuple[int, int]:
     """The start and the stop. A row past the end sees nothing."""
-    stop = min(int32(row + band.highest + 1), band.columns) if int32(row) < band.rows else int32(0)
-    return int32(row + band.lowest), stop
+    stop = min(int32(row + window.highest + 1), window.columns) if int32(row) < window.rows else int32(0)
+    return int32(row + window.lowest), stop
 
 
 @inline
-def cuts(band: Band, row: int, rows: int, column: int, columns: int) -> bool:
+def cuts(window: Window, row: int, rows: int, column: int, columns: int) -> bool:
     """Whether the tile with its corner at (row, column) has columns that one of its rows does not see."""
     last_row, last_column = int32(row + rows - 1), int32(column + columns - 1)
     return (
-        (last_column >= band.columns)
-        | (int32(last_column - row) > band.highest)
-        | (int32(column - last_row) < band.lowest)
+        (last_column >= window.columns)
+        | (int32(last_column - row) > window.highest)
+        | (int32(column - last_row) < window.lowest)
     )

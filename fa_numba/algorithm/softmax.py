@@ -10,7 +10,7 @@ import math
 from typing import NamedTuple
 
 from fa_numba.algorithm.params import Real
-from fa_numba.dsl.numbers import LOG2_E, float32, inline, like
+from fa_numba.dsl.numbers import LOG2_E, cast_like, float32, inline
 from fa_numba.hardware.tiles import Tile, absolute, apply, exp2, maximum, where
 
 _HEADROOM = 8.0  # in powers of two; weights stay far inside float16's range
@@ -20,10 +20,10 @@ _MODEST = 1024.0  # up to this exponent, s * c - m * c rounds no worse than the 
 class Softmax(NamedTuple):
     """Column vectors. The logit is `unit` times a score."""
 
-    reference: Tile
+    row_max: Tile
     limit: Tile  # a score above this moves the reference
     offset: Tile  # the reference, as an exponent of two
-    total: Tile  # of the weights that this lane has seen
+    row_sum: Tile  # of the weights that this lane has seen
 
 
 @inline
@@ -32,49 +32,49 @@ def start_softmax(tile: Tile) -> Softmax:
 
 
 @inline
-def weigh(state: Softmax, s: Tile, unit: Real) -> tuple[Softmax, Tile, Tile, bool]:
+def online_softmax(state: Softmax, s: Tile, softmax_scale: Real) -> tuple[Softmax, Tile, Tile, bool]:
     """The new state, the tile's weights, a factor for all that was summed before, and whether it must be applied."""
-    state, s, shift, alpha, moved = follow_peak(state, s, unit)
-    state, p = exponentiate(state, s, shift, unit)
-    return state, p, alpha, moved
+    state, s, shift, alpha, needs_rescale = update_max(state, s, softmax_scale)
+    state, p = exponentiate(state, s, shift, softmax_scale)
+    return state, p, alpha, needs_rescale
 
 
 @inline
-def follow_peak(state: Softmax, s: Tile, unit: Real) -> tuple[Softmax, Tile, Tile, Tile, bool]:
+def update_max(state: Softmax, s: Tile, softmax_scale: Real) -> tuple[Softmax, Tile, Tile, Tile, bool]:
     """The first half of `weigh`. In place of the weights it gives the scores and the shift for `exponentiate`."""
-    reference, limit, offset, total = state
-    c = unit * like(LOG2_E, unit)
+    row_max, limit, offset, row_sum = state
+    c = softmax_scale * cast_like(LOG2_E, softmax_scale)
     peak, shift, alpha = s.lane_max(), offset, s.per_row(1)
-    moved = (peak > limit).any()
-    if moved:
-        reference = maximum(reference, peak.row_max())
-        m = where(reference > -math.inf, reference, 0)  # a row that has seen no key yet
-        alpha = exp2((state.reference - m) * c)
+    needs_rescale = (peak > limit).any()
+    if needs_rescale:
+        row_max = maximum(row_max, peak.row_max())
+        m = where(row_max > -math.inf, row_max, 0)  # a row that has seen no key yet
+        alpha = exp2((state.row_max - m) * c)
         # Subtract first: with huge scores, a fused s * c - m * c is far from zero at the maximum. Such rows
         # always come this way.
-        s, shift, total = s - m, s.per_row(0), total * alpha
+        s, shift, row_sum = s - m, s.per_row(0), row_sum * alpha
         modest = absolute(m * c) < _MODEST
-        limit, offset = where(modest, reference + float32(_HEADROOM) / c, -math.inf), where(modest, m * c, 0)
-    return Softmax(reference, limit, offset, total), s, shift, alpha, moved
+        limit, offset = where(modest, row_max + float32(_HEADROOM) / c, -math.inf), where(modest, m * c, 0)
+    return Softmax(row_max, limit, offset, row_sum), s, shift, alpha, needs_rescale
 
 
 @inline
-def exponentiate(state: Softmax, s: Tile, shift: Tile, unit: Real) -> tuple[Softmax, Tile]:
-    p = exp2(s * (unit * like(LOG2_E, unit)) - shift)
-    return Softmax(state.reference, state.limit, state.offset, state.total + p.lane_sum()), p
+def exponentiate(state: Softmax, s: Tile, shift: Tile, softmax_scale: Real) -> tuple[Softmax, Tile]:
+    p = exp2(s * (softmax_scale * cast_like(LOG2_E, softmax_scale)) - shift)
+    return Softmax(state.row_max, state.limit, state.offset, state.row_sum + p.lane_sum()), p
 
 
 @inline
-def finish_softmax(state: Softmax, unit: Real, sink: Real) -> tuple[Tile, Tile]:
+def finish_softmax(state: Softmax, softmax_scale: Real, sink: Real) -> tuple[Tile, Tile]:
     """The factor that turns each row's weights into probabilities, and its LSE."""
-    return apply(finish_row, state.reference * unit, state.total.row_sum(), sink)
+    return apply(finish_row, state.row_max * softmax_scale, state.row_sum.row_sum(), sink)
 
 
 @inline
-def finish_row(reference: Real, total: Real, sink: Real) -> tuple[Real, Real]:
-    share, top = float32(1), reference
+def finish_row(row_max: Real, row_sum: Real, sink: Real) -> tuple[Real, Real]:
+    share, top = float32(1), row_max
     if sink != -math.inf:
-        top = max(reference, sink)
-        share = math.exp(reference - top)
-        total = total * share + math.exp(sink - top)
-    return float32(0) if total == 0 else share / total, top + math.log(total)
+        top = max(row_max, sink)
+        share = math.exp(row_max - top)
+        row_sum = row_sum * share + math.exp(sink - top)
+    return float32(0) if row_sum == 0 else share / row_sum, top + math.log(row_sum)

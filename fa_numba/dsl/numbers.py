@@ -58,7 +58,7 @@ def widened(element: Any) -> Any:
 
 
 @by_type
-def like(value: Any, other: Any) -> Any:
+def cast_like(value: Any, other: Any) -> Any:
     """`value` in the precision of `other`, since a Python float would turn float32 arithmetic into float64."""
     precision = np.float64 if other == types.float64 else np.float32
     return lambda value, other: precision(value)

@@ -24,12 +24,12 @@ from numba.cuda.typing import templates
 from fa_numba.dsl.values import BOOL, Value, aggregate, call, cast, emit, emitting, i32, member
 
 
-class Record:
+class Struct:
     """The base of the frozen dataclasses that kernels can hold."""
 
 
 @dataclass(frozen=True)
-class _Primitive(Record):
+class _Primitive(Struct):
     function: Callable[..., Any]
     receiver: tuple[Any, ...] = ()
 
@@ -37,7 +37,7 @@ class _Primitive(Record):
         return self.function(*self.receiver, *arguments, **keywords)
 
 
-def primitive(function: Callable[..., Any]) -> Any:
+def intrinsic(function: Callable[..., Any]) -> Any:
     """Constants arrive as Python values, records and None as themselves, and all else as `Value`s."""
     return _Primitive(function)
 
@@ -73,7 +73,7 @@ def _outline(thing: Any, leaves: list[Value]) -> Any:
     if isinstance(thing, Value):
         leaves.append(thing)
         return _Leaf(thing.type)
-    if isinstance(thing, Record | tuple):
+    if isinstance(thing, Struct | tuple):
         children = thing if isinstance(thing, tuple) else (getattr(thing, each.name) for each in fields(thing))  # type: ignore[arg-type]
         return _Branch(type(thing), tuple(_outline(child, leaves) for child in children))
     return thing
@@ -201,14 +201,14 @@ def _lower_attribute(context: Any, builder: Any, kind: _RecordType, llvm: Any, n
         return _run(_getter(name), [Value(kind, llvm)], ()).llvm
 
 
-@extending.typeof_impl.register(Record)
-def _type_of_constant(record: Record, _: Any) -> Any:
+@extending.typeof_impl.register(Struct)
+def _type_of_constant(record: Struct, _: Any) -> Any:
     with emitting():
         return to_numba(record).type
 
 
 @lower_constant(_RecordType)
-def _lower_constant(context: Any, builder: Any, kind: _RecordType, record: Record) -> Any:
+def _lower_constant(context: Any, builder: Any, kind: _RecordType, record: Struct) -> Any:
     return context.get_constant_undef(kind)  # a constant record has no run-time part
 
 

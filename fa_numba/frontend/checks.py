@@ -13,7 +13,7 @@ from fa_numba.frontend.binding import HOST, LENGTHS
 from fa_numba.frontend.layouts import Layout, layout_of
 from fa_numba.frontend.operands import Operands
 from fa_numba.problem import MAX_LENGTH, Problem
-from fa_numba.runtime.tensor import Late, Tensor
+from fa_numba.runtime.tensor import RuntimeScalar, Tensor
 
 FLOATS = tuple(map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)))
 _INDICES = (np.dtype(np.int32), np.dtype(np.int64))
@@ -26,7 +26,7 @@ def problem_of(operands: Operands) -> tuple[Problem, Layout]:
     layout = layout_of(operands.tensors["q"], operands.settings.get("layout"), packed=packed)
     problem = plain_problem(operands, "qkv", layout, layout)
     problem = _with_offsets(problem, operands) if packed else _with_lengths(problem, operands)
-    for add_options in (with_band, with_score_terms, _with_masks, _with_dropout):
+    for add_options in (with_window, with_score_terms, _with_masks, _with_dropout):
         problem = add_options(problem, operands)
     _check_alignment_is_meant(problem)
     return problem, layout
@@ -45,10 +45,10 @@ def check_shape(tensor: Tensor, shapes: Sequence[tuple[int, ...]], meaning: str)
         raise ValueError(f"{tensor.buffer} has shape {tensor.shape}; it must be {wanted}: {meaning}")
 
 
-def checked_seed(seed: Late | Tensor | None) -> Late | Tensor:
+def checked_seed(seed: RuntimeScalar | Tensor | None) -> RuntimeScalar | Tensor:
     if seed is None:
         raise ValueError("dropout_p needs a seed: pass seed=<an integer>, or use attention_vjp, which draws one")
-    if isinstance(seed, Late):
+    if isinstance(seed, RuntimeScalar):
         return seed
     check_dtype(seed, _SEEDS, ", unless it is a Python integer")
     if seed.size != 1:
@@ -136,7 +136,7 @@ def _with_lengths(problem: Problem, operands: Operands) -> Problem:
     return replace(problem, seqlens_q=queries, seqlens_k=keys)
 
 
-def with_band(problem: Problem, operands: Operands) -> Problem:
+def with_window(problem: Problem, operands: Operands) -> Problem:
     left, right = (None if side is None else int(side) for side in operands.settings.get("window", (None, None)))
     bottom_right = operands.settings.get("align") != "top_left"
     return replace(problem, left=left, right=0 if operands.settings.get("causal") else right, bottom_right=bottom_right)

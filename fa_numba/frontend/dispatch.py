@@ -41,7 +41,7 @@ class Choice(NamedTuple):
 
 
 def warn_if_slow(choice: Choice, problem: Problem, card: Card | None) -> None:
-    if choice.name == "portable" and choice.refusals and Choice("mma").backend.is_missed(problem, card):
+    if choice.name == "portable" and choice.refusals and Choice("mma").backend.should_warn(problem, card):
         _warn_once(dict(choice.refusals)["mma"])
 
 
@@ -72,7 +72,7 @@ def choose(problem: Problem, card: Card | None, forced: str | None) -> Choice:
     refusals: list[tuple[str, str]] = []
     for name in GPU_BACKENDS if forced is None else (forced,):
         choice = Choice(name, tuple(refusals))
-        if (reason := choice.backend.refusal(problem, card)) is None:
+        if (reason := choice.backend.unsupported_reason(problem, card)) is None:
             return choice._replace(decodes=forced in (None, "mma") and _decoding().suits(problem, card))
         refusals.append((name, reason))
     if forced is not None:

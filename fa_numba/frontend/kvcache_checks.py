@@ -14,17 +14,17 @@ from fa_numba.frontend.checks import (
     check_shape,
     indices,
     plain_problem,
-    with_band,
     with_packed_queries,
     with_score_terms,
+    with_window,
 )
 from fa_numba.frontend.layouts import Layout, layout_of
 from fa_numba.frontend.operands import Operands
 from fa_numba.problem import MAX_LENGTH, Append, Cache, Problem, Rotary
-from fa_numba.runtime.tensor import Late, Tensor
+from fa_numba.runtime.tensor import RuntimeScalar, Tensor
 
 
-def cache_problem_of(operands: Operands) -> tuple[Problem, Append | None, Layout]:
+def kvcache_problem_of(operands: Operands) -> tuple[Problem, Append | None, Layout]:
     offsets = indices(operands, "cu_seqlens_q")
     layout, of_caches = _layouts(operands, packed=offsets is not None)
     problem = plain_problem(operands, ("q", "k_cache", "v_cache"), layout, of_caches)
@@ -38,7 +38,7 @@ def cache_problem_of(operands: Operands) -> tuple[Problem, Append | None, Layout
         raise ValueError(f"page_table gives a sequence room for {problem.n_k} tokens; the most is {MAX_LENGTH}")
     rotary = _rotary(problem, operands, has_new_keys=new is not None)
     return (
-        with_score_terms(with_band(problem, operands), operands),
+        with_score_terms(with_window(problem, operands), operands),
         None if new is None else Append(*new, rotary),
         layout,
     )
@@ -64,8 +64,8 @@ def check_cache_indices(problem: Problem, cache: Cache, call: Call, readable: Co
     def read(name: str) -> Any:
         return call.read(name) if name in readable else None
 
-    levels = np.asarray(problem.n_k) if cache.levels is None else read("cache_seqlens")
-    pages, slots, pads = map(read, ("page_table", "cache_batch_idx", "cache_leftpad"))
+    seqlens = np.asarray(problem.n_k) if cache.seqlens is None else read("cache_seqlens")
+    page_table, batch_idx, leftpad = map(read, ("page_table", "cache_batch_idx", "cache_leftpad"))
     n_q: Any = problem.n_q
     appended: Any = cache.appended
     is_active: Any = True
@@ -76,26 +76,31 @@ def check_cache_indices(problem: Problem, cache: Cache, call: Call, readable: Co
             n_q = np.diff(offsets.astype(np.int64))
             appended, is_active = n_q * bool(cache.appended), n_q > 0
     places = problem.k.shape[0]
-    if slots is not None:
+    if batch_idx is not None:
         rule = f"k_cache has {places} slots"
-        _refuse("cache_batch_idx", slots, is_active & ((slots < 0) | (slots >= places)), rule)
-    if levels is not None:
+        _refuse("cache_batch_idx", batch_idx, is_active & ((batch_idx < 0) | (batch_idx >= places)), rule)
+    if seqlens is not None:
         rule = f"it must be from 0 to the capacity of {problem.n_k} tokens"
-        _refuse("cache_seqlens", levels, is_active & ((levels < 0) | (levels > problem.n_k)), rule)
-        levels = levels.astype(np.int64)
+        _refuse("cache_seqlens", seqlens, is_active & ((seqlens < 0) | (seqlens > problem.n_k)), rule)
+        seqlens = seqlens.astype(np.int64)
         rule = f"the new tokens would pass the capacity of {problem.n_k}, so nothing was written; use a larger cache"
-        _refuse("cache_seqlens", levels, is_active & (levels + appended > problem.n_k), rule)
+        _refuse("cache_seqlens", seqlens, is_active & (seqlens + appended > problem.n_k), rule)
         if "rotary_cos" in call.arrays:
             positions = call.arrays["rotary_cos"].shape[0]
             rule = f"the queries from there on would pass the {positions} positions of rotary_cos"
-            _refuse("cache_seqlens", levels, is_active & (levels + n_q > positions), rule)
-    if pads is not None:
-        wrong = (pads < 0) | (pads > (problem.n_k if levels is None else levels))
-        _refuse("cache_leftpad", pads, is_active & wrong, "it must be from 0 to cache_seqlens, which includes it")
-    if pages is not None and levels is not None:
-        stops = np.reshape((levels + appended) * is_active, (-1, 1))
-        in_use = np.arange(pages.shape[1]) * problem.k.shape[2] < stops
-        _refuse("page_table", pages, in_use & ((pages < 0) | (pages >= places)), f"k_cache has {places} pages")
+            _refuse("cache_seqlens", seqlens, is_active & (seqlens + n_q > positions), rule)
+    if leftpad is not None:
+        wrong = (leftpad < 0) | (leftpad > (problem.n_k if seqlens is None else seqlens))
+        _refuse("cache_leftpad", leftpad, is_active & wrong, "it must be from 0 to cache_seqlens, which includes it")
+    if page_table is not None and seqlens is not None:
+        stops = np.reshape((seqlens + appended) * is_active, (-1, 1))
+        in_use = np.arange(page_table.shape[1]) * problem.k.shape[2] < stops
+        _refuse(
+            "page_table",
+            page_table,
+            in_use & ((page_table < 0) | (page_table >= places)),
+            f"k_cache has {places} pages",
+        )
 
 
 def _refuse(name: str, values: np.ndarray, wrong: Any, rule: str) -> None:
@@ -138,23 +143,27 @@ def _new_tokens(problem: Problem, operands: Operands, layout: Layout) -> tuple[T
 
 def _cache(problem: Problem, operands: Operands, appended: int) -> Cache:
     sequences = problem.sequences
-    levels: Tensor | Late | None = Late("cache_seqlens") if "cache_seqlens" in operands.names else None
+    seqlens: Tensor | RuntimeScalar | None = (
+        RuntimeScalar("cache_seqlens") if "cache_seqlens" in operands.names else None
+    )
     if (given := indices(operands, "cache_seqlens")) is not None:
         check_shape(given, [(sequences,), ()], "a length for each sequence, or one for all")
-        levels = given.broadcast_to((sequences,))
-    pages, slots, pads = (indices(operands, name) for name in ("page_table", "cache_batch_idx", "cache_leftpad"))
-    for tensor in filter(None, (slots, pads)):
+        seqlens = given.broadcast_to((sequences,))
+    page_table, batch_idx, leftpad = (
+        indices(operands, name) for name in ("page_table", "cache_batch_idx", "cache_leftpad")
+    )
+    for tensor in filter(None, (batch_idx, leftpad)):
         check_shape(tensor, [(sequences,)], "one for each sequence")
-        if pages is not None:
+        if page_table is not None:
             raise ValueError(f"{tensor.buffer} cannot be combined with page_table, which places each sequence itself")
-    if pages is not None and (pages.ndim != 2 or pages.shape[0] != sequences):
-        raise ValueError(f"page_table has shape {pages.shape}; it must be ({sequences}, most pages of a sequence)")
-    if pages is None and slots is None and problem.k.shape[0] < sequences:
+    if page_table is not None and (page_table.ndim != 2 or page_table.shape[0] != sequences):
+        raise ValueError(f"page_table has shape {page_table.shape}; it must be ({sequences}, most pages of a sequence)")
+    if page_table is None and batch_idx is None and problem.k.shape[0] < sequences:
         raise ValueError(
             f"k_cache has {problem.k.shape[0]} slots for {sequences} sequences; "
             "give it one for each, or pass cache_batch_idx or page_table"
         )
-    return Cache(levels, appended, pages, slots, pads, operands.settings.get("num_splits"))
+    return Cache(seqlens, appended, page_table, batch_idx, leftpad, operands.settings.get("num_splits"))
 
 
 def _rotary(problem: Problem, operands: Operands, *, has_new_keys: bool) -> Rotary | None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from fa_numba.frontend.binding import HOST, Signature
 from fa_numba.frontend.options import SETTINGS
-from fa_numba.runtime.tensor import Late, Tensor
+from fa_numba.runtime.tensor import RuntimeScalar, Tensor
 
 
 class Operands:
@@ -17,7 +17,7 @@ class Operands:
         self.device = device
         self.settings: dict[str, Any] = {}
         self.tensors: dict[str, Tensor] = {}
-        self.seed: Late | Tensor | None = None
+        self.seed: RuntimeScalar | Tensor | None = None
         self.names: list[str] = []  # of the values that a call binds: its own, and then the results' addresses
         self.results: list[Tensor] = []
         for name, known in signature:
@@ -29,7 +29,7 @@ class Operands:
                 shape, strides, dtype, misalignment = known
                 self.tensors[name] = self._readable(Tensor(name, dtype, shape, strides, misalignment))
             if name == "seed":
-                self.seed = self.tensors.get(name, Late(name))
+                self.seed = self.tensors.get(name, RuntimeScalar(name))
 
     def result(self, name: str, dtype: np.dtype, shape: Sequence[int]) -> Tensor:
         """A compact array that each call allocates and returns."""

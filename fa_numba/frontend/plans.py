@@ -16,7 +16,7 @@ from fa_numba.backends.helpers import plan as helpers
 from fa_numba.frontend.binding import HOST, LENGTHS, Call, Signature
 from fa_numba.frontend.checks import FLOATS, check_dtype, check_lengths, check_shape, checked_seed, problem_of
 from fa_numba.frontend.dispatch import Choice, choose, warn_if_slow
-from fa_numba.frontend.kvcache_checks import cache_problem_of, check_cache_indices
+from fa_numba.frontend.kvcache_checks import check_cache_indices, kvcache_problem_of
 from fa_numba.frontend.layouts import Layout, layout_of
 from fa_numba.frontend.operands import Operands
 from fa_numba.problem import Append, Backward, Forward, Problem, sum_dtype_of
@@ -76,9 +76,9 @@ def backward_plan(device: Any, signature: Signature) -> Plan:
 
 
 @_kept
-def cache_plan(device: Any, signature: Signature) -> Plan:
+def kvcache_plan(device: Any, signature: Signature) -> Plan:
     operands = Operands(device, signature)
-    problem, append, layout = cache_problem_of(operands)
+    problem, append, layout = kvcache_problem_of(operands)
     choice = _chosen(operands, problem)
 
     def append_and_attend(program: Any, append: Append | None, forward: Forward) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from fa_numba.dsl.structs import primitive
+from fa_numba.dsl.structs import intrinsic
 from fa_numba.dsl.values import F32, Value, address_of, i32, ptx, select
 from fa_numba.hardware.tiles import Tile
 from fa_numba.hardware.warps import from_partner, lane
@@ -25,7 +25,7 @@ class _Run(NamedTuple):
     pairs: dict[int, tuple[Value, ...]]  # by how far along they are
 
 
-@primitive
+@intrinsic
 def add_tile(
     array: Value,
     outer: Sequence[Any],

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fa_numba.dsl.structs import Record, primitive
+from fa_numba.dsl.structs import Struct, intrinsic
 from fa_numba.dsl.values import (
     Value,
     address_of,
@@ -29,7 +29,7 @@ _COPY = "cp.async.cg.shared.global.L2::128B"
 
 
 @dataclass(frozen=True)
-class Loading(Record):
+class Loading(Struct):
     """Copies into shared memory that are under way. Add two to wait for both.
 
     Turing has no asynchronous copy, so there the data waits in registers: an address, a condition and four words.
@@ -54,14 +54,14 @@ class Loading(Record):
             ptx(f"st.shared.v4.b32 [$0], {operand_list(1, 4)};", address, *words, when=takes_part)
 
 
-@primitive
+@intrinsic
 def end_batch(like: Matrix) -> None:
     """It may be empty."""
     if like.capability >= AMPERE:
         ptx("cp.async.commit_group;")
 
 
-@primitive
+@intrinsic
 def await_batches(like: Matrix, pending: int) -> None:
     """Until at most the `pending` newest are in flight. Every thread of the block calls this. It is also a barrier."""
     if like.capability >= AMPERE:
@@ -111,7 +111,7 @@ def load_chunk(
 
 
 @dataclass(frozen=True)
-class RowVectors(Record):
+class RowVectors(Struct):
     """Room in shared memory for two vectors, in each stage. They have the precision of sums of `element`."""
 
     element: str
@@ -172,7 +172,7 @@ def rows_from(array: Value, index: Sequence[Any]) -> Callable[[Value, int], Valu
     return lambda own, ahead: address_of(array, *outer, own + first) + stride * ahead
 
 
-@primitive
+@intrinsic
 def add_to_sums(sums: Value, index: Sequence[Any], tile: Tile, like: Matrix) -> None:
     """A warp adds its tile to sums, atomically. They are in register order, so that accesses coalesce."""
     values = [value for band in range(tile.rows // 16) for value in tile.accumulators(band)]
@@ -183,7 +183,7 @@ def add_to_sums(sums: Value, index: Sequence[Any], tile: Tile, like: Matrix) -> 
         ptx(add, address, *values[first : first + count])
 
 
-@primitive
+@intrinsic
 def read_sums(sums: Value, index: Sequence[Any], rows: int, columns: int, like: Matrix) -> Tile:
     address, count, size = _own_sums(sums, index, like.capability)
     shape, operand = (".v4", operand_list(0, 4)) if count == 4 else ("", "$0")

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from fa_numba.dsl.structs import primitive
+from fa_numba.dsl.structs import intrinsic
 from fa_numba.dsl.values import I32, Value, address_of, ptx, select
 from fa_numba.hardware.pipeline import Ring
 from fa_numba.hardware.smem import fragment_at
@@ -20,7 +20,7 @@ _UNTOUCHED, _STORED = 0, 1
 _BEING_STORED = 0x7FA5C3E1  # which stale memory will not hold, should wrong offsets leave a state unzeroed
 
 
-@primitive
+@intrinsic
 def add_next_slot(ring: Ring, consumer: Any, sums: Value, states: Value, index: Sequence[Any], floats: int) -> None:
     """Collect a slot, add its fragment to the sums from `index` on, and free it."""
     index = tuple(index)
@@ -43,7 +43,7 @@ def add_next_slot(ring: Ring, consumer: Any, sums: Value, states: Value, index: 
     ptx(f"st.release.gpu.global.b32 [$0], {_STORED};", state, when=is_first)
 
 
-@primitive
+@intrinsic
 def read_sums(sums: Value, states: Value, index: Sequence[Any], columns: int) -> Tile:
     """In a later kernel: a warpgroup's fragment, which is zero if no block came."""
     index = tuple(index)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
-from fa_numba.dsl.structs import primitive
+from fa_numba.dsl.structs import intrinsic
 from fa_numba.dsl.values import (
     F32,
     I32,
@@ -29,32 +29,32 @@ from fa_numba.hardware.warps import WARP, from_partner, lane
 _LINE_BYTES = 128
 
 
-@primitive
+@intrinsic
 def element_address(array: Value, index: Sequence[Any]) -> Value:
     return address_of(array, *index)
 
 
-@primitive
+@intrinsic
 def load_eight(array: Value, index: Sequence[Any], when: Value) -> tuple[Value, ...]:
     """Eight 16-bit numbers as four words, or zeros unless `when`."""
     load = f"ld.global.v4.b32 {operand_list(0, 4)}, [$4];"
     return tuple(ptx(load, address_of(array, *index), updated=[i32(0)] * 4, when=when))
 
 
-@primitive
+@intrinsic
 def dot_of_words(a: Sequence[Value], b: Sequence[Value], element: str) -> Value:
     left, right = (_numbers([*words], element) for words in (a, b))
     return reduce(operator.add, map(operator.mul, left, right))
 
 
-@primitive
+@intrinsic
 def load_four(array: Value, index: Sequence[Any]) -> Tile:
     """Float32 numbers."""
     load = f"ld.global.v4.f32 {operand_list(0, 4)}, [$4];"
     return Tile((tuple(ptx(load, address_of(array, *index), outputs=[F32] * 4)),))
 
 
-@primitive
+@intrinsic
 def as_word(four: Halves) -> Value:
     return ptx("mov.b64 $0, {$1, $2};", *four.words[0], outputs=[I64], pure=True)[0]
 
@@ -67,7 +67,7 @@ def _numbers(words: list[Value], element: str) -> list[Value]:
     return [value for word in words for value in unpacked(word, element)]
 
 
-@primitive
+@intrinsic
 def sum_over_lanes(value: Value, lanes: int) -> Value:
     """Within each run of `lanes`, a power of two."""
     for bit in range(lanes.bit_length() - 1):
@@ -75,7 +75,7 @@ def sum_over_lanes(value: Value, lanes: int) -> Value:
     return value
 
 
-@primitive
+@intrinsic
 def sum_up_to_lane(value: Value) -> Value:
     """Over this lane and those before it."""
     for bit in range(WARP.bit_length() - 1):
@@ -84,14 +84,14 @@ def sum_up_to_lane(value: Value) -> Value:
     return value
 
 
-@primitive
+@intrinsic
 def max_over_lanes(value: Value) -> Value:
     for bit in range(WARP.bit_length() - 1):
         (value,) = ptx("max.f32 $0, $1, $2;", value, from_partner(value, 1 << bit), outputs=[F32], pure=True)
     return value
 
 
-@primitive
+@intrinsic
 def load_floats(array: Value, index: Sequence[Any], stride: int, count: Value) -> tuple[Value, ...]:
     """As many numbers as a warp has lanes, `stride` elements apart. Those from `count` on are zero."""
     address = address_of(array, *index)
@@ -99,7 +99,7 @@ def load_floats(array: Value, index: Sequence[Any], stride: int, count: Value) -
     return tuple(ptx(load, address, updated=[f32(0)], when=exists)[0] for load, exists in loads)
 
 
-@primitive
+@intrinsic
 def dot_with_lanes(values: Sequence[Value], factor: Value) -> Value:
     """The sum of each `values[n]` times lane n's `factor`."""
     shuffles = (f"shfl.sync.idx.b32 $0, $1, {source}, 31, -1;" for source in range(WARP))
@@ -107,17 +107,17 @@ def dot_with_lanes(values: Sequence[Value], factor: Value) -> Value:
     return reduce(operator.add, (reduce(operator.add, products[chain::4]) for chain in range(4)))
 
 
-@primitive
+@intrinsic
 def store_four_zeros(array: Value, index: Sequence[Any]) -> None:
     ptx(f"st.global.v4.b32 [$0], {operand_list(1, 4)};", address_of(array, *index), *[i32(0)] * 4)
 
 
-@primitive
+@intrinsic
 def next_ticket(counter: Value) -> Value:
     return ptx("atom.global.add.u32 $0, [$1], 1;", address_of(counter), outputs=[I32])[0]
 
 
-@primitive
+@intrinsic
 def prefetch(array: Value, index: Sequence[Any], features: int) -> None:
     """Ask the L2 cache for a row of at most so many `features`. A bulk prefetch costs a microsecond more."""
     index, size = tuple(index), array.type.dtype.bitwidth // 8
@@ -126,7 +126,7 @@ def prefetch(array: Value, index: Sequence[Any], features: int) -> None:
         ptx(f"prefetch.global.L2 [$0 + {byte}];", address, when=own_bytes > byte)
 
 
-@primitive
+@intrinsic
 def store_column_vector(array: Value, index: Sequence[Any], vector: Tile, first_row: Value, rows: Value) -> None:
     """Write `array[*index[:-1], index[-1] + row]` for each of the vector's rows that is under `rows`."""
     *outer, start = index

@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fa_numba.dsl.structs import Record
+from fa_numba.dsl.structs import Struct
 from fa_numba.dsl.values import F64, I32, Value, element_bytes, i32, operand_list, ptx, reinterpret, shared_base
 from fa_numba.hardware.smem import ROW_BYTES
 from fa_numba.hardware.tiles import Tile
@@ -20,7 +20,7 @@ _TURING_PACK = "{ .reg .b16 low, high; cvt.rn.f16.f32 low, $1; cvt.rn.f16.f32 hi
 
 
 @dataclass(frozen=True)
-class Fragments(Record):
+class Fragments(Struct):
     """A warp's rows of a matrix in its storage type: for each 8 rows, two registers for each step of depth."""
 
     element: str
@@ -32,7 +32,7 @@ class Fragments(Record):
 
 
 @dataclass(frozen=True)
-class Matrix(Record):
+class Matrix(Struct):
     element: str
     capability: tuple[int, int]  # in the type, since Numba keeps a function's code whatever GPU it was for
     rows: int

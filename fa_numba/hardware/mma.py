@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import reduce
 from itertools import accumulate, product
 
-from fa_numba.dsl.structs import primitive
+from fa_numba.dsl.structs import intrinsic
 from fa_numba.dsl.values import F32, F64, I32, Value, cast, i32, operand_list, ptx, reinterpret, special_register
 from fa_numba.hardware.matrices import AMPERE, HOPPER, Fragments, Matrix
 from fa_numba.hardware.tiles import PTX_TYPES, Tile
@@ -20,7 +20,7 @@ _CHAINS = 4  # run side by side, so that none waits for its own last product
 _TERMS = ((1, 0), (0, 1), (0, 0))  # which parts of a and b are multiplied: 0 is the high one
 
 
-@primitive
+@intrinsic
 def matmul(a: Fragments | Matrix, b: Matrix, plus: Tile | None = None) -> Tile:
     """`a @ b`, or `a @ b + plus`.
 

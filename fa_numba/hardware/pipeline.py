@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fa_numba.dsl.structs import Record
+from fa_numba.dsl.structs import Struct
 from fa_numba.dsl.values import I32, Value, count_up, i32, new_counter, ptx, shared_base
 from fa_numba.hardware import tma
 from fa_numba.hardware.smem import SharedTile, read_row_vector
@@ -28,7 +28,7 @@ _SMALL_BYTES = 3 * 1024  # leaves 224 KiB for tiles
 
 
 @dataclass(frozen=True)
-class Ring(Record):
+class Ring(Struct):
     """Offsets count from the start of shared memory."""
 
     tile: SharedTile | None
@@ -63,7 +63,7 @@ class Ring(Record):
 
 
 @dataclass(frozen=True)
-class Slot(Record):
+class Slot(Struct):
     ring: Ring
     stage: Value
     lap: Value
@@ -137,7 +137,7 @@ class Slot(Record):
 
 
 @dataclass(frozen=True)
-class Mailbox(Record):
+class Mailbox(Struct):
     """Passes a named tuple of a few integers from one thread to all its readers."""
 
     ring: Ring
@@ -203,7 +203,7 @@ class SharedMemory:
 
 
 @dataclass(frozen=True)
-class Buffers(Record):
+class Buffers(Struct):
     """Tiles that are used in rotation."""
 
     tile: SharedTile
@@ -217,7 +217,7 @@ class Buffers(Record):
 
 
 @dataclass(frozen=True)
-class Layout(Record):
+class Layout(Struct):
     """A named tuple, nested at will, of all the rings and buffers of a kernel."""
 
     parts: Any

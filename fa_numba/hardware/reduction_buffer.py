@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from fa_numba.dsl.structs import Record
+from fa_numba.dsl.structs import Struct
 from fa_numba.dsl.values import F32, Value, i32, operand_list, ptx, shared_base
 from fa_numba.hardware.tiles import Tile
 from fa_numba.hardware.warps import WARP, lane
@@ -14,7 +14,7 @@ _SHELF_BYTES = 16 * WARP  # four registers of each lane: 8 columns of a tile, or
 
 
 @dataclass(frozen=True)
-class Lockers(Record):
+class Lockers(Struct):
     """Each warp's holds two column vectors and a tile of 16 rows. They lie at the start of shared memory."""
 
     columns: int

@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fa_numba.dsl.structs import Record
+from fa_numba.dsl.structs import Struct
 from fa_numba.dsl.values import F32, I32, Value, i32, operand_list, ptx
 from fa_numba.hardware.tiles import Halves, Tile
 from fa_numba.hardware.warps import WARPGROUP, lane, thread
@@ -18,7 +18,7 @@ PANEL_COLUMNS, ROW_BYTES = 64, 128
 
 
 @dataclass(frozen=True)
-class SharedTile(Record):
+class SharedTile(Struct):
     element: str
     rows: int
     columns: int

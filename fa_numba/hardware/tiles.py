@@ -14,7 +14,7 @@ from functools import cache, partial, reduce
 from itertools import chain
 from typing import Any
 
-from fa_numba.dsl.structs import Fields, Record, primitive, scalar
+from fa_numba.dsl.structs import Fields, Struct, intrinsic, scalar
 from fa_numba.dsl.values import F32, F64, I32, I64, Value, cast, i32, precision_of, ptx, reinterpret, select
 from fa_numba.hardware.warps import from_partner, lane
 
@@ -33,7 +33,7 @@ def _lifted(function: Callable[[Any, Any], Any], *, swap: bool = False) -> Calla
 
 
 @dataclass(frozen=True)
-class Tile(Record):
+class Tile(Struct):
     values: tuple[tuple[Value, ...], ...]  # this lane's, by row and by column
 
     __add__ = __radd__ = _lifted(operator.add)
@@ -143,7 +143,7 @@ class Tile(Record):
 
 
 @dataclass(frozen=True)
-class Halves(Record):
+class Halves(Struct):
     """A tile of 16-bit numbers, two columns to a register: the form in which a matmul takes its left operand."""
 
     element: str
@@ -162,7 +162,7 @@ class Halves(Record):
 
 
 @dataclass(frozen=True)
-class Flags(Record):
+class Flags(Struct):
     """A condition for each element of a tile."""
 
     words: tuple[Value, ...]
@@ -243,7 +243,7 @@ def _elementwise(function: Callable[..., Value]) -> Any:
         precision = F64 if any(isinstance(each, Tile) and each.is_float64 for each in operands) else F32
         return broadcast(function, *(each if isinstance(each, Tile) else cast(each, precision) for each in operands))
 
-    return primitive(on_tiles)
+    return intrinsic(on_tiles)
 
 
 maximum = _elementwise(_maximum)
@@ -252,13 +252,13 @@ exp2 = _elementwise(_exp2)
 where = _elementwise(select)
 
 
-@primitive
+@intrinsic
 def apply(function: Any, *operands: Any) -> Any:
     """Call a scalar function, which Numba compiles, on each element. Repeated arguments share one call."""
     return broadcast(cache(partial(scalar, function)), *operands)
 
 
-@primitive
+@intrinsic
 def zeros(rows: int, columns: int, element: str = "float32") -> Tile:
     """To hold sums of such elements."""
     return Tile(((cast(0, precision_of(element)),) * (columns // 4),) * (rows // 8))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from fa_numba.dsl.structs import primitive
+from fa_numba.dsl.structs import intrinsic
 from fa_numba.dsl.values import I64, Value, i32, i64, operand_list, ptx
 from fa_numba.hardware.smem import PANEL_COLUMNS, SharedTile
 
@@ -31,7 +31,7 @@ def load_bytes(target: Value, source: Value, nbytes: int, barrier: Value) -> Non
     ptx(f"{opcode} [$0], [$1], {nbytes}, [$2];", target, source, barrier)
 
 
-@primitive
+@intrinsic
 def store_tile(tile: SharedTile, tensor_map: Value, corner: Sequence[Any]) -> None:
     """Returns when the shared memory may be written again."""
     for address, at in _panels(tile, corner):
@@ -46,7 +46,7 @@ def await_reads() -> None:
     ptx("cp.async.bulk.wait_group.read 0;")
 
 
-@primitive
+@intrinsic
 def publish_writes() -> None:
     """Let the copy engine and the tensor cores see this thread's writes to shared memory. A barrier must follow."""
     ptx("fence.proxy.async.shared::cta;")

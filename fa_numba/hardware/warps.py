@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from fa_numba.dsl.structs import Record, primitive
+from fa_numba.dsl.structs import Struct, intrinsic
 from fa_numba.dsl.values import F64, I32, Value, i32, joined, ptx, special_register
 
 WARP, WARPGROUP = 32, 128  # threads
@@ -35,36 +35,36 @@ def sync_warp() -> None:
     ptx("bar.warp.sync -1;")
 
 
-@primitive
+@intrinsic
 def warp_number() -> Value:
     return from_first_lane(thread() // WARP)
 
 
-@primitive
+@intrinsic
 def elected() -> Value:
     """True in one lane of the warp."""
     return ptx("{ .reg .pred one; elect.sync _|one, -1; selp.s32 $0, 1, 0, one; }", outputs=[I32])[0] > 0
 
 
-@primitive
+@intrinsic
 def give_up_registers(keep: int) -> None:
     ptx(f"setmaxnreg.dec.sync.aligned.u32 {keep};")
 
 
-@primitive
+@intrinsic
 def take_registers(total: int) -> None:
     ptx(f"setmaxnreg.inc.sync.aligned.u32 {total};")
 
 
-@primitive
-def await_earlier_kernels() -> None:
+@intrinsic
+def grid_dependency_wait() -> None:
     """A kernel that starts early calls this before it touches global memory. The next one may then start early too."""
     ptx("griddepcontrol.wait;")
     ptx("griddepcontrol.launch_dependents;")
 
 
 @dataclass(frozen=True)
-class Meeting(Record):
+class Meeting(Struct):
     """A barrier for some of a block's threads, or a row of such barriers."""
 
     barrier: int
@@ -75,7 +75,7 @@ class Meeting(Record):
 
 
 @dataclass(frozen=True)
-class Turns(Record):
+class Turns(Struct):
     """Warpgroups take turns to start their matmuls, so that one's softmax runs beside another's matmuls.
 
     With no `groups`, nobody waits.

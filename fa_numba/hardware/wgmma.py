@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from fa_numba.dsl.structs import Record, primitive
+from fa_numba.dsl.structs import Struct, intrinsic
 from fa_numba.dsl.values import F32, Value, operand_list, ptx
 from fa_numba.hardware.smem import PANEL_COLUMNS, ROW_BYTES, SharedTile
 from fa_numba.hardware.tiles import PTX_TYPES, Halves, Tile
@@ -14,7 +14,7 @@ _DESCRIPTOR_HIGH = 8 * ROW_BYTES >> 4 | 1 << 30  # the distance between groups o
 
 
 @dataclass(frozen=True)
-class Running(Record):
+class Running(Struct):
     """A product that is not ready. Being no tile, it cannot be used before the wait."""
 
     registers: tuple[Value, ...]
@@ -24,7 +24,7 @@ class Running(Record):
         return Tile.from_accumulators(ptx(f"wgmma.wait_group.sync.aligned {newer:d};", updated=self.registers))
 
 
-@primitive
+@intrinsic
 def matmul(a: Halves | SharedTile, b: SharedTile, plus: Tile | None = None) -> Running:
     """Start `a @ b`, or `a @ b + plus`."""
     depth, columns = (b.columns, b.rows) if b.transposed else (b.rows, b.columns)

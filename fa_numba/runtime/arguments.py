@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from fa_numba.runtime.device import Device
-from fa_numba.runtime.tensor import Late, Tensor, TensorMap
+from fa_numba.runtime.tensor import RuntimeScalar, Tensor, TensorMap
 
 DESCRIPTOR_BYTES = 128
 _REMEMBERED_DESCRIPTORS = 64
@@ -47,7 +47,7 @@ def as_scalar(leaf: Any) -> np.generic:
             return np.float32(leaf)
         case TensorMap():
             return np.int32(0)
-        case Late():
+        case RuntimeScalar():
             return np.uint64(0)
     raise TypeError(f"a kernel cannot take {leaf!r}")
 
@@ -85,7 +85,7 @@ class Packer:
                     self._constants.append(np.int32(DESCRIPTOR_BYTES * len(self._maps)).tobytes())
                     encode = lru_cache(_REMEMBERED_DESCRIPTORS)(partial(device.encode, leaf))
                     self._maps.append((encode, names.index(leaf.tensor.buffer), leaf.tensor.offset))
-                case Late():
+                case RuntimeScalar():
                     self._leave_hole(names.index(leaf.name), 0)
                 case _:
                     self._constants.append(as_scalar(leaf).tobytes())

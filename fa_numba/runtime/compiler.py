@@ -21,23 +21,23 @@ from numba.cuda.np.numpy_support import from_dtype
 from fa_numba.runtime.arguments import DESCRIPTOR_BYTES, as_scalar, leaves
 from fa_numba.runtime.device import Binary
 from fa_numba.runtime.numba_compat import compiling_for
-from fa_numba.runtime.program import Kernel, Recipe
+from fa_numba.runtime.program import Kernel, KernelSpec
 from fa_numba.runtime.tensor import Tensor, TensorMap
 from fa_numba.runtime.toolkit import find_ptxas
 
 
-def compile_kernel(recipe: Recipe, arguments: tuple[Any, ...], capability: tuple[int, int]) -> Binary:
+def compile_kernel(spec: KernelSpec, arguments: tuple[Any, ...], capability: tuple[int, int]) -> Binary:
     """Compile for the types of `arguments`; their values do not matter."""
     target = (*capability, "a") if capability == (9, 0) else capability  # wgmma is in sm_90a alone
     with compiling_for(capability):
-        kernel: Kernel = pkgutil.resolve_name(recipe.builder)(*recipe.settings)
+        kernel: Kernel = pkgutil.resolve_name(spec.builder)(*spec.settings)
         function = kernel.function.py_func  # type: ignore[attr-defined]
         bounds = (kernel.threads, kernel.resident_blocks)
         ptx, _ = cuda.compile_ptx(function, tuple(map(_numba_type, arguments)), cc=target, launch_bounds=bounds)
     name = function.__name__
     ptx = _finish_entry(ptx, name, sum(isinstance(leaf, TensorMap) for leaf in leaves(arguments)))
     cubin, log = _assemble(ptx, "sm_" + "".join(map(str, target)))
-    return Binary(name, ptx, cubin, kernel.threads, kernel.shared_bytes, log, kernel.starts_early)
+    return Binary(name, ptx, cubin, kernel.threads, kernel.shared_bytes, log, kernel.uses_pdl)
 
 
 def _numba_type(argument: Any) -> Any:

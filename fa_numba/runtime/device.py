@@ -24,7 +24,7 @@ class Card(NamedTuple):
     shared_bytes: int  # the most that one block may have
 
     @property
-    def starts_kernels_early(self) -> bool:
+    def has_pdl(self) -> bool:
         """See `Binary`."""
         return self.capability >= (9, 0)
 
@@ -39,7 +39,7 @@ class Binary:
     threads: int
     shared_bytes: int  # dynamic shared memory
     log: str  # from ptxas
-    starts_early: bool = False  # may start while the stream's previous kernel ends, and waits for it by itself
+    uses_pdl: bool = False  # may start while the stream's previous kernel ends, and waits for it by itself
 
 
 class RefusedBinaryError(RuntimeError):

@@ -90,7 +90,7 @@ class DriverDevice:
         def launch_early(_keep_alive: Any = (values, pointers)) -> None:
             call(cu.cuLaunchKernelEx, _early_start(blocks, threads, shared_bytes, stream()), function, table, 0)
 
-        return launch_early if binary.starts_early else launch
+        return launch_early if binary.uses_pdl else launch
 
     def _load(self, binary: Binary) -> Any:
         with self._made_current(), _allowed_during_capture():

@@ -20,12 +20,12 @@ class Executable:
     def __init__(self, program: Program, device: Device, names: Sequence[str]):
         self.program, self.device, self.names = program, device, tuple(names)
         steps = [_Step(launch, device, (*names, WORKSPACE)) for launch in program.launches]
-        standby = [*program.standby]
+        precompiled = [*program.precompiled]
 
         def prepare(*values: int) -> list[Callable[[], None]]:
-            for launch in [*standby]:
-                binary_for(launch.recipe, launch.arguments, device.card.capability)
-            standby.clear()
+            for launch in [*precompiled]:
+                binary_for(launch.spec, launch.arguments, device.card.capability)
+            precompiled.clear()
             return [step.prepare(values) for step in steps]
 
         self._prepared = lru_cache(_REMEMBERED_CALLS)(prepare)
@@ -57,8 +57,8 @@ class _Step:
 
     def _fetch(self, *, recompile: bool = False) -> Binary:
         launch, card = self._launch, self._device.card
-        binary = binary_for(launch.recipe, launch.arguments, card.capability, recompile=recompile)
-        return _too_large_to_pair(binary, card) if launch.apart else binary
+        binary = binary_for(launch.spec, launch.arguments, card.capability, recompile=recompile)
+        return _too_large_to_pair(binary, card) if launch.one_block_per_sm else binary
 
 
 @cache

@@ -19,7 +19,7 @@ from typing import Any
 from fa_numba.runtime.arguments import signature
 from fa_numba.runtime.device import Binary
 from fa_numba.runtime.fingerprint import fingerprint, is_unchanged
-from fa_numba.runtime.program import Recipe
+from fa_numba.runtime.program import KernelSpec
 from fa_numba.runtime.toolkit import find_nvvm
 
 SUFFIX = ".kernel"
@@ -36,34 +36,34 @@ def folder() -> Path:
 
 
 def binary_for(
-    recipe: Recipe, arguments: tuple[Any, ...], capability: tuple[int, int], *, recompile: bool = False
+    spec: KernelSpec, arguments: tuple[Any, ...], capability: tuple[int, int], *, recompile: bool = False
 ) -> Binary:
     """The kernel for the types of `arguments`. `recompile` replaces what the cache holds."""
-    identity = f"{recipe!r} {signature(arguments)} {capability}"
+    identity = f"{spec!r} {signature(arguments)} {capability}"
     if not recompile and identity in _in_memory:
         return _in_memory[identity]
-    key = hashlib.sha256(f"{identity} {fingerprint(recipe.builder)}".encode()).hexdigest()[:40]
+    key = hashlib.sha256(f"{identity} {fingerprint(spec.builder)}".encode()).hexdigest()[:40]
     path = folder() / (key + SUFFIX)
     binary = None if recompile else _read(path)
     if binary is None:
         with _turn_to_compile(path):
             binary = None if recompile else _read(path)
             if binary is None:
-                binary = _compile(recipe, arguments, capability)
-                if is_unchanged(recipe.builder):
+                binary = _compile(spec, arguments, capability)
+                if is_unchanged(spec.builder):
                     _write(path, binary)
     _in_memory[identity] = binary
     return binary
 
 
-def _compile(recipe: Recipe, arguments: tuple[Any, ...], capability: tuple[int, int]) -> Binary:
+def _compile(spec: KernelSpec, arguments: tuple[Any, ...], capability: tuple[int, int]) -> Binary:
     find_nvvm()  # Numba's own complaint does not say what to install
     was_collecting = gc.isenabled()
     gc.disable()  # Numba keeps nearly all that it makes, and searching that for cycles is wasted time
     try:
         from fa_numba.runtime.compiler import compile_kernel  # imports Numba, which takes a second
 
-        return compile_kernel(recipe, arguments, capability)
+        return compile_kernel(spec, arguments, capability)
     finally:
         if was_collecting:
             gc.enable()

@@ -23,10 +23,10 @@ class Kernel(NamedTuple):
     threads: int
     shared_bytes: int = 0  # dynamic shared memory
     resident_blocks: int = 1  # registers are capped so that this many blocks fit one multiprocessor
-    starts_early: bool = False  # see `Binary`
+    uses_pdl: bool = False  # see `Binary`
 
 
-class Recipe(NamedTuple):
+class KernelSpec(NamedTuple):
     """A kernel by name, so that Numba is imported only when the cache lacks it."""
 
     builder: str  # "package.module:function", which takes `settings` and returns a Kernel
@@ -34,17 +34,17 @@ class Recipe(NamedTuple):
 
 
 class Launch(NamedTuple):
-    recipe: Recipe
+    spec: KernelSpec
     blocks: int
     arguments: tuple[Any, ...]
-    apart: bool = False  # whether each block must have a multiprocessor to itself
+    one_block_per_sm: bool = False  # whether each block must have a multiprocessor to itself
 
 
 @dataclass
 class Program:
     card: Card
     launches: list[Launch] = field(default_factory=list)
-    standby: list[Launch] = field(default_factory=list)  # see `only_if`
+    precompiled: list[Launch] = field(default_factory=list)  # see `only_if`
     workspace_bytes: int = 0
     copies: list[str] = field(default_factory=list)  # each array that is copied, and why
 
@@ -54,9 +54,9 @@ class Program:
         self.workspace_bytes += -(-tensor.nbytes // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
         return tensor
 
-    def launch(self, recipe: Recipe, blocks: int, *arguments: Any, apart: bool = False) -> None:
+    def launch(self, spec: KernelSpec, blocks: int, *arguments: Any, one_block_per_sm: bool = False) -> None:
         if blocks:
-            self.launches.append(Launch(recipe, blocks, arguments, apart))
+            self.launches.append(Launch(spec, blocks, arguments, one_block_per_sm))
 
     @contextmanager
     def only_if(self, needed: bool) -> Iterator[None]:
@@ -64,5 +64,5 @@ class Program:
         first = len(self.launches)
         yield
         if not needed:
-            self.standby += self.launches[first:]
+            self.precompiled += self.launches[first:]
             del self.launches[first:]

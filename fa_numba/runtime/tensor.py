@@ -79,7 +79,7 @@ class TensorMap:
 
 
 @dataclass(frozen=True)
-class Late:
+class RuntimeScalar:
     """An unsigned 64-bit kernel argument that each call binds anew, as it does an address."""
 
     name: str

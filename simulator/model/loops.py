@@ -10,7 +10,7 @@ from simulator.model.memory import Memory
 MAX_STEPS = 2_000_000
 
 
-class Pace(Enum):
+class ExecutionMode(Enum):
     EVERY_TILE = auto()
     RUNS = auto()  # once two like tiles in a row cost the same, the rest are charged without being executed
     PROBE = auto()  # two tiles of each loop: enough for the peak, and the counts mean nothing
@@ -59,9 +59,9 @@ def count_blocks(length: int, size: int) -> int:
 
 
 class Loops:
-    def __init__(self, memory: Memory, pace: Pace) -> None:
+    def __init__(self, memory: Memory, mode: ExecutionMode) -> None:
         self._memory = memory
-        self._pace = pace
+        self._pace = mode
         self._open: list[Block] = []
         self._executed = 0
         self.outermost = 0  # how many top-level loops have begun
@@ -71,7 +71,7 @@ class Loops:
         numbers = [range(count_blocks(length, size))] if numbers is None else [run for run in numbers if run]
         self.outermost += not self._open
         total = sum(map(len, numbers))
-        if self._pace is Pace.PROBE:
+        if self._pace is ExecutionMode.PROBE:
             for number in islice(chain(*numbers), 2):
                 yield from self._step(Block(number, size, length))
             return
@@ -87,7 +87,7 @@ class Loops:
             block = Block(number, size, length)
             before, executed_before = dict(tally), self._executed
             yield from self._step(block)
-            if self._pace is Pace.EVERY_TILE:
+            if self._pace is ExecutionMode.EVERY_TILE:
                 continue
             cost = None
             if not block._located:

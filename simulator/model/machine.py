@@ -9,9 +9,9 @@ import numpy as np
 
 from simulator.errors import ScheduleError
 from simulator.model.inputs import input_shape, input_values
-from simulator.model.loops import Block, Loops, Pace, active, count_blocks
+from simulator.model.loops import Block, ExecutionMode, Loops, active, count_blocks
 from simulator.model.masks import KEYS, QUERIES
-from simulator.model.memory import Lease, Memory
+from simulator.model.memory import Allocation, Memory
 from simulator.model.problem import Problem, whole_number
 from simulator.model.tile import Shape, Tile, resident_values
 
@@ -37,7 +37,7 @@ class Tensor:
 
     name: str
     shape: tuple[int, ...]
-    _lease: Lease = field(repr=False)
+    _lease: Allocation = field(repr=False)
     _values: Any = field(repr=False)
 
 
@@ -48,7 +48,7 @@ class Machine:
         self,
         problem: Problem,
         tiling: Tiling,
-        pace: Pace,
+        mode: ExecutionMode,
         *,
         enforce: bool,
         inputs: dict[str, np.ndarray] | None = None,
@@ -60,7 +60,7 @@ class Machine:
         self.key_rows = tiling.streamed[KEYS]
         self._problem, self._tiling, self._inputs, self._visits = problem, tiling, inputs, visits
         self._memory = Memory(problem.sram if enforce else None, computes=inputs is not None)
-        self._loops = Loops(self._memory, pace)
+        self._loops = Loops(self._memory, mode)
         self._given: dict[str, Tensor] = {}
         self._allocated: dict[str, Tensor] = {}
         self._first_tile: tuple[int, int] | None = None
@@ -73,8 +73,8 @@ class Machine:
             if name not in self._given:
                 shape = input_shape(name, self._problem)
                 values = None if self._inputs is None else input_values(name, self._problem, self._inputs)
-                lease = self._memory.lease(self._memory.hbm, math.prod(shape), scoped=False)
-                self._given[name] = Tensor(name, shape, lease, values)
+                allocation = self._memory.allocation(self._memory.hbm, math.prod(shape), scoped=False)
+                self._given[name] = Tensor(name, shape, allocation, values)
         return tuple(self._given[name] for name in names)
 
     def allocate(self, name: str, *shape: int) -> Tensor:
@@ -86,8 +86,10 @@ class Machine:
         if not 1 <= len(shape) <= 3:
             raise ScheduleError(f"{name} must have one, two or three axes, got shape {shape}")
         shape = tuple(whole_number(f"an axis of {name}", size) for size in shape)
-        lease = self._memory.lease(self._memory.hbm, math.prod(shape))
-        self._allocated[name] = Tensor(name, shape, lease, np.full(shape, np.nan) if self._memory.computes else None)
+        allocation = self._memory.allocation(self._memory.hbm, math.prod(shape))
+        self._allocated[name] = Tensor(
+            name, shape, allocation, np.full(shape, np.nan) if self._memory.computes else None
+        )
         return self._allocated[name]
 
     # Transfers

@@ -16,7 +16,7 @@ class Level:
 
 
 @dataclass(slots=True)
-class Lease:
+class Allocation:
     """The room that one tile or tensor takes."""
 
     level: Level
@@ -36,21 +36,21 @@ class Memory:
         self.sram = Level(capacity)
         self.hbm = Level()
         self.computes = computes
-        self.scopes: list[list[Lease]] = [[]]
+        self.scopes: list[list[Allocation]] = [[]]
         # Keyed by "flops", "steps", ("reads", tensor) and ("writes", tensor): one mapping, so that a loop can
         # take the cost of an iteration as a difference and repeat it.
         self.tally: Counter[str | tuple[str, str]] = Counter()
 
-    def lease(self, level: Level, words: int, *, scoped: bool = True) -> Lease:
+    def allocation(self, level: Level, words: int, *, scoped: bool = True) -> Allocation:
         level.used += words
         if level.used > level.peak:
             level.peak = level.used
             if level.capacity is not None and level.used > level.capacity:
                 raise SramTooSmall(f"{level.used:,} words do not fit in an SRAM of {level.capacity:,}", level.used)
-        lease = Lease(level, words)
+        allocation = Allocation(level, words)
         if scoped:
-            self.scopes[-1].append(lease)
-        return lease
+            self.scopes[-1].append(allocation)
+        return allocation
 
     def open_scope(self) -> int:
         self.scopes.append([])
@@ -59,5 +59,5 @@ class Memory:
     def close_scope(self, depth: int) -> None:
         """Closes that scope, and any that an abandoned inner loop left open."""
         while len(self.scopes) > depth:
-            for lease in self.scopes.pop():
-                lease.release()
+            for allocation in self.scopes.pop():
+                allocation.release()

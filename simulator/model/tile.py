@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from simulator.errors import ScheduleError
-from simulator.model.memory import Lease, Memory
+from simulator.model.memory import Allocation, Memory
 
 Shape = tuple[int, int]
 
@@ -23,11 +23,11 @@ class Tile(NDArrayOperatorsMixin):
 
     __slots__ = ("_lease", "_memory", "_values", "shape")
 
-    def __init__(self, memory: Memory, shape: Shape, values: Any = None, lease: Lease | None = None) -> None:
+    def __init__(self, memory: Memory, shape: Shape, values: Any = None, allocation: Allocation | None = None) -> None:
         self.shape = shape
         self._memory = memory
         self._values = values
-        self._lease = lease or memory.lease(memory.sram, shape[0] * shape[1])
+        self._lease = allocation or memory.allocation(memory.sram, shape[0] * shape[1])
 
     @property
     def T(self) -> Tile:

@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from simulator.errors import TooLarge
-from simulator.model.loops import Pace, count_blocks
+from simulator.model.loops import ExecutionMode, count_blocks
 from simulator.model.machine import Visit
 from simulator.plots.canvas import new_figure
 from simulator.running.runs import Run, execute
@@ -45,14 +45,14 @@ def plot_tiles(*runs: Run) -> Figure:
 
 
 def _passes(run: Run) -> list[list[_Box]]:
-    steps = execute(run._setup, Pace.RUNS, enforce=False)._memory.tally["steps"]
+    steps = execute(run._setup, ExecutionMode.RUNS, enforce=False)._memory.tally["steps"]
     if steps > MAX_DRAWN_STEPS:
         raise TooLarge(
             f"{run.schedule} takes {steps:,} steps, and a picture's limit is {MAX_DRAWN_STEPS:,}: "
             "use a smaller n or larger blocks"
         )
     visits: list[Visit] = []
-    execute(run._setup, Pace.EVERY_TILE, enforce=False, visits=visits)
+    execute(run._setup, ExecutionMode.EVERY_TILE, enforce=False, visits=visits)
     return [
         list(dict.fromkeys((i.start, i.stop, j.start, j.stop) for _, i, j in one_pass))
         for _, one_pass in groupby(visits, lambda visit: visit.loop)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from simulator.errors import SramTooSmall
-from simulator.model.loops import Pace
+from simulator.model.loops import ExecutionMode
 from simulator.model.machine import Machine, Tiling
 from simulator.model.masks import Mask
 from simulator.model.problem import Problem, pair, whole_number
@@ -64,7 +64,7 @@ def _fit(schedule: Schedule, problem: Problem) -> Tiling:
         return Tiling((query_rows, key_rows), (streamed, streamed))
 
     def peak(query_rows: int = 1, key_rows: int = 1, sram: int = problem.sram) -> int:
-        machine = Machine(replace(problem, sram=sram), tiling(query_rows, key_rows), Pace.PROBE, enforce=False)
+        machine = Machine(replace(problem, sram=sram), tiling(query_rows, key_rows), ExecutionMode.PROBE, enforce=False)
         schedule.program(machine)
         return machine._memory.sram.peak
 

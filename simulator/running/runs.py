@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simulator.errors import ScheduleError, TooLarge
-from simulator.model.loops import Pace, require_steps
+from simulator.model.loops import ExecutionMode, require_steps
 from simulator.model.machine import Machine, Tiling
 from simulator.model.problem import Problem, Window, check_inputs, check_mask, check_sizes, whole_number
 from simulator.running.block_rules import BlockRule, check_block_rule, choose_tiling, too_small
@@ -96,7 +96,7 @@ def simulate(
     setup = Setup(found, problem, choose_tiling(found, problem, rule))
 
     # Counting first is cheap, and tells exactly how much SRAM is needed and how long every tile would take.
-    machine = execute(setup, Pace.RUNS, enforce=False)
+    machine = execute(setup, ExecutionMode.RUNS, enforce=False)
     enforce = rule != "paper"
     if enforce and machine._memory.sram.peak > problem.sram:
         raise too_small(found, problem, machine._memory.sram.peak, rule)
@@ -104,12 +104,12 @@ def simulate(
         require_steps(machine._memory.tally["steps"])
         if arrays is not None:
             _require_computable(machine)
-        machine = execute(setup, Pace.EVERY_TILE, enforce=enforce, inputs=arrays)
+        machine = execute(setup, ExecutionMode.EVERY_TILE, enforce=enforce, inputs=arrays)
     return _report(setup, machine)
 
 
-def execute(setup: Setup, pace: Pace, **options: Any) -> Machine:
-    machine = Machine(setup.problem, setup.tiling, pace, **options)
+def execute(setup: Setup, mode: ExecutionMode, **options: Any) -> Machine:
+    machine = Machine(setup.problem, setup.tiling, mode, **options)
     with np.errstate(invalid="ignore", divide="ignore"):  # rows that see no key meet -inf - -inf and log 0
         returned = setup.schedule.program(machine)
     if hasattr(returned, "__next__"):

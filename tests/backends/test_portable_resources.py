@@ -28,7 +28,7 @@ def test_kernels_fit_a_t4(dtype, d):
     problem, lse, program = Problem(x, x, x, 1.0), Tensor.compact("lse", x.dtype, x.shape[:3]), Program(T4)
     portable.plan_forward(program, problem, Forward(x, lse))
     portable.plan_backward(program, problem, Backward(x, x, lse, None, x, x, x, None, None, True))
-    binaries = [binary_for(each.recipe, each.arguments, T4.capability) for each in program.launches]
+    binaries = [binary_for(each.spec, each.arguments, T4.capability) for each in program.launches]
     tiled = [binary for binary in binaries if binary.name.startswith("portable")]
     assert len(tiled) == 3
     for binary in tiled:

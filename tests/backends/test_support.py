@@ -11,7 +11,7 @@ from fa_numba.algorithm import dropout
 from fa_numba.backends.helpers import plan as helpers
 from fa_numba.backends.planning.kernel_params import dropout_threshold
 from fa_numba.problem import Backward, Problem
-from fa_numba.runtime.tensor import Late, Tensor
+from fa_numba.runtime.tensor import RuntimeScalar, Tensor
 from tests.runtime.bench import Bench, device  # noqa: F401
 
 BFLOAT16 = ml_dtypes.bfloat16
@@ -83,7 +83,7 @@ def test_clear_padding_before_and_after_packed_sequences(bench, value):
 def test_equal_lengths_and_no_block_mask_launch_nothing(bench):
     problem = problem_of(2, 2, 9, 9)
     helpers.clear_padding(bench.program, problem, problem.q, keys=False)
-    assert helpers.tile_lists(bench.program, problem, 64, 64, by_keys=False) is None
+    assert helpers.sparse_tile_lists(bench.program, problem, 64, 64, by_keys=False) is None
     assert not bench.program.launches
 
 
@@ -93,7 +93,7 @@ def test_tile_lists_hold_the_tiles_in_the_band_with_a_live_block(bench, by_keys,
     n_q, n_k, key_lengths = 600, 700, [700, 450]
     live = np.random.default_rng(1).random((1, 2, 19, 15)) < 0.3
     options = {"block_mask": bench.put(live), "block_size": (32, 48), "seqlens_k": bench.put(np.int32(key_lengths))}
-    lists = helpers.tile_lists(
+    lists = helpers.sparse_tile_lists(
         bench.program, problem_of(2, 2, n_q, n_k, right=right, **options), rows, columns, by_keys=by_keys
     )
     found = bench.copy_out(lists)
@@ -111,7 +111,7 @@ def test_tile_lists_hold_the_tiles_in_the_band_with_a_live_block(bench, by_keys,
 
 def test_one_tile_list_serves_all_that_share_a_mask(bench):
     problem = problem_of(3, 4, 128, 128, block_mask=bench.put(np.ones((1, 1, 2, 2), bool)), block_size=(64, 64))
-    lists = helpers.tile_lists(bench.program, problem, 64, 64, by_keys=False)
+    lists = helpers.sparse_tile_lists(bench.program, problem, 64, 64, by_keys=False)
     assert (lists.shape, lists.strides[:2]) == ((3, 4, 2, 3), (0, 0))
 
 
@@ -151,16 +151,18 @@ def test_merge_keeps_a_nan_in_live_data(bench):
 
 def test_the_same_entropy_draws_a_new_seed_each_time(bench):
     seed = bench.blank((1,), np.uint64)
-    helpers.plan_seed(bench.program, seed, Late("entropy"))
+    helpers.plan_seed(bench.program, seed, RuntimeScalar("entropy"))
     assert len({int(bench.run(entropy=5).get(seed)[0]) for _ in range(4)}) == 4
 
 
 @pytest.mark.parametrize("on_device", [False, True])
 def test_dropout_mask_is_the_scalar_rule(bench, on_device):
     mask, seed = bench.blank((2, 3, 21, 37), bool), 2**63 + 11
-    helpers.plan_dropout_mask(bench.program, mask, 0.3, bench.put(np.uint64([seed])) if on_device else Late("seed"))
+    helpers.plan_dropout_mask(
+        bench.program, mask, 0.3, bench.put(np.uint64([seed])) if on_device else RuntimeScalar("seed")
+    )
     found = bench.run(seed=seed).get(mask)
     for batch, head in np.ndindex(2, 3):
-        stream = dropout.stream_for(seed, batch, head)
+        stream = dropout.philox_state(seed, batch, head)
         expected = dropout.keeps(stream, dropout_threshold(0.3), *np.ogrid[:21, :37])
         np.testing.assert_array_equal(found[batch, head], expected)

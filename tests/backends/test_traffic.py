@@ -65,7 +65,7 @@ def claims_of(case, report):
     jobs = case.batch * problem.kv_heads * -(-case.n_k // report.key_tile)
     tickets = jobs if (case.causal or case.window) and jobs > HOPPER.multiprocessors else 0
     steps = visits_of(problem, report.key_tile, tile, by_keys=True).steps
-    started = visits_of(problem, tile, report.key_tile, by_keys=False).jobs
+    started = visits_of(problem, tile, report.key_tile, by_keys=False).work_tiles
     return tickets + 2 * case.batch * case.heads * (steps + started)
 
 

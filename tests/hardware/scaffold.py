@@ -3,17 +3,17 @@
 import ml_dtypes
 import numpy as np
 
-from fa_numba.dsl.structs import primitive
+from fa_numba.dsl.structs import intrinsic
 from fa_numba.dsl.values import F32, address_of, f32, ptx
 from fa_numba.hardware.tiles import Tile
 from fa_numba.hardware.warps import WARP, WARPGROUP, lane, thread
-from fa_numba.runtime.program import Recipe
+from fa_numba.runtime.program import KernelSpec
 
 ELEMENTS = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 
 
 def launch(bench, builder, *arguments, settings=(), blocks=1):
-    bench.program.launch(Recipe(f"{builder.__module__}:{builder.__name__}", settings), blocks, *arguments)
+    bench.program.launch(KernelSpec(f"{builder.__module__}:{builder.__name__}", settings), blocks, *arguments)
 
 
 def small_integers(shape, element="float16", seed=0):
@@ -28,13 +28,13 @@ def _addresses(matrices, index, rows, columns):
     return [[first + down * r + 4 * (8 * (c // 2) + c % 2) for c in range(columns // 4)] for r in range(rows // 8)]
 
 
-@primitive
+@intrinsic
 def get(matrices, index, rows, columns):
     places = _addresses(matrices, index, rows, columns)
     return Tile(tuple(tuple(ptx("ld.global.f32 $0, [$1];", at, outputs=[F32])[0] for at in row) for row in places))
 
 
-@primitive
+@intrinsic
 def put(matrices, index, tile):
     """A column vector lands in the first eight columns, as if broadcast to them."""
     for places, row in zip(_addresses(matrices, index, tile.rows, max(tile.columns, 8)), tile.values, strict=True):

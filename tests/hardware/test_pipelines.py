@@ -13,9 +13,9 @@ from fa_numba.hardware.tma import store_tile
 from fa_numba.hardware.warps import (
     Meeting,
     Turns,
-    await_earlier_kernels,
     elected,
     give_up_registers,
+    grid_dependency_wait,
     take_registers,
     warp_number,
 )
@@ -82,7 +82,7 @@ def build_mailbox():
     @cuda.jit
     def mailbox(counter, received):
         box, warp = layout.open(), warp_number()
-        await_earlier_kernels()
+        grid_dependency_wait()
         if warp >= 2:
             for step in range(LAPS):
                 message = box.receive(whole_warp=True)
@@ -95,7 +95,7 @@ def build_mailbox():
                     message = box.receive()
                     received[cuda.blockIdx.x, step, 64] = 100 * message.ticket + message.step
 
-    return Kernel(mailbox, 128, memory.nbytes, starts_early=True)
+    return Kernel(mailbox, 128, memory.nbytes, uses_pdl=True)
 
 
 def test_every_reader_gets_every_message_in_order(bench):

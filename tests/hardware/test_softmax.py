@@ -5,7 +5,7 @@ import pytest
 from numba import cuda
 from scipy.special import logsumexp
 
-from fa_numba.algorithm.softmax import finish_softmax, start_softmax, weigh
+from fa_numba.algorithm.softmax import finish_softmax, online_softmax, start_softmax
 from fa_numba.hardware.tiles import zeros
 from fa_numba.runtime.program import Kernel
 from tests.hardware.scaffold import get, launch, put
@@ -34,7 +34,7 @@ def build_softmax():
     def softmax(scores, unit, sink, weights, factors, moves):
         state = start_softmax(zeros(ROWS, COLUMNS))
         for step in range(scores.shape[0]):
-            state, p, alpha, moves[step] = weigh(state, get(scores, step, ROWS, COLUMNS), unit)
+            state, p, alpha, moves[step] = online_softmax(state, get(scores, step, ROWS, COLUMNS), unit)
             put(weights, step, p)
             put(factors, step, alpha)
         factor, lse = finish_softmax(state, unit, sink)

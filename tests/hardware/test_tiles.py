@@ -5,7 +5,7 @@ import pytest
 from numba import cuda
 
 from fa_numba.dsl.numbers import inline
-from fa_numba.dsl.structs import primitive
+from fa_numba.dsl.structs import intrinsic
 from fa_numba.dsl.values import f32
 from fa_numba.hardware.tiles import Tile, absolute, apply, broadcast, exp2, maximum, where, zeros
 from fa_numba.runtime.program import Kernel
@@ -76,7 +76,7 @@ EXPRESSIONS = {
 }
 
 
-@primitive
+@intrinsic
 def evaluate_all(results, a, b):
     for index, (expression, _) in enumerate(EXPRESSIONS.values()):
         put(results, index, expression(a, b))

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from fa_numba.runtime import fingerprint, kernel_cache
-from fa_numba.runtime.program import Recipe
+from fa_numba.runtime.program import KernelSpec
 from fa_numba.runtime.tensor import Tensor
 
 KERNEL = """
@@ -64,7 +64,7 @@ class Project:
 
     def fetch(self, value=7, dtype="f4", length=1, capability=(8, 0), **options):
         arguments = (Tensor.compact("a", np.dtype(dtype), (length,)),)
-        return kernel_cache.binary_for(Recipe(f"{self.module}:build", (value,)), arguments, capability, **options)
+        return kernel_cache.binary_for(KernelSpec(f"{self.module}:build", (value,)), arguments, capability, **options)
 
     def fetch_as_a_new_process_would(self):
         kernel_cache._in_memory.clear()

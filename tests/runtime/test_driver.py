@@ -75,13 +75,13 @@ def stand_in(monkeypatch):
     return stand_in
 
 
-def binary(cubin=b"code", starts_early=False):
-    return Binary("kernel", "", cubin, 128, 4096, "", starts_early)
+def binary(cubin=b"code", uses_pdl=False):
+    return Binary("kernel", "", cubin, 128, 4096, "", uses_pdl)
 
 
 @pytest.mark.parametrize("early", [False, True])
 def test_each_launch_has_its_parameters_and_the_stream_of_that_moment(stand_in, early):
-    device, kernel = driver.DriverDevice(0, iter([11, 22]).__next__), binary(starts_early=early)
+    device, kernel = driver.DriverDevice(0, iter([11, 22]).__next__), binary(uses_pdl=early)
     launch = device.prepare(kernel, 70_000, PARAMETERS)
     device.prepare(kernel, 1, [bytes(len(parameter)) for parameter in PARAMETERS])
     launch()

@@ -11,7 +11,7 @@ from fa_numba.backends.helpers import plan as helpers
 from fa_numba.runtime import kernel_cache
 from fa_numba.runtime.arguments import Packer
 from fa_numba.runtime.device import RefusedBinaryError
-from fa_numba.runtime.tensor import Late, Tensor, TensorMap
+from fa_numba.runtime.tensor import RuntimeScalar, Tensor, TensorMap
 from tests.runtime.bench import ROW, Bench, copier, device  # noqa: F401
 from tools.ptx_interpreter import InterpretedDevice
 
@@ -39,14 +39,14 @@ def test_a_launch_that_is_not_needed_is_compiled_and_not_run(device):  # noqa: F
 
 
 @pytest.mark.parametrize("apart", [False, True])
-def test_blocks_that_must_be_apart_take_over_half_of_shared_memory(device, apart):  # noqa: F811
+def test_blocks_that_must_be_apart_take_over_half_of_shared_memory(device, one_block_per_sm):  # noqa: F811
     bench = Bench(device)
     ones = bench.put(np.ones(ROW, np.float32))
     helpers.fill(bench.program, ones, 0)
-    bench.program.launches[0] = bench.program.launches[0]._replace(apart=apart)
+    bench.program.launches[0] = bench.program.launches[0]._replace(one_block_per_sm=one_block_per_sm)
     with mock.patch.object(device, "prepare", wraps=device.prepare) as prepare:
         assert not bench.run().get(ones).any()
-    assert (2 * prepare.call_args.args[0].shared_bytes > device.card.shared_bytes) == apart
+    assert (2 * prepare.call_args.args[0].shared_bytes > device.card.shared_bytes) == one_block_per_sm
 
 
 @pytest.mark.gpu
@@ -99,7 +99,7 @@ def test_a_packer_encodes_only_the_tensor_maps_whose_address_is_new():
     own = mock.Mock()
     own.encode.side_effect = lambda _, address: address.to_bytes(128, "little")
     a, b = (Tensor.compact(name, np.dtype(np.float16), (8, 64)) for name in "ab")
-    arguments = TensorMap(a, (8, 64)), Late("seed"), TensorMap(b.slice(0, 1, 8), (8, 64))
+    arguments = TensorMap(a, (8, 64)), RuntimeScalar("seed"), TensorMap(b.slice(0, 1, 8), (8, 64))
     pack = Packer(arguments, ["seed", "b", "a"], own)
     pack((1, 2048, 1024))
     first, seed, second, descriptors = pack((2**64 - 1, 4096, 1024))

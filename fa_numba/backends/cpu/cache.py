@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fa_numba.backends.cpu.memory import Memory
-from fa_numba.backends.cpu.spans import Sequence, level_of, sequences_of
+from fa_numba.backends.cpu.spans import Sequence, cache_seqlen_of, sequences_of
 from fa_numba.problem import Append, Problem, Rotary, sum_dtype_of
 from fa_numba.runtime.tensor import Tensor
 
@@ -43,7 +43,7 @@ def run_append(problem: Problem, append: Append, memory: Memory) -> None:
         if not k.size:
             continue
         if append.rotary is not None:
-            k = _rotated(k, level_of(problem, memory, sequence.numbers.start), append.rotary, memory)
+            k = _rotated(k, cache_seqlen_of(problem, memory, sequence.numbers.start), append.rotary, memory)
         for cache, new in ((problem.k, k), (problem.v, v)):
             CachedTokens(memory, memory.view(cache), sequence).append(new)
 
@@ -51,7 +51,10 @@ def run_append(problem: Problem, append: Append, memory: Memory) -> None:
 def rotate_queries(problem: Problem, rotary: Rotary, rotated: Tensor, memory: Memory) -> None:
     memory[rotated.buffer] = target = np.empty(rotated.shape, rotated.dtype)
     for sequence in sequences_of(problem, memory):
-        own, level = (sequence.batch, slice(None), sequence.queries), level_of(problem, memory, sequence.numbers.start)
+        own, level = (
+            (sequence.batch, slice(None), sequence.queries),
+            cache_seqlen_of(problem, memory, sequence.numbers.start),
+        )
         target[own] = _rotated(memory.view(problem.q)[own], level, rotary, memory)
 
 

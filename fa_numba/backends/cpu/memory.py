@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from fa_numba.runtime.tensor import Late, Tensor
+from fa_numba.runtime.tensor import RuntimeScalar, Tensor
 
 
 class Memory(dict[str, Any]):
@@ -23,5 +23,5 @@ class Memory(dict[str, Any]):
             view = self._views[tensor] = as_strided(self[tensor.buffer], tensor.shape, tensor.strides)
         return view
 
-    def seed(self, seed: Late | Tensor) -> int:
-        return self[seed.name] if isinstance(seed, Late) else int(self.view(seed)[0]) % 2**64
+    def seed(self, seed: RuntimeScalar | Tensor) -> int:
+        return self[seed.name] if isinstance(seed, RuntimeScalar) else int(self.view(seed)[0]) % 2**64

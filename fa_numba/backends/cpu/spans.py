@@ -50,15 +50,15 @@ def sequences_of(problem: Problem, arrays: Mapping[str, Any]) -> Iterator[Sequen
         yield Sequence(numbers, batch, queries, keys, (n_k - n_q) * problem.bottom_right, left, right)
 
 
-def level_of(problem: Problem, arrays: Mapping[str, Any], number: int) -> int:
+def cache_seqlen_of(problem: Problem, arrays: Mapping[str, Any], number: int) -> int:
     """The tokens that a sequence's cache held before the call."""
     return int(np.broadcast_to(arrays.get("cache_seqlens", problem.n_k), problem.sequences)[number])
 
 
 def _cached_span(problem: Problem, cache: Cache, arrays: Mapping[str, Any], number: int, n_q: int) -> slice:
     appended = n_q if cache.appended and problem.cu_seqlens_q is not None else cache.appended
-    start = 0 if cache.pads is None else int(arrays["cache_leftpad"][number])
-    return slice(start, level_of(problem, arrays, number) + appended)
+    start = 0 if cache.leftpad is None else int(arrays["cache_leftpad"][number])
+    return slice(start, cache_seqlen_of(problem, arrays, number) + appended)
 
 
 def _span(arrays: Mapping[str, Any], side: str, tokens: int, number: int) -> slice:

@@ -6,7 +6,7 @@ import numpy as np
 
 from fa_numba.backends.cpu.memory import Memory
 from fa_numba.backends.planning.kernel_params import dropout_threshold
-from fa_numba.runtime.tensor import Late, Tensor
+from fa_numba.runtime.tensor import RuntimeScalar, Tensor
 
 _DRAWS_AT_ONCE = 2**16  # so that the generator's temporaries stay in the cache
 
@@ -32,11 +32,11 @@ def kept(seed: int, dropout_p: float, sequences: range, heads: range, i: np.ndar
     """Whether dropout keeps each (sequence, head, query, key). `i` is a column and `j` a row."""
     from fa_numba.algorithm import dropout  # imports Numba, which nothing else on the host needs
 
-    stream = dropout.stream_for(seed, np.array(sequences)[:, None, None, None], np.array(heads)[:, None, None])
+    stream = dropout.philox_state(seed, np.array(sequences)[:, None, None, None], np.array(heads)[:, None, None])
     return dropout.keeps(stream, dropout_threshold(dropout_p), i, j)
 
 
-def write_dropout_mask(mask: Tensor, dropout_p: float, seed: Late | Tensor, memory: Memory) -> None:
+def write_dropout_mask(mask: Tensor, dropout_p: float, seed: RuntimeScalar | Tensor, memory: Memory) -> None:
     if not mask.size:
         return
     sequences, heads, n_q, n_k = mask.shape
@@ -47,7 +47,7 @@ def write_dropout_mask(mask: Tensor, dropout_p: float, seed: Late | Tensor, memo
         memory.view(mask)[:, :, row : row + step] = keep
 
 
-def draw_seed(seed: Tensor, entropy: Late, memory: Memory) -> None:
+def draw_seed(seed: Tensor, entropy: RuntimeScalar, memory: Memory) -> None:
     memory.view(seed)[0] = memory.seed(entropy)
 
 

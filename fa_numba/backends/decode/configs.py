@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from fa_numba.backends.mma.configs import fits, row_bytes
-from fa_numba.backends.planning.head_dims import widths_of
+from fa_numba.backends.planning.head_dims import head_dims_of
 from fa_numba.problem import Problem
 from fa_numba.runtime.device import Card
 
@@ -56,11 +56,11 @@ def shape_for(problem: Problem, card: Card) -> Shape | None:
     queries = problem.n_q if problem.cu_seqlens_q is None else TUNING.packed_queries
     least = WARP_ROWS if problem.cu_seqlens_q is None else 2 * WARP_ROWS
     wanted = max(least, queries * problem.heads // problem.kv_heads)
-    q_bytes, v_bytes = (row_bytes(problem, width) for width in widths_of(problem))
+    q_bytes, v_bytes = (row_bytes(problem, width) for width in head_dims_of(problem))
     fitting = [
-        shape
-        for shape in TUNING.shapes
-        if fits(card, shape.resident_blocks, shape.rows * q_bytes + shape.stages * shape.keys * (q_bytes + v_bytes))
+        config
+        for config in TUNING.shapes
+        if fits(card, config.resident_blocks, config.rows * q_bytes + config.stages * config.keys * (q_bytes + v_bytes))
     ]
-    wanted = min(wanted, max((shape.rows for shape in fitting), default=0))
-    return next((shape for shape in fitting if shape.rows >= wanted), None)
+    wanted = min(wanted, max((config.rows for config in fitting), default=0))
+    return next((config for config in fitting if config.rows >= wanted), None)

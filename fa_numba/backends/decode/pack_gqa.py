@@ -10,12 +10,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from fa_numba.algorithm import score_mods
-from fa_numba.algorithm.params import Array, Divisor, Real, Scoring
+from fa_numba.algorithm.params import Array, Divisor, Real, ScoreMods
 from fa_numba.algorithm.score_tiles import capped_tile
 from fa_numba.algorithm.sequences import Head, cuts, visible_columns
 from fa_numba.backends.decode.configs import PART_SPARE
 from fa_numba.dsl.numbers import divided, inline, int32, uint32
-from fa_numba.dsl.structs import primitive, scalar
+from fa_numba.dsl.structs import intrinsic, scalar
 from fa_numba.dsl.values import Value, address_of, element_bytes, extent_of, i32
 from fa_numba.hardware.cp_async import Loading, load_matrix, store_rows
 from fa_numba.hardware.matrices import Fragments, Matrix
@@ -39,31 +39,31 @@ def rows_from(head: Head, group: Divisor, first: int) -> Rows:
 @inline
 def unpacked(rows: Rows, row: int) -> tuple[int, int]:
     """A row's head and query."""
-    i, member = divided(rows.first + row, rows.group)
-    return int32(rows.head.number + member), i
+    i, head_in_group = divided(rows.first + row, rows.group)
+    return int32(rows.head.number + head_in_group), i
 
 
 @inline
-def logits(scoring: Scoring, rows: Rows, column: int, products: Tile) -> Tile:
+def logits(mods: ScoreMods, rows: Rows, column: int, products: Tile) -> Tile:
     """As `score_tiles.logits`, for rows that differ in their head."""
     numbers, i = apply(unpacked, rows, products.numbered_rows(0))
-    s = _with_pieces(capped_tile(products, scoring.scale, scoring.softcap), scoring, rows.head, numbers, i, column)
-    if cuts(rows.head.band, 0, rows.head.band.rows, column, s.columns):
-        start, stop = apply(visible_columns, rows.head.band, i)
+    s = _with_pieces(capped_tile(products, mods.scale, mods.softcap), mods, rows.head, numbers, i, column)
+    if cuts(rows.head.window, 0, rows.head.window.rows, column, s.columns):
+        start, stop = apply(visible_columns, rows.head.window, i)
         s = s.outside(start, stop, column, -math.inf)
     return s
 
 
-@primitive
-def _with_pieces(s: Tile, scoring: Scoring, head: Head, numbers: Tile, i: Tile, column: Any) -> Tile:
-    if scoring.alibi_slopes is None and scoring.bias is None and scoring.mask is None:
+@intrinsic
+def _with_pieces(s: Tile, mods: ScoreMods, head: Head, numbers: Tile, i: Tile, column: Any) -> Tile:
+    if mods.alibi_slopes is None and mods.bias is None and mods.mask is None:
         return s
-    return apply(_after_cap, s, scoring, head, numbers, i, Tile.column_numbers(column, s.columns))
+    return apply(_after_cap, s, mods, head, numbers, i, Tile.column_numbers(column, s.columns))
 
 
 @inline
-def _after_cap(score: Real, scoring: Scoring, head: Head, number: int, i: int, j: int) -> Real:
-    return score_mods.after_cap(scoring, _renumbered(head, number), score, i, j)
+def _after_cap(score: Real, mods: ScoreMods, head: Head, number: int, i: int, j: int) -> Real:
+    return score_mods.after_cap(mods, _renumbered(head, number), score, i, j)
 
 
 @inline
@@ -73,7 +73,7 @@ def sink_of(sinks: Array | None, rows: Rows, row: int, precision: Real) -> Real:
 
 @inline
 def _renumbered(head: Head, number: int) -> Head:
-    return Head(head.sequence, number, head.kv_number, head.queries, head.keys, head.shift, head.band)
+    return Head(head.sequence, number, head.kv_number, head.queries, head.keys, head.shift, head.window)
 
 
 @inline
@@ -84,33 +84,33 @@ def store_lse(lse: Array, rows: Rows, row: int, value: Real) -> None:
 
 
 @inline
-def store_statistics(parts: Array, slot: int, rows: Rows, row: int, reference: Real, total: Real) -> None:
+def store_statistics(parts: Array, slot: int, rows: Rows, row: int, row_max: Real, total: Real) -> None:
     if row < rows.remaining:
         number, i = unpacked(rows, row)
         own, width = parts[uint32(number), uint32(i), uint32(slot)], uint32(parts.shape[3] - PART_SPARE)
-        own[width], own[width + uint32(1)] = reference, total
+        own[width], own[width + uint32(1)] = row_max, total
 
 
-@primitive
+@intrinsic
 def load_queries(tile: Matrix, q: Array, rows: Rows, threads: int) -> Loading:
     return load_matrix(tile, _addresses(rows, _as_token(q, rows, 0)), rows.remaining, extent_of(q, 3), threads)
 
 
-@primitive
-def store_output(out: Array, rows: Rows, feature: Any, o: Tile, like: Matrix) -> None:
-    addresses = _addresses(rows, _as_token(out, rows, i32(feature) * element_bytes(like.element)))
-    store_rows(like.rounded(o), addresses, rows.remaining, extent_of(out, 3) - feature)
+@intrinsic
+def store_output(out: Array, rows: Rows, feature: Any, o: Tile, cast_like: Matrix) -> None:
+    addresses = _addresses(rows, _as_token(out, rows, i32(feature) * element_bytes(cast_like.element)))
+    store_rows(cast_like.rounded(o), addresses, rows.remaining, extent_of(out, 3) - feature)
 
 
-@primitive
+@intrinsic
 def store_part(parts: Array, slot: Any, rows: Rows, feature: Any, o: Tile) -> None:
     addresses = _addresses(rows, lambda number, i: address_of(parts, number, i, slot, feature))
     store_rows(Fragments.of_float32(o), addresses, rows.remaining, i32(o.columns))
 
 
 def _as_token(array: Array, rows: Rows, skipped_bytes: Any) -> Callable[[Value, Value], Value]:
-    span = rows.head.queries
-    return lambda number, i: address_of(array, span.batch, number, span.start + i) + skipped_bytes
+    seq = rows.head.queries
+    return lambda number, i: address_of(array, seq.batch, number, seq.start + i) + skipped_bytes
 
 
 def _addresses(rows: Rows, address: Callable[[Value, Value], Value]) -> Callable[[Value, int], Value]:

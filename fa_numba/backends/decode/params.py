@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from fa_numba.algorithm.params import Array, Divisor, Geometry, Real, Scoring
+from fa_numba.algorithm.params import Array, Divisor, ProblemShape, Real, ScoreMods
 
 
 class Division(NamedTuple):
@@ -21,9 +21,9 @@ class Division(NamedTuple):
 
 
 class DecodingCall(NamedTuple):
-    geometry: Geometry
-    scoring: Scoring
-    unit: Real  # a logit over a score
+    shape: ProblemShape
+    mods: ScoreMods
+    softmax_scale: Real  # a logit over a score
     division: Division
     q: Array
     k: Any  # an array, or `Paged`

@@ -23,26 +23,26 @@ def prefetcher(keys: int, d: int, d_v: int) -> Callable[[DecodingCall, int, int]
 
     @inline
     def prefetch_tile(call: DecodingCall, head: Head, first: int) -> None:
-        span, number = head.keys, uint32(head.kv_number)
-        if cuda.threadIdx.x < min(int32(keys), int32(span.length - first)):
-            token = int32(span.start + first + cuda.threadIdx.x)
-            pool, place, row, _ = place_of(call.k, span.batch, token)
+        seq, number = head.keys, uint32(head.kv_number)
+        if cuda.threadIdx.x < min(int32(keys), int32(seq.length - first)):
+            token = int32(seq.start + first + cuda.threadIdx.x)
+            pool, place, row, _ = place_of(call.k, seq.batch, token)
             prefetch(pool, (place, number, row), d)
-            pool, place, row, _ = place_of(call.v, span.batch, token)
+            pool, place, row, _ = place_of(call.v, seq.batch, token)
             prefetch(pool, (place, number, row), d_v)
 
     @inline
     def prefetch_stretch(call: DecodingCall, team: int, first_head: int) -> None:
-        geometry, division = call.geometry, call.division
-        stretch = stretch_of(geometry, division, team, keys)
+        shape, division = call.shape, call.division
+        stretch = stretch_of(shape, division, team, keys)
         start = stretch.start
-        for sequence in range(stretch.sequence, geometry.sequences):
-            head = head_of(geometry, sequence, first_head)
+        for sequence in range(stretch.sequence, shape.sequences):
+            head = head_of(shape, sequence, first_head)
             weight = weight_of(division, head, keys)
             if start + weight > stretch.begin:
-                walk = piece_of(division, head, keys, stretch, start)
-                if walk.steps > 0 and is_served(division, head.queries.length):
-                    prefetch_tile(call, head, int32(walk.first * keys))
+                tile_range = piece_of(division, head, keys, stretch, start)
+                if tile_range.steps > 0 and is_served(division, head.queries.length):
+                    prefetch_tile(call, head, int32(tile_range.first * keys))
                 return
             start = int32(start + weight)
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from numba import cuda
 
-from fa_numba.algorithm.params import Geometry
+from fa_numba.algorithm.params import ProblemShape
 from fa_numba.algorithm.sequences import Head, head_of
-from fa_numba.algorithm.tile_ranges import Walk, tiles_in_band
+from fa_numba.algorithm.tile_ranges import TileRange, tiles_in_window
 from fa_numba.backends.decode.params import Division
 from fa_numba.dsl.numbers import clamp, divided, inline, int32, quotient
 from fa_numba.hardware.gmem import sum_over_lanes, sum_up_to_lane
@@ -41,19 +41,19 @@ def is_served(division: Division, queries: int) -> bool:
 def weight_of(division: Division, head: Head, keys: int) -> int:
     if not is_balanced(division):
         return division.splits.value
-    steps = tiles_in_band(head.band, 0, head.band.rows, keys).steps
+    steps = tiles_in_window(head.window, 0, head.window.rows, keys).steps
     return int32(steps + division.start_cost) if is_served(division, head.queries.length) else int32(0)
 
 
 @inline
-def stretch_of(geometry: Geometry, division: Division, team: int, keys: int) -> Stretch:
+def stretch_of(shape: ProblemShape, division: Division, team: int, keys: int) -> Stretch:
     """Each warp measures the line for itself, with a run of sequences for each lane. That saves a launch."""
     if not is_balanced(division):
         sequence, split = divided(team, division.splits)
         return Stretch(team, int32(1), sequence, int32(team - split))
-    run, own = quotient(geometry.sequences + WARP - 1, WARP), int32(0)
-    for sequence in range(int32(cuda.laneid * run), min(int32(cuda.laneid * run + run), geometry.sequences)):
-        own = int32(own + weight_of(division, head_of(geometry, sequence, 0), keys))
+    run, own = quotient(shape.sequences + WARP - 1, WARP), int32(0)
+    for sequence in range(int32(cuda.laneid * run), min(int32(cuda.laneid * run + run), shape.sequences)):
+        own = int32(own + weight_of(division, head_of(shape, sequence, 0), keys))
     end, total = sum_up_to_lane(own), sum_over_lanes(own, WARP)
     length = max(quotient(total + division.teams - 1, division.teams), division.least_share)
     begin = int32(team * length)
@@ -62,15 +62,15 @@ def stretch_of(geometry: Geometry, division: Division, team: int, keys: int) -> 
 
 
 @inline
-def piece_of(division: Division, head: Head, keys: int, stretch: Stretch, start: int) -> Walk:
+def piece_of(division: Division, head: Head, keys: int, stretch: Stretch, start: int) -> TileRange:
     """The tiles of keys that lie in a stretch, of the sequence that starts at `start`."""
-    walk, offset = tiles_in_band(head.band, 0, head.band.rows, keys), int32(stretch.begin - start)
+    tile_range, offset = tiles_in_window(head.window, 0, head.window.rows, keys), int32(stretch.begin - start)
     first, steps = int32(offset - division.start_cost), stretch.length
     if not is_balanced(division):
-        steps, _ = divided(walk.steps + division.splits.value - 1, division.splits)
+        steps, _ = divided(tile_range.steps + division.splits.value - 1, division.splits)
         first = int32(offset * steps)
-    first, stop = clamp(first, 0, walk.steps), clamp(first + steps, 0, walk.steps)
-    return Walk(int32(walk.first + first), int32(stop - first))
+    first, stop = clamp(first, 0, tile_range.steps), clamp(first + steps, 0, tile_range.steps)
+    return TileRange(int32(tile_range.first + first), int32(stop - first))
 
 
 @inline

@@ -6,21 +6,21 @@ from typing import Any
 
 from numba import cuda
 
-from fa_numba.algorithm.paged_kv import level_of, place_of, slot_of
-from fa_numba.algorithm.params import Array, Geometry, Rotation
-from fa_numba.algorithm.sequences import span_of
+from fa_numba.algorithm.paged_kv import cache_seqlen_of, place_of, slot_of
+from fa_numba.algorithm.params import Array, ProblemShape, Rotation
+from fa_numba.algorithm.sequences import seq_info_of
 from fa_numba.backends.helpers.configs import THREADS, WARP
 from fa_numba.backends.helpers.thread_indices import lane, row_among
 from fa_numba.dsl.numbers import clamp, inline, int32, narrowed, uint32, widened
-from fa_numba.hardware.warps import await_earlier_kernels
+from fa_numba.hardware.warps import grid_dependency_wait
 from fa_numba.runtime.program import Kernel
 
 
-def build(starts_early: bool) -> Kernel:
+def build(uses_pdl: bool) -> Kernel:
     @cuda.jit
     def append(
         rows: tuple[int, int, int],  # batch, the heads of k, v and `rotated` end to end, and tokens
-        geometry: Geometry,
+        shape: ProblemShape,
         rotation: Rotation,
         k: Array,
         v: Array,
@@ -29,23 +29,23 @@ def build(starts_early: bool) -> Kernel:
         q: Array,
         rotated: Array,
     ) -> None:
-        if starts_early:
-            await_earlier_kernels()
+        if uses_pdl:
+            grid_dependency_wait()
         exists, (batch, head, token) = row_among(rows)
         if not exists:
             return
         b, h, t, kv_heads = uint32(batch), uint32(head), uint32(token), uint32(k.shape[1])
-        sequence, i = _owner(geometry, geometry.queries.offsets, int32(b), int32(t))
+        sequence, i = _owner(shape, shape.queries.offsets, int32(b), int32(t))
         if i < 0:
             return
-        level = level_of(geometry.cache.levels, sequence)
+        level = cache_seqlen_of(shape.cache.seqlens, sequence)
         if h >= 2 * kv_heads:
             if t < q.shape[2]:
                 own = b, uint32(h - 2 * kv_heads), t
                 _rotate(rotated[own], q[own], rotation, level + i)
             return
-        slot, has_slot = slot_of(geometry.cache, sequence)
-        if t >= k.shape[2] or not has_slot or level < 0 or level >= geometry.keys.tokens - i:
+        slot, has_slot = slot_of(shape.cache, sequence)
+        if t >= k.shape[2] or not has_slot or level < 0 or level >= shape.keys.tokens - i:
             return
         if h < kv_heads:
             pool, place, row, has_place = place_of(k_cache, slot, int32(level + i))
@@ -56,20 +56,20 @@ def build(starts_early: bool) -> Kernel:
             if has_place:
                 _copy(pool[place, uint32(h - kv_heads), row], v[b, uint32(h - kv_heads), t], 0)
 
-    return Kernel(append, THREADS, starts_early=starts_early)
+    return Kernel(append, THREADS, uses_pdl=uses_pdl)
 
 
 @inline
-def _owner(geometry: Geometry, offsets: Array | None, batch: int, token: int) -> tuple[int, int]:
+def _owner(shape: ProblemShape, offsets: Array | None, batch: int, token: int) -> tuple[int, int]:
     """A token's sequence, and its number there. That is negative if no sequence owns it."""
     if offsets is None:
         return batch, token
-    low, high = int32(0), int32(geometry.sequences - 1)
+    low, high = int32(0), int32(shape.sequences - 1)
     while low < high:
         middle = int32(uint32(low + high + 1) >> 1)
         low, high = (middle, high) if offsets[uint32(middle)] <= token else (low, int32(middle - 1))
-    span = span_of(geometry.queries, low)
-    return low, int32(token - span.start) if token < span.start + span.length else int32(-1)
+    seq = seq_info_of(shape.queries, low)
+    return low, int32(token - seq.start) if token < seq.start + seq.length else int32(-1)
 
 
 @inline

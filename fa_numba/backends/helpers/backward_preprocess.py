@@ -6,21 +6,21 @@ import math
 
 from numba import cuda
 
-from fa_numba.algorithm.params import Array, Geometry, Order, Real, Statistics
-from fa_numba.algorithm.scheduler import granule_at
+from fa_numba.algorithm.params import Array, ProblemShape, Real, Statistics, TileSchedule
+from fa_numba.algorithm.scheduler import query_block_at
 from fa_numba.algorithm.statistics import first_statistic
 from fa_numba.backends.helpers.configs import THREADS, WARP
-from fa_numba.dsl.numbers import LOG2_E, float32, inline, int32, like, uint32
+from fa_numba.dsl.numbers import LOG2_E, cast_like, float32, inline, int32, uint32
 from fa_numba.dsl.values import element_bytes, precision_of
 from fa_numba.hardware.gmem import dot_of_words, load_eight, store_four_zeros, sum_over_lanes
-from fa_numba.hardware.warps import await_earlier_kernels
+from fa_numba.hardware.warps import grid_dependency_wait
 from fa_numba.runtime.program import Kernel
 from fa_numba.runtime.tensor import ALIGNMENT
 
 _HUGE = {32: 2.0**20, 64: 2.0**49}  # by bits; from here on, the rounding of the LSE could make a recomputed P overflow
 
 
-def build(element: str, d_v: int, granule: int, starts_early: bool) -> Kernel:
+def build(element: str, d_v: int, query_block: int, uses_pdl: bool) -> Kernel:
     """Write each query's LSE and D, and zero whatever the main kernel adds to."""
     chunk = ALIGNMENT // element_bytes(element)
     lanes = min(WARP, 1 << (d_v // chunk - 1).bit_length())  # that share a row, a chunk each
@@ -29,19 +29,21 @@ def build(element: str, d_v: int, granule: int, starts_early: bool) -> Kernel:
     factor = LOG2_E if element_bytes(element) == 2 else 1.0  # see `Statistics`
 
     @cuda.jit
-    def row_statistics(geometry: Geometry, order: Order, statistics: Statistics, inputs: Array, sums: Array) -> None:
+    def row_statistics(
+        shape: ProblemShape, schedule: TileSchedule, statistics: Statistics, inputs: Array, sums: Array
+    ) -> None:
         out, dout, lse, dlse = inputs
-        if starts_early:
-            await_earlier_kernels()
-        head, first_row = granule_at(order, geometry, cuda.blockIdx.x, granule)
+        if uses_pdl:
+            grid_dependency_wait()
+        head, first_row = query_block_at(schedule, shape, cuda.blockIdx.x, query_block)
         if first_row >= head.queries.length:
             return
-        batch, number, first = first_statistic(statistics, geometry, head)
-        _zero_rows(sums, (batch, number, first + first_row), granule, sums_in_chunk)
+        batch, number, first = first_statistic(statistics, shape, head)
+        _zero_rows(sums, (batch, number, first + first_row), query_block, sums_in_chunk)
         own_feature = int32(uint32(cuda.threadIdx.x) % lanes * chunk)
-        for start in range(0, granule, THREADS // lanes):
+        for start in range(0, query_block, THREADS // lanes):
             own = int32(start + uint32(cuda.threadIdx.x) // lanes)
-            live = (own < granule) & (first_row + own < head.queries.length)
+            live = (own < query_block) & (first_row + own < head.queries.length)
             token = uint32(batch), uint32(number), uint32(head.queries.start + first_row + own)
             log_sum, dot = lse[token] if live else float32(-math.inf), float32(0)
             for skipped in range(0, d_v, lanes * chunk):
@@ -50,13 +52,15 @@ def build(element: str, d_v: int, granule: int, starts_early: bool) -> Kernel:
                 b = load_eight(dout, (*token, feature), live & (feature < out.shape[3]))
                 dot += dot_of_words(a, b, element)
             delta = sum_over_lanes(dot, lanes)
-            if own_feature == 0 and own < granule:
+            if own_feature == 0 and own < query_block:
                 row, sees = (token[0], token[1], uint32(first + first_row + own)), log_sum != -math.inf
-                statistics.lse[row] = _on_the_safe_side(log_sum * like(factor, log_sum), huge) if sees else math.inf
+                statistics.lse[row] = (
+                    _on_the_safe_side(log_sum * cast_like(factor, log_sum), huge) if sees else math.inf
+                )
                 statistics.delta[row] = delta - _gradient_at(dlse, token) if sees else 0
 
-    resident_blocks = 6 if starts_early else 4  # Turing's multiprocessors hold 1,024 threads
-    return Kernel(row_statistics, THREADS, resident_blocks=resident_blocks, starts_early=starts_early)
+    resident_blocks = 6 if uses_pdl else 4  # Turing's multiprocessors hold 1,024 threads
+    return Kernel(row_statistics, THREADS, resident_blocks=resident_blocks, uses_pdl=uses_pdl)
 
 
 @inline
@@ -68,7 +72,7 @@ def _zero_rows(sums: Array | None, index: tuple[int, int, int], rows: int, chunk
 
 @inline
 def _on_the_safe_side(lse: Real, huge: float) -> Real:
-    return lse + abs(lse) * like(2 / huge, lse) if abs(lse) > huge else lse
+    return lse + abs(lse) * cast_like(2 / huge, lse) if abs(lse) > huge else lse
 
 
 @inline

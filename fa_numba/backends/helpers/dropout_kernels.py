@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from numba import cuda
 
-from fa_numba.algorithm.dropout import keeps, philox, seed_value, stream_for
+from fa_numba.algorithm.dropout import keeps, philox, philox_state, seed_value
 from fa_numba.algorithm.params import Array, Dropout
 from fa_numba.backends.helpers.configs import SHARE, THREADS, WARP
 from fa_numba.backends.helpers.thread_indices import own_element
@@ -30,7 +30,7 @@ def build_mask() -> Kernel:
         for turn in range(SHARE):
             if own_element(turn) < mask.size:
                 sequence, head, i, j = unravel(own_element(turn), mask.shape)
-                stream = stream_for(seed_value(dropout.seed), int32(sequence), int32(head))
-                mask[sequence, head, i, j] = keeps(stream, dropout.threshold, int32(i), int32(j))
+                rng = philox_state(seed_value(dropout.seed), int32(sequence), int32(head))
+                mask[sequence, head, i, j] = keeps(rng, dropout.threshold, int32(i), int32(j))
 
     return Kernel(dropout_mask, THREADS)

@@ -8,7 +8,7 @@ from numba import cuda
 from numba.cuda import types
 
 from fa_numba.algorithm.params import Array, Sequences
-from fa_numba.algorithm.sequences import span_of
+from fa_numba.algorithm.sequences import seq_info_of
 from fa_numba.backends.helpers.configs import THREADS
 from fa_numba.dsl.numbers import by_type, inline, narrowed, quotient, unravel, widened
 from fa_numba.runtime.program import Kernel
@@ -34,7 +34,7 @@ def build() -> Kernel:
 @inline
 def tokens_in_use(side: Sequences, sequences: int, batches: int, batch: int) -> tuple[int, int]:
     """The start and the stop of a batch entry's sequences: its own, or all that are packed into it."""
-    first, last = span_of(side, batch), span_of(side, batch + sequences - batches)
+    first, last = seq_info_of(side, batch), seq_info_of(side, batch + sequences - batches)
     return first.start, max(first.start, last.start + last.length)
 
 

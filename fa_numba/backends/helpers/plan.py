@@ -11,21 +11,21 @@ from typing import Any
 
 import numpy as np
 
-from fa_numba.algorithm.params import Blocks, Dropout, Rotation, Statistics
+from fa_numba.algorithm.params import BlockSparsity, Dropout, Rotation, Statistics
 from fa_numba.backends.helpers.configs import PARTS, SHARE, THREADS, WARPS
 from fa_numba.backends.helpers.flat_views import flattened, in_words
-from fa_numba.backends.planning.head_dims import widths_of
+from fa_numba.backends.planning.head_dims import head_dims_of
 from fa_numba.backends.planning.kernel_params import (
-    absent,
     dropout_threshold,
-    geometry_of,
     paged,
-    plain_order,
-    scoring_of,
+    placeholder,
+    plain_schedule,
+    problem_shape_of,
+    score_mods_of,
 )
 from fa_numba.problem import Append, Backward, Problem, sum_dtype_of
-from fa_numba.runtime.program import Program, Recipe
-from fa_numba.runtime.tensor import Late, Tensor
+from fa_numba.runtime.program import KernelSpec, Program
+from fa_numba.runtime.tensor import RuntimeScalar, Tensor
 
 _BLOCKS_TO_FILL_A_MULTIPROCESSOR = 4
 
@@ -47,14 +47,14 @@ def add_heads(program: Program, source: Tensor, target: Tensor) -> None:
     The source is float32, and the target has 16-bit numbers. Their rows are whole 16-byte chunks.
     """
     (words,), run = in_words(target), source.shape[1] // target.shape[1]
-    recipe = _recipe("elementwise:build_add_heads", target.dtype.name)
-    program.launch(recipe, math.ceil(words.size / (THREADS * SHARE)), words, source, run)
+    spec = _spec("elementwise:build_add_heads", target.dtype.name)
+    program.launch(spec, math.ceil(words.size / (THREADS * SHARE)), words, source, run)
 
 
 def clear_padding(program: Program, problem: Problem, tensor: Tensor, *, keys: bool, value: float | Tensor = 0) -> None:
     """Set the rows of a (batch, head, token[, feature]) result that no sequence owns, to a number or to one a head."""
-    geometry = geometry_of(problem)
-    side = geometry.keys if keys else geometry.queries._replace(skipped=())
+    shape = problem_shape_of(problem)
+    side = shape.keys if keys else shape.queries._replace(skipped=())
     if side.offsets is None and side.lengths is None:
         return
     rows = tensor if tensor.ndim == 4 else tensor.expand_dims(3)
@@ -65,23 +65,25 @@ def clear_padding(program: Program, problem: Problem, tensor: Tensor, *, keys: b
     batches = rows.shape[0]
     enough = _BLOCKS_TO_FILL_A_MULTIPROCESSOR * program.card.multiprocessors
     shares = min(math.ceil(enough / max(batches, 1)), math.ceil(math.prod(rows.shape[1:]) / THREADS))
-    program.launch(_recipe("padding:build"), batches * shares, rows, filling, side, geometry.sequences, shares)
+    program.launch(_spec("padding:build"), batches * shares, rows, filling, side, shape.sequences, shares)
 
 
-def tile_lists(program: Program, problem: Problem, rows: int, columns: int, *, by_keys: bool) -> Tensor | None:
+def sparse_tile_lists(program: Program, problem: Problem, rows: int, columns: int, *, by_keys: bool) -> Tensor | None:
     """What `tile_ranges.walk_of` reads: for each tile of rows, the tiles of columns that a block mask leaves."""
-    blocks, geometry = scoring_of(problem).blocks, geometry_of(problem)
+    blocks, shape = score_mods_of(problem).blocks, problem_shape_of(problem)
     if blocks is None:
         return None
     n_rows, n_columns = (problem.n_k, problem.n_q) if by_keys else (problem.n_q, problem.n_k)
     if by_keys:
-        blocks = Blocks(blocks.live.transpose(0, 1, 3, 2), blocks.keys, blocks.queries)
+        blocks = BlockSparsity(blocks.live.transpose(0, 1, 3, 2), blocks.keys, blocks.queries)
     lengths_vary = problem.seqlens_q is not None or problem.seqlens_k is not None
     sequences = problem.sequences if blocks.live.strides[0] or lengths_vary else 1
     heads = problem.heads if blocks.live.strides[1] else 1
-    lists = program.scratch((sequences, heads, math.ceil(n_rows / rows), 1 + math.ceil(n_columns / columns)), np.int32)
-    _launch_by_rows(program, "sparse_tiles:build", lists, geometry, blocks, rows, columns, int(by_keys))
-    return lists.broadcast_to((problem.sequences, problem.heads, *lists.shape[2:]))
+    sparse_tiles = program.scratch(
+        (sequences, heads, math.ceil(n_rows / rows), 1 + math.ceil(n_columns / columns)), np.int32
+    )
+    _launch_by_rows(program, "sparse_tiles:build", sparse_tiles, shape, blocks, rows, columns, int(by_keys))
+    return sparse_tiles.broadcast_to((problem.sequences, problem.heads, *sparse_tiles.shape[2:]))
 
 
 def row_deltas(program: Program, problem: Problem, backward: Backward) -> Tensor:
@@ -92,20 +94,25 @@ def row_deltas(program: Program, problem: Problem, backward: Backward) -> Tensor
 
 
 def row_statistics(
-    program: Program, problem: Problem, backward: Backward, arrays: dict[str, Tensor], granule: int, zeros: int | None
+    program: Program,
+    problem: Problem,
+    backward: Backward,
+    arrays: dict[str, Tensor],
+    query_block: int,
+    zeros: int | None,
 ) -> tuple[Statistics, Tensor | None]:
     """What a tensor-core backward pass starts from, and any `zeros` for each query, with which it will sum dQ.
 
     `arrays` are those of `StandIns.of_backward`.
     """
-    order = plain_order(problem, granule)
-    padded, real = (order.batches, order.heads, order.tiles * granule), problem.sum_dtype
-    statistics = Statistics(program.scratch(padded, real), program.scratch(padded, real), granule)
+    schedule = plain_schedule(problem, query_block)
+    padded, real = (schedule.batches, schedule.heads, schedule.tiles * query_block), problem.sum_dtype
+    statistics = Statistics(program.scratch(padded, real), program.scratch(padded, real), query_block)
     zeroed = program.scratch((*padded, zeros), real) if zeros else None
-    settings = problem.dtype.name, widths_of(problem).d_v, granule, program.card.capability >= (9, 0)
+    settings = problem.dtype.name, head_dims_of(problem).d_v, query_block, program.card.capability >= (9, 0)
     inputs = arrays["out"], arrays["dout"], backward.lse, backward.dlse
-    recipe = Recipe(f"{__package__}.backward_preprocess:build", settings)
-    program.launch(recipe, order.jobs, geometry_of(problem), order, statistics, inputs, zeroed)
+    spec = KernelSpec(f"{__package__}.backward_preprocess:build", settings)
+    program.launch(spec, schedule.work_tiles, problem_shape_of(problem), schedule, statistics, inputs, zeroed)
     return statistics, zeroed
 
 
@@ -114,7 +121,7 @@ def sink_gradients(program: Program, problem: Problem, backward: Backward, delta
     if backward.dsinks is None:
         return
     deltas = deltas or row_deltas(program, problem, backward)
-    terms, queries = program.scratch(deltas.shape, deltas.dtype), geometry_of(problem).queries
+    terms, queries = program.scratch(deltas.shape, deltas.dtype), problem_shape_of(problem).queries
     arguments = deltas, backward.lse, problem.sinks, queries, problem.sequences
     _launch_elementwise(program, "reductions:build_sink_terms", terms, *arguments)
     sum_to(program, terms.expand_dims(3), backward.dsinks.expand_dims(0).expand_dims(2).expand_dims(3))
@@ -123,7 +130,7 @@ def sink_gradients(program: Program, problem: Problem, backward: Backward, delta
 def sum_to(program: Program, source: Tensor, target: Tensor) -> None:
     """Sum, in a fixed order, over those of the four axes where the target has an extent of one."""
     summed = [whole if kept == 1 else 1 for whole, kept in zip(source.shape, target.shape, strict=True)]
-    program.launch(_recipe("reductions:build_sum"), target.size, source, target, tuple(summed))
+    program.launch(_spec("reductions:build_sum"), target.size, source, target, tuple(summed))
 
 
 def plan_merge(
@@ -143,42 +150,42 @@ def plan_merge(
 
 def plan_append(program: Program, problem: Problem, append: Append) -> Tensor:
     """Returns the queries to attend with."""
-    rotary, no_table = append.rotary, absent(problem, np.float32, 2)
+    rotary, no_table = append.rotary, placeholder(problem, np.float32, 2)
     rotation = Rotation(rotary.cos, rotary.sin, int(rotary.interleaved)) if rotary else Rotation(no_table, no_table, 0)
     q = program.scratch(problem.q.shape, problem.dtype) if rotary else problem.q
     heads, tokens = 2 * problem.kv_heads, append.k.shape[2]
     if rotary:
         heads, tokens = heads + problem.heads, max(tokens, problem.n_q)
     rows = (problem.q.shape[0], heads, tokens) if problem.sequences and problem.k.size else (0, 0, 0)
-    recipe = Recipe(f"{__package__}.append:build", (program.card.starts_kernels_early,))
+    spec = KernelSpec(f"{__package__}.append:build", (program.card.has_pdl,))
     arrays = append.k, append.v, paged(problem, problem.k), paged(problem, problem.v), problem.q, q
-    program.launch(recipe, math.ceil(math.prod(rows) / WARPS), rows, geometry_of(problem), rotation, *arrays)
+    program.launch(spec, math.ceil(math.prod(rows) / WARPS), rows, problem_shape_of(problem), rotation, *arrays)
     return q
 
 
-def plan_seed(program: Program, seed_tensor: Tensor, entropy: Late) -> None:
+def plan_seed(program: Program, seed_tensor: Tensor, entropy: RuntimeScalar) -> None:
     """Draw a 64-bit seed. A graph replays `entropy` unchanged, so the GPU's clock is mixed in."""
-    program.launch(_recipe("dropout_kernels:build_seed"), 1, seed_tensor.view(np.dtype(np.uint64)), entropy)
+    program.launch(_spec("dropout_kernels:build_seed"), 1, seed_tensor.view(np.dtype(np.uint64)), entropy)
 
 
-def plan_dropout_mask(program: Program, mask_tensor: Tensor, dropout_p: float, seed: Late | Tensor) -> None:
+def plan_dropout_mask(program: Program, mask_tensor: Tensor, dropout_p: float, seed: RuntimeScalar | Tensor) -> None:
     """Write what dropout keeps into (batch, head, query, key) booleans."""
     mask = mask_tensor.view(np.dtype(np.uint8))
     dropout = Dropout(seed, dropout_threshold(dropout_p), None)
     _launch_elementwise(program, "dropout_kernels:build_mask", mask, dropout)
 
 
-def _recipe(builder: str, *settings: object) -> Recipe:
-    return Recipe(f"{__package__}.{builder}", settings)
+def _spec(builder: str, *settings: object) -> KernelSpec:
+    return KernelSpec(f"{__package__}.{builder}", settings)
 
 
 def _launch_elementwise(program: Program, builder: str, target: Tensor, *arguments: Any) -> None:
-    program.launch(_recipe(builder), math.ceil(target.size / (THREADS * SHARE)), target, *arguments)
+    program.launch(_spec(builder), math.ceil(target.size / (THREADS * SHARE)), target, *arguments)
 
 
 def _launch_by_rows(program: Program, builder: str, rows: Tensor, *arguments: Any) -> None:
     """One warp for each index into the first three axes."""
-    program.launch(_recipe(builder), math.ceil(math.prod(rows.shape[:3]) / WARPS), rows, *arguments)
+    program.launch(_spec(builder), math.ceil(math.prod(rows.shape[:3]) / WARPS), rows, *arguments)
 
 
 def _bits(value: float, tensor: Tensor, words: Tensor) -> np.generic:

@@ -12,7 +12,7 @@ from fa_numba.algorithm.scalar_softmax import weight
 from fa_numba.backends.helpers.configs import SHARE, THREADS, WARP, WARPS
 from fa_numba.backends.helpers.padding import tokens_in_use
 from fa_numba.backends.helpers.thread_indices import EVERY_LANE, lane, own_element, own_row
-from fa_numba.dsl.numbers import inline, int32, like, narrowed, unravel, widened
+from fa_numba.dsl.numbers import cast_like, inline, int32, narrowed, unravel, widened
 from fa_numba.runtime.program import Kernel
 
 
@@ -41,7 +41,7 @@ def build_sink_terms() -> Kernel:
             if own_element(turn) < terms.size:
                 batch, head, token = row = unravel(own_element(turn), terms.shape)
                 start, stop = tokens_in_use(queries, sequences, terms.shape[0], int32(batch))
-                p = weight(like(widened(sinks[head]), lse[row]), lse[row])
+                p = weight(cast_like(widened(sinks[head]), lse[row]), lse[row])
                 terms[row] = -p * deltas[row] if start <= int32(token) < stop else 0
 
     return Kernel(sink_terms, THREADS)

@@ -7,17 +7,17 @@ float32 sums in global memory, in whatever order the blocks get there.
 
 from __future__ import annotations
 
-from fa_numba.algorithm.mainloop import Tiling, route_of, tile_on
-from fa_numba.algorithm.scheduler import Job
+from fa_numba.algorithm.mainloop import Tiling, mainloop_of, tile_on
+from fa_numba.algorithm.scheduler import WorkTile
 from fa_numba.algorithm.score_tiles import (
-    Frame,
-    boosted,
+    ScoreLayout,
+    dropout_scaled,
     dropped,
     kept_by_dropout,
     logits,
     probabilities,
+    score_context,
     score_gradients,
-    view_of,
 )
 from fa_numba.algorithm.statistics import first_statistic
 from fa_numba.backends.hopper.configs import FUSED_KEYS, GROUP_ROWS, FusedShape, Variant, dq_share
@@ -38,46 +38,46 @@ from fa_numba.runtime.program import Kernel
 _CONSUMERS = FUSED_KEYS // GROUP_ROWS
 
 
-def build(variant: Variant, shape: FusedShape) -> Kernel:
-    element, widths, stages_bias, loader_registers = variant
-    (d, d_v), block_m = widths, shape.queries
-    tiling, frame = Tiling(True, FUSED_KEYS, block_m), Frame(True, WARP_ROWS, block_m, adds_pairs=True)
+def build(variant: Variant, config: FusedShape) -> Kernel:
+    element, head_dims, stages_bias, loader_registers = variant
+    (d, d_v), block_m = head_dims, config.queries
+    tiling, score_layout = Tiling(True, FUSED_KEYS, block_m), ScoreLayout(True, WARP_ROWS, block_m, adds_pairs=True)
     both_consumers = Meeting(1, _CONSUMERS * WARPGROUP)
     dq_queries = dq_share(d, block_m)
     by_features = dq_queries == block_m
     dq_floats = dq_queries * PANEL_COLUMNS
 
     memory = SharedMemory()
-    keys, values = (memory.ring(SharedTile.of(element, FUSED_KEYS, width), 1, _CONSUMERS) for width in widths)
+    keys, values = (memory.ring(SharedTile.of(element, FUSED_KEYS, width), 1, _CONSUMERS) for width in head_dims)
     queries = memory.ring(SharedTile.of(element, block_m, d), 2, _CONSUMERS, vectors=2)
     douts = memory.ring(SharedTile.of(element, block_m, d_v), 2, _CONSUMERS)
     score_tile = SharedTile.of(element, block_m, FUSED_KEYS)
     biases = memory.ring(score_tile, 2, GROUP_WARPS * _CONSUMERS) if stages_bias else None
-    result_tile = SharedTile.of(element, GROUP_ROWS, max(widths))
-    outbox = memory.ring(result_tile, shape.outboxes, 1, dealt=_CONSUMERS, slot_bytes=4 * dq_floats)
+    result_tile = SharedTile.of(element, GROUP_ROWS, max(head_dims))
+    outbox = memory.ring(result_tile, config.outboxes, 1, dealt=_CONSUMERS, slot_bytes=4 * dq_floats)
 
     @inline
-    def consume(call: Call, rings: Rings, job: Job, warp: int) -> None:
+    def consume(call: Call, rings: Rings, work: WorkTile, warp: int) -> None:
         group = warp >> 2
         dk, dv = zeros(WARP_ROWS, d), zeros(WARP_ROWS, d_v)
         k, v = rings.first.resident.acquire(), rings.second.resident.acquire()
         own_k, own_v = k.tile.row_block(group, GROUP_ROWS), v.tile.row_block(group, GROUP_ROWS)
         last = False
-        for member in range(call.geometry.group):
-            route = route_of(call.geometry, call.lists, tiling, job, member)
-            view = view_of(call.scoring, route, frame, job.row + WARP_ROWS * warp)
-            for step in range(route.walk.steps):
-                last = (member == call.geometry.group - 1) & (step == route.walk.steps - 1)
+        for head_in_group in range(call.shape.group):
+            loop = mainloop_of(call.shape, call.sparse_tiles, tiling, work, head_in_group)
+            context = score_context(call.mods, loop, score_layout, work.row + WARP_ROWS * warp)
+            for step in range(loop.tile_range.steps):
+                last = (head_in_group == call.shape.group - 1) & (step == loop.tile_range.steps - 1)
                 q = rings.first.streamed.acquire()
                 kq = matmul(own_k, q.tile.T)  # S' = K Q'
                 do = rings.second.streamed.acquire()
                 vdo = matmul(own_v, do.tile.T)  # dP' = V dO'
-                bias, kept = staged_bias(rings.bias, group, block_m, True), kept_by_dropout(view, step)
-                s, capped = logits(view, step, kq.wait(newer=1), bias)
-                p = probabilities(s, call.unit, q.vector(0))
+                bias, kept = staged_bias(rings.bias, group, block_m, True), kept_by_dropout(context, step)
+                s, capped = logits(context, step, kq.wait(newer=1), bias)
+                p = probabilities(s, call.softmax_scale, q.vector(0))
                 delta = q.vector(1)
                 dp = dropped(vdo.wait(), kept)
-                ds = score_gradients(view, step, p, dp, delta, capped, call.dbias).rounded(element)
+                ds = score_gradients(context, step, p, dp, delta, capped, call.dbias).rounded(element)
                 v.release(last)
 
                 all_ds = rings.exchange.next()  # dQ needs the dS of both consumers
@@ -103,18 +103,18 @@ def build(variant: Variant, shape: FusedShape) -> Kernel:
             both_consumers.attend()  # no matmul has shown that every warp has seen these slots
             k.release()
             v.release()
-        send_gradient(call, call.second, job, warp, boosted(dv, call.scoring), rings.outbox.claim(group))
-        send_gradient(call, call.first, job, warp, dk * call.scale, rings.outbox.claim(group))
+        send_gradient(call, call.second, work, warp, dropout_scaled(dv, call.mods), rings.outbox.claim(group))
+        send_gradient(call, call.first, work, warp, dk * call.scale, rings.outbox.claim(group))
 
     @inline
-    def deliver(call: Call, rings: Rings, job: Job, group: int) -> None:
-        for member in range(call.geometry.group):
-            route = route_of(call.geometry, call.lists, tiling, job, member)
-            batch, head, first = first_statistic(call.statistics, call.geometry, route.head)
-            for step in range(route.walk.steps):
-                row = first + tile_on(route, step)[0] + group * (block_m // _CONSUMERS)
-                add_next_slot(rings.outbox, group, call.dq_sums, call.dq_states, (batch, head, row), dq_floats)
-        keys, row = route_of(call.geometry, call.lists, tiling, job, 0).rows, job.row + GROUP_ROWS * group
+    def deliver(call: Call, rings: Rings, work: WorkTile, group: int) -> None:
+        for head_in_group in range(call.shape.group):
+            loop = mainloop_of(call.shape, call.sparse_tiles, tiling, work, head_in_group)
+            batch, head, first = first_statistic(call.statistics, call.shape, loop.head)
+            for step in range(loop.tile_range.steps):
+                row = first + tile_on(loop, step)[0] + group * (block_m // _CONSUMERS)
+                add_next_slot(rings.outbox, group, call.dq_accum, call.dq_states, (batch, head, row), dq_floats)
+        keys, row = mainloop_of(call.shape, call.sparse_tiles, tiling, work, 0).rows, work.row + GROUP_ROWS * group
         deliver_gradient(rings.outbox.collect(group), d_v, call.second, keys, row)
         deliver_gradient(rings.outbox.collect(group), d, call.first, keys, row)
 

@@ -13,17 +13,17 @@ The sweeps mirror each other. With A and B resident, and X and Y streamed:
 
 from __future__ import annotations
 
-from fa_numba.algorithm.mainloop import Tiling, route_of, routes_in_job
-from fa_numba.algorithm.scheduler import Job
+from fa_numba.algorithm.mainloop import Tiling, heads_per_work_tile, mainloop_of
+from fa_numba.algorithm.scheduler import WorkTile
 from fa_numba.algorithm.score_tiles import (
-    Frame,
-    boosted,
+    ScoreLayout,
+    dropout_scaled,
     dropped,
     kept_by_dropout,
     logits,
     probabilities,
+    score_context,
     score_gradients,
-    view_of,
 )
 from fa_numba.algorithm.statistics import statistics_of
 from fa_numba.backends.hopper.configs import GROUP_ROWS, Sweep, Variant
@@ -43,14 +43,14 @@ _CONSUMERS = 2
 
 
 def build(variant: Variant, sweep: Sweep) -> Kernel:
-    element, widths, _, loader_registers = variant
-    (d, d_v), by_keys = widths, sweep.gradients == "kv"
+    element, head_dims, _, loader_registers = variant
+    (d, d_v), by_keys = head_dims, sweep.gradients == "kv"
     tiling, turns = Tiling(by_keys, sweep.rows, sweep.columns), Turns(1, _CONSUMERS)
-    frame = Frame(by_keys, WARP_ROWS, sweep.columns, adds_pairs=True)
+    score_layout = ScoreLayout(by_keys, WARP_ROWS, sweep.columns, adds_pairs=True)
 
     memory = SharedMemory()
-    a_tile, b_tile = (SharedTile.of(element, GROUP_ROWS, width) for width in widths)
-    x_tile, y_tile = (SharedTile.of(element, sweep.columns, width) for width in widths)
+    a_tile, b_tile = (SharedTile.of(element, GROUP_ROWS, width) for width in head_dims)
+    x_tile, y_tile = (SharedTile.of(element, sweep.columns, width) for width in head_dims)
     # Results leave through the resident slots: dS X through A's, and P Y through B's.
     a_ring = memory.ring(a_tile, 1, 1, dealt=_CONSUMERS)
     b_ring = memory.ring(b_tile, 1, 1 if by_keys else GROUP_WARPS, dealt=_CONSUMERS)
@@ -58,29 +58,29 @@ def build(variant: Variant, sweep: Sweep) -> Kernel:
     y_ring = memory.ring(y_tile, sweep.stages[1], _CONSUMERS)
 
     @inline
-    def consume(call: Call, rings: Rings, job: Job, warp: int) -> None:
+    def consume(call: Call, rings: Rings, work: WorkTile, warp: int) -> None:
         group = warp >> 2
         ds_x, p_y = zeros(WARP_ROWS, d), zeros(WARP_ROWS, d_v)
         a, b = rings.first.resident.acquire(group), rings.second.resident.acquire(group)
-        for member in range(routes_in_job(call.geometry, tiling)):
-            route = route_of(call.geometry, call.lists, tiling, job, member)
-            view = view_of(call.scoring, route, frame, job.row + WARP_ROWS * warp)
+        for head_in_group in range(heads_per_work_tile(call.shape, tiling)):
+            loop = mainloop_of(call.shape, call.sparse_tiles, tiling, work, head_in_group)
+            context = score_context(call.mods, loop, score_layout, work.row + WARP_ROWS * warp)
             if not by_keys:
-                own = apply(statistics_of, call.statistics, call.geometry, route.head, ds_x.numbered_rows(view.row))
-            for step in range(route.walk.steps):
+                own = apply(statistics_of, call.statistics, call.shape, loop.head, ds_x.numbered_rows(context.row))
+            for step in range(loop.tile_range.steps):
                 x = rings.first.streamed.acquire()
                 turns.take(group)
                 ax = matmul(a.tile, x.tile.T)
                 y = rings.second.streamed.acquire()
                 by = matmul(b.tile, y.tile.T)
                 turns.pass_on(group)
-                kept = kept_by_dropout(view, step)
-                s, capped = logits(view, step, ax.wait(newer=1), None)
-                p = probabilities(s, call.unit, x.vector(0) if by_keys else own[0])
+                kept = kept_by_dropout(context, step)
+                s, capped = logits(context, step, ax.wait(newer=1), None)
+                p = probabilities(s, call.softmax_scale, x.vector(0) if by_keys else own[0])
                 delta = x.vector(1) if by_keys else own[1]
                 dp = dropped(by.wait(), kept)
                 y.release(not by_keys)
-                ds = score_gradients(view, step, p, dp, delta, capped, call.dbias).rounded(element)
+                ds = score_gradients(context, step, p, dp, delta, capped, call.dbias).rounded(element)
                 if by_keys:
                     new_p_y = matmul(dropped(p, kept).rounded(element), y.tile, plus=p_y)
                 new_ds_x = matmul(ds, x.tile, plus=ds_x)
@@ -90,17 +90,17 @@ def build(variant: Variant, sweep: Sweep) -> Kernel:
                 ds_x = new_ds_x.wait()
                 x.release_by_warp()  # each warp read the statistics for itself
         if by_keys:
-            send_gradient(call, call.first, job, warp, ds_x * call.scale, a)
-            send_gradient(call, call.second, job, warp, boosted(p_y, call.scoring), b)
+            send_gradient(call, call.first, work, warp, ds_x * call.scale, a)
+            send_gradient(call, call.second, work, warp, dropout_scaled(p_y, call.mods), b)
         else:
             a.tile.write((ds_x * call.scale).rounded(element))
             a.hand_over()
             b.release_by_warp()
 
     @inline
-    def deliver(call: Call, rings: Rings, job: Job, _: int) -> None:
-        rows = route_of(call.geometry, call.lists, tiling, job, 0).rows
-        for row in range(job.row, job.row + tiling.rows, GROUP_ROWS):
+    def deliver(call: Call, rings: Rings, work: WorkTile, _: int) -> None:
+        rows = mainloop_of(call.shape, call.sparse_tiles, tiling, work, 0).rows
+        for row in range(work.row, work.row + tiling.rows, GROUP_ROWS):
             deliver_gradient(rings.first.resident.collect(), d, call.first, rows, row)
             if by_keys:
                 deliver_gradient(rings.second.resident.collect(), d_v, call.second, rows, row)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from fa_numba.backends.planning.head_dims import Widths, has_pieces, widths_of
-from fa_numba.backends.planning.kernel_params import has_uneven_jobs
+from fa_numba.backends.planning.head_dims import HeadDims, has_score_mods, head_dims_of
+from fa_numba.backends.planning.kernel_params import has_uneven_work
 from fa_numba.problem import Problem
 from fa_numba.runtime.device import Card
 
@@ -21,7 +21,7 @@ class Variant(NamedTuple):
     """What every kernel is compiled for, besides its tile shape and the options that are on."""
 
     element: str
-    widths: Widths
+    head_dims: HeadDims
     stages_bias: bool
     loader_registers: int  # the consumers share the rest
 
@@ -50,13 +50,13 @@ class Sweep(NamedTuple):
 
 
 def variant_of(problem: Problem, stages_bias: bool) -> Variant:
-    return Variant(problem.dtype.name, widths_of(problem), stages_bias, 40 if _looks_up_tiles(problem) else 24)
+    return Variant(problem.dtype.name, head_dims_of(problem), stages_bias, 40 if _looks_up_tiles(problem) else 24)
 
 
 def forward_shape(problem: Problem, stages_bias: bool) -> ForwardShape:
-    widths = widths_of(problem)
-    widest, stages = max(widths), 2
-    if has_pieces(problem):  # they take registers, and two consumers have the most
+    head_dims = head_dims_of(problem)
+    widest, stages = max(head_dims), 2
+    if has_score_mods(problem):  # they take registers, and two consumers have the most
         consumers, keys = 2, 128 if widest <= 128 else 64
     elif widest == 64:  # the exponentials take as long as the matmuls; four consumers keep both units busy
         consumers, keys, stages = 4, 64, 4
@@ -67,16 +67,16 @@ def forward_shape(problem: Problem, stages_bias: bool) -> ForwardShape:
     else:  # 96 keys leave room for a second Q; at 256, 80 keys would fit, but divide few lengths and are no faster
         consumers, keys = 2, 96 if widest == 192 else 64
     rows = GROUP_ROWS * consumers
-    streamed_bytes = 2 * stages * keys * (sum(map(padded, widths)) + rows * stages_bias)
+    streamed_bytes = 2 * stages * keys * (sum(map(padded, head_dims)) + rows * stages_bias)
     return ForwardShape(consumers, keys, stages, min(2, (_TILE_BYTES - streamed_bytes) // (2 * rows * padded(widest))))
 
 
 def fused_shape(problem: Problem) -> FusedShape | None:
     """As many queries a step as the registers hold. None where dK and dV alone would fill them."""
-    widest = max(widths_of(problem))
+    widest = max(head_dims_of(problem))
     if widest > 128:
         return None
-    if has_pieces(problem) or _looks_up_tiles(problem):
+    if has_score_mods(problem) or _looks_up_tiles(problem):
         return FusedShape(64, 2 if problem.bias is None else 1)
     if widest == 64:
         return FusedShape(128, 2)
@@ -91,9 +91,9 @@ def with_enough_key_heads(problem: Problem, card: Card) -> Problem:
     as several, with a part of the group each, and their dK and dV are added afterwards.
     """
     group = problem.heads // problem.kv_heads
-    jobs = problem.k.shape[0] * problem.kv_heads * -(-problem.n_k // FUSED_KEYS)
-    wanted = (_UNEVEN_WAVES if has_uneven_jobs(problem) else _WAVES) * card.multiprocessors
-    enough = (parts for parts in range(1, group) if group % parts == 0 and jobs * parts >= wanted)
+    work_tiles = problem.k.shape[0] * problem.kv_heads * -(-problem.n_k // FUSED_KEYS)
+    wanted = (_UNEVEN_WAVES if has_uneven_work(problem) else _WAVES) * card.multiprocessors
+    enough = (parts for parts in range(1, group) if group % parts == 0 and work_tiles * parts >= wanted)
     heads = problem.kv_heads * next(enough, group)
     k, v = (replace(tensor, shape=(tensor.shape[0], heads, *tensor.shape[2:])) for tensor in (problem.k, problem.v))
     return replace(problem, k=k, v=v)
@@ -106,15 +106,15 @@ def dq_share(d: int, queries: int) -> int:
 
 def sweeps(problem: Problem) -> tuple[Sweep, Sweep]:
     """The sweep by keys, and then the one by queries. Registers set the columns."""
-    widths = widths_of(problem)
-    if max(widths) <= 128:
-        columns = 64 if has_pieces(problem) or _looks_up_tiles(problem) else 128
-        return Sweep("kv", columns if max(widths) == 64 else 64), Sweep("q", columns)
-    if sum(widths) <= 320 and not has_pieces(problem):  # 4% faster than a pair of consumers with 64 columns
+    head_dims = head_dims_of(problem)
+    if max(head_dims) <= 128:
+        columns = 64 if has_score_mods(problem) or _looks_up_tiles(problem) else 128
+        return Sweep("kv", columns if max(head_dims) == 64 else 64), Sweep("q", columns)
+    if sum(head_dims) <= 320 and not has_score_mods(problem):  # 4% faster than a pair of consumers with 64 columns
         return Sweep("kv", 48), Sweep("q", 64)
     # Under 64 columns, a matmul waits on shared memory. So the widest heads give up a stage instead, of the tile
     # that each step is done with first.
-    stages = (2, 2) if sum(map(padded, widths)) <= 384 else (2, 1)
+    stages = (2, 2) if sum(map(padded, head_dims)) <= 384 else (2, 1)
     return Sweep("kv", 64, paired=True), Sweep("q", 64, stages)
 
 

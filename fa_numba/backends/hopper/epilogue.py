@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from fa_numba.algorithm.mainloop import Tokens
 from fa_numba.algorithm.params import Array
-from fa_numba.algorithm.scheduler import Job
-from fa_numba.algorithm.sequences import Span, span_of
+from fa_numba.algorithm.scheduler import WorkTile
+from fa_numba.algorithm.sequences import SeqInfo, seq_info_of
 from fa_numba.backends.hopper.params import Call, Side
 from fa_numba.backends.hopper.producer import store_rows
 from fa_numba.backends.hopper.warp_roles import WARP_ROWS
 from fa_numba.dsl.numbers import inline, int32
-from fa_numba.dsl.structs import primitive, scalar
+from fa_numba.dsl.structs import intrinsic, scalar
 from fa_numba.dsl.values import extent_of, i32
 from fa_numba.hardware import cp_async
 from fa_numba.hardware.matrices import Fragments
@@ -24,17 +24,17 @@ from fa_numba.hardware.tiles import Tile
 
 
 @inline
-def send_gradient(call: Call, side: Side, job: Job, warp: int, gradient: Tile, slot: Slot) -> None:
+def send_gradient(call: Call, side: Side, work: WorkTile, warp: int, gradient: Tile, slot: Slot) -> None:
     """For dK or dV. `warp` counts the warps that share the job's keys."""
     if side.parts.size:
-        keys = span_of(call.geometry.keys, job.sequence)
-        _store_part(side.parts, keys, job.head, int32(job.row + WARP_ROWS * warp), gradient)
+        keys = seq_info_of(call.shape.keys, work.sequence)
+        _store_part(side.parts, keys, work.head, int32(work.row + WARP_ROWS * warp), gradient)
     else:
         _write(slot, gradient)
     slot.hand_over()
 
 
-@primitive
+@intrinsic
 def deliver_gradient(slot: Slot, width: int, side: Side, tokens: Tokens, row: int) -> None:
     scalar(_deliver, slot, slot.tile_of_width(width), side, tokens, row)
 
@@ -46,12 +46,12 @@ def _deliver(slot: Slot, tile: SharedTile, side: Side, tokens: Tokens, row: int)
     slot.free()
 
 
-@primitive
+@intrinsic
 def _write(slot: Slot, gradient: Tile) -> None:
     slot.tile_of_width(gradient.columns).write(gradient.rounded(slot.tile.element))
 
 
-@primitive
-def _store_part(parts: Array, keys: Span, head: int, row: int, gradient: Tile) -> None:
+@intrinsic
+def _store_part(parts: Array, keys: SeqInfo, head: int, row: int, gradient: Tile) -> None:
     addresses = cp_async.rows_from(parts, (keys.batch, head, keys.start + row))
     cp_async.store_rows(Fragments.of_float32(gradient), addresses, i32(keys.length - row), extent_of(parts, 3))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from fa_numba.algorithm.params import Array, Geometry, Order, Real, Scoring, Statistics
+from fa_numba.algorithm.params import Array, ProblemShape, Real, ScoreMods, Statistics, TileSchedule
 
 Unused = Any  # None, in a kernel that has no use for the field
 RAGGED_ROWS = 2**30  # see `sources.source`
@@ -30,18 +30,18 @@ class Side(NamedTuple):
 
 
 class Call(NamedTuple):
-    geometry: Geometry
-    scoring: Scoring
-    unit: Real  # a logit over a score: the scale, unless the score pipeline applies it
+    shape: ProblemShape
+    mods: ScoreMods
+    softmax_scale: Real  # a logit over a score: the scale, unless the score pipeline applies it
     scale: Real
-    order: Order
+    schedule: TileSchedule
     counter: Array  # hands out jobs of uneven size; if it is empty, they go round the blocks
-    lists: Array | None
+    sparse_tiles: Array | None
     first: Side
     second: Side
     bias: Source | None  # if it is staged in shared memory
     statistics: Statistics | Unused
     lse: Array | Unused = None  # has no tokens if nobody wants it
-    dq_sums: Array | Unused = None
+    dq_accum: Array | Unused = None
     dq_states: Array | Unused = None  # see `hardware.sums`
     dbias: Array | Unused = None

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from fa_numba.backends.hopper.configs import PANEL
 from fa_numba.backends.hopper.params import RAGGED_ROWS, Source
-from fa_numba.backends.planning.kernel_params import geometry_of
+from fa_numba.backends.planning.kernel_params import problem_shape_of
 from fa_numba.problem import Problem
 from fa_numba.runtime.tensor import ALIGNMENT, Tensor, TensorMap
 
@@ -16,8 +16,8 @@ _ROW_LIMIT = 2**31 - 2**16  # coordinates are signed 32-bit numbers
 
 def is_ragged(problem: Problem, keys: bool) -> bool:
     """Whether the sequences' keys, or their queries, may end before the array does."""
-    geometry = geometry_of(problem)
-    side = geometry.keys if keys else geometry.queries
+    shape = problem_shape_of(problem)
+    side = shape.keys if keys else shape.queries
     return side.offsets is not None or side.lengths is not None or (keys and problem.cache is not None)
 
 

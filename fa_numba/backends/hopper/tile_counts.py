@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fa_numba.backends.planning.kernel_params import geometry_of
+from fa_numba.backends.planning.kernel_params import problem_shape_of
 from fa_numba.problem import Problem
 from fa_numba.runtime.tensor import Tensor
 
@@ -14,7 +14,7 @@ from fa_numba.runtime.tensor import Tensor
 class Visits(NamedTuple):
     """For one query head. A ragged tile counts only its real rows."""
 
-    jobs: int  # tiles of rows that have a step
+    work_tiles: int  # tiles of rows that have a step
     steps: int  # tiles of scores
     resident: int  # rows, in those jobs
     streamed: int  # columns, over all steps
@@ -27,9 +27,9 @@ def is_predictable(problem: Problem) -> bool:
 
 def visits_of(problem: Problem, rows: int, columns: int, *, by_keys: bool) -> Visits:
     """What `tile_ranges.tiles_in_band` gives a kernel, for all tiles of rows at once."""
-    geometry = geometry_of(problem)
-    shift = (problem.n_k - problem.n_q) * geometry.bottom_right
-    n_rows, n_columns, lowest, highest = problem.n_q, problem.n_k, shift - geometry.left, shift + geometry.right
+    shape = problem_shape_of(problem)
+    shift = (problem.n_k - problem.n_q) * shape.bottom_right
+    n_rows, n_columns, lowest, highest = problem.n_q, problem.n_k, shift - shape.left, shift + shape.right
     if by_keys:
         n_rows, n_columns, lowest, highest = n_columns, n_rows, -highest, -lowest
     top = np.arange(0, n_rows, rows, dtype=np.int64)

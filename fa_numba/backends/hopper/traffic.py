@@ -8,7 +8,7 @@ from itertools import chain
 from fa_numba.backends.hopper import configs
 from fa_numba.backends.hopper.tensor_maps import stages_bias
 from fa_numba.backends.hopper.tile_counts import is_predictable, visits_of
-from fa_numba.backends.planning.head_dims import widths_of
+from fa_numba.backends.planning.head_dims import head_dims_of
 from fa_numba.backends.planning.report import Report
 from fa_numba.problem import Problem
 from fa_numba.runtime.device import Card
@@ -22,9 +22,9 @@ _STATISTICS = 2 * _FLOAT  # a query's LSE and D
 
 
 def forward_report(problem: Problem) -> Report:
-    shape = configs.forward_shape(problem, stages_bias(problem))
-    rows = configs.GROUP_ROWS * shape.consumers
-    return _report(problem, rows, shape.keys, _forward(problem, rows, shape.keys))
+    config = configs.forward_shape(problem, stages_bias(problem))
+    rows = configs.GROUP_ROWS * config.consumers
+    return _report(problem, rows, config.keys, _forward(problem, rows, config.keys))
 
 
 def backward_report(whole: Problem, card: Card, deterministic: bool) -> Report:
@@ -39,7 +39,7 @@ def backward_report(whole: Problem, card: Card, deterministic: bool) -> Report:
 
 def lse_readers(problem: Problem) -> int:
     """The threads that share a query in the statistics kernel. Each takes eight features, and reads the LSE."""
-    return 1 << (widths_of(problem).d_v // 8 - 1).bit_length()
+    return 1 << (head_dims_of(problem).d_v // 8 - 1).bit_length()
 
 
 def _report(problem: Problem, queries: int, keys: int, kernels: Iterator[Moved]) -> Report:
@@ -72,10 +72,10 @@ def _split(problem: Problem, by_keys: configs.Sweep, by_queries: configs.Sweep) 
     yield _by_queries(problem, by_queries.rows, by_queries.columns)
 
 
-def _statistics(problem: Problem, granule: int) -> Moved:
+def _statistics(problem: Problem, query_block: int) -> Moved:
     _, v = _row_bytes(problem)
     lse = _FLOAT * lse_readers(problem)
-    return _in_group(problem, problem.n_q * (2 * v + lse), -(-problem.n_q // granule) * granule * _STATISTICS)
+    return _in_group(problem, problem.n_q * (2 * v + lse), -(-problem.n_q // query_block) * query_block * _STATISTICS)
 
 
 def _by_keys(problem: Problem, keys: int, queries: int) -> Iterator[Moved]:
@@ -87,7 +87,7 @@ def _by_keys(problem: Problem, keys: int, queries: int) -> Iterator[Moved]:
 
 def _by_queries(problem: Problem, queries: int, keys: int) -> Moved:
     (q, v), visits = _row_bytes(problem), visits_of(problem, queries, keys, by_keys=False)
-    statistics = visits.jobs * queries * LANES_IN_ROW * _STATISTICS
+    statistics = visits.work_tiles * queries * LANES_IN_ROW * _STATISTICS
     return _in_group(problem, (visits.resident + visits.streamed) * (q + v) + statistics, problem.n_q * q)
 
 

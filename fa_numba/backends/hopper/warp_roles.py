@@ -17,8 +17,8 @@ from numba import cuda
 
 from fa_numba.algorithm.mainloop import Tiling
 from fa_numba.algorithm.params import Array, Sequences
-from fa_numba.algorithm.scheduler import Job, job_at
-from fa_numba.algorithm.sequences import span_of
+from fa_numba.algorithm.scheduler import WorkTile, work_tile_at
+from fa_numba.algorithm.sequences import seq_info_of
 from fa_numba.backends.hopper.params import Call
 from fa_numba.backends.hopper.producer import Rings, feed
 from fa_numba.dsl.numbers import inline, int32
@@ -28,9 +28,9 @@ from fa_numba.hardware.warps import (
     WARP,
     WARPGROUP,
     Turns,
-    await_earlier_kernels,
     elected,
     give_up_registers,
+    grid_dependency_wait,
     take_registers,
     warp_number,
 )
@@ -52,37 +52,37 @@ class Crew(NamedTuple):
 
 def hopper_kernel(name: str, memory: SharedMemory, rings: Rings, tiling: Tiling, crew: Crew) -> Kernel:
     consume, consumers, deliver, couriers, loader_registers, turns = crew
-    layout = Layout((memory.mailbox(Job, readers=1 + couriers + GROUP_WARPS * consumers), rings))
+    layout = Layout((memory.mailbox(WorkTile, readers=1 + couriers + GROUP_WARPS * consumers), rings))
     threads, by_keys = WARPGROUP * (1 + consumers), tiling.by_keys
     registers, spare_registers = _share_registers(consumers, loader_registers)
 
     def kernel(call: Call) -> None:
-        jobs, rings = layout.open()
-        await_earlier_kernels()
+        work_tiles, rings = layout.open()
+        grid_dependency_wait()
         warp = warp_number()
         if warp < GROUP_WARPS:
             give_up_registers(spare_registers)
             if warp < 2 + couriers and elected():
                 if warp == 0:
-                    _lead(call, call.geometry.keys if by_keys else call.geometry.queries, rings, jobs, tiling)
+                    _lead(call, call.shape.keys if by_keys else call.shape.queries, rings, work_tiles, tiling)
                     return
-                job = jobs.receive()
-                while job.sequence >= 0:
+                work = work_tiles.receive()
+                while work.sequence >= 0:
                     if warp == 1:
-                        feed(call, call.second, rings.second, None, tiling, job)
+                        feed(call, call.second, rings.second, None, tiling, work)
                     else:
-                        deliver(call, rings, job, int32(warp - 2))
-                    job = jobs.receive()
+                        deliver(call, rings, work, int32(warp - 2))
+                    work = work_tiles.receive()
         else:
             take_registers(registers)
             turns.begin((warp >> 2) - 1)
-            job = jobs.receive(whole_warp=True)
-            while job.sequence >= 0:
-                consume(call, rings, job, int32(warp - GROUP_WARPS))
-                job = jobs.receive(whole_warp=True)
+            work = work_tiles.receive(whole_warp=True)
+            while work.sequence >= 0:
+                consume(call, rings, work, int32(warp - GROUP_WARPS))
+                work = work_tiles.receive(whole_warp=True)
 
     kernel.__name__ = name
-    return Kernel(cuda.jit(kernel), threads, memory.nbytes, starts_early=True)
+    return Kernel(cuda.jit(kernel), threads, memory.nbytes, uses_pdl=True)
 
 
 def _share_registers(consumers: int, loader_wants: int) -> tuple[int, int]:
@@ -98,21 +98,21 @@ def build_counter() -> Kernel:
 
     @cuda.jit
     def hopper_counter(counter: Array) -> None:
-        await_earlier_kernels()
+        grid_dependency_wait()
         counter[0] = 0  # by every lane alike
 
-    return Kernel(hopper_counter, WARP, starts_early=True)
+    return Kernel(hopper_counter, WARP, uses_pdl=True)
 
 
 @inline
-def _lead(call: Call, side: Sequences, rings: Rings, jobs: Mailbox, tiling: Tiling) -> None:
+def _lead(call: Call, side: Sequences, rings: Rings, work_tiles: Mailbox, tiling: Tiling) -> None:
     number = cuda.blockIdx.x
-    while number < call.order.jobs:
-        job = job_at(call.order, side, call.geometry.sequences, number, tiling.rows)
-        if job.row < span_of(side, job.sequence).length:
-            jobs.send(job)
-            feed(call, call.first, rings.first, rings.bias, tiling, job)
+    while number < call.schedule.work_tiles:
+        work = work_tile_at(call.schedule, side, call.shape.sequences, number, tiling.rows)
+        if work.row < seq_info_of(side, work.sequence).length:
+            work_tiles.send(work)
+            feed(call, call.first, rings.first, rings.bias, tiling, work)
         if call.counter.size:
-            number = jobs.uniform(next_ticket(call.counter))
+            number = work_tiles.uniform(next_ticket(call.counter))
         number = int32(number + cuda.gridDim.x)
-    jobs.send((-1, 0, 0))
+    work_tiles.send((-1, 0, 0))

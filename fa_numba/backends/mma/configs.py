@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple, TypeVar
 
-from fa_numba.backends.planning.head_dims import Widths, has_pieces, widths_of
+from fa_numba.backends.planning.head_dims import HeadDims, has_score_mods, head_dims_of
 from fa_numba.problem import Problem
 from fa_numba.runtime.device import Card
 
@@ -26,7 +26,7 @@ class Variant(NamedTuple):
     """What every kernel is compiled for, besides its tile shape and the options that are on."""
 
     element: str
-    widths: Widths
+    head_dims: HeadDims
     capability: tuple[int, int]
 
 
@@ -100,21 +100,21 @@ BY_QUERIES = {
 
 
 def variant_of(problem: Problem, card: Card) -> Variant:
-    return Variant(problem.dtype.name, widths_of(problem), card.capability)
+    return Variant(problem.dtype.name, head_dims_of(problem), card.capability)
 
 
 def forward_shape(problem: Problem, card: Card) -> ForwardShape:
-    q_bytes, v_bytes = (row_bytes(problem, width) for width in widths_of(problem))
+    q_bytes, v_bytes = (row_bytes(problem, width) for width in head_dims_of(problem))
     return next(
-        shape
-        for shape in (*_row(FORWARD, problem, card), *_SMALL_FORWARD)
-        if fits(card, shape.resident_blocks, shape.queries * q_bytes + shape.keys * (q_bytes + v_bytes))
+        config
+        for config in (*_row(FORWARD, problem, card), *_SMALL_FORWARD)
+        if fits(card, config.resident_blocks, config.queries * q_bytes + config.keys * (q_bytes + v_bytes))
     )
 
 
 def sweeps(problem: Problem, card: Card, *, deterministic: bool) -> tuple[Sweep, ...]:
     """dK and dV share a kernel if they fit the registers together. dQ comes with dK, if atomic sums will do."""
-    parts = ["kv"] if sum(widths_of(problem)) * problem.sum_dtype.itemsize <= _MOST_SUM_BYTES else ["k", "v"]
+    parts = ["kv"] if sum(head_dims_of(problem)) * problem.sum_dtype.itemsize <= _MOST_SUM_BYTES else ["k", "v"]
     with_dq = None if deterministic else next(_fitting(problem, card, "q" + parts[0]), None)
     if with_dq:
         return with_dq, *(next(_fitting(problem, card, gradients)) for gradients in parts[1:])
@@ -129,21 +129,21 @@ def dq_shares(sweep: Sweep, d: int) -> list[tuple[int, int]]:
 
 
 def _fitting(problem: Problem, card: Card, gradients: str) -> Iterator[Sweep]:
-    widths = widths_of(problem)
-    first, second = (row_bytes(problem, width) for width in widths)
-    for shape in (*_row(BY_QUERIES if gradients == "q" else BY_KEYS, problem, card), *_SMALL_SWEEPS):
-        sweep = shape._replace(gradients=gradients)
+    head_dims = head_dims_of(problem)
+    first, second = (row_bytes(problem, width) for width in head_dims)
+    for config in (*_row(BY_QUERIES if gradients == "q" else BY_KEYS, problem, card), *_SMALL_SWEEPS):
+        sweep = config._replace(gradients=gradients)
         stage = sweep.columns * (first + second + 2 * problem.sum_dtype.itemsize * sweep.by_keys)
         stage += sweep.rows * row_bytes(problem, sweep.columns) * sweep.adds_dq
         nbytes = sweep.rows * (first + second * (gradients != "v")) + sweep.stages * stage
-        if fits(card, sweep.resident_blocks, nbytes) and (dq_shares(sweep, widths.d) or not sweep.adds_dq):
+        if fits(card, sweep.resident_blocks, nbytes) and (dq_shares(sweep, head_dims.d) or not sweep.adds_dq):
             yield sweep
 
 
 def _row(table: dict[tuple[str, int], tuple[Shape, ...]], problem: Problem, card: Card) -> tuple[Shape, ...]:
-    lean = has_pieces(problem) or card.capability < (8, 0)  # Turing's copies pass through registers
+    lean = has_score_mods(problem) or card.capability < (8, 0)  # Turing's copies pass through registers
     kind = problem.dtype.name if problem.dtype.itemsize > 2 else "lean" if lean else "plain"
-    return next(row for (own, width), row in table.items() if own == kind and width >= max(widths_of(problem)))
+    return next(row for (own, width), row in table.items() if own == kind and width >= max(head_dims_of(problem)))
 
 
 def row_bytes(problem: Problem, columns: int) -> int:

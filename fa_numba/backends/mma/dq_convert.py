@@ -9,9 +9,9 @@ from collections.abc import Callable
 
 from numba import cuda
 
-from fa_numba.algorithm.mainloop import Route, Tokens, tile_on
-from fa_numba.algorithm.params import Array, Geometry, Order, Real, Statistics
-from fa_numba.algorithm.scheduler import granule_at
+from fa_numba.algorithm.mainloop import Mainloop, Tokens, tile_on
+from fa_numba.algorithm.params import Array, ProblemShape, Real, Statistics, TileSchedule
+from fa_numba.algorithm.scheduler import query_block_at
 from fa_numba.algorithm.statistics import first_statistic
 from fa_numba.backends.mma.configs import Sweep, Variant, dq_shares
 from fa_numba.backends.mma.params import BackwardCall
@@ -28,31 +28,33 @@ def adder(sweep: Sweep, d: int) -> Callable[..., None]:
     queries, features = dq_shares(sweep, d)[0]
 
     @inline
-    def add_dq(call: BackwardCall, route: Route, step: int, ds: Matrix, k: Matrix, warp: int) -> None:
+    def add_dq(call: BackwardCall, loop: Mainloop, step: int, ds: Matrix, k: Matrix, warp: int) -> None:
         down, across = _place(warp, d // features)
         dq = matmul(ds.column_block(down, queries).T, k.column_block(across, features))
-        batch, head, first = first_statistic(call.statistics, call.geometry, route.head)
-        row = int32(first + tile_on(route, step)[0])
-        add_to_sums(call.dq_sums, (batch, head, row, int32(warp * queries * features)), dq, k)
+        batch, head, first = first_statistic(call.statistics, call.shape, loop.head)
+        row = int32(first + tile_on(loop, step)[0])
+        add_to_sums(call.dq_accum, (batch, head, row, int32(warp * queries * features)), dq, k)
 
     return add_dq
 
 
 def build(variant: Variant, sweep: Sweep) -> Kernel:
     element, (d, _), capability = variant
-    (queries, features), granule = dq_shares(sweep, d)[0], sweep.columns
-    like = Shelf(element, capability).matrix(granule, d)
+    (queries, features), query_block = dq_shares(sweep, d)[0], sweep.columns
+    cast_like = Shelf(element, capability).matrix(query_block, d)
 
     @cuda.jit
-    def mma_dq(geometry: Geometry, order: Order, statistics: Statistics, sums: Array, scale: Real, dq: Array) -> None:
-        head, row = granule_at(order, geometry, cuda.blockIdx.x, granule)
+    def mma_dq(
+        shape: ProblemShape, schedule: TileSchedule, statistics: Statistics, sums: Array, scale: Real, dq: Array
+    ) -> None:
+        head, row = query_block_at(schedule, shape, cuda.blockIdx.x, query_block)
         if row >= head.queries.length:
             return
-        warp, (batch, number, first) = warp_number(), first_statistic(statistics, geometry, head)
+        warp, (batch, number, first) = warp_number(), first_statistic(statistics, shape, head)
         down, across = _place(warp, d // features)
-        share = read_sums(sums, (batch, number, first + row, warp * queries * features), queries, features, like)
+        share = read_sums(sums, (batch, number, first + row, warp * queries * features), queries, features, cast_like)
         tokens = Tokens(head.queries, number)
-        store_tokens(like.rounded(share * scale), dq, tokens, row + down * queries, across * features)
+        store_tokens(cast_like.rounded(share * scale), dq, tokens, row + down * queries, across * features)
 
     return Kernel(mma_dq, WARP * sweep.warps)
 

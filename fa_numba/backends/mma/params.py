@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from fa_numba.algorithm.params import Array, Geometry, Order, Real, Scoring, Statistics
+from fa_numba.algorithm.params import Array, ProblemShape, Real, ScoreMods, Statistics, TileSchedule
 
 
 class ForwardCall(NamedTuple):
-    geometry: Geometry
-    scoring: Scoring
-    unit: Real  # a logit over a score: the scale, unless the score pipeline applies it
-    order: Order
-    lists: Array | None
+    shape: ProblemShape
+    mods: ScoreMods
+    softmax_scale: Real  # a logit over a score: the scale, unless the score pipeline applies it
+    schedule: TileSchedule
+    sparse_tiles: Array | None
     q: Array
     k: Array
     v: Array
@@ -29,14 +29,14 @@ class Side(NamedTuple):
 
 
 class BackwardCall(NamedTuple):
-    geometry: Geometry
-    scoring: Scoring
-    unit: Real
-    order: Order
-    lists: Array | None
+    shape: ProblemShape
+    mods: ScoreMods
+    softmax_scale: Real
+    schedule: TileSchedule
+    sparse_tiles: Array | None
     scale: Real
     first: Side
     second: Side
     statistics: Statistics
-    dq_sums: Array | None
+    dq_accum: Array | None
     dbias: Array | None

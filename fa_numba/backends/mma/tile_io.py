@@ -4,50 +4,50 @@ from __future__ import annotations
 
 from typing import Any
 
-from fa_numba.algorithm.mainloop import Route, Tokens, tile_on
+from fa_numba.algorithm.mainloop import Mainloop, Tokens, tile_on
 from fa_numba.algorithm.paged_kv import in_pool, look_up
 from fa_numba.algorithm.params import Array
 from fa_numba.dsl.numbers import inline, int32
-from fa_numba.dsl.structs import Fields, primitive, scalar
+from fa_numba.dsl.structs import Fields, intrinsic, scalar
 from fa_numba.dsl.values import address_of, element_bytes, extent_of, i32
 from fa_numba.hardware.cp_async import Loading, load_matrix, own_rows, rows_from, store_rows
 from fa_numba.hardware.matrices import Fragments, Matrix
 
 
 @inline
-def column_at(route: Route, step: int) -> int:
+def column_at(loop: Mainloop, step: int) -> int:
     """Past the last step, it is the sequence's end: loading from there reads nothing."""
-    column, _ = tile_on(route, min(int32(step), int32(route.walk.steps - 1)))
-    return column if int32(step) < route.walk.steps else route.columns.span.length
+    column, _ = tile_on(loop, min(int32(step), int32(loop.tile_range.steps - 1)))
+    return column if int32(step) < loop.tile_range.steps else loop.columns.seq.length
 
 
-@primitive
+@intrinsic
 def load_tokens(tile: Matrix, array: Array, tokens: Tokens, first: Any, threads: int) -> Loading:
     pages = find_pages(tile, array, tokens, first, threads)
-    return load_found(tile, array, tokens, first, tokens.span.length, pages, threads)
+    return load_found(tile, array, tokens, first, tokens.seq.length, pages, threads)
 
 
-@primitive
+@intrinsic
 def find_pages(tile: Matrix, array: Array, tokens: Tokens, first: Any, threads: int) -> Any:
     """If the array is `Paged`: the page, and the row in it, of each token that this thread will load."""
     if not isinstance(array, Fields):
         return None
-    return tuple(scalar(look_up, array, tokens.span.batch, row + first) for row in own_rows(tile, threads).values())
+    return tuple(scalar(look_up, array, tokens.seq.batch, row + first) for row in own_rows(tile, threads).values())
 
 
-@primitive
+@intrinsic
 def load_found(tile: Matrix, array: Array, tokens: Tokens, first: Any, stop: Any, pages: Any, threads: int) -> Loading:
     """The tokens from `first` to `stop`, with what `find_pages` found."""
     if pages is None:
-        rows = rows_from(array, (tokens.span.batch, tokens.head, tokens.span.start + first))
+        rows = rows_from(array, (tokens.seq.batch, tokens.head, tokens.seq.start + first))
         return load_matrix(tile, rows, stop - first, extent_of(array, 3), threads)
     addresses = [address_of(array.pool, scalar(in_pool, array, page), tokens.head, row) for page, row in pages]
     by_ahead = dict(zip(own_rows(tile, threads), addresses, strict=True))
     return load_matrix(tile, lambda _, ahead: by_ahead[ahead], stop - first, extent_of(array.pool, 3), threads)
 
 
-@primitive
+@intrinsic
 def store_tokens(tile: Fragments, array: Array, tokens: Tokens, first: Any, feature: Any = 0) -> None:
-    span, rows = tokens.span, rows_from(array, (tokens.span.batch, tokens.head, tokens.span.start + first))
+    seq, rows = tokens.seq, rows_from(array, (tokens.seq.batch, tokens.head, tokens.seq.start + first))
     skipped = i32(feature) * element_bytes(tile.element)
-    store_rows(tile, lambda *row: rows(*row) + skipped, span.length - first, extent_of(array, 3) - feature)
+    store_rows(tile, lambda *row: rows(*row) + skipped, seq.length - first, extent_of(array, 3) - feature)

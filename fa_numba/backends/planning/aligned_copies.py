@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from fa_numba.backends.helpers import plan as helpers
-from fa_numba.backends.planning.kernel_params import absent
+from fa_numba.backends.planning.kernel_params import placeholder
 from fa_numba.backends.portable import plan as portable
 from fa_numba.problem import Backward, Forward, Problem
 from fa_numba.runtime.program import Program
@@ -15,7 +15,7 @@ from fa_numba.runtime.tensor import ALIGNMENT, Tensor
 
 
 @dataclass
-class StandIns:
+class AlignedCopies:
     """`keys` says whether a tensor's tokens are keys or queries."""
 
     program: Program
@@ -27,16 +27,16 @@ class StandIns:
         """The tensor, or a copy that the kernels can read."""
         if self._suits(tensor, name, keys):
             return tensor
-        stand_in = self._stand_in(tensor)
-        if stand_in.shape != tensor.shape:
-            helpers.fill(self.program, stand_in, 0)
-        helpers.copy(self.program, tensor, stand_in.slice(3, 0, tensor.shape[3]))
-        return stand_in
+        aligned = self._new_copy(tensor)
+        if aligned.shape != tensor.shape:
+            helpers.fill(self.program, aligned, 0)
+        helpers.copy(self.program, tensor, aligned.slice(3, 0, tensor.shape[3]))
+        return aligned
 
     def writable(self, name: str, tensor: Tensor, *, keys: bool, clears_padding: bool = True) -> Tensor:
         target = tensor
         if not self._suits(tensor, name, keys):
-            target = self._stand_in(tensor)
+            target = self._new_copy(tensor)
             self.pending.append((target.slice(3, 0, tensor.shape[3]), tensor))
         if clears_padding:
             helpers.clear_padding(self.program, self.problem, target, keys=keys)
@@ -46,7 +46,7 @@ class StandIns:
         """An LSE that nobody wants has no tokens, so that one kernel serves both kinds of call."""
         problem = self.problem
         if forward.lse is None:
-            return absent(problem, problem.sum_dtype, 3)
+            return placeholder(problem, problem.sum_dtype, 3)
         if clears_padding:
             helpers.clear_padding(self.program, problem, forward.lse, keys=False, value=problem.sinks or -math.inf)
         return forward.lse
@@ -76,8 +76,8 @@ class StandIns:
         return sums.broadcast_to(scores)
 
     def finish(self) -> None:
-        for stand_in, tensor in self.pending:
-            helpers.copy(self.program, stand_in, tensor)
+        for aligned, tensor in self.pending:
+            helpers.copy(self.program, aligned, tensor)
 
     def _suits(self, tensor: Tensor, name: str, keys: bool) -> bool:
         if tensor.shape[3] % _chunk(tensor):
@@ -88,7 +88,7 @@ class StandIns:
             return True
         return False
 
-    def _stand_in(self, tensor: Tensor) -> Tensor:
+    def _new_copy(self, tensor: Tensor) -> Tensor:
         batches, heads, tokens, features = tensor.shape
         padded = -(-features // _chunk(tensor)) * _chunk(tensor)
         return self.program.scratch((batches, tokens, heads, padded), tensor.dtype).transpose(0, 2, 1, 3)

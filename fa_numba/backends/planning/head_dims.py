@@ -6,24 +6,27 @@ from typing import NamedTuple
 
 from fa_numba.problem import Problem
 
-MAX_WIDTH = 256
+MAX_HEAD_DIM = 256
 
 
-class Widths(NamedTuple):
+class HeadDims(NamedTuple):
     """Head sizes as compiled. A narrower head is padded with zeros as it is loaded."""
 
     d: int
     d_v: int
 
 
-def widths_of(problem: Problem) -> Widths:
+def head_dims_of(problem: Problem) -> HeadDims:
     """Few widths, so that odd head sizes share their kernels with the tuned ones."""
-    return Widths(
-        *(next(width for width in (64, 96, 128, 192, MAX_WIDTH) if size <= width) for size in (problem.d, problem.d_v))
+    return HeadDims(
+        *(
+            next(width for width in (64, 96, 128, 192, MAX_HEAD_DIM) if size <= width)
+            for size in (problem.d, problem.d_v)
+        )
     )
 
 
-def has_pieces(problem: Problem) -> bool:
+def has_score_mods(problem: Problem) -> bool:
     """Whether scores need more than a scale and a band, and so more registers."""
     pieces = (problem.softcap, problem.alibi_slopes, problem.bias, problem.mask, problem.block_mask)
     return problem.dropout_p > 0 or any(piece is not None for piece in pieces)

@@ -10,16 +10,16 @@ import numpy as np
 
 from fa_numba.algorithm.params import (
     Bias,
-    Blocks,
-    Cached,
+    BlockSparsity,
     Divisor,
     Dropout,
-    Geometry,
-    Order,
-    Paged,
+    KvCache,
+    PagedKv,
+    ProblemShape,
     Real,
-    Scoring,
+    ScoreMods,
     Sequences,
+    TileSchedule,
 )
 from fa_numba.problem import Cache, Problem
 from fa_numba.runtime.tensor import Tensor
@@ -32,7 +32,7 @@ _SECTION_BYTES = 8 * 2**20
 _LAST_SECTION_BYTES = 24 * 2**20  # about half of an H100's L2 cache
 
 
-def geometry_of(problem: Problem) -> Geometry:
+def problem_shape_of(problem: Problem) -> ProblemShape:
     widest = problem.n_q + problem.n_k
     left, right = (widest if side is None else min(side, widest) for side in (problem.left, problem.right))
     queries = Sequences(
@@ -40,14 +40,14 @@ def geometry_of(problem: Problem) -> Geometry:
     )
     keys = Sequences(problem.n_k, problem.cu_seqlens_k, problem.seqlens_k)
     group = problem.heads // problem.kv_heads
-    geometry = Geometry(problem.sequences, problem.heads, group, queries, keys, left, right, int(problem.bottom_right))
-    return geometry if problem.cache is None else geometry._replace(cache=_cached(problem, problem.cache))
+    shape = ProblemShape(problem.sequences, problem.heads, group, queries, keys, left, right, int(problem.bottom_right))
+    return shape if problem.cache is None else shape._replace(cache=_cached(problem, problem.cache))
 
 
-def paged(problem: Problem, keys_or_values: Tensor) -> Tensor | Paged:
-    if problem.pages is None:
+def paged(problem: Problem, keys_or_values: Tensor) -> Tensor | PagedKv:
+    if problem.page_table is None:
         return keys_or_values
-    return Paged(keys_or_values, problem.pages, divisor_of(keys_or_values.shape[2]))
+    return PagedKv(keys_or_values, problem.page_table, divisor_of(keys_or_values.shape[2]))
 
 
 def divisor_of(value: int) -> Divisor:
@@ -56,19 +56,19 @@ def divisor_of(value: int) -> Divisor:
     return Divisor(value, np.uint32(value and 2**shift // value + 1), shift)
 
 
-def absent(problem: Problem, dtype: Any, ndim: int) -> Tensor:
+def placeholder(problem: Problem, dtype: Any, ndim: int) -> Tensor:
     """An empty array in place of an optional one, so that one kernel serves calls with and without it."""
     return replace(problem.q, dtype=np.dtype(dtype), shape=(0,) * ndim, strides=(0,) * ndim)
 
 
-def _cached(problem: Problem, cache: Cache) -> Cached:
-    levels = np.uint64(problem.n_k) if cache.levels is None else cache.levels
+def _cached(problem: Problem, cache: Cache) -> KvCache:
+    seqlens = np.uint64(problem.n_k) if cache.seqlens is None else cache.seqlens
     appended = -1 if cache.appended and problem.cu_seqlens_q is not None else cache.appended
-    slots, pads = (tensor or absent(problem, np.int32, 1) for tensor in (cache.slots, cache.pads))
-    return Cached(levels, appended, slots, (cache.pages or problem.k).shape[0], pads)
+    batch_idx, leftpad = (tensor or placeholder(problem, np.int32, 1) for tensor in (cache.batch_idx, cache.leftpad))
+    return KvCache(seqlens, appended, batch_idx, (cache.page_table or problem.k).shape[0], leftpad)
 
 
-def scoring_of(problem: Problem) -> Scoring:
+def score_mods_of(problem: Problem) -> ScoreMods:
     real = problem.sum_dtype.type
     scores = (problem.sequences, problem.heads, problem.n_q, problem.n_k)
     bias = mask = blocks = dropout = None
@@ -78,23 +78,23 @@ def scoring_of(problem: Problem) -> Scoring:
         mask = _as_bytes(problem.mask).broadcast_to(scores)
     if problem.block_mask is not None:
         live = _as_bytes(problem.block_mask).broadcast_to(scores[:2] + problem.block_mask.shape[2:])
-        blocks = Blocks(live, *problem.block_size)
+        blocks = BlockSparsity(live, *problem.block_size)
     if problem.dropout_p:
         dropout = Dropout(problem.seed, dropout_threshold(problem.dropout_p), real(1 / (1 - problem.dropout_p)))
     softcap = None if problem.softcap is None else real(problem.softcap)
-    return Scoring(real(problem.scale), softcap, problem.alibi_slopes, bias, mask, blocks, problem.sinks, dropout)
+    return ScoreMods(real(problem.scale), softcap, problem.alibi_slopes, bias, mask, blocks, problem.sinks, dropout)
 
 
-def tile_scoring_of(problem: Problem) -> tuple[Scoring, Real]:
+def tile_score_mods_of(problem: Problem) -> tuple[ScoreMods, Real]:
     """The scoring for `score_tiles`, and what its scores must still be multiplied by.
 
     A scale alone is left to the softmax, which folds it into its exponent. That needs it to keep the scores' order.
     """
-    scoring = scoring_of(problem)
-    adds = (scoring.softcap, scoring.alibi_slopes, scoring.bias)
-    if scoring.scale >= _LEAST_FOLDED_SCALE and all(piece is None for piece in adds):
-        return scoring._replace(scale=None), scoring.scale
-    return scoring, problem.sum_dtype.type(1)
+    mods = score_mods_of(problem)
+    adds = (mods.softcap, mods.alibi_slopes, mods.bias)
+    if mods.scale >= _LEAST_FOLDED_SCALE and all(piece is None for piece in adds):
+        return mods._replace(scale=None), mods.scale
+    return mods, problem.sum_dtype.type(1)
 
 
 def bias_floor(dtype: np.dtype) -> float:
@@ -106,37 +106,39 @@ def dropout_threshold(dropout_p: float) -> int:
     return min(round(dropout_p * _DROPOUT_LEVELS), _DROPOUT_LEVELS - 1)
 
 
-def slots(side: Sequences, sequences: int, rows: int) -> int:
+def tile_count(side: Sequences, sequences: int, rows: int) -> int:
     """How many tiles of `rows` one head has room for. See `work_order.first_slot`."""
     return -(-side.tokens // rows) if side.offsets is None else side.tokens // rows + sequences
 
 
-def order_of(problem: Problem, rows: int, *, by_keys: bool) -> Order:
+def schedule_of(problem: Problem, rows: int, *, by_keys: bool) -> TileSchedule:
     """Longest jobs first, among as many heads as share the L2 cache. A job is `rows` queries, or keys."""
-    geometry = geometry_of(problem)
-    heads, side = (problem.kv_heads, geometry.keys) if by_keys else (problem.heads, geometry.queries)
-    batches, tiles = problem.q.shape[0], slots(side, problem.sequences, rows)
+    shape = problem_shape_of(problem)
+    heads, side = (problem.kv_heads, shape.keys) if by_keys else (problem.heads, shape.queries)
+    batches, tiles = problem.q.shape[0], tile_count(side, problem.sequences, rows)
     # With a bias that the batch shares, each part of it is then read from memory once.
     batch_first = problem.bias is not None and problem.bias.shape[0] < batches and problem.bias.shape[2] > 1
-    section = last_size = batches if batch_first else 1
-    if has_uneven_jobs(problem):
-        streamed = 2 * problem.n_q * geometry.group if by_keys else problem.n_k / geometry.group
-        nbytes = max(section * streamed * (problem.d + problem.d_v) * problem.dtype.itemsize, 1)
-        sizes = (section * max(1, int(room / nbytes)) for room in (_SECTION_BYTES, _LAST_SECTION_BYTES))
-        section, last_size = (min(size, max(heads * batches, 1)) for size in sizes)
-    last = -(-(heads * batches - last_size) // section) * section
+    l2_group = last_size = batches if batch_first else 1
+    if has_uneven_work(problem):
+        streamed = 2 * problem.n_q * shape.group if by_keys else problem.n_k / shape.group
+        nbytes = max(l2_group * streamed * (problem.d + problem.d_v) * problem.dtype.itemsize, 1)
+        sizes = (l2_group * max(1, int(room / nbytes)) for room in (_SECTION_BYTES, _LAST_SECTION_BYTES))
+        l2_group, last_size = (min(size, max(heads * batches, 1)) for size in sizes)
+    last = -(-(heads * batches - last_size) // l2_group) * l2_group
     backwards = problem.right is None if by_keys else problem.right is not None
-    return Order(heads * batches * tiles, heads, batches, tiles, section, last, int(backwards), int(batch_first))
+    return TileSchedule(
+        heads * batches * tiles, heads, batches, tiles, l2_group, last, int(backwards), int(batch_first)
+    )
 
 
-def plain_order(problem: Problem, rows: int) -> Order:
+def plain_schedule(problem: Problem, rows: int) -> TileSchedule:
     """For short kernels, whose jobs of `rows` queries are all alike."""
-    batches, tiles = problem.q.shape[0], slots(geometry_of(problem).queries, problem.sequences, rows)
+    batches, tiles = problem.q.shape[0], tile_count(problem_shape_of(problem).queries, problem.sequences, rows)
     pairs = batches * problem.heads
-    return Order(pairs * tiles, problem.heads, batches, tiles, problem.heads, pairs - problem.heads, 0, 0)
+    return TileSchedule(pairs * tiles, problem.heads, batches, tiles, problem.heads, pairs - problem.heads, 0, 0)
 
 
-def has_uneven_jobs(problem: Problem) -> bool:
+def has_uneven_work(problem: Problem) -> bool:
     uneven = (
         problem.left,
         problem.right,

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from numba import cuda
 
-from fa_numba.algorithm.dropout import stream_of
-from fa_numba.algorithm.params import Array, Geometry, Order, Scoring
-from fa_numba.algorithm.scheduler import job_at
-from fa_numba.algorithm.sequences import head_of, span_of, transposed
-from fa_numba.algorithm.tile_ranges import tile_at, walk_of
+from fa_numba.algorithm.dropout import philox_state_of
+from fa_numba.algorithm.params import Array, ProblemShape, ScoreMods, TileSchedule
+from fa_numba.algorithm.scheduler import work_tile_at
+from fa_numba.algorithm.sequences import head_of, seq_info_of, transposed
+from fa_numba.algorithm.tile_ranges import tile_at, tile_range_of
 from fa_numba.backends.portable.configs import ACROSS, COLUMNS, Tiles
 from fa_numba.backends.portable.elements import own_place, rows_of, softmax_gradient
 from fa_numba.backends.portable.matmul import clear_panels, products, store
@@ -26,10 +26,10 @@ def build_dq(tiles: Tiles, panels: int) -> Kernel:
 
     @cuda.jit
     def portable_dq(
-        geometry: Geometry,
-        scoring: Scoring,
-        order: Order,
-        lists: Array | None,
+        shape: ProblemShape,
+        mods: ScoreMods,
+        schedule: TileSchedule,
+        sparse_tiles: Array | None,
         q: Array,
         k: Array,
         v: Array,
@@ -38,8 +38,8 @@ def build_dq(tiles: Tiles, panels: int) -> Kernel:
         deltas: Array,
         dq: Array,
     ) -> None:
-        sequence, number, i = job_at(order, geometry.queries, geometry.sequences, cuda.blockIdx.x, rows)
-        head = head_of(geometry, sequence, number)
+        sequence, number, i = work_tile_at(schedule, shape.queries, shape.sequences, cuda.blockIdx.x, rows)
+        head = head_of(shape, sequence, number)
         if i >= head.queries.length:
             return
         S = cuda.shared.array(scores_shape, real, alignment=16)
@@ -48,20 +48,20 @@ def build_dq(tiles: Tiles, panels: int) -> Kernel:
         dQ = cuda.local.array(dq_shape, real)
         Q, dO = rows_of(q, head.queries, number, i), rows_of(dout, head.queries, number, i)
         L, D = rows_of(lse, head.queries, number, 0), rows_of(deltas, head.queries, number, 0)
-        stream = stream_of(scoring.dropout, head)
+        rng = philox_state_of(mods.dropout, head)
         r, first_c = own_place(lanes)
 
         clear_panels(dQ)
-        walk = walk_of(lists, head, head.band, i, rows, COLUMNS)
-        for step in range(walk.steps):
-            j, _ = tile_at(lists, head, walk, step, COLUMNS)
+        tile_range = tile_range_of(sparse_tiles, head, head.window, i, rows, COLUMNS)
+        for step in range(tile_range.steps):
+            j, _ = tile_at(sparse_tiles, head, tile_range, step, COLUMNS)
             K, V = rows_of(k, head.keys, head.kv_number, j), rows_of(v, head.keys, head.kv_number, j)
             multiply(S, Q, K, slices)  # S = Q Kᵀ
             multiply(dP, dO, V, slices)  # dP = dO Vᵀ
             for c in range(first_c, COLUMNS, lanes):
-                _, _, dS[r, c] = softmax_gradient(scoring, head, stream, S[r, c], dP[r, c], L, D, i + r, j + c)
+                _, _, dS[r, c] = softmax_gradient(mods, head, rng, S[r, c], dP[r, c], L, D, i + r, j + c)
             add_product(dQ, dS, K, slices)  # dQ += dS K
-        store(rows_of(dq, head.queries, number, i), dQ, scoring.scale, down)
+        store(rows_of(dq, head.queries, number, i), dQ, mods.scale, down)
 
     return Kernel(portable_dq, tiles.threads, resident_blocks=tiles.resident_blocks)
 
@@ -78,10 +78,10 @@ def build_dkv(tiles: Tiles, key_panels: int, value_panels: int) -> Kernel:
 
     @cuda.jit
     def portable_dkv(
-        geometry: Geometry,
-        scoring: Scoring,
-        order: Order,
-        lists: Array | None,
+        shape: ProblemShape,
+        mods: ScoreMods,
+        schedule: TileSchedule,
+        sparse_tiles: Array | None,
         q: Array,
         k: Array,
         v: Array,
@@ -91,8 +91,8 @@ def build_dkv(tiles: Tiles, key_panels: int, value_panels: int) -> Kernel:
         dk: Array,
         dv: Array,
     ) -> None:
-        sequence, kv_number, j = job_at(order, geometry.keys, geometry.sequences, cuda.blockIdx.x, rows)
-        keys = span_of(geometry.keys, sequence)
+        sequence, kv_number, j = work_tile_at(schedule, shape.keys, shape.sequences, cuda.blockIdx.x, rows)
+        keys = seq_info_of(shape.keys, sequence)
         if j >= keys.length:
             return
         S = P = cuda.shared.array(scores_shape, real, alignment=16)
@@ -104,22 +104,22 @@ def build_dkv(tiles: Tiles, key_panels: int, value_panels: int) -> Kernel:
 
         clear_panels(dK)
         clear_panels(dV)
-        for member in range(geometry.group):
-            head = head_of(geometry, sequence, kv_number * geometry.group + member)
+        for head_in_group in range(shape.group):
+            head = head_of(shape, sequence, kv_number * shape.group + head_in_group)
             L, D = rows_of(lse, head.queries, head.number, 0), rows_of(deltas, head.queries, head.number, 0)
-            stream = stream_of(scoring.dropout, head)
-            walk = walk_of(lists, head, transposed(head.band), j, rows, COLUMNS)
-            for step in range(walk.steps):
-                i, _ = tile_at(lists, head, walk, step, COLUMNS)
+            rng = philox_state_of(mods.dropout, head)
+            tile_range = tile_range_of(sparse_tiles, head, transposed(head.window), j, rows, COLUMNS)
+            for step in range(tile_range.steps):
+                i, _ = tile_at(sparse_tiles, head, tile_range, step, COLUMNS)
                 Q, dO = rows_of(q, head.queries, head.number, i), rows_of(dout, head.queries, head.number, i)
                 multiply(S, K, Q, slices)  # Sᵀ = K Qᵀ
                 multiply(dP, V, dO, slices)  # dPᵀ = V dOᵀ
                 for c in range(first_c, COLUMNS, lanes):
                     s, dp = S[r, c], dP[r, c]
-                    P[r, c], _, dS[r, c] = softmax_gradient(scoring, head, stream, s, dp, L, D, i + c, j + r)
+                    P[r, c], _, dS[r, c] = softmax_gradient(mods, head, rng, s, dp, L, D, i + c, j + r)
                 add_product(dV, P, dO, slices)  # dV += Pᵀ dO
                 add_product(dK, dS, Q, slices)  # dK += dSᵀ Q
-        store(rows_of(dk, keys, kv_number, j), dK, scoring.scale, down)
+        store(rows_of(dk, keys, kv_number, j), dK, mods.scale, down)
         store(rows_of(dv, keys, kv_number, j), dV, real(1), down)
 
     return Kernel(portable_dkv, tiles.threads, resident_blocks=tiles.resident_blocks)

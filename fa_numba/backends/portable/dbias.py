@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from numba import cuda
 
-from fa_numba.algorithm.dropout import stream_of
-from fa_numba.algorithm.params import Array, Geometry, Scoring
+from fa_numba.algorithm.dropout import philox_state_of
+from fa_numba.algorithm.params import Array, ProblemShape, ScoreMods
 from fa_numba.algorithm.sequences import Head, head_of
-from fa_numba.algorithm.tile_ranges import tile_at, walk_of
+from fa_numba.algorithm.tile_ranges import tile_at, tile_range_of
 from fa_numba.backends.portable.configs import ACROSS, COLUMNS, Tiles
 from fa_numba.backends.portable.elements import own_place, rows_of, softmax_gradient
 from fa_numba.backends.portable.matmul import add_tile, clear_panels, products, store
@@ -22,9 +22,9 @@ def build(tiles: Tiles) -> Kernel:
 
     @cuda.jit
     def portable_dbias(
-        geometry: Geometry,
-        scoring: Scoring,
-        lists: Array | None,
+        shape: ProblemShape,
+        mods: ScoreMods,
+        sparse_tiles: Array | None,
         q: Array,
         k: Array,
         v: Array,
@@ -46,17 +46,17 @@ def build(tiles: Tiles) -> Kernel:
         own = unravel(cuda.blockIdx.x, grid)
         for repeat in range(repeats[0] * repeats[1] * repeats[2] * repeats[3]):
             fold = unravel(repeat, repeats)
-            head = head_of(geometry, int32(own[0] + fold[0]), int32(own[1] + fold[1]))
+            head = head_of(shape, int32(own[0] + fold[0]), int32(own[1] + fold[1]))
             i, j = int32(int32(own[2] + fold[2]) * rows), int32(int32(own[3] + fold[3]) * COLUMNS)
-            if i < head.queries.length and _is_visited(lists, head, i, j, rows):
+            if i < head.queries.length and _is_visited(sparse_tiles, head, i, j, rows):
                 Q, dO = rows_of(q, head.queries, head.number, i), rows_of(dout, head.queries, head.number, i)
                 K, V = rows_of(k, head.keys, head.kv_number, j), rows_of(v, head.keys, head.kv_number, j)
                 L, D = rows_of(lse, head.queries, head.number, 0), rows_of(deltas, head.queries, head.number, 0)
-                stream = stream_of(scoring.dropout, head)
+                rng = philox_state_of(mods.dropout, head)
                 multiply(S, Q, K, slices)
                 multiply(dP, dO, V, slices)
                 for c in range(first_c, COLUMNS, lanes):
-                    _, dS[r, c], _ = softmax_gradient(scoring, head, stream, S[r, c], dP[r, c], L, D, i + r, j + c)
+                    _, dS[r, c], _ = softmax_gradient(mods, head, rng, S[r, c], dP[r, c], L, D, i + r, j + c)
                 cuda.syncthreads()
                 add_tile(total, dS, down)
         store(sums[own[0], own[1], int32(own[2]) * rows :, int32(own[3]) * COLUMNS :], total, real(1), down)
@@ -65,13 +65,13 @@ def build(tiles: Tiles) -> Kernel:
 
 
 @inline
-def _is_visited(lists: Array | None, head: Head, i: int, j: int, rows: int) -> bool:
+def _is_visited(sparse_tiles: Array | None, head: Head, i: int, j: int, rows: int) -> bool:
     """Whether the queries from `i` on meet the keys from `j` on in their walk, which is in ascending order."""
-    walk = walk_of(lists, head, head.band, i, rows, COLUMNS)
-    low, high = 0, walk.steps
+    tile_range = tile_range_of(sparse_tiles, head, head.window, i, rows, COLUMNS)
+    low, high = 0, tile_range.steps
     while low < high:
         middle = (low + high) >> 1
-        column = tile_at(lists, head, walk, middle, COLUMNS)[0]
+        column = tile_at(sparse_tiles, head, tile_range, middle, COLUMNS)[0]
         if column == j:
             return True
         if column < j:

@@ -8,27 +8,27 @@ from typing import Any, NamedTuple
 from numba import cuda
 from numba.cuda import types
 
-from fa_numba.algorithm.dropout import Stream, keeps
+from fa_numba.algorithm.dropout import PhiloxState, keeps
 from fa_numba.algorithm.paged_kv import place_of
-from fa_numba.algorithm.params import Array, Dropout, Paged, Real, Scoring
+from fa_numba.algorithm.params import Array, Dropout, PagedKv, Real, ScoreMods
 from fa_numba.algorithm.scalar_softmax import weight
 from fa_numba.algorithm.score_mods import capped, logit, through_cap
-from fa_numba.algorithm.sequences import Head, Span, visible_columns
-from fa_numba.dsl.numbers import by_type, inline, int32, like, quotient, uint32
+from fa_numba.algorithm.sequences import Head, SeqInfo, visible_columns
+from fa_numba.dsl.numbers import by_type, cast_like, inline, int32, quotient, uint32
 
 _EVERY_LANE = 0xFFFFFFFF
 
 
 @cuda.jit(device=True, inline="always")  # before typing, as a typed function may not return a view
-def rows_of(array: Array, span: Span, head: int, first: int) -> Array:
+def rows_of(array: Array, seq: SeqInfo, head: int, first: int) -> Array:
     """A sequence's tokens from its `first` on, in one head."""
-    return array[uint32(span.batch), uint32(head), span.start + first : span.start + span.length]
+    return array[uint32(seq.batch), uint32(head), seq.start + first : seq.start + seq.length]
 
 
 class PagedRows(NamedTuple):
     """What `rows_of` gives, for a cache whose rows no view can reach."""
 
-    cache: Paged
+    cache: PagedKv
     slot: int
     head: int
     first: int
@@ -37,8 +37,8 @@ class PagedRows(NamedTuple):
 
 
 @inline
-def paged_rows_of(cache: Paged, span: Span, head: int, first: int) -> PagedRows:
-    return PagedRows(cache, span.batch, head, first, (span.length - first, cache.pool.shape[3]), cache.pool.dtype)
+def paged_rows_of(cache: PagedKv, seq: SeqInfo, head: int, first: int) -> PagedRows:
+    return PagedRows(cache, seq.batch, head, first, (seq.length - first, cache.pool.shape[3]), cache.pool.dtype)
 
 
 @by_type
@@ -77,27 +77,27 @@ def row_sum(value: Real, lanes: int) -> Real:
 
 
 @inline
-def visible_logit(scoring: Scoring, head: Head, product: Real, i: int, j: int) -> Real:
+def visible_logit(mods: ScoreMods, head: Head, product: Real, i: int, j: int) -> Real:
     """The logit of query `i` and key `j`, or -inf where the one may not see the other."""
-    start, stop = visible_columns(head.band, int32(i))
-    score = logit(scoring, head, product, int32(i), int32(j))
-    return score if (start <= int32(j)) & (int32(j) < stop) else like(-math.inf, score)
+    start, stop = visible_columns(head.window, int32(i))
+    score = logit(mods, head, product, int32(i), int32(j))
+    return score if (start <= int32(j)) & (int32(j) < stop) else cast_like(-math.inf, score)
 
 
 @inline
-def after_dropout(value: Real, dropout: Dropout | None, stream: Any, i: int, j: int) -> Real:
+def after_dropout(value: Real, dropout: Dropout | None, rng: Any, i: int, j: int) -> Real:
     if dropout is None:
         return value
-    return value * (dropout.boost if keeps(stream, dropout.threshold, int32(i), int32(j)) else like(0, value))
+    return value * (dropout.scale if keeps(rng, dropout.threshold, int32(i), int32(j)) else cast_like(0, value))
 
 
 @inline
 def softmax_gradient(
-    scoring: Scoring, head: Head, stream: Stream | None, s: Real, dp: Real, L: Array, D: Array, i: int, j: int
+    mods: ScoreMods, head: Head, rng: PhiloxState | None, s: Real, dp: Real, L: Array, D: Array, i: int, j: int
 ) -> tuple[Real, Real, Real]:
     """From s = q·k and dp = do·v: the weight of v in the output, and the gradients of the logit and of scale * s."""
     query = min(uint32(i), uint32(L.size - 1))  # a row past the end has no visible logit
-    score, kept = visible_logit(scoring, head, s, i, j), after_dropout(like(1, s), scoring.dropout, stream, i, j)
+    score, kept = visible_logit(mods, head, s, i, j), after_dropout(cast_like(1, s), mods.dropout, rng, i, j)
     p = weight(score, L[query])
-    dlogit = like(0, s) if score == like(-math.inf, s) else p * (kept * dp - D[query])
-    return kept * p, dlogit, through_cap(dlogit, capped(s * scoring.scale, scoring.softcap), scoring.softcap)
+    dlogit = cast_like(0, s) if score == cast_like(-math.inf, s) else p * (kept * dp - D[query])
+    return kept * p, dlogit, through_cap(dlogit, capped(s * mods.scale, mods.softcap), mods.softcap)

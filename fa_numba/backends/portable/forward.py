@@ -13,13 +13,13 @@ from collections.abc import Callable
 
 from numba import cuda
 
-from fa_numba.algorithm.dropout import stream_of
-from fa_numba.algorithm.params import Array, Geometry, Order, Scoring
+from fa_numba.algorithm.dropout import philox_state_of
+from fa_numba.algorithm.params import Array, ProblemShape, ScoreMods, TileSchedule
 from fa_numba.algorithm.scalar_softmax import reciprocal, weight
-from fa_numba.algorithm.scheduler import job_at
+from fa_numba.algorithm.scheduler import work_tile_at
 from fa_numba.algorithm.score_mods import sink_of
 from fa_numba.algorithm.sequences import head_of
-from fa_numba.algorithm.tile_ranges import tile_at, walk_of
+from fa_numba.algorithm.tile_ranges import tile_at, tile_range_of
 from fa_numba.backends.portable.configs import ACROSS, COLUMNS, Tiles
 from fa_numba.backends.portable.elements import (
     after_dropout,
@@ -45,38 +45,38 @@ def build(tiles: Tiles, panels: int, keys_of: Callable[..., Array] = rows_of) ->
 
     @cuda.jit
     def portable_forward(
-        geometry: Geometry,
-        scoring: Scoring,
-        order: Order,
-        lists: Array | None,
+        shape: ProblemShape,
+        mods: ScoreMods,
+        schedule: TileSchedule,
+        sparse_tiles: Array | None,
         q: Array,
         k: Array,
         v: Array,
         out: Array,
         lse: Array | None,
     ) -> None:
-        sequence, number, i = job_at(order, geometry.queries, geometry.sequences, cuda.blockIdx.x, rows)
-        head = head_of(geometry, sequence, number)
+        sequence, number, i = work_tile_at(schedule, shape.queries, shape.sequences, cuda.blockIdx.x, rows)
+        head = head_of(shape, sequence, number)
         if i >= head.queries.length:
             return
         S = P = cuda.shared.array(scores_shape, real, alignment=16)
         slices = cuda.shared.array(slices_shape, real, alignment=16)
         factors = cuda.shared.array(rows, real)
         O = cuda.local.array(output_shape, real)
-        Q, stream = rows_of(q, head.queries, number, i), stream_of(scoring.dropout, head)
+        Q, rng = rows_of(q, head.queries, number, i), philox_state_of(mods.dropout, head)
         r, first_c = own_place(lanes)
 
         clear_panels(O)
-        m, l = sink_of(scoring.sinks, head, real(0)), real(1)  # a sink is a key that has been visited already
-        walk = walk_of(lists, head, head.band, i, rows, COLUMNS)
-        for step in range(walk.steps):
-            j, _ = tile_at(lists, head, walk, step, COLUMNS)
+        m, l = sink_of(mods.sinks, head, real(0)), real(1)  # a sink is a key that has been visited already
+        tile_range = tile_range_of(sparse_tiles, head, head.window, i, rows, COLUMNS)
+        for step in range(tile_range.steps):
+            j, _ = tile_at(sparse_tiles, head, tile_range, step, COLUMNS)
             K, V = keys_of(k, head.keys, head.kv_number, j), keys_of(v, head.keys, head.kv_number, j)
             multiply(S, Q, K, slices)  # S = Q Kᵀ
 
             m_new = m
             for c in range(first_c, COLUMNS, lanes):
-                S[r, c] = visible_logit(scoring, head, S[r, c], i + r, j + c)
+                S[r, c] = visible_logit(mods, head, S[r, c], i + r, j + c)
                 m_new = max(m_new, S[r, c])
             m_new = row_max(m_new, lanes)
 
@@ -84,7 +84,7 @@ def build(tiles: Tiles, panels: int, keys_of: Callable[..., Array] = rows_of) ->
             for c in range(first_c, COLUMNS, lanes):
                 p = weight(S[r, c], m_new)  # exp(S - m)
                 l_tile += p
-                P[r, c] = after_dropout(p, scoring.dropout, stream, i + r, j + c)
+                P[r, c] = after_dropout(p, mods.dropout, rng, i + r, j + c)
             alpha = weight(m, m_new)  # what was summed against the old maximum shrinks by this much
             m, l = m_new, alpha * l + row_sum(l_tile, lanes)
 

@@ -8,16 +8,16 @@ from __future__ import annotations
 import math
 
 from fa_numba.backends.helpers import plan as helpers
-from fa_numba.backends.planning.kernel_params import geometry_of, order_of, paged, scoring_of
+from fa_numba.backends.planning.kernel_params import paged, problem_shape_of, schedule_of, score_mods_of
 from fa_numba.backends.planning.report import Report
 from fa_numba.backends.portable.configs import COLUMNS, MAX_HEAD_SIZE, panels, tiles_for
 from fa_numba.problem import Backward, Forward, Problem
 from fa_numba.runtime.device import Card
-from fa_numba.runtime.program import Program, Recipe
+from fa_numba.runtime.program import KernelSpec, Program
 from fa_numba.runtime.tensor import Tensor
 
 
-def refusal(problem: Problem, card: Card) -> str | None:
+def unsupported_reason(problem: Problem, card: Card) -> str | None:
     if (size := max(problem.d, problem.d_v)) > MAX_HEAD_SIZE:
         return f"it takes head sizes up to {MAX_HEAD_SIZE}, not {size}"
     return None
@@ -30,7 +30,7 @@ def describe(problem: Problem, card: Card, *, backward: bool, deterministic: boo
 
 
 def plan_forward(program: Program, problem: Problem, forward: Forward) -> None:
-    builder = "forward:build" if problem.pages is None else "forward:build_paged"
+    builder = "forward:build" if problem.page_table is None else "forward:build_paged"
     _launch(program, problem, builder, (problem.d_v,), forward.out, forward.lse, by_keys=False)
     helpers.clear_padding(program, problem, forward.out, keys=False)
     if forward.lse is not None:
@@ -69,10 +69,10 @@ def bias_gradient(program: Program, problem: Problem, backward: Backward, deltas
     grid, whole = in_tiles(*sums.shape), in_tiles(problem.sequences, problem.heads, problem.n_q, problem.n_k)
     repeats = tuple(every // own for every, own in zip(whole, grid, strict=True))
     saved = (backward.dout, backward.lse, deltas or helpers.row_deltas(program, problem, backward))
-    lists = helpers.tile_lists(program, problem, tiles.rows, COLUMNS, by_keys=False)
-    rules = (geometry_of(problem), scoring_of(problem), lists)
-    recipe = Recipe(f"{__package__}.dbias:build", (tiles,))
-    program.launch(recipe, math.prod(grid), *rules, problem.q, problem.k, problem.v, *saved, sums, grid, repeats)
+    sparse_tiles = helpers.sparse_tile_lists(program, problem, tiles.rows, COLUMNS, by_keys=False)
+    rules = (problem_shape_of(problem), score_mods_of(problem), sparse_tiles)
+    spec = KernelSpec(f"{__package__}.dbias:build", (tiles,))
+    program.launch(spec, math.prod(grid), *rules, problem.q, problem.k, problem.v, *saved, sums, grid, repeats)
     if sums is not dbias:
         helpers.sum_to(program, sums, dbias)
 
@@ -82,10 +82,10 @@ def _launch(
 ) -> None:
     """A block for each tile of queries, or of keys. It accumulates results of these numbers of `features`."""
     tiles = tiles_for(problem.sum_dtype, *features)
-    order = order_of(problem, tiles.rows, by_keys=by_keys)
-    lists = helpers.tile_lists(program, problem, tiles.rows, COLUMNS, by_keys=by_keys)
-    rules = (geometry_of(problem), scoring_of(problem), order, lists)
-    recipe = Recipe(f"{__package__}.{builder}", (tiles, *map(panels, features)))
+    schedule = schedule_of(problem, tiles.rows, by_keys=by_keys)
+    sparse_tiles = helpers.sparse_tile_lists(program, problem, tiles.rows, COLUMNS, by_keys=by_keys)
+    rules = (problem_shape_of(problem), score_mods_of(problem), schedule, sparse_tiles)
+    spec = KernelSpec(f"{__package__}.{builder}", (tiles, *map(panels, features)))
     program.launch(
-        recipe, order.jobs, *rules, problem.q, paged(problem, problem.k), paged(problem, problem.v), *tensors
+        spec, schedule.work_tiles, *rules, problem.q, paged(problem, problem.k), paged(problem, problem.v), *tensors
     )

@@ -34,7 +34,7 @@ def backward(tensors: Tensors, settings: Settings) -> Tensors:
 
 
 def decode(tensors: Tensors, settings: Settings) -> Tensors:
-    return _run(plans.cache_plan, tensors, settings)
+    return _run(plans.kvcache_plan, tensors, settings)
 
 
 def merge(outs: list[torch.Tensor], lses: list[torch.Tensor]) -> list[torch.Tensor]:
