@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import csv
 import itertools
 import json
 import math
@@ -13,13 +12,13 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from analysis.ncu import DRAM_READ, DRAM_WRITTEN, L2_READ, L2_WRITTEN, kernels_in
+
 COUNTERS, EXPECTED = "counters.csv", "expected.json"
 TOLERANCE = 0.01
-READ, WRITTEN = "l1tex__m_xbar2l1tex_read_bytes.sum", "l1tex__m_l1tex2xbar_write_bytes.sum"
-DRAM_READ, DRAM_WRITTEN = "dram__bytes_read.sum", "dram__bytes_write.sum"
 METRICS = (
-    *(READ, WRITTEN, DRAM_READ, DRAM_WRITTEN),
-    # These stay in the CSV, to explain a disagreement: the copy engine's share, and other loads before the L1 cache.
+    *(L2_READ, L2_WRITTEN, DRAM_READ, DRAM_WRITTEN),
+    # These stay in the CSV, to explain a disagreement: TMA's share, and other loads before the L1 cache.
     "l1tex__m_xbar2l1tex_read_bytes_mem_global_op_tma_ld.sum",
     "l1tex__m_l1tex2xbar_write_bytes_mem_global_op_tma_st.sum",
     "l1tex__m_l1tex2xbar_write_bytes_mem_global_op_tma_red.sum",
@@ -33,16 +32,12 @@ Row = dict[str, Any]  # an experiment, with each metric summed over its kernels
 
 
 def measured(expected: Expected, log: str) -> list[Row]:
-    """ncu's log has a line for each metric of each kernel, in the order of the launches, among lines of its own."""
-    kernels: dict[str, dict[str, Any]] = {}
-    for line in csv.DictReader(line for line in log.splitlines() if line.startswith('"')):
-        value = line["Metric Value"].replace(",", "")
-        kernel = kernels.setdefault(line["ID"], {"name": line["Kernel Name"]})
-        kernel[line["Metric Name"]] = float(value) if value[:1].isdigit() else math.nan
+    """Sums the counters of each experiment's kernels, which the log lists in launch order."""
+    kernels = kernels_in(log)
     names = [name for each in expected["experiments"] for name in each["kernels"]]
-    if (found := [kernel["name"] for kernel in kernels.values()]) != names:
+    if (found := [kernel["name"] for kernel in kernels]) != names:
         raise ValueError(f"{COUNTERS} should have the kernels {names}, but has {found}")
-    rows, launches = [], iter(kernels.values())
+    rows, launches = [], iter(kernels)
     for each in expected["experiments"]:
         own = list(itertools.islice(launches, len(each["kernels"])))
         rows.append(each | {metric: sum(kernel.get(metric, math.nan) for kernel in own) for metric in METRICS})
@@ -52,9 +47,10 @@ def measured(expected: Expected, log: str) -> list[Row]:
 def table(expected: Expected, rows: list[Row]) -> str:
     heads = "Simulated reads", "Measured", "Difference", "DRAM", "Simulated writes", "Measured", "Difference", "DRAM"
     lines = [f"{expected['card']}. Bytes.", "", f"| Kernel | {' | '.join(heads)} |", "|---|" + "--:|" * len(heads)]
+    directions = (L2_READ, DRAM_READ), (L2_WRITTEN, DRAM_WRITTEN)
     for row in rows:
         cells = [f"{row['panel']}: {row['name']}"]
-        for simulated, (seen, dram) in zip(row["simulated"], ((READ, DRAM_READ), (WRITTEN, DRAM_WRITTEN)), strict=True):
+        for simulated, (seen, dram) in zip(row["simulated"], directions, strict=True):
             cells += [f"{simulated:,}", f"{row[seen]:,.0f}", f"{row[seen] / simulated - 1:+.3%}", f"{row[dram]:,.0f}"]
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join([*lines, "", *(f"{name}: {panel['setup']}." for name, panel in expected["panels"].items())]) + "\n"
@@ -75,7 +71,7 @@ def plot(expected: Expected, rows: list[Row]) -> Figure:
 
 
 def _plot_curve(axes: Any, panel: dict[str, Any], rows: list[Row]) -> None:
-    x, reads, dram = (np.array([row[key] for row in rows]) for key in ("x", READ, DRAM_READ))
+    x, reads, dram = (np.array([row[key] for row in rows]) for key in ("x", L2_READ, DRAM_READ))
     axes.loglog(*zip(*panel["points"], strict=True), color=_SIMULATED, label="simulated")
     axes.loglog(x, reads, "o", color=_MEASURED, label="measured, from the L2 cache to the multiprocessors")
     axes.loglog(x, dram, "s:", color=_DRAM, label="measured, from DRAM")
@@ -90,7 +86,7 @@ def _plot_curve(axes: Any, panel: dict[str, Any], rows: list[Row]) -> None:
 def _plot_bars(axes: Any, panel: dict[str, Any], rows: list[Row]) -> None:
     y = np.arange(len(rows))
     axes.barh(y, [row["simulated"][0] / 1e9 for row in rows], 0.3, color=_SIMULATED)
-    axes.plot([row[READ] / 1e9 for row in rows], y, "o", color=_MEASURED)
+    axes.plot([row[L2_READ] / 1e9 for row in rows], y, "o", color=_MEASURED)
     axes.plot([row[DRAM_READ] / 1e9 for row in rows], y, "s", color=_DRAM, markeredgecolor="white")
     axes.set_yticks(y, [row["name"].replace(", ", "\n", 1) for row in rows], fontsize=9)
     axes.invert_yaxis()
@@ -107,7 +103,7 @@ def main(folder: Path) -> None:
     print(text := table(expected, rows))
     (folder / "counters.md").write_text(text)
     plot(expected, rows).savefig(folder / "counters.png", dpi=100)
-    if wrong := [row["name"] for row in rows if not abs(row[READ] / row["simulated"][0] - 1) <= TOLERANCE]:
+    if wrong := [row["name"] for row in rows if not abs(row[L2_READ] / row["simulated"][0] - 1) <= TOLERANCE]:
         raise SystemExit(f"reads differ from the simulator's by more than {TOLERANCE:.0%}: {'; '.join(wrong)}")
 
 

@@ -5,9 +5,6 @@ from __future__ import annotations
 import json
 import multiprocessing
 import os
-import shutil
-import subprocess
-import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Annotated
@@ -15,17 +12,17 @@ from typing import Annotated
 import typer
 
 from analysis import counter_report
+from analysis import ncu as nsight
 from analysis.counter_experiments import curves, experiments
 from fa_numba.runtime.device import Card
 from fa_numba.runtime.kernel_cache import binary_for
 from fa_numba.runtime.program import Launch
 
 _CAPABILITY = (9, 0)
-_USUAL_NCU = "/usr/local/cuda/bin/ncu"
 
 
 def expectations(card: Card, names: dict[str, str]) -> counter_report.Expected:
-    """All that the report needs besides the counters, so that it can be drawn again after the tiles have changed."""
+    """The simulator's counts. They are saved with the counters, so a report can be redrawn after the tiles change."""
     rows = [
         {"panel": each.panel, "name": each.name, "x": each.x, "simulated": each.simulated}
         | {"kernels": [names[repr(launch.spec)] for launch in each.program.launches]}
@@ -35,7 +32,7 @@ def expectations(card: Card, names: dict[str, str]) -> counter_report.Expected:
 
 
 def compile_all(card: Card) -> dict[str, str]:
-    """Fills the disk cache, so that nothing compiles under the profiler. Returns each recipe's kernel name."""
+    """Fills the disk cache, so that nothing compiles under the profiler. Returns the kernel name of each spec."""
     launches = [launch for each in experiments(card) for launch in each.program.launches]
     with ProcessPoolExecutor(min(os.cpu_count() or 1, 16), multiprocessing.get_context("spawn")) as pool:
         return dict(zip((repr(launch.spec) for launch in launches), pool.map(_compile, launches), strict=True))
@@ -47,24 +44,17 @@ def _compile(launch: Launch) -> str:
 
 def main(
     output: Annotated[Path, typer.Option(help="The folder for counters, table and figure.")] = Path("counter-results"),
-    ncu: Annotated[str, typer.Option(help="Nsight Compute's command.")] = shutil.which("ncu") or _USUAL_NCU,
+    ncu: Annotated[str, typer.Option(help="Nsight Compute's command.")] = nsight.COMMAND,
 ) -> None:
     from fa_numba.runtime.driver import card_of
 
-    if not shutil.which(ncu):
-        raise SystemExit(f"{ncu} was not found. Install Nsight Compute, or give its path with --ncu")
+    nsight.require(ncu)
     card = card_of(0)
     if card.capability != _CAPABILITY:
         raise SystemExit(f"the Hopper kernels cannot run on the {card.name}")
     output.mkdir(parents=True, exist_ok=True)
     (output / counter_report.EXPECTED).write_text(json.dumps(expectations(card, compile_all(card))))
-
-    log = (output / counter_report.COUNTERS).resolve()
-    options = ["--clock-control", "none", "--csv", "--print-units", "base", "--log-file", str(log)]
-    program = [sys.executable, "-m", "analysis.counter_experiments"]
-    command = [ncu, *options, "--metrics", ",".join(counter_report.METRICS), *program]
-    if subprocess.run(command, cwd=Path(__file__).parents[1], env=os.environ | {"LC_NUMERIC": "C"}).returncode:
-        raise SystemExit(f"ncu failed. Its log is {log}:\n{log.read_text()[:2000] if log.exists() else ''}")
+    nsight.profile(ncu, "analysis.counter_experiments", counter_report.METRICS, output / counter_report.COUNTERS)
     counter_report.main(output)
 
 

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from analysis import counter_experiments, counter_report, counters
+from analysis import counter_experiments, counter_report, counters, ncu
 from fa_numba import reference
 from tools.ptx_interpreter import HOPPER, InterpretedDevice
 
@@ -43,7 +43,7 @@ def test_retiled_forward_computes_attention_and_moves_what_the_simulator_counts(
 @pytest.fixture(scope="module")
 def expected():
     launches = [launch for each in counter_experiments.experiments(HOPPER) for launch in each.program.launches]
-    return counters.expectations(HOPPER, {repr(launch.recipe): launch.recipe.builder for launch in launches})
+    return counters.expectations(HOPPER, {repr(launch.spec): launch.spec.builder for launch in launches})
 
 
 def save_run(folder, expected, read=lambda count: f"{count:,}", lost_kernels=0):
@@ -52,7 +52,7 @@ def save_run(folder, expected, read=lambda count: f"{count:,}", lost_kernels=0):
     kernels = [(name, each) for each in expected["experiments"] for name in each["kernels"]]
     for number, (name, each) in enumerate(kernels[lost_kernels:]):
         reads, writes = (count // len(each["kernels"]) for count in each["simulated"])
-        values = {counter_report.READ: read(reads), counter_report.WRITTEN: writes, counter_report.DRAM_READ: "9,000"}
+        values = {ncu.L2_READ: read(reads), ncu.L2_WRITTEN: writes, ncu.DRAM_READ: "9,000"}
         for metric in counter_report.METRICS:
             lines.append(f'"{number}","{name}","{metric}","byte","{values.get(metric, "n/a")}"')
     (folder / counter_report.COUNTERS).write_text("\n".join(lines))

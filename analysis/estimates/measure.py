@@ -1,0 +1,96 @@
+"""Measure every shape's time and traffic: `python -m analysis.estimates.measure`. Needs a GPU, PyTorch and `ncu`."""
+
+from __future__ import annotations
+
+import csv
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import fa_numba
+from analysis import ncu as nsight
+from analysis.estimates.shapes import STANDARD, shapes
+
+COUNTERS = {
+    "l2_read_bytes": nsight.L2_READ,
+    "l2_write_bytes": nsight.L2_WRITTEN,
+    "dram_read_bytes": nsight.DRAM_READ,
+    "dram_write_bytes": nsight.DRAM_WRITTEN,
+    "cycles": "sm__cycles_elapsed.max",
+}
+
+
+def _compile(kind: tuple[int, bool, bool]) -> None:
+    """Fills the kernel cache with a tiny call. No kernel depends on a length."""
+    import cupy
+    import ml_dtypes
+
+    d, causal, backward = kind
+    x = cupy.zeros((1, 256, 2, d), ml_dtypes.bfloat16)
+    if backward:
+        fa_numba.attention_backward(x, x, x, x, x, cupy.zeros((1, 2, 256), "float32"), causal=causal)
+    else:
+        fa_numba.attention(x, x, x, causal=causal, return_lse=True)
+
+
+def _timed_rows() -> list[dict[str, Any]]:
+    from analysis import timing
+    from analysis.estimates.calls import call_for, release_memory
+
+    rows = []
+    for shape in shapes():
+        run, (query_rows, key_rows) = call_for(shape, random=True)
+        microseconds = round(1000 * timing.milliseconds({"call": run}, rounds=2)["call"], 1)
+        settings = {name: int(value) if isinstance(value, bool) else value for name, value in shape._asdict().items()}
+        rows.append(settings | {"query_rows": query_rows, "key_rows": key_rows, "microseconds": microseconds})
+        del run
+        release_memory()
+    return rows
+
+
+def counters_by_call(log: str, separator: str) -> list[dict[str, int]]:
+    """Each counter, summed over the kernels from one separator to the next."""
+    calls: list[list[dict[str, Any]]] = []
+    for kernel in nsight.kernels_in(log):
+        if separator in kernel["name"]:
+            calls.append([])
+        elif calls:
+            calls[-1].append(kernel)
+    return [
+        {name: round(sum(kernel[metric] for kernel in call)) for name, metric in COUNTERS.items()} for call in calls
+    ]
+
+
+def _write(rows: list[dict[str, Any]], path: Path) -> None:
+    with path.open("w", newline="") as file:
+        writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
+
+
+def main(
+    output: Annotated[Path, typer.Option(help="The CSV file to write.")] = Path("measurements.csv"),
+    ncu: Annotated[str, typer.Option(help="Nsight Compute's command.")] = nsight.COMMAND,
+) -> None:
+    nsight.require(ncu)
+    kinds = {(shape.d, shape.causal, shape.backward) for shape in shapes() if shape.purpose != STANDARD}
+    with ProcessPoolExecutor(min(os.cpu_count() or 1, len(kinds)), multiprocessing.get_context("spawn")) as pool:
+        compiled = pool.map(_compile, kinds)
+        from analysis.estimates import calls  # imports PyTorch while the kernels compile
+
+        list(compiled)
+    rows = _timed_rows()
+    _write(rows, output)  # so that the times survive a failure of the profiler
+    log = output.with_suffix(".ncu.log")
+    nsight.profile(ncu, calls.__name__, COUNTERS.values(), log)
+    counters = counters_by_call(log.read_text(), calls.SEPARATOR)
+    _write([row | counted for row, counted in zip(rows, counters, strict=True)], output)
+    print(f"Wrote {output}")
+
+
+if __name__ == "__main__":
+    typer.run(main)
