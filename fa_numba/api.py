@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Sequence
 from typing import Any, Unpack
 
-from fa_numba.frontend import plans
+from fa_numba.frontend import planners, plans
 from fa_numba.frontend.binding import bind
 from fa_numba.frontend.explanation import Explanation, explanation_of
 from fa_numba.frontend.kvcache_checks import check_appendable, check_distinct
@@ -17,9 +17,9 @@ from fa_numba.frontend.options import (
     BackwardOptions,
     CacheOptions,
     Options,
-    is_integer,
     unknown_option,
 )
+from fa_numba.frontend.setting_checks import is_integer
 from fa_numba.gradients import Gradients
 from fa_numba.problem import MAX_LENGTH
 
@@ -53,7 +53,7 @@ def attention(q: Any, k: Any, v: Any, **options: Unpack[Options]) -> Any:
     if not FORWARD_OPTIONS.issuperset(options):
         raise unknown_option("attention", options, FORWARD_OPTIONS)
     call = bind({"q": q, "k": k, "v": v}, options)
-    results = plans.execute(call, plans.forward_plan(call.device, call.signature))
+    results = plans.run(planners.forward, call)
     return (results["out"], results["lse"]) if "lse" in results else results["out"]
 
 
@@ -69,7 +69,7 @@ def attention_backward(
     if not BACKWARD_OPTIONS.issuperset(options):
         raise unknown_option("attention_backward", options, BACKWARD_OPTIONS)
     call = bind({"q": q, "k": k, "v": v, "dout": dout, "out": out, "lse": lse}, {"dlse": dlse, **options})
-    return Gradients(**plans.execute(call, plans.backward_plan(call.device, call.signature)))
+    return Gradients(**plans.run(planners.backward, call))
 
 
 class Pullback:
@@ -96,12 +96,12 @@ def attention_vjp(q: Any, k: Any, v: Any, **options: Unpack[BackwardOptions]) ->
         raise unknown_option("attention_vjp", options, BACKWARD_OPTIONS)
     arrays, remembered, seed = {"q": q, "k": k, "v": v}, dict(options), options.get("seed")
     call = bind(arrays, {**options, "return_lse": True, "seed": secrets.randbits(64) if seed is None else seed})
-    plan = plans.forward_plan(call.device, call.signature)
+    plan = plans.plan_for(planners.forward, call.device, call.signature)
     if options.get("dropout_p") and not is_integer(seed):
-        plans.check_readable_lengths(call, plan.problem)  # bad input launches nothing
-        remembered["seed"] = plans.execute(call, plans.own_seed_plan(call.device, call.signature))["own"]
+        plans.check_indices(call, plan.problem)  # bad input launches nothing
+        remembered["seed"] = plans.run(planners.own_seed, call)["own"]
         call = bind(arrays, {**remembered, "return_lse": True})
-        plan = plans.forward_plan(call.device, call.signature)
+        plan = plans.plan_for(planners.forward, call.device, call.signature)
     out, lse = plans.execute(call, plan).values()
     return (out, lse) if options.get("return_lse") else out, Pullback((q, k, v, out, lse), remembered)
 
@@ -132,7 +132,7 @@ def attention_with_kvcache(q: Any, k_cache: Any, v_cache: Any, **options: Unpack
     check_distinct(k_cache, v_cache, options)
     caches = {"k_cache": k_cache, "v_cache": v_cache}
     call = bind({"q": q, **caches}, options)
-    plan = plans.kvcache_plan(call.device, call.signature)
+    plan = plans.plan_for(planners.kvcache, call.device, call.signature)
     if "k" in call.on_host:
         check_appendable(caches, call.on_host)
     results = plans.execute(call, plan)
@@ -151,7 +151,7 @@ def merge_attention(outs: Sequence[Any], lses: Sequence[Any], *, layout: str | N
         raise ValueError(f"outs has {len(outs)} parts and lses {len(lses)}; they must have as many, and at least one")
     arrays = {f"outs[{n}]": out for n, out in enumerate(outs)} | {f"lses[{n}]": lse for n, lse in enumerate(lses)}
     call = bind(arrays, {"layout": layout})
-    out, lse = plans.execute(call, plans.merge_plan(call.device, call.signature)).values()
+    out, lse = plans.run(planners.merge, call).values()
     return out, lse
 
 
@@ -165,7 +165,9 @@ def dropout_mask(shape: Sequence[int], dropout_p: float, seed: Any) -> Any:
     if not all(0 <= extent <= MAX_LENGTH for extent in shape):
         raise ValueError(f"shape must have extents from 0 to {MAX_LENGTH}, not {shape!r}")
     call = bind({}, {"dropout_p": dropout_p, "seed": seed})
-    return plans.execute(call, plans.dropout_mask_plan(call.device, call.signature, tuple(map(int, shape))))["mask"]
+    settings, descriptions = call.signature
+    call.signature = (*settings, ("shape", tuple(map(int, shape)))), descriptions
+    return plans.run(planners.dropout_mask, call)["mask"]
 
 
 def explain(q: Any, k: Any, v: Any, **options: Unpack[BackwardOptions]) -> Explanation:

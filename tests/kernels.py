@@ -1,6 +1,6 @@
 """The kernels of a case's two passes, without running them."""
 
-from fa_numba.frontend import plans
+from fa_numba.frontend import planners, plans
 from fa_numba.frontend.binding import bind
 from fa_numba.runtime.arguments import signature
 from tests.cards import Collector
@@ -24,10 +24,12 @@ def planned_kernels(target, case):
     arguments = target.arguments(**inputs)
     arrays = {name: arguments.pop(name) for name in "qkv"}
     call = bind(arrays, forward_only(arguments) | {"return_lse": True})
-    forward = plans.forward_plan(call.device, call.signature)
+    forward = plans.plan_for(planners.forward, call.device, call.signature)
     saved = {tensor.buffer: call.device.empty(tensor.shape, tensor.dtype)[0] for tensor in forward.results}
     call = bind(arrays | saved, arguments)
-    return kernels_in(forward.run.program) | kernels_in(plans.backward_plan(call.device, call.signature).run.program)
+    return kernels_in(forward.run.program) | kernels_in(
+        plans.plan_for(planners.backward, call.device, call.signature).run.program
+    )
 
 
 def kernels_in(program):

@@ -20,7 +20,7 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 import typer
 
-from fa_numba.runtime.device import Binary, Card, Description, device_of
+from fa_numba.runtime.device import DEVICE_OF, Binary, Card, Description
 from fa_numba.runtime.tensor import Tensor, TensorMap
 from tools.digest_calls import CALLS
 
@@ -36,7 +36,7 @@ class Array(NamedTuple):
     address: int
 
 
-device_of.register(Array, lambda array: array.device)
+DEVICE_OF[Array] = lambda array: array.device
 
 
 class Recorder:

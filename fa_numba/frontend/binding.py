@@ -1,4 +1,4 @@
-"""Splits a call into what a plan depends on, and what changes from call to call. This is most of a warm call's work."""
+"""Splits a call into its signature, which a plan depends on, and its addresses and run-time scalars."""
 
 from __future__ import annotations
 
@@ -9,25 +9,24 @@ from typing import Any
 import numpy as np
 
 from fa_numba.block_mask import BlockMask
-from fa_numba.frontend.options import SETTINGS, is_integer, seed_bits
+from fa_numba.frontend.options import INDICES, MAY_BE_INTEGER, MAY_STAY_ON_HOST, SETTINGS
+from fa_numba.frontend.setting_checks import is_integer, seed_bits
+from fa_numba.runtime.device import Description
 from fa_numba.runtime.foreign_arrays import adopt
+from fa_numba.runtime.tensor import RuntimeScalar, Tensor
 
-LENGTHS = ("cu_seqlens_q", "cu_seqlens_k", "seqlens_q", "seqlens_k")
-CACHE_INDICES = ("cache_seqlens", "page_table", "cache_batch_idx", "cache_leftpad")
-INDICES = (*LENGTHS, *CACHE_INDICES)
-_PER_HEAD = ("alibi_slopes", "sinks")
-MAY_STAY_ON_HOST = frozenset((*INDICES, *_PER_HEAD, "block_mask", "seed"))  # beside GPU arrays
-
-# Each argument's name, with a setting's value, an array's description, or None for an integer seed or fill level.
-Signature = tuple[tuple[str, Any], ...]
+# The settings by name, which may be anything hashable; then the arrays' descriptions, with None for a run-time scalar.
+Signature = tuple[tuple[tuple[str, Any], ...], tuple[tuple[str, Description | None], ...]]
+# A call as planning sees it. Each array is a `Tensor`, and each run-time scalar a `RuntimeScalar`.
+Arguments = dict[str, Any]
 
 
 class _Host:
-    """Stands where a `Device` does, for NumPy arrays. An array serves as its own address."""
+    """The `Device` of NumPy arrays. An array serves as its own address."""
 
     card = None
 
-    def describe(self, array: np.ndarray) -> tuple[np.ndarray, Any]:
+    def describe(self, array: np.ndarray) -> tuple[np.ndarray, Description]:
         return array, (array.shape, array.strides, array.dtype, 0)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
@@ -42,9 +41,9 @@ HOST: Any = _Host()
 class Call:
     device: Any  # a Device, or HOST
     signature: Signature
-    values: list[Any]  # each array's address and each such integer, in the signature's order
+    values: list[Any]  # each array's address and each run-time scalar, in the signature's order
     arrays: dict[str, Any]  # on the device. This keeps uploads and DLPack views alive until the launch
-    on_host: dict[str, np.ndarray]
+    on_host: dict[str, np.ndarray]  # the arguments that came from the host
 
     def read(self, name: str) -> np.ndarray:
         """An argument's values. This synchronises if they came on a GPU."""
@@ -52,9 +51,10 @@ class Call:
 
 
 def bind(required: Mapping[str, Any], options: Mapping[str, Any]) -> Call:
-    """The first array decides the device."""
+    """Checks the settings, finds the device of the first array, and uploads what may come from the host."""
     device: Any = None
-    signature: list[tuple[str, Any]] = []
+    settings: list[tuple[str, Any]] = []
+    descriptions: list[tuple[str, Description | None]] = []
     values: list[Any] = []
     arrays: dict[str, Any] = {}
     on_host: dict[str, np.ndarray] = {}
@@ -63,40 +63,51 @@ def bind(required: Mapping[str, Any], options: Mapping[str, Any]) -> Call:
             if value is None:
                 continue
             if check := SETTINGS.get(name):
-                signature.append((name, check(name, value)))
+                settings.append((name, check(name, value)))
                 continue
-            if name == "seed" and is_integer(value):
-                signature.append((name, None))
-                values.append(seed_bits(int(value)))
-                continue
-            if name == "cache_seqlens" and is_integer(value):  # one plan serves every step
-                signature.append((name, None))
-                values.append(int(value) % 2**64)
-                on_host[name] = np.asarray(value)
+            if name in MAY_BE_INTEGER and is_integer(value):
+                descriptions.append((name, None))
+                values.append(seed_bits(int(value)) if name == "seed" else int(value) % 2**64)
+                if name in INDICES:
+                    on_host[name] = np.asarray(value)
                 continue
             if name == "block_mask":
                 if not isinstance(value, BlockMask):
                     raise TypeError(f"block_mask must be a BlockMask(blocks, block_size), not {type(value).__name__}")
-                signature.append(("block_size", value.block_size))
+                settings.append(("block_size", value.block_size))
                 value = value.blocks
         owner, array = adopt(value) or (HOST, _host_array(name, value))
         if owner is HOST:
             on_host[name] = array
+            if name in INDICES and array.dtype.kind in "iu":
+                array = _as_int32(array)
         if device is None:
             device = owner
         elif owner != device:
             if owner is not HOST or name not in MAY_STAY_ON_HOST:
                 raise _misplaced(name, owner, next(iter(arrays)), device)
-            array = device.upload(_as_int32(array) if name in INDICES and array.dtype.kind in "iu" else array)
+            array = device.upload(array)
         address, description = device.describe(array)
-        signature.append((name, description))
+        descriptions.append((name, description))
         values.append(address)
         arrays[name] = array
-    return Call(HOST if device is None else device, tuple(signature), values, arrays, on_host)
+    return Call(HOST if device is None else device, (tuple(settings), tuple(descriptions)), values, arrays, on_host)
+
+
+def arguments_of(signature: Signature) -> Arguments:
+    settings, descriptions = signature
+    arguments = dict(settings)
+    for name, description in descriptions:
+        if description is None:
+            arguments[name] = RuntimeScalar(name)
+        else:
+            shape, strides, dtype, misalignment = description
+            arguments[name] = Tensor(name, dtype, shape, strides, misalignment)
+    return arguments
 
 
 def _host_array(name: str, value: Any) -> np.ndarray:
-    expected = f"{name} must be {'an integer or ' * (name in ('seed', 'cache_seqlens'))}an array of numbers"
+    expected = f"{name} must be {'an integer or ' * (name in MAY_BE_INTEGER)}an array of numbers"
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -104,7 +115,7 @@ def _host_array(name: str, value: Any) -> np.ndarray:
     if array.dtype.kind in "OSU":
         raise TypeError(f"{expected}, not {value!r:.60}")
     if isinstance(value, list | tuple):  # which have no dtype of their own
-        if name in _PER_HEAD and array.dtype.kind == "i":
+        if name in ("alibi_slopes", "sinks") and array.dtype.kind == "i":
             return array.astype(np.float64)
         if name in INDICES and not array.size:
             return array.astype(np.int32)
@@ -112,7 +123,7 @@ def _host_array(name: str, value: Any) -> np.ndarray:
 
 
 def _as_int32(indices: np.ndarray) -> np.ndarray:
-    """One type means one kernel. An index that does not fit must not wrap around to one that looks right."""
+    """Narrows indices, so that one kernel serves all their dtypes. One that does not fit becomes -1."""
     narrow = indices.astype(np.int32, copy=False)
     return narrow if narrow is indices else np.where(narrow == indices, narrow, np.int32(-1))
 

@@ -1,4 +1,4 @@
-"""Checks a call's arguments against each other, once for each shape of call, and makes a `Problem` of them."""
+"""Checks a call's arguments against each other, and makes a `Problem` of them."""
 
 from __future__ import annotations
 
@@ -9,9 +9,8 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 
-from fa_numba.frontend.binding import HOST, LENGTHS
+from fa_numba.frontend.binding import Arguments
 from fa_numba.frontend.layouts import Layout, layout_of
-from fa_numba.frontend.operands import Operands
 from fa_numba.problem import MAX_LENGTH, Problem
 from fa_numba.runtime.tensor import RuntimeScalar, Tensor
 
@@ -21,14 +20,14 @@ _SEEDS = (*_INDICES, np.dtype(np.uint32), np.dtype(np.uint64))
 _BOOLEAN = (np.dtype(np.bool_),)
 
 
-def problem_of(operands: Operands) -> tuple[Problem, Layout]:
-    packed = "cu_seqlens_q" in operands.tensors or "cu_seqlens_k" in operands.tensors
-    layout = layout_of(operands.tensors["q"], operands.settings.get("layout"), packed=packed)
-    problem = plain_problem(operands, "qkv", layout, layout)
-    problem = _with_offsets(problem, operands) if packed else _with_lengths(problem, operands)
+def problem_of(arguments: Arguments) -> tuple[Problem, Layout]:
+    packed = "cu_seqlens_q" in arguments or "cu_seqlens_k" in arguments
+    layout = layout_of(arguments["q"], arguments.get("layout"), packed=packed)
+    problem = plain_problem(arguments, "qkv", layout, layout)
+    problem = _with_offsets(problem, arguments) if packed else _with_lengths(problem, arguments)
     for add_options in (with_window, with_score_terms, _with_masks, _with_dropout):
-        problem = add_options(problem, operands)
-    _check_alignment_is_meant(problem)
+        problem = add_options(problem, arguments)
+    _check_alignment(problem)
     return problem, layout
 
 
@@ -37,6 +36,17 @@ def check_dtype(tensor: Tensor, dtypes: Sequence[np.dtype], note: str = "") -> N
         *others, last = dict.fromkeys(dtype.name for dtype in dtypes)
         wanted = f"{', '.join(others)} or {last}" if others else last
         raise TypeError(f"{tensor.buffer} has dtype {tensor.dtype}; it must be {wanted}{note}")
+
+
+def check_element_alignment(tensor: Tensor) -> None:
+    """A GPU reads only elements that start at multiples of their size."""
+    width = tensor.dtype.itemsize
+    steps = [stride for extent, stride in zip(tensor.shape, tensor.strides, strict=True) if extent > 1]
+    if tensor.size and any(step % width for step in (tensor.misalignment, *steps)):
+        raise ValueError(
+            f"{tensor.buffer} has elements that do not start at multiples of their {width} bytes "
+            f"(strides {tensor.strides}), which a GPU cannot read; pass an ordinary array or a slice of one"
+        )
 
 
 def check_shape(tensor: Tensor, shapes: Sequence[tuple[int, ...]], meaning: str) -> None:
@@ -57,7 +67,7 @@ def checked_seed(seed: RuntimeScalar | Tensor | None) -> RuntimeScalar | Tensor:
 
 
 def check_lengths(problem: Problem, name: str, values: np.ndarray) -> None:
-    """The one check that reads an array, and so the one that is repeated in every call."""
+    """Checks the values of an array of lengths or offsets. Unlike the other checks, it is no part of a plan."""
     side, tokens = ("q", problem.n_q) if name.endswith("q") else ("k", problem.n_k)
     wrong = (values < 0) | (values > tokens)
     rule = f"lengths must be from 0 to the {tokens} tokens of {side}"
@@ -70,9 +80,9 @@ def check_lengths(problem: Problem, name: str, values: np.ndarray) -> None:
         raise ValueError(f"{name}[{index}] is {values[index]}; {rule}")
 
 
-def plain_problem(operands: Operands, names: Iterable[str], layout: Layout, of_keys: Layout) -> Problem:
-    """`names` are those of the queries, the keys and the values."""
-    given = [operands.tensors[name] for name in names]
+def plain_problem(arguments: Arguments, names: Iterable[str], layout: Layout, of_keys: Layout) -> Problem:
+    """The problem with no option but the scale. `names` are those of the queries, the keys and the values."""
+    given = [arguments[name] for name in names]
     check_dtype(given[0], FLOATS)
     shapes = ", ".join(f"{tensor.buffer} is {tensor.shape}" for tensor in given) + f", read as {layout.axes!r}"
     for tensor in given[1:]:
@@ -93,22 +103,22 @@ def plain_problem(operands: Operands, names: Iterable[str], layout: Layout, of_k
     for rule, holds in rules.items():
         if not holds:
             raise ValueError(f"{rule}, but {shapes}")
-    return Problem(q, k, v, operands.settings.get("scale", 1 / math.sqrt(d)))
+    return Problem(q, k, v, arguments.get("scale", 1 / math.sqrt(d)))
 
 
-def indices(operands: Operands, name: str) -> Tensor | None:
-    tensor = operands.tensors.get(name)
-    if tensor is not None and not (operands.device is HOST and tensor.dtype.kind in "iu"):
+def indices(arguments: Arguments, name: str) -> Tensor | None:
+    tensor = arguments.get(name)
+    if tensor is not None:
         check_dtype(tensor, _INDICES)
     return tensor
 
 
-def _with_offsets(problem: Problem, operands: Operands) -> Problem:
-    queries, keys = indices(operands, "cu_seqlens_q"), indices(operands, "cu_seqlens_k")
+def _with_offsets(problem: Problem, arguments: Arguments) -> Problem:
+    queries, keys = indices(arguments, "cu_seqlens_q"), indices(arguments, "cu_seqlens_k")
     if queries is None or keys is None:
         raise ValueError("cu_seqlens_q and cu_seqlens_k go together; for self-attention pass the same offsets as both")
-    for name in ("bias", "mask", "block_mask", *LENGTHS[2:]):
-        if name in operands.tensors:
+    for name in ("bias", "mask", "block_mask", "seqlens_q", "seqlens_k"):
+        if name in arguments:
             raise ValueError(f"{name} cannot be combined with cu_seqlens_q; use a padded batch, with seqlens_q")
     problem = with_packed_queries(problem, queries)
     check_shape(keys, [queries.shape], "as many offsets as cu_seqlens_q")
@@ -126,29 +136,29 @@ def with_packed_queries(problem: Problem, queries: Tensor) -> Problem:
     return replace(problem, cu_seqlens_q=queries)
 
 
-def _with_lengths(problem: Problem, operands: Operands) -> Problem:
+def _with_lengths(problem: Problem, arguments: Arguments) -> Problem:
     for name in ("max_seqlen_q", "max_seqlen_k"):
-        if name in operands.settings:
+        if name in arguments:
             raise ValueError(f"{name} describes packed sequences; pass cu_seqlens_q and cu_seqlens_k too, or drop it")
-    queries, keys = indices(operands, "seqlens_q"), indices(operands, "seqlens_k")
+    queries, keys = indices(arguments, "seqlens_q"), indices(arguments, "seqlens_k")
     for lengths in filter(None, (queries, keys)):
         check_shape(lengths, [(problem.sequences,)], "a length for each batch entry")
     return replace(problem, seqlens_q=queries, seqlens_k=keys)
 
 
-def with_window(problem: Problem, operands: Operands) -> Problem:
-    left, right = (None if side is None else int(side) for side in operands.settings.get("window", (None, None)))
-    bottom_right = operands.settings.get("align") != "top_left"
-    return replace(problem, left=left, right=0 if operands.settings.get("causal") else right, bottom_right=bottom_right)
+def with_window(problem: Problem, arguments: Arguments) -> Problem:
+    left, right = arguments.get("window", (None, None))
+    bottom_right = arguments.get("align") != "top_left"
+    return replace(problem, left=left, right=0 if arguments.get("causal") else right, bottom_right=bottom_right)
 
 
-def with_score_terms(problem: Problem, operands: Operands) -> Problem:
+def with_score_terms(problem: Problem, arguments: Arguments) -> Problem:
     limits = np.finfo(problem.sum_dtype)
-    softcap = operands.settings.get("softcap")
+    softcap = arguments.get("softcap")
     for name, value, least in (("scale", problem.scale, 0), ("softcap", softcap, float(limits.tiny))):
         if value is not None and not least <= abs(value) <= float(limits.max):
             raise ValueError(f"{name} is {value}, outside the range of {limits.dtype}, in which scores are computed")
-    slopes, sinks, bias = map(operands.tensors.get, ("alibi_slopes", "sinks", "bias"))
+    slopes, sinks, bias = map(arguments.get, ("alibi_slopes", "sinks", "bias"))
     per_sequence = (problem.sequences, problem.heads)
     if slopes is not None:
         check_dtype(slopes, FLOATS)
@@ -160,18 +170,18 @@ def with_score_terms(problem: Problem, operands: Operands) -> Problem:
     if bias is not None:
         check_dtype(bias, [problem.dtype, np.dtype(np.float32)], " (pass booleans as mask)" * (bias.dtype == np.bool_))
         bias = _over_scores(bias, problem)
-    elif operands.settings.get("bias_grad"):
+    elif arguments.get("bias_grad"):
         raise ValueError("bias_grad=True asks for the gradient of bias, but bias is None; pass one or drop bias_grad")
     return replace(problem, softcap=softcap, alibi_slopes=slopes, sinks=sinks, bias=bias)
 
 
-def _with_masks(problem: Problem, operands: Operands) -> Problem:
-    if mask := operands.tensors.get("mask"):
+def _with_masks(problem: Problem, arguments: Arguments) -> Problem:
+    if mask := arguments.get("mask"):
         check_dtype(mask, _BOOLEAN, ", with True taking part (pass an additive mask as bias)")
         problem = replace(problem, mask=_over_scores(mask, problem))
-    if blocks := operands.tensors.get("block_mask"):
+    if blocks := arguments.get("block_mask"):
         check_dtype(blocks, _BOOLEAN)
-        size = operands.settings["block_size"]
+        size = arguments["block_size"]
         grid = (-(-problem.n_q // size[0]), -(-problem.n_k // size[1]))
         if blocks.shape[-2:] != grid:
             raise ValueError(
@@ -184,15 +194,15 @@ def _with_masks(problem: Problem, operands: Operands) -> Problem:
     return problem
 
 
-def _with_dropout(problem: Problem, operands: Operands) -> Problem:
-    if rate := operands.settings.get("dropout_p"):
-        return replace(problem, dropout_p=rate, seed=checked_seed(operands.seed))
-    if operands.seed is not None:
-        checked_seed(operands.seed)
+def _with_dropout(problem: Problem, arguments: Arguments) -> Problem:
+    if rate := arguments.get("dropout_p"):
+        return replace(problem, dropout_p=rate, seed=checked_seed(arguments.get("seed")))
+    if "seed" in arguments:
+        checked_seed(arguments["seed"])
     return problem
 
 
-def _check_alignment_is_meant(problem: Problem) -> None:
+def _check_alignment(problem: Problem) -> None:
     uses_positions = any(option is not None for option in (problem.left, problem.right, problem.alibi_slopes))
     only_keys = problem.seqlens_k is not None and problem.seqlens_q is None
     if uses_positions and only_keys and problem.bottom_right and problem.n_q != 1:
@@ -208,7 +218,7 @@ def _over_scores(tensor: Tensor, problem: Problem) -> Tensor:
 
 
 def _broadcastable(tensor: Tensor, whole: tuple[int, ...], meaning: str) -> Tensor:
-    """With as many axes as `whole`, each of its extent or 1."""
+    """Checks that the tensor broadcasts to `whole`, and gives it as many axes."""
     extents = zip(reversed(tensor.shape), reversed(whole), strict=False)
     if tensor.ndim > len(whole) or any(own not in (1, full) for own, full in extents):
         raise ValueError(f"{tensor.buffer} has shape {tensor.shape}; it must broadcast to {whole}: {meaning}")

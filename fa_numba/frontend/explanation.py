@@ -9,18 +9,19 @@ from typing import Any
 import numpy as np
 
 from fa_numba.backends.cpu.spans import Sequence, sequences_of
-from fa_numba.frontend.binding import LENGTHS, Call
+from fa_numba.frontend.binding import Call, arguments_of
 from fa_numba.frontend.checks import problem_of
-from fa_numba.frontend.dispatch import choose
-from fa_numba.frontend.operands import Operands
-from fa_numba.frontend.plans import backward_of, check_readable_lengths, forward_of, results_of
+from fa_numba.frontend.dispatch import Choice, choose
+from fa_numba.frontend.options import LENGTHS
+from fa_numba.frontend.plans import check_indices
+from fa_numba.frontend.results import backward_of, forward_of
 from fa_numba.problem import Problem
 from fa_numba.runtime.program import Program
 
 
 @dataclass(frozen=True)
 class Pass:
-    """One direction. Bytes are those of global memory, and None where the back end does not predict them."""
+    """The forward or the backward pass. Bytes are of global memory, and None where the back end predicts none."""
 
     query_tile: int
     key_tile: int
@@ -38,7 +39,7 @@ class Explanation:
     refusals: tuple[tuple[str, str], ...]  # each faster back end, and why it cannot run the call
     forward: Pass
     backward: Pass
-    decodes: bool = False  # whether mma's decoding kernel takes the forward pass
+    decodes: bool = False  # whether the decoding kernel takes the forward pass
 
     def __str__(self) -> str:
         rows: dict[str, Callable[[Pass], str]] = {
@@ -58,19 +59,26 @@ class Explanation:
 
 
 def explanation_of(call: Call) -> Explanation:
-    """The backward pass is planned for a compact `dout`."""
-    operands, card = Operands(call.device, call.signature), call.device.card
-    problem, layout = problem_of(operands)
-    choice = choose(problem, card, operands.settings.get("backend"))
-    check_readable_lengths(call, problem, synchronise=True)
-    out, lse = results_of(problem, layout)
-    operands.tensors |= {"out": out, "lse": lse, "dout": replace(out, buffer="dout")}
-    forward, backward = forward_of(operands, problem, layout), backward_of(operands, problem, layout)
+    """Plans both passes. The backward pass is planned for a compact `dout`."""
+    arguments, card = arguments_of(call.signature), call.device.card
+    problem, layout = problem_of(arguments)
+    first, second = (choose(problem, card, arguments.get("backend"), may_decode=may) for may in (True, False))
+    check_indices(call, problem, synchronise=True)
+    forward, _ = forward_of(arguments, problem, layout)
+    _, (out, lse) = forward_of({"return_lse": True}, problem, layout)
+    backward, _ = backward_of(
+        arguments | {"out": out, "lse": lse, "dout": replace(out, buffer="dout")}, problem, layout
+    )
     scores = _visible_scores(problem, call)
     uploads = [f"{name}: uploaded from the host" for name in call.on_host if card]
 
-    def described(plan: Callable[..., None], results: Any, flops_a_score: int) -> Pass:
-        report = choice.describe(problem, card, backward=results is backward, deterministic=backward.deterministic)
+    def described(choice: Choice, plan: Callable[..., None], results: Any, flops_a_score: int) -> Pass:
+        which = (
+            {}
+            if choice.name == "decode"
+            else {"backward": results is backward, "deterministic": backward.deterministic}
+        )
+        report = choice.backend.describe(problem, card, **which)
         workspace, copies = None, uploads
         if card:
             plan(program := Program(card), problem, results)
@@ -78,13 +86,14 @@ def explanation_of(call: Call) -> Explanation:
         traffic = report.bytes_read, report.bytes_written
         return Pass(report.query_tile, report.key_tile, scores * flops_a_score, *traffic, workspace, tuple(copies))
 
+    d, d_v = problem.d, problem.d_v
     return Explanation(
-        choice.name,
+        second.name,
         card.name if card else "the host",
-        choice.refusals,
-        described(choice.plan_forward, forward, 2 * (problem.d + problem.d_v)),  # S and O
-        described(choice.backend.plan_backward, backward, 2 * (3 * problem.d + 2 * problem.d_v)),  # S, dQ, dK; dP, dV
-        choice.decodes,
+        second.refusals,
+        described(first, first.plan_forward, forward, 2 * (d + d_v)),  # S and O
+        described(second, second.backend.plan_backward, backward, 2 * (3 * d + 2 * d_v)),  # S, dQ, dK; dP, dV
+        first.name == "decode",
     )
 
 

@@ -1,4 +1,4 @@
-"""The checks of `attention_with_kvcache`: of its shapes, once for each kind of call, and of its indices, each time."""
+"""The checks of `attention_with_kvcache`: of its shapes and dtypes, and of the values of its indices."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fa_numba.frontend.binding import Call
+from fa_numba.frontend.binding import Arguments, Call
 from fa_numba.frontend.checks import (
     check_dtype,
     check_shape,
@@ -19,26 +19,25 @@ from fa_numba.frontend.checks import (
     with_window,
 )
 from fa_numba.frontend.layouts import Layout, layout_of
-from fa_numba.frontend.operands import Operands
 from fa_numba.problem import MAX_LENGTH, Append, Cache, Problem, Rotary
-from fa_numba.runtime.tensor import RuntimeScalar, Tensor
+from fa_numba.runtime.tensor import Tensor
 
 
-def kvcache_problem_of(operands: Operands) -> tuple[Problem, Append | None, Layout]:
-    offsets = indices(operands, "cu_seqlens_q")
-    layout, of_caches = _layouts(operands, packed=offsets is not None)
-    problem = plain_problem(operands, ("q", "k_cache", "v_cache"), layout, of_caches)
+def kvcache_problem_of(arguments: Arguments) -> tuple[Problem, Append | None, Layout]:
+    offsets = indices(arguments, "cu_seqlens_q")
+    layout, of_caches = _layouts(arguments, packed=offsets is not None)
+    problem = plain_problem(arguments, ("q", "k_cache", "v_cache"), layout, of_caches)
     if offsets is not None:
         problem = with_packed_queries(problem, offsets)
-    elif "max_seqlen_q" in operands.settings:
+    elif "max_seqlen_q" in arguments:
         raise ValueError("max_seqlen_q describes packed sequences; pass cu_seqlens_q too, or drop it")
-    new = _new_tokens(problem, operands, layout)
-    problem = replace(problem, cache=_cache(problem, operands, 0 if new is None else new[0].shape[2]))
+    new = _new_tokens(problem, arguments, layout)
+    problem = replace(problem, cache=_cache(problem, arguments, 0 if new is None else new[0].shape[2]))
     if problem.n_k > MAX_LENGTH:
         raise ValueError(f"page_table gives a sequence room for {problem.n_k} tokens; the most is {MAX_LENGTH}")
-    rotary = _rotary(problem, operands, has_new_keys=new is not None)
+    rotary = _rotary(problem, arguments, has_new_keys=new is not None)
     return (
-        with_score_terms(with_window(problem, operands), operands),
+        with_score_terms(with_window(problem, arguments), arguments),
         None if new is None else Append(*new, rotary),
         layout,
     )
@@ -50,7 +49,7 @@ def check_distinct(k_cache: Any, v_cache: Any, options: Mapping[str, Any]) -> No
 
 
 def check_appendable(caches: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
-    """On the host: an append to a copy of the caller's cache would be lost."""
+    """Checks that caches on the host can be written in place. An append to a copy would be lost."""
     for name, given in caches.items():
         if arrays[name] is not given and arrays[name].flags.owndata:
             raise TypeError(f"{name} is a {type(given).__name__}, which cannot be appended to in place; pass an array")
@@ -59,7 +58,7 @@ def check_appendable(caches: Mapping[str, Any], arrays: Mapping[str, np.ndarray]
 
 
 def check_cache_indices(problem: Problem, cache: Cache, call: Call, readable: Container[str]) -> None:
-    """As far as the `readable` arguments tell. Those of an idle sequence may hold anything."""
+    """Checks the indices that are `readable`. A packed sequence with no queries may have any indices."""
 
     def read(name: str) -> Any:
         return call.read(name) if name in readable else None
@@ -110,9 +109,9 @@ def _refuse(name: str, values: np.ndarray, wrong: Any, rule: str) -> None:
         raise ValueError(f"{name}{where} is {values[index]}; {rule}")
 
 
-def _layouts(operands: Operands, *, packed: bool) -> tuple[Layout, Layout]:
-    """Those of q and of the caches, which may have an axis of slots or pages where q has no batch."""
-    q, cache, axes = operands.tensors["q"], operands.tensors["k_cache"], operands.settings.get("layout")
+def _layouts(arguments: Arguments, *, packed: bool) -> tuple[Layout, Layout]:
+    """The layouts of q and of the caches, which may have an axis of slots or pages where q has no batch."""
+    q, cache, axes = arguments["q"], arguments["k_cache"], arguments.get("layout")
     if packed and q.ndim == 3 and cache.ndim == 4 and axes == "bhsd":
         return Layout("shd"), Layout(axes)
     layout = layout_of(q, axes, packed=packed)
@@ -120,13 +119,13 @@ def _layouts(operands: Operands, *, packed: bool) -> tuple[Layout, Layout]:
     return layout, Layout("b" * has_more_axes + layout.axes)
 
 
-def _new_tokens(problem: Problem, operands: Operands, layout: Layout) -> tuple[Tensor, Tensor] | None:
-    k, v = operands.tensors.get("k"), operands.tensors.get("v")
+def _new_tokens(problem: Problem, arguments: Arguments, layout: Layout) -> tuple[Tensor, Tensor] | None:
+    k, v = arguments.get("k"), arguments.get("v")
     if k is None and v is None:
         return None
     if k is None or v is None:
         raise ValueError("k and v go together; pass both to append them to the caches, or neither")
-    if "cache_seqlens" not in operands.names:
+    if "cache_seqlens" not in arguments:
         raise ValueError("k and v are appended at cache_seqlens, which is None; pass the tokens held so far")
     is_free = problem.cu_seqlens_q is None and k.ndim == len(layout.axes)
     tokens = layout.standardised(k).shape[2] if is_free else problem.n_q
@@ -141,16 +140,14 @@ def _new_tokens(problem: Problem, operands: Operands, layout: Layout) -> tuple[T
     return layout.standardised(k), layout.standardised(v)
 
 
-def _cache(problem: Problem, operands: Operands, appended: int) -> Cache:
+def _cache(problem: Problem, arguments: Arguments, appended: int) -> Cache:
     sequences = problem.sequences
-    seqlens: Tensor | RuntimeScalar | None = (
-        RuntimeScalar("cache_seqlens") if "cache_seqlens" in operands.names else None
-    )
-    if (given := indices(operands, "cache_seqlens")) is not None:
+    seqlens = arguments.get("cache_seqlens")
+    if isinstance(seqlens, Tensor) and (given := indices(arguments, "cache_seqlens")):
         check_shape(given, [(sequences,), ()], "a length for each sequence, or one for all")
         seqlens = given.broadcast_to((sequences,))
     page_table, batch_idx, leftpad = (
-        indices(operands, name) for name in ("page_table", "cache_batch_idx", "cache_leftpad")
+        indices(arguments, name) for name in ("page_table", "cache_batch_idx", "cache_leftpad")
     )
     for tensor in filter(None, (batch_idx, leftpad)):
         check_shape(tensor, [(sequences,)], "one for each sequence")
@@ -163,11 +160,11 @@ def _cache(problem: Problem, operands: Operands, appended: int) -> Cache:
             f"k_cache has {problem.k.shape[0]} slots for {sequences} sequences; "
             "give it one for each, or pass cache_batch_idx or page_table"
         )
-    return Cache(seqlens, appended, page_table, batch_idx, leftpad, operands.settings.get("num_splits"))
+    return Cache(seqlens, appended, page_table, batch_idx, leftpad, arguments.get("num_splits"))
 
 
-def _rotary(problem: Problem, operands: Operands, *, has_new_keys: bool) -> Rotary | None:
-    cos, sin = operands.tensors.get("rotary_cos"), operands.tensors.get("rotary_sin")
+def _rotary(problem: Problem, arguments: Arguments, *, has_new_keys: bool) -> Rotary | None:
+    cos, sin = arguments.get("rotary_cos"), arguments.get("rotary_sin")
     if cos is None and sin is None:
         return None
     if cos is None or sin is None:
@@ -182,4 +179,4 @@ def _rotary(problem: Problem, operands: Operands, *, has_new_keys: bool) -> Rota
             f"{problem.n_k} tokens that a sequence has room for, and from 1 to {problem.d // 2} pairs"
         )
     check_shape(sin, [cos.shape], "that of rotary_cos")
-    return Rotary(cos, sin, operands.settings.get("rotary_interleaved", True))
+    return Rotary(cos, sin, arguments.get("rotary_interleaved", True))

@@ -1,4 +1,4 @@
-"""Between the caller's axes and those of a `Problem`."""
+"""Converts between the caller's axes and those of a `Problem`."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class Layout:
 
 
 def layout_of(tensor: Tensor, layout: str | None, *, packed: bool = False) -> Layout:
-    """What the caller means by `layout`, which may be left out, for an array of this many axes."""
+    """The layout of a tensor, from its number of axes and the `layout` option."""
     came = f"{tensor.buffer} has shape {tensor.shape}"
     if tensor.ndim == 2:
         return Layout("sd")

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fa_numba.runtime.device import Description, device_of
+from fa_numba.runtime.device import DEVICE_OF, Description
 from fa_numba.runtime.driver import DriverDevice
 from fa_numba.runtime.tensor import ALIGNMENT
 from fa_numba.runtime.toolkit import import_cupy
@@ -58,6 +58,4 @@ def cupy_device(index: int) -> CupyDevice:
     return _devices.get(index) or _devices.setdefault(index, CupyDevice(index))
 
 
-@device_of.register(cupy.ndarray)
-def _(array: Any) -> CupyDevice:
-    return cupy_device(array.data.device_id)
+DEVICE_OF[cupy.ndarray] = lambda array: cupy_device(array.data.device_id)

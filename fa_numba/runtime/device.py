@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import singledispatch
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -73,7 +72,5 @@ class Device(Protocol):
         """A function that launches a one-dimensional grid on the current stream, any number of times."""
 
 
-@singledispatch
-def device_of(array: object) -> Device | None:
-    """The device that holds an array, or None for a type that no device has registered."""
-    return None
+# For each type of array that has a `Device`, the function that finds an array's.
+DEVICE_OF: dict[type, Callable[[Any], Device]] = {}

@@ -3,29 +3,22 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable
 from typing import Any
 
-from fa_numba.runtime.device import Device, device_of
+from fa_numba.runtime.device import DEVICE_OF, Device
 from fa_numba.runtime.toolkit import import_cupy
 
 _DLPACK_CUDA, _DLPACK_CUDA_MANAGED = 2, 13
-_finders: dict[type, Callable[[Any], Any]] = {}  # `device_of` by type, whose own dispatch is slow
 
 
 def adopt(array: Any) -> tuple[Device, Any] | None:
     """The array's device, and the array in a type that the device can describe. None for data on the host."""
-    if finder := _finders.get(type(array)):
-        return finder(array), array
-    device = device_of(array)
-    if device is None:
-        if not _is_on_gpu(array):
-            return None
-        array = _as_cupy(array)
-        device = device_of(array)
-        assert device is not None
-    _finders[type(array)] = device_of.dispatch(type(array))
-    return device, array
+    if find_device := DEVICE_OF.get(type(array)):
+        return find_device(array), array
+    if not _is_on_gpu(array):
+        return None
+    array = _as_cupy(array)
+    return DEVICE_OF[import_cupy().ndarray](array), array
 
 
 def _is_on_gpu(array: Any) -> bool:

@@ -6,7 +6,7 @@ import pytest
 import fa_numba
 from fa_numba.backends.planning.kernel_params import divisor_of
 from fa_numba.dsl.numbers import divided
-from fa_numba.frontend import plans
+from fa_numba.frontend import planners, plans
 from fa_numba.frontend.binding import bind
 from tests.cards import CARDS, Collector
 from tests.cases import Case, cases, forward_only, int32
@@ -113,7 +113,7 @@ def test_a_wider_window_compiles_nothing(target):
     for left in (100, 1000):
         arguments = target.arguments(**Step(levels=(1500,), window=(left, 0), appended=0).inputs())
         call = bind({"q": arguments["q"]}, arguments)
-        programs.append(plans.kvcache_plan(call.device, call.signature).run.program)
+        programs.append(plans.plan_for(planners.kvcache, call.device, call.signature).run.program)
     narrow, wide = programs
     assert len(narrow.launches) < len(wide.launches)
     assert kernels_in(narrow) == kernels_in(wide)

@@ -16,7 +16,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import fa_numba
-from fa_numba.frontend import plans
+from fa_numba.frontend import planners, plans
 from fa_numba.integrations.torch import attention, attention_with_kvcache, passes, scaled_dot_product_attention
 
 SHAPES = [(2, 70, 4, 64), (2, 90, 2, 64), (2, 90, 2, 64)]
@@ -175,10 +175,14 @@ def deterministic_mode():
 
 
 def test_the_backward_pass_follows_pytorchs_switch(monkeypatch, request):
-    asked, plan = [], plans.backward_plan
-    monkeypatch.setattr(
-        plans, "backward_plan", lambda *call: asked.append(("deterministic", True) in call[1]) or plan(*call)
-    )
+    asked, plan_for = [], plans.plan_for
+
+    def noting(planner, device, signature):
+        if planner is planners.backward:
+            asked.append(("deterministic", True) in signature[0])
+        return plan_for(planner, device, signature)
+
+    monkeypatch.setattr(plans, "plan_for", noting)
     inputs, fast = randn("cpu", *SHAPES), compiled(causal)
     with_gradients(causal, *inputs)
     with_gradients(lambda *given: causal(*given, deterministic=True), *inputs)

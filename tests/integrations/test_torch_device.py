@@ -4,12 +4,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.integrations.places import randn, torch
+from tests.integrations.places import torch
 from tests.runtime.test_driver import PARAMETERS, binary, stand_in  # noqa: F401
 
 # isort: split
 from fa_numba.integrations.torch import attention, exchange, passes, scaled_dot_product_attention
-from fa_numba.runtime.device import device_of
+from fa_numba.runtime.device import DEVICE_OF
 from fa_numba.runtime.executable import Executable
 
 
@@ -113,4 +113,4 @@ def test_a_launch_takes_the_stream_of_its_own_gpu(device, stand_in):  # noqa: F8
 
 
 def test_the_core_still_treats_plain_tensors_as_foreign_arrays():
-    assert device_of(randn("cpu", (2, 2))[0]) is None
+    assert torch.Tensor not in DEVICE_OF

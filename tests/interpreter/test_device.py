@@ -7,7 +7,7 @@ import pytest
 from numba import cuda
 from numpy.testing import assert_allclose, assert_array_equal
 
-from fa_numba.runtime.device import Binary, device_of
+from fa_numba.runtime.device import DEVICE_OF, Binary
 from fa_numba.runtime.numba_compat import compiling_for
 from tests.interpreter.harness import binary, launch
 from tools.ptx_interpreter import HOPPER, Fault, InterpretedDevice
@@ -16,7 +16,7 @@ from tools.ptx_interpreter import HOPPER, Fault, InterpretedDevice
 def test_new_memory_is_aligned_and_poisoned():
     device = InterpretedDevice()
     array, address = device.empty((3, 5), np.dtype(np.float16))
-    assert device_of(array) is device
+    assert DEVICE_OF[type(array)](array) is device
     assert device.describe(array) == (address, ((3, 5), (10, 2), np.float16, 0))
     assert address % 256 == 0
     assert np.isnan(device.download(array)).all()

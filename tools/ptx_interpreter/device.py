@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from fa_numba.runtime.device import Binary, Card, Description, device_of
+from fa_numba.runtime.device import DEVICE_OF, Binary, Card, Description
 from fa_numba.runtime.tensor import ALIGNMENT, TensorMap
 from tools.ptx_interpreter import tensor_maps
 from tools.ptx_interpreter.memory import PARAMETERS, Buffer, GlobalMemory, Heap, Launch
@@ -31,9 +31,7 @@ class InterpretedArray:
         return f"InterpretedArray(shape={self.shape}, strides={self.strides}, dtype={self.dtype})"
 
 
-@device_of.register(InterpretedArray)
-def _(array: InterpretedArray) -> InterpretedDevice:
-    return array.device
+DEVICE_OF[InterpretedArray] = lambda array: array.device
 
 
 class InterpretedDevice:

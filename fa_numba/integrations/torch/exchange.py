@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from fa_numba.runtime.device import Description, device_of
+from fa_numba.runtime.device import DEVICE_OF, Description
 from fa_numba.runtime.driver import DriverDevice
 from fa_numba.runtime.tensor import ALIGNMENT
 
@@ -70,10 +70,12 @@ class TorchDevice(DriverDevice):
 _devices: dict[int, TorchDevice] = {}
 
 
-@device_of.register(Lent)
-def _(array: Lent) -> TorchDevice:
+def _device_of(array: Lent) -> TorchDevice:
     index = array.tensor.get_device()
     return _devices.get(index) or _devices.setdefault(index, TorchDevice(index))
+
+
+DEVICE_OF[Lent] = _device_of
 
 
 def as_array(name: str, tensor: torch.Tensor) -> Lent | np.ndarray:

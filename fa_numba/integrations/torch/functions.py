@@ -15,10 +15,9 @@ from fa_numba.frontend.options import (
     SETTINGS,
     CacheOptions,
     Options,
-    is_integer,
-    seed_bits,
     unknown_option,
 )
+from fa_numba.frontend.setting_checks import is_integer, seed_bits
 from fa_numba.integrations.torch import operators, passes
 from fa_numba.integrations.torch.eager import tracked_attention
 from fa_numba.integrations.torch.passes import Settings, Tensors

@@ -8,23 +8,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from fa_numba.frontend.binding import CACHE_INDICES, LENGTHS
 from fa_numba.frontend.layouts import layout_of
-from fa_numba.frontend.options import SETTINGS
+from fa_numba.frontend.options import ARRAYS, SETTINGS, BackwardOptions, CacheOptions, table_of
 from fa_numba.integrations.torch import autograd, passes
 from fa_numba.integrations.torch.passes import Settings, Tensors
 from fa_numba.runtime.tensor import Tensor
 
-_OPTIONAL = ("bias", "sinks", "alibi_slopes", "mask", "block_mask", "seed", *LENGTHS)
+_OPTIONS, _DECODE_OPTIONS = table_of(BackwardOptions), table_of(CacheOptions)
+_OPTIONAL = tuple(dict.fromkeys(("bias", "sinks", *(name for name in _OPTIONS if name in ARRAYS))))
 _FORWARD_TENSORS = ("q", "k", "v", *_OPTIONAL)
 _BACKWARD_TENSORS = ("q", "k", "v", "dout", "out", "lse", *_OPTIONAL, "dlse")
 _CACHES = ("k_cache", "v_cache")
-_NEW_TOKENS = ("k", "v", "rotary_cos", "rotary_sin")
-_DECODE_TENSORS = ("q", *_CACHES, *_NEW_TOKENS, *CACHE_INDICES, "cu_seqlens_q", "alibi_slopes", "sinks")
-_SCORE_SETTINGS = "str layout, float scale, bool causal, SymInt left, SymInt right, float softcap, str backend"
-_SETTINGS = f"{_SCORE_SETTINGS}, str align, float dropout_p, int[] block_size, bool deterministic"
-_DECODE_SETTINGS = f"{_SCORE_SETTINGS}, SymInt fill, bool rotary_interleaved, int num_splits"
-_UNUSED = ("return_lse", "max_seqlen_q", "max_seqlen_k")  # the LSE always comes, and hints are never read
+_DECODE_TENSORS = tuple(dict.fromkeys(("q", *_CACHES, "k", "v", *(name for name in _DECODE_OPTIONS if name in ARRAYS))))
+_SETTINGS, _DECODE_SETTINGS = (
+    ", ".join(entry.schema.format(name) for name, entry in table.items() if entry.schema and name != "bias_grad")
+    for table in (_OPTIONS, _DECODE_OPTIONS)
+)
+_UNUSED = tuple(name for name in SETTINGS if not (_OPTIONS | _DECODE_OPTIONS)[name].schema)
 _PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 
 

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 
 import fa_numba
-from fa_numba.frontend import plans
-from fa_numba.frontend.binding import INDICES, MAY_STAY_ON_HOST, bind
+from fa_numba.frontend import planners, plans
+from fa_numba.frontend.binding import bind
+from fa_numba.frontend.options import INDICES, MAY_STAY_ON_HOST
 from fa_numba.integrations.torch.exchange import as_array, as_tensor
 from fa_numba.runtime.tensor import ALIGNMENT
 
@@ -24,17 +25,17 @@ _BY_TOKEN = frozenset(("q", "k", "v", "out", "dq", "dk", "dv", "dout"))
 
 
 def forward(tensors: Tensors, settings: Settings) -> Tensors:
-    return _run(plans.forward_plan, tensors, settings)
+    return _run(planners.forward, tensors, settings)
 
 
 def backward(tensors: Tensors, settings: Settings) -> Tensors:
     if torch.are_deterministic_algorithms_enabled():
         settings = {**settings, "deterministic": True}
-    return _run(plans.backward_plan, tensors, settings)
+    return _run(planners.backward, tensors, settings)
 
 
 def decode(tensors: Tensors, settings: Settings) -> Tensors:
-    return _run(plans.kvcache_plan, tensors, settings)
+    return _run(planners.kvcache, tensors, settings)
 
 
 def merge(outs: list[torch.Tensor], lses: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -89,7 +90,7 @@ class _Precedent:
         is_transposed = "transposed" in settings
         arguments = _arguments(*(tokens_first(tensors, settings) if is_transposed else (tensors, settings)))
         call = bind({"q": arguments["q"]}, arguments)
-        plan = planner(call.device, call.signature)
+        plan = plans.plan_for(planner, call.device, call.signature)
         results = {name: as_tensor(result) for name, result in plans.execute(call, plan).items()}
         if is_transposed:  # detached, since autograd treats a view differently
             results = {name: result.detach() for name, result in swapped(results).items()}

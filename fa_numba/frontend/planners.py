@@ -1,0 +1,88 @@
+"""One planner for each public function. A planner checks the arguments, and adds the call's launches to a program.
+
+It returns the arrays that each call must allocate, and the problem if the call has one.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from fa_numba.backends.cpu import plan as cpu
+from fa_numba.backends.helpers import plan as helpers
+from fa_numba.frontend import dispatch
+from fa_numba.frontend.binding import Arguments
+from fa_numba.frontend.checks import FLOATS, check_dtype, checked_seed, problem_of
+from fa_numba.frontend.kvcache_checks import kvcache_problem_of
+from fa_numba.frontend.layouts import layout_of
+from fa_numba.frontend.results import LSE_AXES, backward_of, forward_of, matching, out_and_lse
+from fa_numba.problem import Problem
+from fa_numba.runtime.device import Card
+from fa_numba.runtime.tensor import Tensor
+
+Planned = tuple[list[Tensor], Problem | None]
+
+
+def forward(program: Any, card: Card | None, arguments: Arguments) -> Planned:
+    problem, layout = problem_of(arguments)
+    forward, results = forward_of(arguments, problem, layout)
+    _choose(problem, card, arguments, backward=False).plan_forward(program, problem, forward)
+    return results, problem
+
+
+def backward(program: Any, card: Card | None, arguments: Arguments) -> Planned:
+    problem, layout = problem_of(arguments)
+    choice = _choose(problem, card, arguments, backward=True)
+    backward, results = backward_of(arguments, problem, layout)
+    choice.backend.plan_backward(program, problem, backward)
+    return results, problem
+
+
+def kvcache(program: Any, card: Card | None, arguments: Arguments) -> Planned:
+    problem, append, layout = kvcache_problem_of(arguments)
+    choice = _choose(problem, card, arguments, backward=False)
+    forward, results = forward_of(arguments, problem, layout)
+    q = problem.q if append is None else _helpers(card).plan_append(program, problem, append)
+    choice.plan_forward(program, replace(problem, q=q), forward)
+    return results, problem
+
+
+def merge(program: Any, card: Card | None, arguments: Arguments) -> Planned:
+    outs, lses = ([part for name, part in arguments.items() if name.startswith(kind)] for kind in ("outs", "lses"))
+    check_dtype(outs[0], FLOATS)
+    layout = layout_of(outs[0], arguments.get("layout"))
+    out, lse = out_and_lse(outs[0].dtype, layout.standardised(outs[0]).shape, layout)
+    outs = [matching(part, out, layout, "that of outs[0]") for part in outs]
+    lses = [matching(part, lse, layout.of_lse, LSE_AXES) for part in lses]
+    _helpers(card).plan_merge(program, outs, lses, layout.standardised(out), layout.of_lse.standardised(lse))
+    return [out, lse], None
+
+
+def dropout_mask(program: Any, card: Card | None, arguments: Arguments) -> Planned:
+    mask = Tensor.compact("mask", np.dtype(np.bool_), arguments["shape"])
+    rate, seed = arguments.get("dropout_p", 0.0), checked_seed(arguments.get("seed"))
+    _helpers(card).plan_dropout_mask(program, mask, rate, seed)
+    return [mask], None
+
+
+def own_seed(program: Any, card: Card | None, arguments: Arguments) -> Planned:
+    """Makes a new seed array: a copy of the call's array, or one drawn with the call's integer as entropy."""
+    seed = checked_seed(arguments.get("seed"))
+    if isinstance(seed, Tensor):
+        _helpers(card).copy(program, seed, own := Tensor.compact("own", seed.dtype, (1,)))
+    else:
+        _helpers(card).plan_seed(program, own := Tensor.compact("own", np.dtype(np.uint64), (1,)), seed)
+    return [own], None
+
+
+def _choose(problem: Problem, card: Card | None, arguments: Arguments, *, backward: bool) -> dispatch.Choice:
+    choice = dispatch.choose(problem, card, arguments.get("backend"), may_decode=not backward)
+    dispatch.warn_if_slow(choice, problem, card)
+    return choice
+
+
+def _helpers(card: Card | None) -> ModuleType:
+    return helpers if card else cpu

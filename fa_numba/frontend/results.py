@@ -1,0 +1,57 @@
+"""The arrays that a pass returns, and the checks of the arrays that must match them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fa_numba.frontend.binding import Arguments
+from fa_numba.frontend.checks import check_dtype, check_shape
+from fa_numba.frontend.layouts import Layout
+from fa_numba.problem import Backward, Forward, Problem, sum_dtype_of
+from fa_numba.runtime.tensor import Tensor
+
+LSE_AXES = "(batch, heads, queries), without the axes that the output lacks"
+
+
+def forward_of(arguments: Arguments, problem: Problem, layout: Layout) -> tuple[Forward, list[Tensor]]:
+    """The forward pass's results as back ends see them, and as the caller does."""
+    out, lse = out_and_lse(problem.dtype, (*problem.q.shape[:3], problem.d_v), layout)
+    if not arguments.get("return_lse"):
+        return Forward(layout.standardised(out), None), [out]
+    return Forward(layout.standardised(out), layout.of_lse.standardised(lse)), [out, lse]
+
+
+def backward_of(arguments: Arguments, problem: Problem, layout: Layout) -> tuple[Backward, list[Tensor]]:
+    """The backward pass's other inputs and its results as back ends see them, and the results as the caller does."""
+    out, lse = out_and_lse(problem.dtype, (*problem.q.shape[:3], problem.d_v), layout)
+    dout, out = (matching(arguments[name], out, layout, "that of attention's output") for name in ("dout", "out"))
+    dlse = matching(arguments["dlse"], lse, layout.of_lse, LSE_AXES) if "dlse" in arguments else None
+    lse = matching(arguments["lse"], lse, layout.of_lse, LSE_AXES)
+    results = [_gradient_of(arguments[name]) for name in "qkv"]
+    dq, dk, dv = map(layout.standardised, results)
+    dbias = dsinks = None
+    if problem.bias is not None and arguments.get("bias_grad"):
+        results.append(_gradient_of(arguments["bias"]))
+        dbias = _gradient_of(problem.bias)
+    if problem.sinks is not None:
+        results.append(dsinks := _gradient_of(problem.sinks))
+    return Backward(dout, out, lse, dlse, dq, dk, dv, dbias, dsinks, arguments.get("deterministic", False)), results
+
+
+def out_and_lse(dtype: np.dtype, extents: Sequence[int], layout: Layout) -> tuple[Tensor, Tensor]:
+    """The output and the LSE in the caller's layout, from the output's (batch, head, token, feature) extents."""
+    out = Tensor.compact("out", dtype, layout.shape(extents))
+    return out, Tensor.compact("lse", sum_dtype_of(dtype), layout.of_lse.shape(extents))
+
+
+def matching(tensor: Tensor, model: Tensor, layout: Layout, meaning: str) -> Tensor:
+    """Checks that a tensor has the dtype and shape of `model`, and gives it a problem's axes."""
+    check_dtype(tensor, [model.dtype])
+    check_shape(tensor, [model.shape], meaning)
+    return layout.standardised(tensor)
+
+
+def _gradient_of(tensor: Tensor) -> Tensor:
+    return Tensor.compact(f"d{tensor.buffer}", tensor.dtype, tensor.shape)
