@@ -23,7 +23,7 @@ _KEY_STEP = 0x9E3779B9
 
 
 class PhiloxState(NamedTuple):
-    """One head's share of the generator."""
+    """The generator's key and counter offsets for one head of one sequence."""
 
     key: int
     query_salt: int
@@ -36,7 +36,7 @@ def _halves(number: Any) -> tuple[Any, Any]:
 
 @overload(_halves, jit_options={"forceinline": True}, strict=False)
 def _(number: Any) -> Any:
-    """Given a shift, the compiler would do all the rounds in 64 bits, with half as many instructions again."""
+    """Splits without a shift, which would make the compiler do all the rounds in 64 bits: 1.5x the instructions."""
 
     def by_way_of_a_double(number: Any) -> tuple[Any, Any]:
         bits = uint64(number).view(np.float64)
@@ -57,7 +57,7 @@ def philox(first: Any, second: Any, key: Any) -> tuple[Any, Any]:
 
 @inline
 def philox_state(seed: Any, sequence: Any, head: Any) -> PhiloxState:
-    """All 64 bits of the seed count, and no two heads of a call share their salts."""
+    """The state for one head. All 64 bits of the seed count, and no two heads of a call share their salts."""
     key, other = philox(uint32(uint64(seed)), uint32(uint64(seed) >> uint64(32)), 0)
     query_salt, key_salt = philox(uint32(sequence), uint32(head), other)
     return PhiloxState(uint32(key ^ philox(query_salt, key_salt, key)[0]), query_salt, key_salt)
@@ -65,12 +65,13 @@ def philox_state(seed: Any, sequence: Any, head: Any) -> PhiloxState:
 
 @inline
 def draw(rng: PhiloxState, i: Any, j: Any) -> tuple[Any, Any]:
-    """A word for query i and one for query i + 8. Each has key j in its low half and key j + 8 in its high half."""
+    """Random words for queries i and i + 8. Each has key j in its low half and key j + 8 in its high half."""
     return philox(uint32(i) ^ rng.query_salt, uint32(j) ^ rng.key_salt, rng.key)
 
 
 @inline
 def keeps(rng: PhiloxState, threshold: int, i: Any, j: Any) -> Any:
+    """Whether dropout keeps query i and key j."""
     near, far = draw(rng, i & ~8, j & ~8)
     return clears(near, far, threshold, i, j)
 

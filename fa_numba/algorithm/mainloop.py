@@ -1,4 +1,7 @@
-"""A tiled kernel keeps a tile of rows and streams tiles of columns past it. Rows are queries, or else keys."""
+"""The bounds of a kernel's mainloop, which keeps a tile of rows resident and streams tiles of columns past it.
+
+Rows are queries and columns are keys, except in the backward kernels that work "by keys".
+"""
 
 from __future__ import annotations
 
@@ -12,6 +15,8 @@ from fa_numba.dsl.numbers import inline, int32
 
 
 class Tiling(NamedTuple):
+    """The shape of a thread block's tile of scores."""
+
     by_keys: bool
     rows: int
     columns: int
@@ -25,7 +30,7 @@ class Tokens(NamedTuple):
 
 
 class Mainloop(NamedTuple):
-    """What one query head adds to a job."""
+    """The loop over one query head's tiles of columns, for one work tile."""
 
     head: Head
     rows: Tokens
@@ -38,7 +43,7 @@ class Mainloop(NamedTuple):
 
 @inline
 def heads_per_work_tile(shape: ProblemShape, tiling: Tiling) -> int:
-    """A tile of keys meets every query head of its group."""
+    """The mainloops in a work tile: a tile of keys has one for each query head of its group."""
     return shape.group if tiling.by_keys else int32(1)
 
 
@@ -56,13 +61,13 @@ def mainloop_of(
 
 @inline
 def tile_on(loop: Mainloop, step: int) -> tuple[int, bool]:
-    """The first column of a step's tile, and whether the block mask hides part of it."""
+    """The first column of a step's tile, and whether a sparse mask hides part of it."""
     return tile_at(loop.sparse_tiles, loop.head, loop.tile_range, step, loop.width)
 
 
 @inline
 def steps_needed(loop: Mainloop, row: int, rows: int) -> int:
-    """The steps after these show nothing to a part of the job's rows."""
+    """How many steps these rows of the work tile need. They see nothing in the later ones."""
     own = tiles_in_window(loop.window, row, rows, loop.width)
     if own.steps == 0:
         return int32(0)

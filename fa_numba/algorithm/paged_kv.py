@@ -1,4 +1,4 @@
-"""Where a KV cache keeps each token. Nobody has checked the indices that live on the device, so none is trusted."""
+"""Where a KV cache keeps each token. Indices on the device are unchecked, so each is clamped before use."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def cache_seqlen_of(seqlens: Any, sequence: Any) -> Any:
 
 @inline
 def slot_of(cache: KvCache, sequence: int) -> tuple[int, bool]:
-    """A sequence's slot, and whether there is such a slot. With pages, it is the sequence's row of the table."""
+    """A sequence's slot, and whether that slot exists. With pages, it is the sequence's row of the page table."""
     slot = _entry(cache.batch_idx, sequence, sequence)
     exists = uint64(slot) < uint64(cache.slot_count)
     return int32(slot) if exists else int32(0), exists
@@ -38,20 +38,20 @@ def tokens_held(cache: KvCache, capacity: int, sequence: int, queries: int) -> t
 
 @inline
 def look_up(paged: PagedKv, slot: int, token: int) -> tuple[int, int]:
-    """The table's entry for a token, and its row in that page. Where a tile overhangs, the last entry serves."""
+    """A token's page and its row in that page. A token past the page table's end gets the last page."""
     number, row = divided(token, paged.size)
     return paged.table[uint32(slot), min(uint32(number), uint32(paged.table.shape[1] - 1))], uint32(row)
 
 
 @inline
 def in_pool(paged: PagedKv, page: int) -> int:
-    """A page that is safe to read."""
+    """Clamps a page number, so that it is safe to read."""
     return min(uint32(page), uint32(paged.pool.shape[0] - 1))
 
 
 @by_type
 def place_of(cache: Any, slot: Any, token: Any) -> Any:
-    """For an array or `Paged`: the array, the token's index on its first and third axes, and whether that exists."""
+    """Where an array or `PagedKv` has a token: the array, its first and third index, and whether that place exists."""
     if isinstance(cache, types.Array):
         return lambda cache, slot, token: (cache, uint32(slot), uint32(token), True)
 

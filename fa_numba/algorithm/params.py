@@ -1,6 +1,6 @@
-"""A call's options as kernels receive them. This file needs no Numba, so a cached kernel launches without it.
+"""A call's options as kernels receive them. This file imports no Numba, so a cached kernel launches without it.
 
-An option that is off is `None`, and Numba then compiles none of its code. All else is a run-time value.
+An option that is off is `None`, and Numba then compiles none of its code. Everything else is a run-time value.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ Real = Any  # float32, or float64 in a float64 call
 
 
 class Divisor(NamedTuple):
-    """Dividing by it takes a multiplication and a shift, where a GPU's division takes twenty dependent steps."""
+    """A number that is divided by with a multiplication and a shift. A GPU's division takes twenty dependent steps."""
 
     value: int
     multiplier: Any  # uint32
@@ -23,15 +23,15 @@ class Sequences(NamedTuple):
     """Where the queries, or the keys, of each sequence lie along the token axis."""
 
     tokens: int
-    offsets: Array | None  # packed
-    lengths: Array | None  # padded
-    skipped: tuple[int, ...] = ()  # a sequence with up to this many tokens seems to have none: another kernel takes it
+    offsets: Array | None  # of packed sequences
+    lengths: Array | None  # of padded sequences
+    skipped: tuple[int, ...] = ()  # a sequence with up to this many tokens counts as empty: another kernel takes it
 
 
 class KvCache(NamedTuple):
-    """Says which tokens of a KV cache each sequence has. An option that is off is an empty array."""
+    """Which tokens of a KV cache each sequence has. An option that is off is an empty array."""
 
-    seqlens: Any  # the tokens held before the call: an array, or a uint64 for all
+    seqlens: Any  # the tokens held before the call: an array, or one uint64 for all
     appended: int  # negative for as many as a sequence has queries
     batch_idx: Array
     slot_count: int
@@ -39,7 +39,7 @@ class KvCache(NamedTuple):
 
 
 class PagedKv(NamedTuple):
-    """Stands for k or v."""
+    """k or v, stored in pages."""
 
     pool: Array  # (page, head, row, feature)
     table: Array  # (sequence, page)
@@ -47,12 +47,16 @@ class PagedKv(NamedTuple):
 
 
 class Rotation(NamedTuple):
-    cos: Array  # (position, pair). Without rotary embedding there are no pairs
+    """The tables of rotary embedding. Without it, they have no pairs."""
+
+    cos: Array  # (position, pair)
     sin: Array
     interleaved: int
 
 
 class ProblemShape(NamedTuple):
+    """The sequences, the heads and the window of a call."""
+
     sequences: int
     heads: int
     group: int  # query heads for each key head
@@ -61,10 +65,12 @@ class ProblemShape(NamedTuple):
     left: int  # an open side of the window is wider than any sequence
     right: int
     bottom_right: int  # 1 or 0
-    cache: Any = ()  # `Cached`. Unlike None, () takes up no parameter
+    cache: Any = ()  # a `KvCache`. Unlike None, () takes up no parameter
 
 
 class BlockSparsity(NamedTuple):
+    """A block mask."""
+
     live: Array  # (batch, head, query block, key block)
     queries: int  # in a block
     keys: int
@@ -82,34 +88,42 @@ class Dropout(NamedTuple):
 
 
 class ScoreMods(NamedTuple):
-    """The pieces of the score pipeline, in the order in which they act."""
+    """The parameters of the score pipeline, in the order in which they act."""
 
-    scale: Real
-    softcap: Real | None
-    alibi_slopes: Array | None  # (batch, head)
-    bias: Bias | None
-    mask: Array | None  # (batch, head, query, key)
-    blocks: BlockSparsity | None
-    sinks: Array | None  # (head,)
-    dropout: Dropout | None
+    scale: Real | None  # None where the softmax applies it
+    softcap: Real | None = None
+    alibi_slopes: Array | None = None  # (batch, head)
+    bias: Bias | None = None
+    mask: Array | None = None  # (batch, head, query, key)
+    blocks: BlockSparsity | None = None
+    sinks: Array | None = None  # (head,)
+    dropout: Dropout | None = None
+
+
+def has_mods_besides(mods: Any, *names: str) -> bool:
+    """Whether any other field of a `ScoreMods` is on. Shortcuts name what they allow, so a new field gets none."""
+    return any(getattr(mods, name) is not None for name in ScoreMods._fields if name not in names)
 
 
 class TileSchedule(NamedTuple):
-    """Numbers the jobs of a kernel: one for each tile of rows in each head of each sequence."""
+    """The order of a kernel's work tiles. There is one for each tile of rows in each head of each sequence.
+
+    Heads go in L2 groups, whose data fits the L2 cache together. Within a group, they take turns tile by tile.
+    """
 
     work_tiles: int
     heads: int
     batches: int  # 1 for packed sequences
     tiles: int  # in one head
-    l2_group: int  # heads that take turns, tile by tile, while their data stays in the L2 cache
-    last_l2_group: int  # its first head; it takes all the rest, and is larger so that the blocks end together
+    l2_group: int  # heads
+    last_l2_group: int  # its first head. It takes all the rest, and is larger so that the blocks end together
     backwards: int  # 1 to take a head's last tile first
     batch_first: int  # 1 to take a head in every batch entry before the next head
 
 
 class Statistics(NamedTuple):
-    """What the backward pass knows of each query, as (batch, head, row). Each sequence is padded to whole granules."""
+    """The LSE and D of each query, as (batch, head, row). Each sequence is padded to whole query blocks."""
 
-    lse: Array  # for 16-bit inputs, as an exponent of two; plus infinity in a row that sees nothing, so its P is zero
+    lse: Array  # in base 2 for 16-bit inputs. It is +inf in a row that sees no key, so that P is zero there
     delta: Array  # D = dO · O - dLSE
     query_block: int

@@ -1,4 +1,4 @@
-"""From a job's number to its tile of rows."""
+"""The tile scheduler, which maps a work tile's number to its tile of rows."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from fa_numba.dsl.numbers import clamp, inline, int32, quotient, uint32
 
 
 class WorkTile(NamedTuple):
-    """`row` counts from the sequence's start. With lengths that vary, it may be past the sequence's end."""
+    """A tile of rows in one head. `row` counts from the sequence's start, and may be past a short sequence's end."""
 
     sequence: int
     head: int
@@ -18,8 +18,8 @@ class WorkTile(NamedTuple):
 
 
 @inline
-def work_tile_at(schedule: TileSchedule, side: Sequences, sequences: int, number: int, rows: int) -> WorkTile:
-    """`side` is the queries or the keys, whichever are cut into tiles of `rows`."""
+def work_tile_at(schedule: TileSchedule, row_seqs: Sequences, sequences: int, number: int, rows: int) -> WorkTile:
+    """The work tile with this number. `row_seqs` are the queries or the keys, whichever are cut into `rows`."""
     first_pair = min(
         int32(quotient(number, schedule.l2_group * schedule.tiles) * schedule.l2_group), schedule.last_l2_group
     )
@@ -36,16 +36,16 @@ def work_tile_at(schedule: TileSchedule, side: Sequences, sequences: int, number
     fast = int32(pair - slow * fastest)
     batch, head = (fast, slow) if schedule.batch_first else (slow, fast)
     tile = int32(schedule.tiles - 1 - rank) if schedule.backwards else rank
-    sequence = _owner(side.offsets, side.tokens, sequences, batch, tile, rows)
-    own_tile = int32(tile - first_tile(side.offsets, seq_info_of(side, sequence), sequence, rows))
-    return WorkTile(sequence, head, int32(own_tile * rows) if own_tile >= 0 else side.tokens)
+    sequence = _sequence_of_tile(row_seqs.offsets, row_seqs.tokens, sequences, batch, tile, rows)
+    own_tile = int32(tile - first_tile(row_seqs.offsets, seq_info_of(row_seqs, sequence), sequence, rows))
+    return WorkTile(sequence, head, int32(own_tile * rows) if own_tile >= 0 else row_seqs.tokens)
 
 
 @inline
 def query_block_at(schedule: TileSchedule, shape: ProblemShape, number: int, rows: int) -> tuple[Head, int]:
-    """The head and the first query of a short kernel's job.
+    """The head and the first query of a block, in the kernels before and after the main backward kernel.
 
-    They go last to first: what the main kernel touches first, and what it touched last, is then in the L2 cache.
+    Blocks go last to first, so that the L2 cache holds what the main kernel touches first, and what it touched last.
     """
     work = work_tile_at(schedule, shape.queries, shape.sequences, schedule.work_tiles - 1 - number, rows)
     return head_of(shape, work.sequence, work.head), work.row
@@ -53,20 +53,21 @@ def query_block_at(schedule: TileSchedule, shape: ProblemShape, number: int, row
 
 @inline
 def first_tile(offsets: Array | None, seq: SeqInfo, sequence: int, rows: int) -> int:
-    """Each packed sequence starts a new tile. Leaving it a spare slot makes their numbers known without a scan."""
+    """The number of a packed sequence's first tile. Each sequence gets one spare tile, so that this needs no scan."""
     if offsets is None:
         return int32(0)
     return int32(quotient(seq.start, rows) + sequence)
 
 
 @inline
-def _owner(offsets: Array | None, tokens: int, sequences: int, batch: int, slot: int, rows: int) -> int:
+def _sequence_of_tile(offsets: Array | None, tokens: int, sequences: int, batch: int, tile: int, rows: int) -> int:
+    """The sequence that a tile belongs to."""
     if offsets is None:
         return batch
     low, high = int32(0), int32(sequences - 1)
     while low < high:
         middle = int32(uint32(low + high + 1) >> 1)
-        if int32(quotient(clamp(offsets[uint32(middle)], 0, tokens), rows) + middle) <= slot:
+        if int32(quotient(clamp(offsets[uint32(middle)], 0, tokens), rows) + middle) <= tile:
             low = middle
         else:
             high = int32(middle - 1)

@@ -1,6 +1,7 @@
-"""The score pipeline: from the product q·k to the logit that enters the softmax, one element at a time.
+"""The score pipeline, which turns the product q·k into the logit that enters the softmax.
 
-Each piece takes a score and its own option, and returns the score untouched when that option is None.
+Every back end runs these functions, on one score at a time; `score_tiles` maps them over register tiles. Each returns
+the score unchanged when its option is None.
 """
 
 from __future__ import annotations
@@ -14,15 +15,27 @@ from fa_numba.dsl.numbers import cast_like, inline, int32, quotient, uint32, wid
 
 @inline
 def logit(mods: ScoreMods, head: Head, product: Real, i: int, j: int) -> Real:
-    """The whole pipeline for query `i` and key `j`, but for the band. Tiled kernels run its pieces a tile at a time."""
-    return after_cap(mods, head, capped(product * mods.scale, mods.softcap), i, j)
+    """The whole pipeline for query `i` and key `j`, except for the window."""
+    score = capped(product * mods.scale, mods.softcap)
+    score = after_cap(mods, head, score, i, j, slope_of(mods.alibi_slopes, head, score), None)
+    return sparsity_masked(mods, head, score, i, j)
 
 
 @inline
-def after_cap(mods: ScoreMods, head: Head, score: Real, i: int, j: int) -> Real:
-    score = with_alibi(score, slope_of(mods.alibi_slopes, head, score), head.shift, i, j)
-    score = with_bias(score, mods.bias, head, i, j)
-    return in_live_block(masked(score, mods.mask, head, i, j), mods.blocks, head, i, j)
+def after_cap(mods: ScoreMods, head: Head, score: Real, i: int, j: int, slope: Real | None, bias: Real | None) -> Real:
+    """The steps that every score takes after the soft cap. A new variant goes here.
+
+    `slope` is from `slope_of`. `bias` is the bias's element if the kernel has loaded it already.
+    """
+    score = with_alibi(score, slope, head.shift, i, j)
+    score = with_bias(score, mods.bias, bias, head, i, j)
+    return masked(score, mods.mask, head, i, j)
+
+
+@inline
+def sparsity_masked(mods: ScoreMods, head: Head, score: Real, i: int, j: int) -> Real:
+    """The masks that `tile_ranges` skips tiles by. A tiled kernel applies them only to partial tiles."""
+    return block_masked(score, mods.blocks, head, i, j)
 
 
 @inline
@@ -34,7 +47,7 @@ def capped(score: Real, softcap: Real | None) -> Real:
 
 @inline
 def through_cap(gradient: Real, capped_score: Real, softcap: Real | None) -> Real:
-    """Carry a gradient from after the cap to before it."""
+    """Carries a gradient from after the soft cap to before it."""
     if softcap is None:
         return gradient
     tanh = capped_score * (cast_like(1, softcap) / softcap)
@@ -43,6 +56,7 @@ def through_cap(gradient: Real, capped_score: Real, softcap: Real | None) -> Rea
 
 @inline
 def slope_of(slopes: Array | None, head: Head, precision: Real) -> Real | None:
+    """A head's ALiBi slope."""
     if slopes is None:
         return None
     return cast_like(widened(slopes[uint32(head.sequence), uint32(head.number)]), precision)
@@ -56,10 +70,12 @@ def with_alibi(score: Real, slope: Real | None, shift: int, i: int, j: int) -> R
 
 
 @inline
-def with_bias(score: Real, bias: Bias | None, head: Head, i: int, j: int) -> Real:
+def with_bias(score: Real, bias: Bias | None, loaded: Real | None, head: Head, i: int, j: int) -> Real:
     if bias is None:
         return score
-    return biased(score, widened(element(bias.values, head, i, j)), bias.floor)
+    if loaded is None:
+        return biased(score, widened(element(bias.values, head, i, j)), bias.floor)
+    return biased(score, loaded, bias.floor)
 
 
 @inline
@@ -75,7 +91,7 @@ def masked(score: Real, mask: Array | None, head: Head, i: int, j: int) -> Real:
 
 
 @inline
-def in_live_block(score: Real, blocks: BlockSparsity | None, head: Head, i: int, j: int) -> Real:
+def block_masked(score: Real, blocks: BlockSparsity | None, head: Head, i: int, j: int) -> Real:
     if blocks is None:
         return score
     return masked(score, blocks.live, head, quotient(i, blocks.queries), quotient(j, blocks.keys))
@@ -83,7 +99,7 @@ def in_live_block(score: Real, blocks: BlockSparsity | None, head: Head, i: int,
 
 @inline
 def sink_of(sinks: Array | None, head: Head, precision: Real) -> Real:
-    """The logit that joins each row's denominator."""
+    """The logit that joins each row's denominator, or -inf without sinks."""
     if sinks is None:
         return cast_like(-math.inf, precision)
     return cast_like(widened(sinks[uint32(head.number)]), precision)
@@ -91,6 +107,6 @@ def sink_of(sinks: Array | None, head: Head, precision: Real) -> Real:
 
 @inline
 def element(array: Array, head: Head, i: int, j: int) -> Real:
-    """Tiles overhang the array. There the nearest element stands in, and the band masks the score afterwards."""
+    """`array[sequence, head, i, j]`. Where a tile overhangs, it is the nearest element: the window masks that score."""
     row, column = min(uint32(i), uint32(array.shape[2] - 1)), min(uint32(j), uint32(array.shape[3] - 1))
     return array[uint32(head.sequence), uint32(head.number), row, column]

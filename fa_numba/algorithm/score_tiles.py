@@ -1,6 +1,6 @@
 """The score pipeline and its gradient on register tiles, for every tensor-core kernel.
 
-The rules themselves are the scalar functions of `scores` and `dropout`. A piece that is off leaves no code.
+The rules are the scalar functions of `score_mods` and `dropout`. An option that is off leaves no code.
 """
 
 from __future__ import annotations
@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 
 from fa_numba.algorithm import dropout, score_mods
 from fa_numba.algorithm.mainloop import Mainloop, tile_on
-from fa_numba.algorithm.params import Array, Real, ScoreMods
-from fa_numba.algorithm.sequences import cuts, visible_columns
+from fa_numba.algorithm.params import Real, ScoreMods, has_mods_besides
+from fa_numba.algorithm.sequences import Head, Window, cuts, renumbered, visible_columns
 from fa_numba.dsl.numbers import LOG2_E, cast_like, float32, inline, int32
 from fa_numba.dsl.structs import Struct, intrinsic, scalar
 from fa_numba.hardware.atomic_add import add_tile
-from fa_numba.hardware.tiles import Flags, Halves, Tile, absolute, apply, exp2
+from fa_numba.hardware.tiles import Fragment, PredicateMask, Tile, absolute, apply, exp2
 
-_GENTLE = 0.5
-# A minimax fit of tanh(t) / t - 1 in powers of t**2, good to float32 rounding for |t| <= _GENTLE.
+_SMALL_TANH = 0.5
+# A minimax fit of tanh(t) / t - 1 in powers of t**2, good to float32 rounding for |t| <= _SMALL_TANH.
 _TANH_TERMS = tuple(map(float32, (-0.33333148, 0.13325986, -0.05305288, 0.01725682)))
 
 
@@ -27,10 +27,10 @@ _TANH_TERMS = tuple(map(float32, (-0.33333148, 0.13325986, -0.05305288, 0.017256
 class ScoreLayout(Struct):
     """The shape of a warp's score tiles."""
 
-    by_keys: bool
+    by_keys: bool  # whether a row is a key, as in most backward kernels
     rows: int
     columns: int
-    adds_pairs: bool = False  # whether the card can, to the bias's gradient
+    adds_pairs: bool = False  # whether the GPU can add two numbers at once to the bias's gradient
 
     def positions(self, row: Any, column: Any) -> tuple[Tile, Tile]:
         """The query and the key of each score."""
@@ -39,57 +39,75 @@ class ScoreLayout(Struct):
 
 
 class ScoreContext(NamedTuple):
-    """All that a warp needs to turn its products into logits along one route."""
+    """All that a warp needs to turn its products into logits during one mainloop."""
 
     mods: ScoreMods
     loop: Mainloop
-    score_layout: ScoreLayout
+    layout: ScoreLayout
     row: int  # the warp's first
     slope: Real | None
     rng: dropout.PhiloxState | None
 
 
 @inline
-def score_context(mods: ScoreMods, loop: Mainloop, score_layout: ScoreLayout, row: int) -> ScoreContext:
+def score_context(mods: ScoreMods, loop: Mainloop, layout: ScoreLayout, row: int) -> ScoreContext:
     slope = score_mods.slope_of(mods.alibi_slopes, loop.head, mods.scale)
-    return ScoreContext(mods, loop, score_layout, int32(row), slope, dropout.philox_state_of(mods.dropout, loop.head))
+    return ScoreContext(mods, loop, layout, int32(row), slope, dropout.philox_state_of(mods.dropout, loop.head))
 
 
 @inline
-def logits(context: ScoreContext, step: int, products: Tile, bias: Halves | None) -> tuple[Tile, Tile]:
-    """A step's scores with minus infinity where they are hidden, and the scores as they left the softcap.
+def logits(context: ScoreContext, step: int, products: Tile, bias: Fragment | None) -> tuple[Tile, Tile]:
+    """A step's logits, which are -inf where hidden, and its scores as they left the soft cap.
 
-    `bias` is given if the kernel has staged it. With no piece on, `scoring.scale` is None and the products pass
-    through unscaled.
+    `bias` is given if the kernel has staged it. Where `mods.scale` is None, the softmax applies the scale.
     """
-    column, partly_dead = tile_on(context.loop, step)
-    capped = capped_tile(products, context.mods.scale, context.mods.softcap)
-    s = _with_pieces(context, column, capped, bias)
-    if partly_dead:
-        s = _in_live_blocks(context, column, s)
-    overhangs = _hides_spare_rows(context) and context.row + s.rows > context.loop.window.rows
-    if overhangs or cuts(context.loop.window, context.row, s.rows, column, s.columns):
-        start, stop = apply(visible_columns, context.loop.window, s.numbered_rows(context.row))
-        s = s.outside(start, stop, column, -math.inf)
+    head, window, (column, is_partial) = context.loop.head, context.loop.window, tile_on(context.loop, step)
+    i, j = context.layout.positions(context.row, column)
+    s, capped = modified_scores(context.mods, head, head.number, i, j, products, is_partial, context.slope, bias)
+    overhangs = _hides_spare_rows(context) and context.row + s.rows > window.rows
+    if overhangs or cuts(window, context.row, s.rows, column, s.columns):
+        s = inside_window(s, window, s.numbered_rows(context.row), column)
     return s, capped
+
+
+@inline
+def modified_scores(
+    mods: ScoreMods, head: Head, number: Any, i: Tile, j: Tile, products: Tile, is_partial: bool, slope: Any, bias: Any
+) -> tuple[Tile, Tile]:
+    """`logits` before the window. The head's `number` and its `slope` are column vectors if the rows differ in them."""
+    capped = _capped(products, mods.scale, mods.softcap)
+    s = _after_cap(mods, head, number, capped, i, j, slope, bias)
+    if is_partial:
+        s = _sparsity_masked(mods, head, number, s, i, j)
+    return s, capped
+
+
+@inline
+def inside_window(s: Tile, window: Window, rows: Tile, column: int) -> Tile:
+    """-inf in the columns that each of these `rows` of the window does not see."""
+    start, stop = apply(visible_columns, window, rows)
+    return s.fill_outside(start, stop, column, -math.inf)
 
 
 @intrinsic
 def _hides_spare_rows(context: ScoreContext) -> bool:
-    """A key past the end would add to dQ. Results for a query past the end are dropped, but what padding holds in its
-    bias or mask could move its warp's softmax, and so change how the other rows round.
+    """Whether rows past the sequence's end must be masked.
+
+    A spare key would add to dQ. A spare query's results are dropped, but what padding holds in its bias or mask could
+    rescale its warp's softmax, and so change how the other rows round.
     """
-    return context.score_layout.by_keys or context.mods.bias is not None or context.mods.mask is not None
+    harmless = "scale", "softcap", "alibi_slopes", "blocks", "sinks", "dropout"
+    return context.layout.by_keys or has_mods_besides(context.mods, *harmless)
 
 
 @inline
-def capped_tile(products: Tile, scale: Real | None, softcap: Real | None) -> Tile:
+def _capped(products: Tile, scale: Real | None, softcap: Real | None) -> Tile:
     if scale is None:
         return products
     if softcap is None:
         return products * scale
     # The hardware's tanh is too coarse, and the library's is slow. Most scores are far under their cap.
-    if products.is_float64 or (absolute(products).lane_max() * abs(scale) > softcap * float32(_GENTLE)).any():
+    if products.is_float64 or (absolute(products).lane_max() * abs(scale) > softcap * float32(_SMALL_TANH)).any():
         return apply(score_mods.capped, products * scale, softcap)
     t = products * (scale / softcap)
     u, (c1, c2, c3, c4) = t * t, _TANH_TERMS
@@ -97,80 +115,75 @@ def capped_tile(products: Tile, scale: Real | None, softcap: Real | None) -> Til
 
 
 @intrinsic
-def _with_pieces(context: ScoreContext, column: Any, s: Tile, bias: Halves | None) -> Tile:
-    mods, head = context.mods, context.loop.head
-    i, j = context.score_layout.positions(context.row, column)
-    if mods.alibi_slopes is not None:
-        s = apply(score_mods.with_alibi, s, context.slope, head.shift, i, j)
-    if mods.bias is not None and bias is not None:
-        s = apply(score_mods.biased, s, bias.widened(), mods.bias.floor)
-    elif mods.bias is not None:
-        s = apply(score_mods.with_bias, s, mods.bias, head, i, j)
-    return s if mods.mask is None else apply(score_mods.masked, s, mods.mask, head, i, j)
-
-
-@intrinsic
-def _in_live_blocks(context: ScoreContext, column: Any, s: Tile) -> Tile:
-    if context.mods.blocks is None:
+def _after_cap(mods: ScoreMods, head: Head, number: Any, s: Tile, i: Tile, j: Tile, slope: Any, bias: Any) -> Tile:
+    if not has_mods_besides(mods, "scale", "softcap", "blocks", "sinks", "dropout"):  # only to compile sooner
         return s
-    return apply(
-        score_mods.in_live_block,
-        s,
-        context.mods.blocks,
-        context.loop.head,
-        *context.score_layout.positions(context.row, column),
-    )
+    return apply(score_mods.after_cap, mods, heads_of(head, number), s, i, j, slope, bias and bias.widened())
 
 
 @intrinsic
-def kept_by_dropout(context: ScoreContext, step: Any) -> Flags | None:
-    """This needs no scores, so call it while their matmul runs."""
+def _sparsity_masked(mods: ScoreMods, head: Head, number: Any, s: Tile, i: Tile, j: Tile) -> Tile:
+    if not has_mods_besides(mods, "scale", "softcap", "alibi_slopes", "bias", "sinks", "dropout"):
+        return s
+    return apply(score_mods.sparsity_masked, mods, heads_of(head, number), s, i, j)
+
+
+def heads_of(head: Head, number: Any) -> Any:
+    """The head of each row, as an operand of `apply`."""
+    if not isinstance(number, Tile):
+        return head
+    return Tile(tuple((scalar(renumbered, head, own),) for (own,) in number.values))
+
+
+@intrinsic
+def kept_by_dropout(context: ScoreContext, step: Any) -> PredicateMask | None:
+    """The scores of a step that dropout keeps. This needs no scores, so call it while their matmul runs."""
     if context.mods.dropout is None:
         return None
-    i, j = context.score_layout.positions(context.row, _column(context, step))
+    i, j = context.layout.positions(context.row, _column(context, step))
     words = apply(dropout.draw, context.rng, i.without_eights(), j.without_eights())
-    return apply(dropout.clears, *words, context.mods.dropout.threshold, i, j).flags()
+    return apply(dropout.clears, *words, context.mods.dropout.threshold, i, j).as_predicates()
 
 
 @intrinsic
-def dropped(tile: Tile, kept: Flags | None) -> Tile:
+def dropped(tile: Tile, kept: PredicateMask | None) -> Tile:
+    """Zero where dropout removes a score."""
     return tile if kept is None else kept.keep(tile)
 
 
 @intrinsic
 def dropout_scaled(tile: Tile, mods: ScoreMods) -> Tile:
-    """Make up for what dropout removed."""
+    """Divides by 1 - p, to make up for what dropout removed."""
     return tile if mods.dropout is None else tile * mods.dropout.scale
 
 
 @inline
 def probabilities(s: Tile, softmax_scale: Real, lse: Tile) -> Tile:
-    """The backward pass recomputes P from the LSE, which it holds as an exponent of two."""
+    """Recomputes P from the LSE in base 2."""
     return exp2(s * (softmax_scale * cast_like(LOG2_E, softmax_scale)) - lse)
 
 
 @inline
 def fine_probabilities(s: Tile, softmax_scale: Real, lse: Tile) -> Tile:
-    """From the natural LSE. In float32 results, rounding a large one to another base would show."""
+    """Recomputes P from the natural LSE. In float32 results, rounding a large LSE to another base would show."""
     return exp2((s * softmax_scale - lse) * cast_like(LOG2_E, softmax_scale))
 
 
 @intrinsic
-def score_gradients(
-    context: ScoreContext, step: Any, p: Tile, dp: Tile, delta: Tile, capped: Tile, dbias: Array | None
-) -> Tile:
-    """dS = P (dP - D), carried back through the softcap. The bias takes its share on the way."""
+def score_gradients(context: ScoreContext, step: Any, p: Tile, dp: Tile, delta: Tile, capped: Tile, dbias: Any) -> Tile:
+    """dS = P (dP - D), carried back through the soft cap. On the way it is added to `dbias`, if that is an array."""
     difference = dropout_scaled(dp, context.mods) - delta
     if dbias is not None:
         loop, corner = context.loop, (context.row, _column(context, step))
         limits = loop.rows.seq.length, loop.columns.seq.length
-        head, score_layout = (loop.head.sequence, loop.head.number), context.score_layout
-        add_tile(dbias, head, p * difference, corner, limits, score_layout.by_keys, score_layout.adds_pairs)
+        head, layout = (loop.head.sequence, loop.head.number), context.layout
+        add_tile(dbias, head, p * difference, corner, limits, layout.by_keys, layout.adds_pairs)
     return through_cap(context, p, capped) * difference
 
 
 @intrinsic
 def through_cap(context: ScoreContext, p: Tile, capped: Tile) -> Tile:
+    """P times the soft cap's derivative."""
     softcap = context.mods.softcap
     return p if softcap is None else apply(score_mods.through_cap, p, capped, softcap)
 

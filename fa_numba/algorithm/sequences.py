@@ -39,13 +39,13 @@ class Head(NamedTuple):
 
 
 @inline
-def seq_info_of(side: Sequences, sequence: int) -> SeqInfo:
-    """Inside the array, whatever the offsets or lengths hold: nobody has checked those that live on the device."""
-    return _unless_skipped(_span(side.tokens, side.offsets, side.lengths, int32(sequence)), side.skipped)
+def seq_info_of(seqs: Sequences, sequence: int) -> SeqInfo:
+    """Where a sequence lies. Offsets and lengths on the device are unchecked, so it is clamped to the array."""
+    return _unless_skipped(_seq_info(seqs.tokens, seqs.offsets, seqs.lengths, int32(sequence)), seqs.skipped)
 
 
 @inline
-def _span(tokens: int, offsets: Array | None, lengths: Array | None, sequence: int) -> SeqInfo:
+def _seq_info(tokens: int, offsets: Array | None, lengths: Array | None, sequence: int) -> SeqInfo:
     if offsets is not None:
         start = clamp(offsets[uint32(sequence)], 0, tokens)
         return SeqInfo(int32(0), start, int32(clamp(offsets[uint32(sequence + 1)], start, tokens) - start))
@@ -55,10 +55,10 @@ def _span(tokens: int, offsets: Array | None, lengths: Array | None, sequence: i
 
 
 @by_type
-def _keys_of(side: Any, cache: Any, sequence: Any, queries: Any) -> Any:
+def _keys_of(seqs: Any, cache: Any, sequence: Any, queries: Any) -> Any:
     if len(cache) == 0:
-        return lambda side, cache, sequence, queries: seq_info_of(side, sequence)
-    return lambda side, cache, sequence, queries: SeqInfo(*tokens_held(cache, side.tokens, sequence, queries.length))
+        return lambda seqs, cache, sequence, queries: seq_info_of(seqs, sequence)
+    return lambda seqs, cache, sequence, queries: SeqInfo(*tokens_held(cache, seqs.tokens, sequence, queries.length))
 
 
 @by_type
@@ -78,14 +78,20 @@ def head_of(shape: ProblemShape, sequence: int, number: int) -> Head:
 
 
 @inline
+def renumbered(head: Head, number: int) -> Head:
+    """Another query head of the same group."""
+    return Head(head.sequence, number, head.kv_number, head.queries, head.keys, head.shift, head.window)
+
+
+@inline
 def transposed(window: Window) -> Window:
-    """The same scores with a row for each key, as the backward pass holds them."""
+    """The same window with a row for each key, as the backward pass holds its scores."""
     return Window(window.columns, window.rows, int32(-window.highest), int32(-window.lowest))
 
 
 @inline
 def visible_columns(window: Window, row: int) -> tuple[int, int]:
-    """The start and the stop. A row past the end sees nothing."""
+    """The start and the stop of the columns that a row sees. A row past the end sees none."""
     stop = min(int32(row + window.highest + 1), window.columns) if int32(row) < window.rows else int32(0)
     return int32(row + window.lowest), stop
 

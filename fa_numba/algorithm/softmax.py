@@ -1,7 +1,7 @@
 """Online softmax on register tiles.
 
-Each row's weights are exp(s - m), where the reference m need not be the exact maximum: it moves only when a score
-exceeds it by a factor of 2**8 in weight. So most tiles need no shuffles and no rescaling of the output.
+Each row's weights are exp(s - row_max). As in FlashAttention-4, row_max is updated only when a weight would pass 2**8,
+so it need not be the exact maximum. Most tiles then need no shuffles and no rescaling of the output.
 """
 
 from __future__ import annotations
@@ -18,11 +18,11 @@ _MODEST = 1024.0  # up to this exponent, s * c - m * c rounds no worse than the 
 
 
 class Softmax(NamedTuple):
-    """Column vectors. The logit is `unit` times a score."""
+    """The running state, as column vectors. A logit is `softmax_scale` times a score."""
 
     row_max: Tile
-    limit: Tile  # a score above this moves the reference
-    offset: Tile  # the reference, as an exponent of two
+    limit: Tile  # a score above this updates row_max
+    offset: Tile  # row_max, as an exponent of two
     row_sum: Tile  # of the weights that this lane has seen
 
 
@@ -33,7 +33,7 @@ def start_softmax(tile: Tile) -> Softmax:
 
 @inline
 def online_softmax(state: Softmax, s: Tile, softmax_scale: Real) -> tuple[Softmax, Tile, Tile, bool]:
-    """The new state, the tile's weights, a factor for all that was summed before, and whether it must be applied."""
+    """Takes in a tile. Returns the new state, the weights, a factor for earlier sums, and whether that is needed."""
     state, s, shift, alpha, needs_rescale = update_max(state, s, softmax_scale)
     state, p = exponentiate(state, s, shift, softmax_scale)
     return state, p, alpha, needs_rescale
@@ -41,17 +41,17 @@ def online_softmax(state: Softmax, s: Tile, softmax_scale: Real) -> tuple[Softma
 
 @inline
 def update_max(state: Softmax, s: Tile, softmax_scale: Real) -> tuple[Softmax, Tile, Tile, Tile, bool]:
-    """The first half of `weigh`. In place of the weights it gives the scores and the shift for `exponentiate`."""
+    """The first half of `online_softmax`. It gives `exponentiate` its scores and its shift, and no weights."""
     row_max, limit, offset, row_sum = state
     c = softmax_scale * cast_like(LOG2_E, softmax_scale)
-    peak, shift, alpha = s.lane_max(), offset, s.per_row(1)
-    needs_rescale = (peak > limit).any()
+    lane_max, shift, alpha = s.lane_max(), offset, s.per_row(1)
+    needs_rescale = (lane_max > limit).any()
     if needs_rescale:
-        row_max = maximum(row_max, peak.row_max())
+        row_max = maximum(row_max, lane_max.row_max())
         m = where(row_max > -math.inf, row_max, 0)  # a row that has seen no key yet
         alpha = exp2((state.row_max - m) * c)
-        # Subtract first: with huge scores, a fused s * c - m * c is far from zero at the maximum. Such rows
-        # always come this way.
+        # Subtract first: with huge scores, a fused s * c - m * c is far from zero at the maximum. Such rows get a
+        # limit of -inf, so they always take this branch.
         s, shift, row_sum = s - m, s.per_row(0), row_sum * alpha
         modest = absolute(m * c) < _MODEST
         limit, offset = where(modest, row_max + float32(_HEADROOM) / c, -math.inf), where(modest, m * c, 0)
@@ -60,6 +60,7 @@ def update_max(state: Softmax, s: Tile, softmax_scale: Real) -> tuple[Softmax, T
 
 @inline
 def exponentiate(state: Softmax, s: Tile, shift: Tile, softmax_scale: Real) -> tuple[Softmax, Tile]:
+    """The second half of `online_softmax`: the new state and the weights."""
     p = exp2(s * (softmax_scale * cast_like(LOG2_E, softmax_scale)) - shift)
     return Softmax(state.row_max, state.limit, state.offset, state.row_sum + p.lane_sum()), p
 
@@ -72,6 +73,7 @@ def finish_softmax(state: Softmax, softmax_scale: Real, sink: Real) -> tuple[Til
 
 @inline
 def finish_row(row_max: Real, row_sum: Real, sink: Real) -> tuple[Real, Real]:
+    """`finish_softmax` for one row."""
     share, top = float32(1), row_max
     if sink != -math.inf:
         top = max(row_max, sink)

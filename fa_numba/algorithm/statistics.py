@@ -10,9 +10,9 @@ from fa_numba.dsl.numbers import inline, int32, uint32
 
 @inline
 def first_statistic(statistics: Statistics, shape: ProblemShape, head: Head) -> tuple[int, int, int]:
-    """The index of a head's first query."""
-    slot = first_tile(shape.queries.offsets, head.queries, head.sequence, statistics.query_block)
-    return head.queries.batch, head.number, int32(slot * statistics.query_block)
+    """The index of a head's first query in the arrays of `statistics`."""
+    tile = first_tile(shape.queries.offsets, head.queries, head.sequence, statistics.query_block)
+    return head.queries.batch, head.number, int32(tile * statistics.query_block)
 
 
 @inline

@@ -10,7 +10,7 @@ from fa_numba.dsl.numbers import inline, int32, quotient, uint32
 
 
 class TileRange(NamedTuple):
-    """`first` is the first tile of columns or, with a block mask, the row tile whose list is walked."""
+    """The tiles that a mainloop visits. `first` is a tile of columns or, with `sparse_tiles`, the tile of rows."""
 
     first: int
     steps: int
@@ -18,7 +18,7 @@ class TileRange(NamedTuple):
 
 @inline
 def tiles_in_window(window: Window, row: int, rows: int, columns: int) -> TileRange:
-    """The tiles, `columns` wide, that the band crosses between `row` and `row + rows`."""
+    """The tiles, `columns` wide, that the window crosses between `row` and `row + rows`."""
     start = max(int32(row + window.lowest), int32(0))
     stop = min(int32(min(int32(row + rows), window.rows) + window.highest), window.columns)
     first = quotient(start, columns)
@@ -30,10 +30,10 @@ def tiles_in_window(window: Window, row: int, rows: int, columns: int) -> TileRa
 def tile_range_of(
     sparse_tiles: Array | None, head: Head, window: Window, row: int, rows: int, columns: int
 ) -> TileRange:
-    """`band` is the head's, or its transpose.
+    """The tiles that the `rows` from `row` on must visit. `window` is the head's, or its transpose.
 
-    `lists` exists with a block mask. `lists[sequence, head, row tile]` holds a count, and then that many entries:
-    twice a tile's number, plus one if some of its blocks are dead.
+    `sparse_tiles` exists with a sparse mask. `sparse_tiles[sequence, head, row tile]` holds a count, and then that
+    many entries: twice a tile's number, plus one if the tile is partial, which means that the mask hides some of it.
     """
     if sparse_tiles is None:
         return tiles_in_window(window, row, rows, columns)
@@ -43,7 +43,7 @@ def tile_range_of(
 
 @inline
 def tile_at(sparse_tiles: Array | None, head: Head, tile_range: TileRange, step: int, columns: int) -> tuple[int, bool]:
-    """The first column of a walk's tile, and whether the block mask hides part of it."""
+    """The first column of a step's tile, and whether that tile is partial."""
     if sparse_tiles is None:
         return int32((tile_range.first + step) * columns), False
     entry = sparse_tiles[uint32(head.sequence), uint32(head.number), uint32(tile_range.first), uint32(step + 1)]

@@ -23,7 +23,7 @@ from fa_numba.dsl.values import (
     reinterpret,
     select,
 )
-from fa_numba.hardware.tiles import Halves, Tile, unpacked
+from fa_numba.hardware.tiles import Fragment, Tile, unpacked
 from fa_numba.hardware.warps import WARP, from_partner, lane
 
 _LINE_BYTES = 128
@@ -55,7 +55,7 @@ def load_four(array: Value, index: Sequence[Any]) -> Tile:
 
 
 @intrinsic
-def as_word(four: Halves) -> Value:
+def as_word(four: Fragment) -> Value:
     return ptx("mov.b64 $0, {$1, $2};", *four.words[0], outputs=[I64], pure=True)[0]
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from fa_numba.dsl.structs import Struct
 from fa_numba.dsl.values import F32, I32, Value, i32, operand_list, ptx
-from fa_numba.hardware.tiles import Halves, Tile
+from fa_numba.hardware.tiles import Fragment, Tile
 from fa_numba.hardware.warps import WARPGROUP, lane, thread
 
 PANEL_COLUMNS, ROW_BYTES = 64, 128
@@ -49,17 +49,17 @@ class SharedTile(Struct):
     def panel(self, index: Any) -> SharedTile:
         return replace(self, columns=PANEL_COLUMNS, address=self.address + i32(index) * self.panel_bytes)
 
-    def write(self, tile: Halves) -> None:
+    def write(self, tile: Fragment) -> None:
         """Each warp of a warpgroup writes its 16 rows of the tile's 64."""
         move = f"stmatrix.sync.aligned.m8n8.x4{'.trans' * self.transposed}.shared.b16 [$0], {operand_list(1, 4)};"
         for column in range(0, tile.columns, 16):
             ptx(move, self._square(column), *tile.square(column))
 
-    def read(self, columns: int) -> Halves:
+    def read(self, columns: int) -> Fragment:
         """The reverse of `write`."""
         move = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * self.transposed}.shared.b16 {operand_list(0, 4)}, [$4];"
         squares = [ptx(move, self._square(column), outputs=[I32] * 4) for column in range(0, columns, 16)]
-        return Halves(
+        return Fragment(
             self.element, tuple(tuple(word for square in squares for word in square[half::2]) for half in range(2))
         )
 

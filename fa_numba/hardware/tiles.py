@@ -82,6 +82,9 @@ class Tile(Struct):
     def numbered_rows(self, first: Any) -> Tile:
         return Tile.row_numbers(first, self.rows)
 
+    def numbered_columns(self, first: Any) -> Tile:
+        return Tile.column_numbers(first, self.columns)
+
     def without_eights(self) -> Tile:
         """In each 16 x 16 block, the upper left quarter in place of the other three."""
         return Tile(
@@ -117,33 +120,33 @@ class Tile(Struct):
         vote = "{ .reg .pred p; setp.ne.s32 p, $1, 0; vote.sync.any.pred p, p, -1; selp.s32 $0, 1, 0, p; }"
         return ptx(vote, own, outputs=[I32])[0] > 0
 
-    def flags(self) -> Flags:
+    def as_predicates(self) -> PredicateMask:
         """Pack a tile of conditions into bits, here and now: the compiler would put that off until they are used."""
         bits = [select(value, i32(1 << index % 16), 0) for index, value in enumerate(chain(*self.values))]
         words = [reduce(operator.or_, bits[start : start + 16]) for start in range(0, len(bits), 16)]
-        return Flags(tuple(ptx("", updated=words)))
+        return PredicateMask(tuple(ptx("", updated=words)))
 
-    def rounded(self, element: str) -> Halves:
+    def rounded(self, element: str) -> Fragment:
         convert = f"cvt.rn.{PTX_TYPES[element]}x2.f32 $0, $2, $1;"
         pairs = (zip(row[::2], row[1::2], strict=True) for row in self.values)
         words = (tuple(ptx(convert, *pair, outputs=[I32], pure=True)[0] for pair in row) for row in pairs)
-        return Halves(element, tuple(words))
+        return Fragment(element, tuple(words))
 
-    def outside(self, start: Tile, stop: Tile, first_column: Any, fill: Any) -> Tile:
+    def fill_outside(self, start: Tile, stop: Tile, first_column: Any, fill: Any) -> Tile:
         """`fill` in each row's columns before `start` and from `stop` on, counting from `first_column`."""
         origin = i32(first_column) + lane() % 4 * 2
 
         def masked(row: tuple[Value, ...], begin: Value, end: Value) -> tuple[Value, ...]:
             spans = [origin + column for column in range(0, self.columns, 64)]
             words = (_bits_before(end - span) & (_bits_before(begin - span) ^ -1) for span in spans)
-            return Flags(tuple(words)).keep(Tile((row,)), fill).values[0]
+            return PredicateMask(tuple(words)).keep(Tile((row,)), fill).values[0]
 
         limits = zip(self.values, start.values, stop.values, strict=True)
         return Tile(tuple(masked(row, i32(begin), i32(end)) for row, (begin,), (end,) in limits))
 
 
 @dataclass(frozen=True)
-class Halves(Struct):
+class Fragment(Struct):
     """A tile of 16-bit numbers, two columns to a register: the form in which a matmul takes its left operand."""
 
     element: str
@@ -162,7 +165,7 @@ class Halves(Struct):
 
 
 @dataclass(frozen=True)
-class Flags(Struct):
+class PredicateMask(Struct):
     """A condition for each element of a tile."""
 
     words: tuple[Value, ...]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fa_numba.dsl.structs import Struct, intrinsic
 from fa_numba.dsl.values import F32, Value, operand_list, ptx
 from fa_numba.hardware.smem import PANEL_COLUMNS, ROW_BYTES, SharedTile
-from fa_numba.hardware.tiles import PTX_TYPES, Halves, Tile
+from fa_numba.hardware.tiles import PTX_TYPES, Fragment, Tile
 
 _DEPTH = 16  # of one instruction
 _DESCRIPTOR_HIGH = 8 * ROW_BYTES >> 4 | 1 << 30  # the distance between groups of 8 rows; the 128-byte swizzle
@@ -25,18 +25,18 @@ class Running(Struct):
 
 
 @intrinsic
-def matmul(a: Halves | SharedTile, b: SharedTile, plus: Tile | None = None) -> Running:
+def matmul(a: Fragment | SharedTile, b: SharedTile, plus: Tile | None = None) -> Running:
     """Start `a @ b`, or `a @ b + plus`."""
     depth, columns = (b.columns, b.rows) if b.transposed else (b.rows, b.columns)
     results = columns // 2
-    if isinstance(a, Halves):
+    if isinstance(a, Fragment):
         left = [word for k in range(0, depth, _DEPTH) for word in a.square(k)]
     else:
         left = [a.address >> 4]
     kind = PTX_TYPES[b.element]
     steps = ["{ .reg .b64 a, b; .reg .b32 low;", "wgmma.fence.sync.aligned;"]
     for k in range(0, depth, _DEPTH):
-        if isinstance(a, Halves):
+        if isinstance(a, Fragment):
             operand, a_flag = operand_list(results + k // 4, 4), ""
         else:
             steps.append(_descriptor("a", results, a, k, deep_rows=a.transposed))

@@ -64,7 +64,7 @@ EXPRESSIONS = {
     "row sum": (lambda a, b: a.row_sum(), lambda a, b: column(a.sum(1))),
     "any, of one": (lambda a, b: spread(a, f32((a > 99).any())), lambda a, b: np.ones_like(a)),
     "any, of none": (lambda a, b: spread(a, f32((a > 100).any())), lambda a, b: np.zeros_like(a)),
-    "flags": (lambda a, b: (a > 0).flags().keep(b, -5), lambda a, b: np.where(a > 0, b, -5)),
+    "flags": (lambda a, b: (a > 0).as_predicates().keep(b, -5), lambda a, b: np.where(a > 0, b, -5)),
     "float16": rounding("float16"),
     "bfloat16": rounding("bfloat16"),
     "accumulators": (
@@ -110,7 +110,7 @@ def build_outside():
     def outside(tiles, starts, stops, first_column):
         block = cuda.blockIdx.x
         start, stop = get(starts, block, 16, 4), get(stops, block, 16, 4)
-        put(tiles, block, get(tiles, block, 16, 80).outside(start, stop, first_column, -1.0))
+        put(tiles, block, get(tiles, block, 16, 80).fill_outside(start, stop, first_column, -1.0))
 
     return Kernel(outside, 32)
 

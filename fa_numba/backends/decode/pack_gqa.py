@@ -5,14 +5,13 @@ Row r is query `r // group` of the group's head `r % group`.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from fa_numba.algorithm import score_mods
 from fa_numba.algorithm.params import Array, Divisor, Real, ScoreMods
-from fa_numba.algorithm.score_tiles import capped_tile
-from fa_numba.algorithm.sequences import Head, cuts, visible_columns
+from fa_numba.algorithm.score_tiles import heads_of, inside_window, modified_scores
+from fa_numba.algorithm.sequences import Head, cuts, renumbered
 from fa_numba.backends.decode.configs import PART_SPARE
 from fa_numba.dsl.numbers import divided, inline, int32, uint32
 from fa_numba.dsl.structs import intrinsic, scalar
@@ -46,34 +45,24 @@ def unpacked(rows: Rows, row: int) -> tuple[int, int]:
 @inline
 def logits(mods: ScoreMods, rows: Rows, column: int, products: Tile) -> Tile:
     """As `score_tiles.logits`, for rows that differ in their head."""
-    numbers, i = apply(unpacked, rows, products.numbered_rows(0))
-    s = _with_pieces(capped_tile(products, mods.scale, mods.softcap), mods, rows.head, numbers, i, column)
-    if cuts(rows.head.window, 0, rows.head.window.rows, column, s.columns):
-        start, stop = apply(visible_columns, rows.head.window, i)
-        s = s.outside(start, stop, column, -math.inf)
+    head, (numbers, i) = rows.head, apply(unpacked, rows, products.numbered_rows(0))
+    j, slopes = products.numbered_columns(column), _slopes(mods, head, numbers)
+    s, _ = modified_scores(mods, head, numbers, i, j, products, True, slopes, None)
+    if cuts(head.window, 0, head.window.rows, column, s.columns):
+        s = inside_window(s, head.window, i, column)
     return s
 
 
 @intrinsic
-def _with_pieces(s: Tile, mods: ScoreMods, head: Head, numbers: Tile, i: Tile, column: Any) -> Tile:
-    if mods.alibi_slopes is None and mods.bias is None and mods.mask is None:
-        return s
-    return apply(_after_cap, s, mods, head, numbers, i, Tile.column_numbers(column, s.columns))
-
-
-@inline
-def _after_cap(score: Real, mods: ScoreMods, head: Head, number: int, i: int, j: int) -> Real:
-    return score_mods.after_cap(mods, _renumbered(head, number), score, i, j)
+def _slopes(mods: ScoreMods, head: Head, numbers: Tile) -> Tile | None:
+    if mods.alibi_slopes is None:
+        return None
+    return apply(score_mods.slope_of, mods.alibi_slopes, heads_of(head, numbers), mods.scale)
 
 
 @inline
 def sink_of(sinks: Array | None, rows: Rows, row: int, precision: Real) -> Real:
-    return score_mods.sink_of(sinks, _renumbered(rows.head, unpacked(rows, row)[0]), precision)
-
-
-@inline
-def _renumbered(head: Head, number: int) -> Head:
-    return Head(head.sequence, number, head.kv_number, head.queries, head.keys, head.shift, head.window)
+    return score_mods.sink_of(sinks, renumbered(rows.head, unpacked(rows, row)[0]), precision)
 
 
 @inline

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from fa_numba.algorithm.params import ScoreMods
 from fa_numba.backends.decode import configs
 from fa_numba.backends.decode.configs import PART_SPARE, WARP_ROWS, Shape, shape_for
 from fa_numba.backends.decode.params import DecodingCall, Division
@@ -78,7 +79,7 @@ def plan_forward(
 def _for_merge(call: DecodingCall) -> DecodingCall:
     """Without what it does not read, so that one kernel serves more calls."""
     shape = call.shape._replace(keys=call.shape.keys._replace(offsets=None, lengths=None), cache=())
-    mods = call.mods._replace(scale=None, softcap=None, alibi_slopes=None, bias=None, mask=None)
+    mods = ScoreMods(scale=None, sinks=call.mods.sinks)
     return call._replace(shape=shape, mods=mods, q=None, k=None, v=None)
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from fa_numba.backends.planning.head_dims import HeadDims, has_score_mods, head_dims_of
-from fa_numba.backends.planning.kernel_params import has_uneven_work
+from fa_numba.backends.planning.head_dims import HeadDims, head_dims_of
+from fa_numba.backends.planning.kernel_params import has_score_mods, has_uneven_work
 from fa_numba.problem import Problem
 from fa_numba.runtime.device import Card
 

@@ -14,7 +14,7 @@ from fa_numba.dsl.structs import intrinsic, scalar
 from fa_numba.hardware.gmem import element_address
 from fa_numba.hardware.pipeline import Buffers, Ring, Slot
 from fa_numba.hardware.smem import SharedTile
-from fa_numba.hardware.tiles import Halves
+from fa_numba.hardware.tiles import Fragment
 from fa_numba.hardware.tma import store_tile
 
 
@@ -89,7 +89,7 @@ def _load_bias(ring: Ring | None, source: Source, loop: Mainloop, corner: tuple[
 
 
 @intrinsic
-def staged_bias(ring: Ring | None, group: Any, columns: int, by_keys: bool) -> Halves | None:
+def staged_bias(ring: Ring | None, group: Any, columns: int, by_keys: bool) -> Fragment | None:
     """This warp's part of the next tile of the bias, if the kernel stages it."""
     if ring is None:
         return None

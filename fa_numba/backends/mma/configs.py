@@ -13,7 +13,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple, TypeVar
 
-from fa_numba.backends.planning.head_dims import HeadDims, has_score_mods, head_dims_of
+from fa_numba.backends.planning.head_dims import HeadDims, head_dims_of
+from fa_numba.backends.planning.kernel_params import has_score_mods
 from fa_numba.problem import Problem
 from fa_numba.runtime.device import Card
 

@@ -24,9 +24,3 @@ def head_dims_of(problem: Problem) -> HeadDims:
             for size in (problem.d, problem.d_v)
         )
     )
-
-
-def has_score_mods(problem: Problem) -> bool:
-    """Whether scores need more than a scale and a band, and so more registers."""
-    pieces = (problem.softcap, problem.alibi_slopes, problem.bias, problem.mask, problem.block_mask)
-    return problem.dropout_p > 0 or any(piece is not None for piece in pieces)

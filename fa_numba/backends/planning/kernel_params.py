@@ -20,6 +20,7 @@ from fa_numba.algorithm.params import (
     ScoreMods,
     Sequences,
     TileSchedule,
+    has_mods_besides,
 )
 from fa_numba.problem import Cache, Problem
 from fa_numba.runtime.tensor import Tensor
@@ -91,10 +92,15 @@ def tile_score_mods_of(problem: Problem) -> tuple[ScoreMods, Real]:
     A scale alone is left to the softmax, which folds it into its exponent. That needs it to keep the scores' order.
     """
     mods = score_mods_of(problem)
-    adds = (mods.softcap, mods.alibi_slopes, mods.bias)
-    if mods.scale >= _LEAST_FOLDED_SCALE and all(piece is None for piece in adds):
+    changes_values = has_mods_besides(mods, "scale", "mask", "blocks", "sinks", "dropout")
+    if mods.scale >= _LEAST_FOLDED_SCALE and not changes_values:
         return mods._replace(scale=None), mods.scale
     return mods, problem.sum_dtype.type(1)
+
+
+def has_score_mods(problem: Problem) -> bool:
+    """Whether scores need more than a scale and a window, and so more registers."""
+    return has_mods_besides(score_mods_of(problem), "scale", "sinks")
 
 
 def bias_floor(dtype: np.dtype) -> float:
