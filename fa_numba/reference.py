@@ -7,9 +7,9 @@ kept. It takes the same options as they do, checks few of them, and returns floa
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -17,8 +17,9 @@ import numpy as np
 from fa_numba.api import dropout_mask
 from fa_numba.block_mask import BlockMask
 from fa_numba.gradients import Gradients
+from fa_numba.reference_mods import Read, call_mod
 
-__all__ = ["attention", "attention_backward", "attention_with_kvcache"]
+__all__ = ["attention", "attention_backward", "attention_weights", "attention_with_kvcache"]
 
 
 def attention(q: Any, k: Any, v: Any, **options: Any) -> Any:
@@ -27,9 +28,21 @@ def attention(q: Any, k: Any, v: Any, **options: Any) -> Any:
     out = np.zeros((*call.q.shape[:3], call.v.shape[3]))
     lse = np.zeros(call.q.shape[:3]) + call.sinks[:, None]  # padding sees only the sink
     for sequence in call.sequences():
-        p, _, lse[sequence.queries] = _softmax(call.logits(sequence)[0], call.sinks)
+        p, _, lse[sequence.queries] = _softmax(call.logits(sequence).values, call.sinks)
         out[sequence.queries] = (p * sequence.dropout) @ sequence.v
     return (call.restored(out), call.restored(lse)) if call.return_lse else call.restored(out)
+
+
+def attention_weights(q: Any, k: Any, **options: Any) -> np.ndarray:
+    """The probabilities, after any dropout, with the axes (B, H, Nq, Nk) whatever the layout. Padding has zeros.
+
+    Packed sequences get a batch entry each, which is padded to the longest.
+    """
+    call = _Call(q, k, k, **options)
+    weights = np.zeros(call.padded_shape)
+    for sequence in call.sequences():
+        weights[sequence.scores] = _softmax(call.logits(sequence).values, call.sinks)[0] * sequence.dropout
+    return weights
 
 
 def attention_backward(dout: Any, q: Any, k: Any, v: Any, *, dlse: Any = None, **options: Any) -> Gradients:
@@ -39,21 +52,25 @@ def attention_backward(dout: Any, q: Any, k: Any, v: Any, *, dlse: Any = None, *
     dlse = np.zeros(dout.shape[:3]) if dlse is None else _float64(dlse).reshape(dout.shape[:3])
     dq, dk, dv, dsinks = (np.zeros(array.shape) for array in (call.q, call.k, call.v, call.sinks))
     dlogits_of_all = np.zeros(call.scores_shape) if call.bias_grad else None
+    dmod_args = {name: np.zeros(call.mod_args[name].shape) for name in call.mod_grads}
     for sequence in call.sequences():
-        logits, cap_slope = call.logits(sequence)
-        p, p_sink, _ = _softmax(logits, call.sinks)
+        logits = call.logits(sequence, with_slopes=True)
+        p, p_sink, _ = _softmax(logits.values, call.sinks)
         dp = dout[sequence.queries] @ sequence.v.mT * sequence.dropout
         delta = (p * dp).sum(-1) - dlse[sequence.queries]
         dlogits = p * (dp - delta[..., None])
-        dproducts = dlogits * cap_slope * call.scale
+        dproducts = dlogits * logits.by_score * call.scale
         dq[sequence.queries] = dproducts @ sequence.k
         dk[sequence.keys] = call.summed_by_group(dproducts.mT @ sequence.q)
         dv[sequence.keys] = call.summed_by_group((p * sequence.dropout).mT @ dout[sequence.queries])
         dsinks -= (p_sink * delta).sum((0, 2))
         if dlogits_of_all is not None:
-            dlogits_of_all[sequence.scores] = dlogits
+            dlogits_of_all[sequence.scores] = dlogits * logits.by_bias
+        for read, slope in logits.by_reads.items():
+            _add_at(dmod_args[read.name], read.indices, dlogits * slope)
     dbias = None if dlogits_of_all is None else _summed_to(dlogits_of_all, call.bias.shape)
-    return Gradients(call.restored(dq), call.restored(dk), call.restored(dv), dbias, dsinks if call.has_sinks else None)
+    dq, dk, dv = map(call.restored, (dq, dk, dv))
+    return Gradients(dq, dk, dv, dbias, dsinks if call.has_sinks else None, dmod_args)
 
 
 def attention_with_kvcache(q: Any, k_cache: Any, v_cache: Any, **options: Any) -> Any:
@@ -164,6 +181,15 @@ class _Sequence:
     dropout: Any  # multiplies the probabilities
 
 
+class _Logits(NamedTuple):
+    """What enters the softmax, and its derivatives."""
+
+    values: np.ndarray
+    by_score: Any  # the scaled product of q and k
+    by_bias: Any
+    by_reads: dict[Read, np.ndarray]  # of the arrays in mod_grads
+
+
 class _Call:
     """The arguments, with the axes (batch, head, token, feature)."""
 
@@ -183,6 +209,10 @@ class _Call:
         bias: Any = None,
         mask: Any = None,
         block_mask: BlockMask | None = None,
+        score_mod: Callable[..., Any] | None = None,
+        mask_mod: Callable[..., Any] | None = None,
+        mod_args: Mapping[str, Any] | None = None,
+        mod_grads: Sequence[str] | None = None,
         sinks: Any = None,
         dropout_p: float = 0.0,
         seed: Any = None,
@@ -208,11 +238,23 @@ class _Call:
         self.scale = float(self.q.shape[3] ** -0.5 if scale is None else scale)
         self.causal, self.align, self.window, self.softcap = causal, align, window or (None, None), softcap
         self.slopes, self.bias, self.mask, self.block_mask = _host(alibi_slopes), _host(bias), _host(mask), block_mask
+        self.score_mod, self.mask_mod, self.mod_grads = score_mod, mask_mod, mod_grads or ()
+        self.mod_args = {
+            name: value if np.isscalar(value) else _host(value) for name, value in (mod_args or {}).items()
+        }
         self.has_sinks = sinks is not None
         self.sinks = _float64(sinks) if self.has_sinks else np.full(self.q.shape[1], -np.inf)
         self.dropout_p, self.seed = dropout_p, seed
         self.offsets, self.lengths = (_host(cu_seqlens_q), _host(cu_seqlens_k)), (_host(seqlens_q), _host(seqlens_k))
         self.return_lse, self.bias_grad = return_lse, bias_grad
+
+    @property
+    def padded_shape(self) -> tuple[int, ...]:
+        """That of the scores, if packed sequences were a padded batch."""
+        if self.offsets[0] is None:
+            return self.scores_shape
+        longest = (int(np.diff(offsets).max(initial=0)) for offsets in self.offsets)
+        return (len(self.offsets[0]) - 1, self.scores_shape[1], *longest)
 
     def standardised(self, array: Any) -> np.ndarray:
         return _as_bhsd(_float64(array), self.axes)
@@ -224,7 +266,7 @@ class _Call:
         return array.reshape(len(array), self.k.shape[1], self.group, *array.shape[2:]).sum(2)
 
     def sequences(self) -> Iterator[_Sequence]:
-        batch, heads, n_q, n_k = self.scores_shape
+        batch, _, n_q, n_k = self.scores_shape
         if self.offsets[0] is not None:
             spans_q, spans_k = (list(itertools.pairwise(offsets)) for offsets in self.offsets)
             numbers = [slice(number, number + 1) for number in range(len(spans_q))]
@@ -241,8 +283,7 @@ class _Call:
 
         keep = None
         if self.dropout_p and numbers:
-            longest = (max(int(stop - start) for start, stop in spans) for spans in (spans_q, spans_k))
-            keep = _host(dropout_mask((numbers[-1].stop, heads, *longest), self.dropout_p, self.seed))
+            keep = _host(dropout_mask(self.padded_shape, self.dropout_p, self.seed))
         for entry, number, span_q, span_k in zip(entries, numbers, spans_q, spans_k, strict=True):
             queries, keys = (entry, slice(None), slice(*span_q)), (entry, slice(None), slice(*span_k))
             q, k, v = self.q[queries], self.k[keys].repeat(self.group, 1), self.v[keys].repeat(self.group, 1)
@@ -250,8 +291,8 @@ class _Call:
             dropout = 1.0 if keep is None else keep[scores] / (1 - self.dropout_p)
             yield _Sequence(queries, keys, scores, q, k, v, dropout)
 
-    def logits(self, sequence: _Sequence) -> tuple[np.ndarray, Any]:
-        """What enters the softmax, in the precision of the sequence's q; and the derivative of the soft cap."""
+    def logits(self, sequence: _Sequence, *, with_slopes: bool = False) -> _Logits:
+        """In the precision of the sequence's q. A `score_mod` is differentiated only `with_slopes`."""
         scores = sequence.q @ sequence.k.mT * self.scale
         cap_slope: Any = 1.0
         if self.softcap is not None:
@@ -260,7 +301,8 @@ class _Call:
 
         n_q, n_k = scores.shape[2:]
         i, j = np.arange(n_q)[:, None], np.arange(n_k)
-        ahead = j - (i if self.align == "top_left" else i + n_k - n_q)  # of the query's own position
+        p = i if self.align == "top_left" else i + n_k - n_q
+        ahead = j - p
         left, right = (np.inf if side is None else side for side in self.window)
         visible = (-ahead <= left) & (ahead <= (0 if self.causal else right))
 
@@ -280,7 +322,23 @@ class _Call:
             blocks = _host(self.block_mask.blocks)
             blocks = np.broadcast_to(blocks, self.scores_shape[:2] + blocks.shape[-2:])[sequence.scores[0]]
             visible = visible & blocks[:, :, i // rows, j // columns]
-        return np.where(visible, scores, -np.inf), cap_slope
+
+        first = sequence.scores[0].start
+        numbers = np.arange(first, first + len(scores)), np.arange(scores.shape[1]), p[:, 0], j
+        grids = tuple(grid.astype(np.int32) for grid in np.ix_(*numbers))
+        if self.mask_mod is not None and scores.size:
+            visible = visible & call_mod(self.mask_mod, grids, self.mod_args, scores.dtype).values
+        if self.score_mod is None or not scores.size:
+            return _Logits(np.where(visible, scores, -np.inf), cap_slope, 1.0, {})
+        wanted = self.mod_grads if with_slopes else None
+        new = call_mod(self.score_mod, (scores, *grids), self.mod_args, scores.dtype, wanted)
+        values = np.where(visible, np.broadcast_to(new.values, scores.shape), -np.inf).astype(scores.dtype)
+
+        def unless_masked(slope: Any) -> np.ndarray:
+            return np.where(np.isneginf(values), 0, slope).astype(scores.dtype)
+
+        by_reads = {read: unless_masked(slope) for read, slope in new.read_slopes.items()}
+        return _Logits(values, unless_masked(new.slope) * cap_slope, unless_masked(new.slope), by_reads)
 
 
 def _axes(ndim: int, layout: str, *, packed: bool) -> str:
@@ -314,6 +372,13 @@ def _absent(axes: str) -> tuple[int, ...]:
 def _summed_to(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     padded = (1,) * (array.ndim - len(shape)) + shape
     return array.sum(tuple(axis for axis, extent in enumerate(padded) if extent == 1)).reshape(shape)
+
+
+def _add_at(gradient: np.ndarray, indices: tuple[Any, ...], terms: np.ndarray) -> None:
+    """Adds each score's term to the element that the score read."""
+    places = np.arange(gradient.size).reshape(gradient.shape)[indices]
+    sums = np.bincount(np.broadcast_to(places, terms.shape).ravel(), terms.ravel(), gradient.size)
+    gradient += sums.reshape(gradient.shape)
 
 
 def _host(array: Any) -> Any:

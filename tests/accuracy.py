@@ -7,6 +7,7 @@ only P, dS and the results to the input's dtype. Since dP - D cancels, dq gets o
 
 dbias is a sum of that same difference, and dsinks one of D, which kernels take from the rounded output. Each gets one
 rounding of the root sum of squares of its terms: `P * (|dO| @ |V|.T)`, and `P_sink * rowsum(|dO * O|)`.
+The gradient of one of `mod_args` is judged as dbias is, with each term times the score's slope.
 The LSE is never rounded to 16 bits. Its error is a relative error in P, so it may be one rounding of P.
 """
 
@@ -28,7 +29,8 @@ def rounding(value, dtype):
 
 
 def by_name(gradients):
-    return {name: getattr(gradients, name) for name in GRADIENTS if getattr(gradients, name) is not None}
+    named = {name: getattr(gradients, name) for name in GRADIENTS if getattr(gradients, name) is not None}
+    return named | {f"d{name}": gradient for name, gradient in gradients.dmod_args.items()}
 
 
 def largest(array):
@@ -77,7 +79,7 @@ class Standard:
             roundings = 2 * rounding(size, coarsest)
         if self.cancelling.any():
             roundings += rounding(largest(self.cancelling), coarsest)
-        return largest(errors), (3 if self.name in GRADIENTS else 2) * baseline_error + roundings
+        return largest(errors), (3 if self.name.startswith("d") else 2) * baseline_error + roundings
 
 
 def standards(q, k, v, dout=None, dlse=None, **options):
@@ -89,6 +91,7 @@ def standards(q, k, v, dout=None, dlse=None, **options):
     baseline, cancelling = _baseline(reference._Call(q, k, v, **options), q.dtype, dout, dlse)
     dtypes = {"lse": np.dtype(np.float64 if q.dtype == np.float64 else np.float32)}
     dtypes |= {name: np.asarray(options[name[1:]]).dtype for name in ("dbias", "dsinks") if name in exact}
+    dtypes |= {f"d{name}": options["mod_args"][name].dtype for name in options.get("mod_grads") or ()}
     return {
         name: Standard(
             name,
@@ -131,14 +134,15 @@ def _baseline(call, dtype, dout, dlse):
     sizes = {name: np.zeros(like[name], np.float32) for name in ("dq", "dk")}
     dsinks, sink_squares = np.zeros((2, *call.sinks.shape))
     ds_of_all, squares_of_all = np.zeros((2, *(call.scores_shape if call.bias_grad else ())), np.float32)
+    dmod_args, mod_squares = ({name: np.zeros(call.mod_args[name].shape) for name in call.mod_grads} for _ in range(2))
     if dout is not None:
         dout, dlse = single(call.standardised(dout)), single(np.zeros(rows) if dlse is None else dlse).reshape(rows)
 
     for sequence in call.sequences():
         queries, keys = sequence.queries, sequence.keys
         q, k, v, dropout = map(single, (sequence.q, sequence.k, sequence.v, sequence.dropout))
-        logits, cap_slope = call.logits(replace(sequence, q=q, k=k))
-        p, p_sink, results["lse"][queries] = reference._softmax(logits, single(call.sinks))
+        logits = call.logits(replace(sequence, q=q, k=k), with_slopes=dout is not None)
+        p, p_sink, results["lse"][queries] = reference._softmax(logits.values, single(call.sinks))
         assert p.dtype == np.float32
         results["out"][queries] = rounded(p * dropout) @ v
         if dout is None:
@@ -146,13 +150,17 @@ def _baseline(call, dtype, dout, dlse):
         dp = dout[queries] @ v.mT * dropout
         delta = (p * dp).sum(-1) - dlse[queries]
         dlogits = p * (dp - delta[..., None])
-        ds = rounded(dlogits * cap_slope)
+        ds = rounded(dlogits * logits.by_score)
         results["dq"][queries] = ds @ k * call.scale
         results["dk"][keys] = call.summed_by_group(ds.mT @ q) * call.scale
         results["dv"][keys] = call.summed_by_group(rounded(p * dropout).mT @ dout[queries])
         dsinks -= (p_sink * delta).sum((0, 2))
 
         terms = p * (abs(dout[queries]) @ abs(v).mT)
+        for read, slope in logits.by_reads.items():
+            reference._add_at(dmod_args[read.name], read.indices, rounded(dlogits * slope))
+            reference._add_at(mod_squares[read.name], read.indices, (terms * slope) ** 2)
+        dlogits, terms = dlogits * logits.by_bias, terms * abs(logits.by_bias)
         sizes["dq"][queries] = terms @ abs(k) * abs(call.scale)
         sizes["dk"][keys] = call.summed_by_group(terms.mT @ abs(q)) * abs(call.scale)
         sink_squares += ((p_sink * abs(dout[queries] * results["out"][queries]).sum(-1)) ** 2).sum((0, 2))
@@ -161,6 +169,8 @@ def _baseline(call, dtype, dout, dlse):
 
     results, sizes = ({name: call.restored(array) for name, array in arrays.items()} for arrays in (results, sizes))
     results["dsinks"], sizes["dsinks"] = dsinks, np.sqrt(sink_squares)
+    for name in call.mod_grads:
+        results[f"d{name}"], sizes[f"d{name}"] = dmod_args[name], np.sqrt(mod_squares[name])
     if call.bias_grad:
         results["dbias"] = reference._summed_to(ds_of_all, call.bias.shape)
         sizes["dbias"] = np.sqrt(reference._summed_to(squares_of_all, call.bias.shape))

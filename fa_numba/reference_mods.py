@@ -1,0 +1,146 @@
+"""How `reference` calls a `score_mod` or a `mask_mod`: on NumPy index grids, with dual numbers for the derivatives.
+
+It shares nothing with `tracing`. Smooth functions are differentiated by the complex step, which needs no rules.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+_STEP = 1e-100
+_PIECEWISE_CONSTANT = (np.floor, np.ceil, np.sign, np.floor_divide)
+
+
+@dataclass(frozen=True, eq=False)
+class Read:
+    """One place where the function reads an array, and the indices that it reads there."""
+
+    name: str
+    indices: tuple[Any, ...]
+
+
+class Modified(NamedTuple):
+    """A function's result, with its derivatives by the score and by each read of a wanted array."""
+
+    values: np.ndarray
+    slope: Any
+    read_slopes: dict[Read, Any]
+
+
+def call_mod(
+    function: Callable[..., Any],
+    inputs: tuple[np.ndarray, ...],
+    mod_args: Mapping[str, Any],
+    real: np.dtype,
+    wanted: Collection[str] | None = None,
+) -> Modified:
+    """Floats are widened to `real`. Derivatives are taken only if `wanted` is given, and `inputs[0]` is the score."""
+    signature = inspect.signature(function)
+    later = signature.parameters.keys() - signature.bind_partial(*inputs).arguments.keys()
+    arguments = {name: _argument(name, mod_args[name], real, wanted or ()) for name in later & mod_args.keys()}
+    first, *others = (grid.copy() for grid in inputs)  # the function may change them in place
+    with np.errstate(all="ignore"):
+        result = function(first if wanted is None else _Dual(first, {None: 1.0}), *others, **arguments)
+    slopes = _slopes(result)
+    return Modified(np.asarray(_value(result)), slopes.get(None, 0.0), {key: slopes[key] for key in slopes if key})
+
+
+def _argument(name: str, value: Any, real: np.dtype, wanted: Collection[str]) -> Any:
+    if not isinstance(value, np.ndarray):
+        return value
+    is_integer = value.dtype.kind in "iu"
+    dtype = np.bool_ if value.dtype == np.bool_ else np.promote_types(value.dtype, np.int32) if is_integer else real
+    return _Indexed(name, value.astype(dtype), name in wanted)[()]
+
+
+@dataclass(frozen=True)
+class _Indexed:
+    """An array that is read once it has an index for each axis, so that `x[b][p]` means `x[b, p]` on grids too."""
+
+    name: str
+    array: np.ndarray
+    is_wanted: bool
+    indices: tuple[Any, ...] = ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape[len(self.indices) :]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.array.dtype
+
+    def __getitem__(self, index: Any) -> Any:
+        indices = self.indices + (index if isinstance(index, tuple) else (index,))
+        if len(indices) < self.array.ndim:
+            return _Indexed(self.name, self.array, self.is_wanted, indices)
+        values = self.array[indices]
+        return _Dual(values, {Read(self.name, indices): 1.0}) if self.is_wanted else values
+
+
+class _Dual(NDArrayOperatorsMixin):
+    """Values, with their derivatives by the score (under None) and by reads."""
+
+    def __init__(self, value: Any, slopes: dict[Read | None, Any]):
+        self.value, self.slopes, self.dtype = value, slopes, value.dtype
+
+    def astype(self, dtype: Any) -> Any:
+        value = self.value.astype(dtype)
+        return _Dual(value, self.slopes) if value.dtype.kind == "f" else value
+
+    def clip(self, min: Any = None, max: Any = None) -> Any:
+        return _clip(self, min, max)
+
+    def __array_function__(self, function: Any, _: Any, operands: Any, keywords: Any) -> Any:
+        if function in (np.where, np.clip):
+            return (_where if function is np.where else _clip)(*operands, **keywords)
+        return function(*map(_value, operands), **keywords)  # zeros_like and its kin
+
+    def __array_ufunc__(self, ufunc: np.ufunc, _: str, *operands: Any, out: Any = None) -> Any:
+        values = [*map(_value, operands)]
+        result = ufunc(*values)
+        if result.dtype.kind != "f" or ufunc in _PIECEWISE_CONSTANT:
+            return result
+        if ufunc in (np.minimum, np.maximum):
+            first, second = operands if isinstance(operands[0], _Dual) else operands[::-1]
+            return _Dual(result, _where(result == _value(first), first, second).slopes)
+        if ufunc in (np.absolute, np.fabs):
+            return _Dual(result, (self * np.sign(self.value)).slopes)
+        if ufunc is np.remainder:
+            return _Dual(result, (operands[0] - values[0] // values[1] * operands[1]).slopes)
+
+        def slope(key: Read | None) -> np.ndarray:
+            steps = (np.complex128(1j * _STEP) * _slopes(each)[key] if key in _slopes(each) else 0 for each in operands)
+            return np.imag(ufunc(*(value + step for value, step in zip(values, steps, strict=True)))) / _STEP
+
+        return _Dual(result, {key: slope(key) for key in _keys(*operands)})
+
+
+def _where(condition: Any, chosen: Any, otherwise: Any) -> Any:
+    condition, keys = _value(condition), _keys(chosen, otherwise)
+    slopes = {key: np.where(condition, _slopes(chosen).get(key, 0.0), _slopes(otherwise).get(key, 0.0)) for key in keys}
+    return _Dual(np.where(condition, _value(chosen), _value(otherwise)), slopes)
+
+
+def _clip(x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+    for limit, ufunc in ((a_min, np.maximum), (min, np.maximum), (a_max, np.minimum), (max, np.minimum)):
+        x = x if limit is None else ufunc(x, limit)
+    return x
+
+
+def _value(operand: Any) -> Any:
+    return operand.value if isinstance(operand, _Dual) else operand
+
+
+def _slopes(operand: Any) -> dict[Read | None, Any]:
+    return operand.slopes if isinstance(operand, _Dual) else {}
+
+
+def _keys(*operands: Any) -> list[Read | None]:
+    return list(dict.fromkeys(key for operand in operands for key in _slopes(operand)))

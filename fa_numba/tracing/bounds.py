@@ -1,0 +1,91 @@
+"""Bounds on a graph's values: over a tile of scores, to skip it, and over all inputs, to simplify the graph."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from fa_numba.tracing.dependence import dependence
+from fa_numba.tracing.graph import FLOAT, INT64, Graph, Node, evaluate
+from fa_numba.tracing.intervals import Interval, anything, between, interval_of
+from fa_numba.tracing.terms import Term, constant, graph_of, term_of, terms_of
+
+_LARGEST = 2**31 - 1
+# Sequences have under 2**29 tokens, and tiles overhang them by far less than that.
+_RANGES = {"b": (0, _LARGEST), "h": (0, _LARGEST), "p": (-(2**29), 3 * 2**28), "j": (0, 3 * 2**28)}
+
+
+class TileBounds(NamedTuple):
+    """How to bound a graph's outputs over a tile, after O(N) work on what depends on the query or the key alone.
+
+    The inputs of `bounds` are "b", "h", the ends of the tile ("p.low", "p.high", "j.low", "j.high"), and the least
+    and the greatest value in the tile of each output of `queries` ("p0.low", "p0.high", "p1.low", ...) and of `keys`
+    ("j0.low", ...). Its outputs are a low and a high bound for each of the graph's, as `intervals` defines them.
+    """
+
+    queries: Graph
+    keys: Graph
+    bounds: Graph
+
+
+@lru_cache(maxsize=256)
+def tile_bounds(graph: Graph, *, summarise: bool = True) -> TileBounds:
+    """Without `summarise`, `queries` and `keys` are empty: the bounds are looser, and need only the tile's ends."""
+    terms, depends = terms_of(graph), [inputs - {"b", "h"} for inputs in dependence(graph)]
+    summarised: dict[str, list[Term]] = {"p": [], "j": []}
+
+    def is_carried(n: int) -> bool:
+        """Whether a node's bounds come from its operands'."""
+        is_one_sided = summarise and depends[n] in ({"p"}, {"j"})
+        return bool(depends[n]) and not is_one_sided and graph.nodes[n].op != "input"
+
+    def given(n: int) -> Interval:
+        term = terms[n]
+        if not depends[n]:
+            return between(term, term)
+        (name,) = depends[n]
+        if name == "score":
+            return anything(FLOAT)
+        if term.op != "input":
+            summarised[name].append(term)
+            name += str(len(summarised[name]) - 1)
+        return between(*(Term("input", term.kind, (), f"{name}.{end}") for end in Interval._fields))
+
+    intervals: dict[int, Interval] = {}
+
+    def interval(n: int) -> Interval:
+        return intervals[n] if n in intervals else intervals.setdefault(n, given(n))
+
+    for n, node in enumerate(graph.nodes):
+        if is_carried(n):
+            intervals[n] = interval_of(node, *map(interval, node.operands))
+    bounds = graph_of(bound for n in graph.outputs for bound in interval(n))
+    return TileBounds(graph_of(summarised["p"]), graph_of(summarised["j"]), bounds)
+
+
+def simplified(graph: Graph) -> Graph:
+    """Removes the comparisons and clamps that no input can change, such as the wrapping of an index that is `j`."""
+
+    def visit(node: Node, *operands: tuple[Term, Interval]) -> tuple[Term, Interval]:
+        term = term_of(node, *(term for term, _ in operands))
+        if not operands or node.op == "load":
+            return term, _range_of(term)
+        interval = interval_of(node, *(interval for _, interval in operands))
+        if interval.low.value is None or interval.high.value is None or node.kind == FLOAT:
+            return term, anything(node.kind)
+        if interval.low.value == interval.high.value:
+            return constant(interval.low.value, node.kind), interval
+        if node.op in ("minimum", "maximum"):
+            for smaller, larger in (operands, operands[::-1]):
+                if smaller[1].high.value <= larger[1].low.value:
+                    return smaller if node.op == "minimum" else larger
+        return term, interval
+
+    return graph_of(term for term, _ in evaluate(graph, visit, {}))
+
+
+def _range_of(leaf: Term) -> Interval:
+    if leaf.op == "constant":
+        return between(leaf, leaf)
+    ends = (1, _LARGEST) if leaf.op == "extent" else _RANGES.get(leaf.detail) if leaf.op == "input" else None
+    return anything(leaf.kind) if ends is None else Interval(*(constant(end, INT64) for end in ends))

@@ -1,0 +1,36 @@
+"""Which of a graph's inputs each of its nodes depends on."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from fa_numba.tracing.graph import BITS, Graph, Node, evaluate
+
+
+def dependence(graph: Graph) -> list[frozenset[str]]:
+    """For each node, the names of the inputs that reach it."""
+
+    def inputs_of(node: Node, *operands: frozenset[str]) -> frozenset[str]:
+        return frozenset([node.detail] if node.op == "input" else []).union(*operands)
+
+    return evaluate(replace(graph, outputs=tuple(range(len(graph.nodes)))), inputs_of, {})
+
+
+def inputs_of(graph: Graph) -> frozenset[str]:
+    """The names of all the inputs that the graph reads."""
+    return frozenset(node.detail for node in graph.nodes if node.op == "input")
+
+
+def constant_along_diagonals(graph: Graph) -> list[bool]:
+    """For each node, whether it keeps its value when p and j both grow by one, as `table[h, j - p]` does."""
+    steps: list[int | None] = []  # how much each node grows then, if that is fixed
+    for node in graph.nodes:
+        operands = [steps[n] for n in node.operands]
+        match node.op, operands:
+            case "input", _:
+                steps.append({"p": 1, "j": 1, "b": 0, "h": 0}.get(node.detail))
+            case "add" | "subtract", [int(first), int(second)] if node.kind in BITS:
+                steps.append(first + second if node.op == "add" else first - second)
+            case _:
+                steps.append(0 if all(step == 0 for step in operands) else None)
+    return [step == 0 for step in steps]
