@@ -57,6 +57,7 @@ def halves(*shapes):
     return [normal(rng, shape, "float16") for shape in shapes]
 
 
+@pytest.mark.quick
 def test_signatures_are_flash_attns():
     assert flash_attn.__all__ == list(SIGNATURES)
     for name, expected in SIGNATURES.items():
@@ -127,6 +128,85 @@ def test_the_cache_is_appended_to_in_place(library, kind):
     for result, exact in zip((out, lse, *own), (*expected, *caches), strict=True):
         np.testing.assert_allclose(library.get(result), exact, atol=4e-3, rtol=2e-3)  # a few roundings, in both
     assert not np.array_equal(library.get(other[1]), caches[1])
+
+
+@pytest.mark.parametrize("interleaved", [True, False])
+@pytest.mark.parametrize(
+    ("options", "lengths"),
+    [
+        ({}, int32(20, 9)),
+        ({"alibi_slopes": SLOPES, "cache_leftpad": int32(2, 0)}, [30, 9]),  # the last queries would pass the tables
+        ({"block_table": int32([1], [0])}, 9),
+        ({"causal": True}, int32(20, 9)),
+        ({"window_size": (-1, 2)}, 9),
+    ],
+    ids=["plain", "alibi", "pages", "causal", "window"],
+)
+def test_rotary_queries_have_flash_attns_positions(library, options, lengths, interleaved):
+    """All the queries are at cache_seqlens, unless the call is causal or has a window."""
+    q, k, v, *caches = halves((2, 5, 2, 64), *[(2, 2, 1, 64)] * 2, *[(2, 32, 1, 64)] * 2)
+    turns = np.exp(1j * np.outer(np.arange(32), 0.8 ** np.arange(16)))
+    cos, sin = turns.real.astype(np.float16), turns.imag.astype(np.float16)
+    real, imaginary = (slice(0, 32, 2), slice(1, 32, 2)) if interleaved else (slice(16), slice(16, 32))
+
+    def rotated(x, step):
+        rows = np.reshape(lengths, (-1, 1, 1)) + step * np.arange(x.shape[1])[:, None]
+        pairs, x = (x[..., real] + 1j * x[..., imaginary]) * (cos + 1j * sin)[rows], x.copy()
+        x[..., real], x[..., imaginary] = pairs.real, pairs.imag
+        return x
+
+    def call(q, k, *tables):
+        arguments = [*map(library.put, (q, *caches, k, v, *tables))]
+        given = {"cache_seqlens": lengths, **options, "rotary_interleaved": interleaved, "return_softmax_lse": True}
+        given |= {name: library.put(value) for name, value in given.items() if isinstance(value, np.ndarray)}
+        results = flash_attn.flash_attn_with_kvcache(*arguments, **given)
+        return map(library.get, (*results, *arguments[:3]))
+
+    out, lse, q_after, *caches_after = call(q, k, cos, sin)
+    step = int("causal" in options or "window_size" in options)
+    exact_out, exact_lse, _, *exact_caches = call(rotated(q, step), rotated(k, 1))
+    for result, exact in zip((out, lse, *caches_after), (exact_out, exact_lse, *exact_caches), strict=True):
+        np.testing.assert_allclose(result, exact, atol=2e-3, rtol=2e-3)
+    np.testing.assert_array_equal(q_after, q)
+
+
+def test_settings_may_be_any_kind_of_number(library):
+    q, k, v = map(library.put, halves(*[(2, 9, 2, 64)] * 3))
+
+    def boxed(*values):
+        return [library.put(np.array(value)) for value in values]
+
+    rate, scale, window, cap, one = boxed(0.0, 0.25, [3, -1], 5.0, 1)
+    expected = flash_attn.flash_attn_func(q, k, v, 0.0, 0.25, True, (3, -1), 5.0)
+    for causal, sides in ((1, window), (one, tuple(window))):
+        out, _, _ = flash_attn.flash_attn_func(q, k, v, rate, scale, causal, sides, cap, None, 0, 1)
+        np.testing.assert_array_equal(library.get(out), library.get(expected))
+    options = {"softmax_scale": scale, "causal": 1, "window_size": window, "softcap": cap, "rotary_interleaved": 0}
+    out, _ = flash_attn.flash_attn_with_kvcache(q, k, v, num_splits=-one, return_softmax_lse=1, **options)
+    np.testing.assert_allclose(library.get(out), library.get(expected), atol=2e-3)
+    with pytest.raises(TypeError, match="causal must be True or False"):
+        flash_attn.flash_attn_func(q, k, v, causal="no")
+
+
+def test_autocast_applies_only_to_dtypes_that_flash_attn_refuses():
+    from tests.integrations.places import randn, torch
+
+    (q,) = randn("cpu", (1, 9, 2, 64))
+    expected = flash_attn.flash_attn_func(*[q.half()] * 3)
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(flash_attn.flash_attn_func(*[q.half()] * 3), expected, rtol=0, atol=0)
+        assert flash_attn.flash_attn_func(q, q, q.bfloat16()).dtype == torch.bfloat16
+
+
+def test_rotary_queries_compile_whole():
+    from tests.integrations.places import assert_close, randn, torch
+
+    def step(k_cache, v_cache):
+        return flash_attn.flash_attn_with_kvcache(q, k_cache, v_cache, q, q, cos, sin, torch.tensor([4, 9]))
+
+    q, cos, sin, caches = randn("cpu", (2, 3, 2, 64), (16, 32), (16, 32), (2, 2, 16, 2, 64))
+    fast = torch.compile(step, fullgraph=True, backend="aot_eager")
+    assert_close([fast(*map(torch.clone, caches))], [step(*caches)])
 
 
 def test_varlen_reads_pages(library):

@@ -11,6 +11,7 @@ from tests.integrations.places import everywhere, gpu_only, torch
 transformers = pytest.importorskip("transformers")
 
 from fa_numba.integrations.transformers import layer, register  # noqa: E402
+from fa_numba.integrations.transformers.masks import create_mask  # noqa: E402
 
 register()
 
@@ -29,6 +30,9 @@ CONFIGS = {
     "t5": SIZES | {"d_ff": 64, "num_decoder_layers": 2, "decoder_start_token_id": 0, "eos_token_id": None},
 }
 OWN_ATTENTION = {"bloom": SIZES, "xglm": SIZES, "longformer": SIZES | {"intermediate_size": 64, "attention_window": 8}}
+SHARED_KEYS = DECODER | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "sliding_window": 8, "global_head_dim": 64}
+SHARED_KEYS |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "vocab_size_per_layer_input": 99}
+OTHERS = OWN_ATTENTION | {"gemma4_text": SHARED_KEYS, "doge": DECODER, "falcon": SIZES}
 PRETRAINED = ("openai-community/gpt2", "google-bert/bert-base-uncased", "HuggingFaceTB/SmolLM2-135M-Instruct")
 TEXTS = ["The capital of France is", "Keys and values travel round the ring, one block at a time, while"]
 
@@ -41,7 +45,7 @@ def kind_of(name):
 
 def small(name, implementation, **changes):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(name, **(CONFIGS | OWN_ATTENTION)[name] | changes)
+    config = transformers.AutoConfig.for_model(name, **(CONFIGS | OTHERS)[name] | changes)
     return kind_of(name).from_config(config, attn_implementation=implementation).eval()
 
 
@@ -191,15 +195,16 @@ def test_training_with_dropout_and_checkpointing(calls):
     assert [options["dropout_p"] for options in calls] == [0.3] * 6
 
 
-def test_a_model_compiles_whole():
-    ours, eager = (small("llama", name, num_hidden_layers=1) for name in ("fa_numba", "eager"))
+@pytest.mark.parametrize("name", ["llama", "doge"])  # Doge computes with its mask
+def test_a_model_compiles_whole(name):
+    ours, eager = (small(name, implementation, num_hidden_layers=1) for implementation in ("fa_numba", "eager"))
     ours.compile(fullgraph=True, backend="aot_eager")
     assert_agree(ours, eager, batch("left") | {"use_cache": False})
 
 
 @pytest.mark.parametrize("name", ["bloom", "xglm"])
 def test_a_model_with_its_own_attention_is_refused(name):
-    with pytest.raises((TypeError, AttributeError), match="load it with 'sdpa' or 'eager'"):
+    with pytest.raises(TypeError, match=r"computes attention itself.* load it with 'sdpa' or 'eager'"):
         small(name, "fa_numba")(**batch("none"))
 
 
@@ -207,14 +212,57 @@ def test_a_model_that_insists_on_a_matrix_gets_the_one_it_expects():
     assert_agree(*pair("longformer"), batch("right"))
 
 
-def test_a_mask_does_not_pose_as_a_tensor():
-    """The hooks of a `device_map` call `to` on each argument of a layer that has one."""
-    model, masks = small("llama", "fa_numba"), []
-    model.model.layers[0].register_forward_pre_hook(
-        lambda _layer, _arguments, keywords: masks.append(keywords["attention_mask"]), with_kwargs=True
-    )
-    model(**batch("left"))
-    assert masks[0].ndim == 4 and not hasattr(masks[0], "to")
+def test_moving_a_mask_builds_no_matrix(calls):
+    """The hooks of a `device_map` call `to` on each argument of a layer."""
+
+    def move(_layer, arguments, keywords):
+        return arguments, keywords | {"attention_mask": keywords["attention_mask"].to("cpu", non_blocking=True)}
+
+    ours, eager = pair("llama")
+    ours.model.layers[0].register_forward_pre_hook(move, with_kwargs=True)
+    assert_agree(ours, eager, batch("left"))
+    assert_no_matrix(calls)
+
+
+def hide_a_key(mask):
+    mask[..., 1:, 0] = torch.finfo(torch.float32).min
+    return mask
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        hide_a_key,
+        lambda mask: torch.arange(21.0) / 9 + mask,
+        lambda mask: torch.cat([mask]).clamp(-3),
+        lambda mask: mask[:, :, -1:, :],
+    ],
+    ids=["in place", "sum", "functions", "one row for all"],
+)
+def test_a_model_may_compute_with_its_mask(change):
+    def hook(_layer, arguments, keywords):
+        return arguments, keywords | {"attention_mask": change(keywords["attention_mask"])}
+
+    models = pair("mistral")
+    for model in models:
+        model.model.layers[0].register_forward_pre_hook(hook, with_kwargs=True)
+    assert_agree(*models, batch("none"))
+
+
+@pytest.mark.parametrize("padding", ["none", "left", "right"])
+def test_gemma_4_slices_its_mask_without_a_matrix(padding, calls):
+    ours, eager = (model(**batch(padding), logits_to_keep=5).logits for model in pair("gemma4_text"))
+    real = batch(padding)["attention_mask"][:, -5:].bool()
+    assert errors([ours[real].detach()], [eager[real].detach()])[0] < 1e-4
+    assert_no_matrix(calls)
+
+
+def test_keys_that_the_mask_or_the_offsets_do_not_cover_are_refused():
+    q, k, module, offsets = torch.ones(1, 1, 4, 8), torch.ones(1, 1, 6, 8), torch.nn.Module(), torch.tensor([0, 1, 4])
+    with pytest.raises(ValueError, match="has 6 keys, but a mask for 4"):
+        layer.attend(module, q, k, k, create_mask(batch_size=1, q_length=4, kv_length=4, allow_is_causal_skip=True))
+    with pytest.raises(ValueError, match="which cu_seq_lens_q and _k do not describe"):
+        layer.attend(module, q, k, k, None, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
 
 
 @everywhere
@@ -230,10 +278,12 @@ def test_generate_compiles_its_steps_with_a_static_cache(place):
     assert len(graphs) == 1 and "fa_numba.attention" in graphs[0].code
 
 
-def test_a_selection_of_keys_is_refused():
-    q = torch.zeros(1, 1, 4, 8)
-    with pytest.raises(ValueError, match="cannot select keys by indices"):
-        layer.attend(torch.nn.Module(), q, q, q, None, indices=torch.zeros(1, 4, 2))
+def test_a_sparse_models_selection_of_keys():
+    q, k, v = torch.randn(3, 1, 1, 4, 8)
+    own_key = torch.tensor([[[0, -1], [1, 1], [-1, 2], [3, 4]]])
+    torch.testing.assert_close(layer.attend(torch.nn.Module(), q, k, v, None, indices=own_key)[0], v.transpose(1, 2))
+    with pytest.raises(ValueError, match="selects blocks of keys"):
+        layer.attend(torch.nn.Module(), q, k, v, None, block_indices=own_key)
 
 
 @gpu_only

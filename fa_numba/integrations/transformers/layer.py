@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from fa_numba.integrations.torch import attention
-from fa_numba.integrations.transformers.masks import Pattern
+from fa_numba.integrations.transformers.mask_options import MaskOptions
+from fa_numba.integrations.transformers.masks import LazyMask
 
-_SELECTIONS = ("indices", "block_indices")  # sparse models leave these to the kernel, in place of a mask
 _NOT_WITH_OFFSETS = ("bias", "mask", "seqlens_k")
 
 
@@ -18,54 +18,92 @@ def attend(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    attention_mask: Pattern | torch.Tensor | None,
+    attention_mask: LazyMask | torch.Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     **extras: Any,
 ) -> tuple[torch.Tensor, None]:
     """Takes (batch, heads, tokens, head size). Returns (batch, tokens, heads, head size), and no attention weights."""
-    for name in _SELECTIONS:
-        if extras.get(name) is not None:
-            raise ValueError(f"attn_implementation='fa_numba' cannot select keys by {name}; use 'sdpa' or 'eager'")
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    options, bias = _visibility(module, q, attention_mask, extras), extras.get("position_bias")
-    if isinstance(attention_mask, Pattern) and (used := attention_mask.keys_in_use) is not None:
-        k, v, bias = k[:, :used], v[:, :used], None if bias is None else bias[..., :used]
-    if isinstance(attention_mask, torch.Tensor) and attention_mask.is_floating_point():
-        bias = attention_mask if bias is None else bias + attention_mask
-    if bias is not None:
-        options["bias"] = bias if bias.dtype == torch.float32 else bias.to(q.dtype)
     if q.shape[0] != k.shape[0]:  # learned queries, which the batch shares
         q = q.expand(k.shape[0], -1, -1, -1)
+    options, keys_in_use = _mask_options(module, q, k, attention_mask, extras.get("is_causal"))
+    if (bias := extras.get("position_bias")) is not None:
+        bias = bias if keys_in_use is None else bias[..., :keys_in_use]
+        options["bias"] = bias + options["bias"] if "bias" in options else bias
+    if "bias" in options and options["bias"].dtype != torch.float32:
+        options["bias"] = options["bias"].to(q.dtype)
+    if keys_in_use is not None:
+        k, v = k[:, :keys_in_use], v[:, :keys_in_use]
+    if extras.get("block_indices") is not None:
+        raise _unsupported("selects blocks of keys")
+    if extras.get("indices") is not None:
+        _add_mask(options, _selected_keys(extras["indices"], q, k))
+    if extras.get("cu_seq_lens_q") is not None:
+        options |= _collator_offsets(extras, q, k)
+    if "cu_seqlens_q" in options and not options.keys().isdisjoint(_NOT_WITH_OFFSETS):
+        of_q, of_k = _sequence_ids(options.pop("cu_seqlens_q"), q), _sequence_ids(options.pop("cu_seqlens_k"), k)
+        _add_mask(options, of_q.mT == of_k)
     sinks = extras.get("s_aux", extras.get("sinks"))
     options.update(scale=scaling, softcap=extras.get("softcap") or None, sinks=sinks, dropout_p=dropout or None)
-    if extras.get("cu_seq_lens_q") is not None:  # from a collator that packs sequences
-        options["cu_seqlens_q"], options["cu_seqlens_k"] = extras["cu_seq_lens_q"], extras.get("cu_seq_lens_k")
-    if "cu_seqlens_q" in options and not options.keys().isdisjoint(_NOT_WITH_OFFSETS):
-        together = _owners(options.pop("cu_seqlens_q"), q).mT == _owners(options.pop("cu_seqlens_k"), k)
-        options["mask"] = together & options["mask"] if "mask" in options else together
     if "cu_seqlens_q" not in options:
         return attention(q, k, v, **options), None
     out = attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), **options)
     return out.unflatten(0, q.shape[:2]), None
 
 
-def _visibility(module: torch.nn.Module, q: torch.Tensor, mask: Any, extras: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(mask, torch.Tensor):
-        return {} if mask.is_floating_point() else {"mask": mask.bool()}
-    if mask is None:  # the model made none, and leaves it to the layer, as it does with sdpa
-        causal = extras.get("is_causal")
-        causal = getattr(module, "is_causal", True) if causal is None else causal
-        return {"causal": True, "align": "top_left"} if causal and q.shape[1] > 1 else {}
-    # The layers of one model may be on several GPUs.
-    return {
-        name: value.to(q.device) if isinstance(value, torch.Tensor) else value for name, value in mask.options.items()
-    }
+def _mask_options(
+    module: torch.nn.Module, q: torch.Tensor, k: torch.Tensor, mask: Any, is_causal: bool | None
+) -> MaskOptions:
+    """Returns the layer's mask as options of `attention`."""
+    n_q, n_k = q.shape[1], k.shape[1]
+    if mask is None:  # then the layer says whether it is causal, as it does for sdpa
+        is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        return MaskOptions({"causal": True, "align": "top_left"} if is_causal and n_q > 1 else {})
+    if isinstance(mask, LazyMask):
+        keywords, keys_in_use = mask.options
+        hides_nothing = not keywords.keys() - {"align"}
+        if mask.matrix is None and (hides_nothing or mask.shape[2:] == (n_q, n_k)):
+            # The layers of one model may be on several GPUs.
+            moved = {name: value.to(q.device) for name, value in keywords.items() if isinstance(value, torch.Tensor)}
+            return MaskOptions(keywords | moved, keys_in_use)
+        mask = mask.build()
+    if mask.shape[-1] not in (1, n_k):
+        raise _unsupported(f"has {n_k} keys, but a mask for {mask.shape[-1]}")
+    return MaskOptions({"bias": mask} if mask.is_floating_point() else {"mask": mask.bool()})
 
 
-def _owners(offsets: torch.Tensor | None, packed: torch.Tensor) -> torch.Tensor:
-    """The number of each token's sequence, as (batch, 1, 1, tokens)."""
-    if offsets is None:
+def _add_mask(options: dict[str, Any], visible: torch.Tensor) -> None:
+    options["mask"] = visible & options["mask"] if "mask" in options else visible
+
+
+def _selected_keys(indices: torch.Tensor, q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
+    """Turns a sparse model's (batch, queries, top k) indices of keys into a boolean mask. -1 selects no key."""
+    if indices.shape[:-1] != q.shape[:2]:
+        raise _unsupported(f"selects keys by indices of shape {tuple(indices.shape)}")
+    n_k = k.shape[1]
+    columns = torch.where((indices >= 0) & (indices < n_k), indices, n_k).long()
+    selected = indices.new_zeros((*q.shape[:2], n_k + 1), dtype=torch.bool).scatter_(-1, columns, True)
+    return selected[:, None, :, :n_k]
+
+
+def _collator_offsets(extras: dict[str, Any], q: torch.Tensor, k: torch.Tensor) -> dict[str, Any]:
+    """Returns the offsets from a collator that packs sequences, as options of `attention`."""
+    of_q, of_k = extras["cu_seq_lens_q"], extras.get("cu_seq_lens_k")
+    if of_k is None:
         raise ValueError("cu_seq_lens_q and cu_seq_lens_k go together; pass both")
+    # A model may drop queries or add keys, and still pass the offsets on. Checking waits for the GPU, so is kept rare.
+    tokens = q.shape[0] * q.shape[1], k.shape[0] * k.shape[1]
+    if tokens[0] != tokens[1] and (int(of_q[-1]), int(of_k[-1])) != tokens:
+        raise _unsupported(f"has {tokens[0]} queries and {tokens[1]} keys, which cu_seq_lens_q and _k do not describe")
+    return {"cu_seqlens_q": of_q, "cu_seqlens_k": of_k}
+
+
+def _sequence_ids(offsets: torch.Tensor, packed: torch.Tensor) -> torch.Tensor:
+    """Returns the number of each token's sequence, as (batch, 1, 1, tokens)."""
     tokens = torch.arange(packed.shape[0] * packed.shape[1], device=packed.device)
     return torch.bucketize(tokens, offsets.to(tokens), right=True).view(packed.shape[0], 1, 1, -1)
+
+
+def _unsupported(reason: str) -> ValueError:
+    return ValueError(f"attn_implementation='fa_numba' cannot run a layer that {reason}; use 'sdpa' or 'eager'")

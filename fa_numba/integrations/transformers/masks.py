@@ -1,153 +1,129 @@
-"""What a model's layers get as their mask: a description of it, and a matrix only for a pattern that has none."""
+"""The mask that a model's layers receive. It builds no matrix unless the pattern or the model needs one."""
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
+from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
-_NO_MATRIX = (
-    "this model computes with its attention mask, which attn_implementation='fa_numba' never builds; "
-    "load it with 'sdpa' or 'eager'"
-)
+from fa_numba.integrations.transformers.mask_options import MaskOptions, MaskRequest, options_for
+
+# DeepSeek V4 extends its mask over its compressed keys only if that is a `torch.Tensor`.
+_NEEDS_TENSOR = ("deepseek_v4",)
+# These negate their mask as if it were boolean, so they are right under sdpa and wrong under eager attention.
+_NEEDS_BOOLEANS = ("nemotron_asr_streaming_encoder", "parakeet_encoder")
+_ALL = slice(None)
 
 
-class Pattern:
-    """A mask as attention's options. Keys from `keys_in_use` on are the empty part of a static cache.
+def create_mask(**request: Any) -> LazyMask | torch.Tensor:
+    """Transformers calls this once in a forward pass for each kind of layer, with the arguments of its `sdpa_mask`."""
+    if isinstance(request.get("attention_mask"), LazyMask):  # `generate` hands a prepared mask back to the model
+        return request["attention_mask"]
+    request = {"q_offset": 0, "kv_offset": 0, "attention_mask": None, "dtype": torch.float32, "device": "cpu"} | request
+    model_type = getattr(request.get("config"), "model_type", None)
+    if model_type in _NEEDS_BOOLEANS:
+        return _visible(request)
+    options = None if model_type in _NEEDS_TENSOR else options_for(request)
+    return _additive(request) if options is None else LazyMask(request, options)
 
-    `generate` hands a prepared mask back to the model, which knows it by its four axes.
+
+def _visible(request: MaskRequest) -> torch.Tensor:
+    """The boolean matrix, True where a query sees a key."""
+    visible = masking_utils.sdpa_mask(**request | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
+    assert visible is not None
+    return visible
+
+
+def _additive(request: MaskRequest) -> torch.Tensor:
+    """Eager attention's matrix. A model that adds its mask to its scores would add booleans with no error."""
+    visible, dtype = _visible(request), request["dtype"]
+    return torch.full_like(visible, torch.finfo(dtype).min, dtype=dtype).masked_fill_(visible, 0)
+
+
+def _on_matrix(operator: str) -> Callable[..., Any]:
+    return lambda mask, *operands: getattr(mask.build(), operator)(*operands)
+
+
+class LazyMask:
+    """A mask as attention's options. If a model computes with it, it becomes eager attention's matrix.
+
+    It is no `torch.Tensor` subclass, which `torch.compile`, checkpointing and sharding would all have to handle.
     """
 
     ndim = 4
 
-    def __init__(self, shape: tuple[int, ...], options: dict[str, Any], keys_in_use: int | None = None):
-        self.shape, self.options, self.keys_in_use = shape, options, keys_in_use
+    def __init__(self, request: MaskRequest, options: MaskOptions):
+        self.request, self.options = request, options
+        self.shape = torch.Size((request["batch_size"], 1, request["q_length"], request["kv_length"]))
+        self.dtype, self.device = request["dtype"], request["device"]
+        self.matrix: torch.Tensor | None = None  # once built, it replaces the options: the model may change it in place
 
-    def __getattr__(self, name: str) -> NoReturn:
-        """It must have no `to`, or the hooks of a `device_map` would take it for a tensor."""
-        raise AttributeError(f"{_NO_MATRIX} (it asked for .{name})")
+    def build(self) -> torch.Tensor:
+        """Returns the matrix, which the first call builds."""
+        if self.matrix is None:
+            _check_uses_interface(self.request.get("config"))
+            self.matrix = _additive(self.request).to(self.device, self.dtype)
+        return self.matrix
 
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise TypeError(_NO_MATRIX)
+    def dim(self) -> int:
+        return self.ndim
 
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __and__ = __rand__ = __or__ = __ror__ = _refuse
-    __getitem__ = __invert__ = __eq__ = __ne__ = __lt__ = __gt__ = __le__ = __ge__ = _refuse
+    def size(self, axis: int | None = None) -> Any:
+        return self.shape if axis is None else self.shape[axis]
+
+    def to(self, *arguments: Any, **keywords: Any) -> LazyMask | torch.Tensor:
+        """Moves or casts the mask without building it. A `device_map` calls this before each layer."""
+        target = torch.empty(0, dtype=self.dtype, device=self.device).to(*arguments, **keywords)
+        if self.matrix is not None or not target.is_floating_point():
+            return self.build().to(*arguments, **keywords)
+        moved = LazyMask(self.request, self.options)
+        moved.dtype, moved.device = target.dtype, target.device
+        return moved
+
+    def __getitem__(self, index: Any) -> LazyMask | torch.Tensor:
+        """A slice of the queries, such as Gemma 4 takes before its layers that share keys, builds no matrix."""
+        is_slices = isinstance(index, tuple) and len(index) == 4 and all(isinstance(each, slice) for each in index)
+        if self.matrix is None and is_slices and index[0] == index[1] == index[3] == _ALL:
+            start, stop, step = index[2].indices(self.shape[2])
+            if step == 1 and start < stop:
+                rows = {"q_offset": self.request["q_offset"] + start, "q_length": stop - start}
+                return create_mask(**self.request | rows).to(self.device, self.dtype)
+        return self.build()[index]
+
+    def logical_not(self) -> NoReturn:
+        raise TypeError(
+            "this model takes its mask for booleans, but that of attn_implementation='fa_numba' is additive; "
+            "load it with 'sdpa'"
+        )
+
+    __invert__ = logical_not
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(torch.Tensor, name):
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+        return getattr(self.build(), name)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        arguments, keywords = tree_map_only(cls, cls.build, (arguments, keywords or {}))
+        return function(*arguments, **keywords)
+
+    __add__, __radd__, __sub__, __rsub__ = map(_on_matrix, ("__add__", "__radd__", "__sub__", "__rsub__"))
+    __mul__, __rmul__, __truediv__, __neg__ = map(_on_matrix, ("__mul__", "__rmul__", "__truediv__", "__neg__"))
+    __lt__, __le__, __gt__, __ge__ = map(_on_matrix, ("__lt__", "__le__", "__gt__", "__ge__"))
+    __eq__, __ne__, __setitem__ = map(_on_matrix, ("__eq__", "__ne__", "__setitem__"))
     __hash__ = object.__hash__
 
 
-def describe_mask(
-    batch_size: int,
-    q_length: int,
-    kv_length: int,
-    q_offset: Any = 0,
-    kv_offset: int = 0,
-    attention_mask: Any = None,
-    **request: Any,
-) -> Pattern | torch.Tensor | None:
-    """Transformers calls this once in a forward pass for each kind of layer. `attention_mask` marks the real tokens."""
-    if isinstance(attention_mask, Pattern):
-        return attention_mask
-    shape, pattern = (batch_size, 1, q_length, kv_length), None
-    if (options := _band(request)) is None:
-        options = _packed(request) if attention_mask is None else None
-        pattern = None if options is None else Pattern(shape, options)
-    elif not (isinstance(q_offset, torch.Tensor) and _cannot_read(q_offset)):
-        real = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
-        real = None if real is None else real[:, kv_offset : kv_offset + kv_length]
-        first = int(q_offset) if isinstance(q_offset, torch.Tensor) else q_offset
-        pattern = _placed(shape, options, first - kv_offset, real)
-    if pattern is not None:
-        return pattern
-    request = {**request, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-    visible = masking_utils.sdpa_mask(
-        batch_size, q_length, kv_length, q_offset, kv_offset, attention_mask=attention_mask, **request
-    )
-    assert visible is not None
-    # Additive, as eager attention's is: a model that computes attention itself would add booleans without a word.
-    dtype = request.get("dtype", torch.float32)
-    return torch.full_like(visible, torch.finfo(dtype).min, dtype=dtype).masked_fill_(visible, 0)
-
-
-def _band(request: dict[str, Any]) -> dict[str, Any] | None:
-    """Transformers allows a mask to be skipped only if it is plainly causal or bidirectional, but for `local_size`."""
-    size = request.get("local_size")
-    if request.get("allow_is_bidirectional_skip"):
-        return {} if size is None else {"window": (size, size)}
-    if not request.get("allow_is_causal_skip"):
-        return None
-    if size is None:
-        return {"causal": True}
-    is_chunked = size == getattr(request.get("config"), "attention_chunk_size", None)
-    return None if is_chunked else {"causal": True, "window": (size - 1, 0)}
-
-
-def _placed(shape: tuple[int, ...], band: dict[str, Any], first: int, real: torch.Tensor | None) -> Pattern | None:
-    """The band with the first query at key `first`, and with padding. None if neither alignment puts it there."""
-    n_q, n_k = shape[2:]
-    options, keys_in_use = band.copy(), None
-    if band.get("causal") and 0 <= first < n_k - n_q:
-        n_k = keys_in_use = first + n_q
-    from_start = not band or first == 0
-    if not from_start and first + n_q != n_k:
-        return None
-    if from_start:
-        options["align"] = "top_left"
-    if real is not None:
-        options.update(_padding(real[:, :n_k], from_start))
-    return Pattern(shape, options, keys_in_use)
-
-
-def _padding(real: torch.Tensor, from_start: bool) -> dict[str, Any]:
-    """The cheapest option that hides the padding. Lengths let kernels skip it, but would move a bottom-right band."""
-    if not _cannot_read(real):
-        if real.all():
-            return {}
-        if from_start and (real[:, 1:] <= real[:, :-1]).all():
-            return {"seqlens_k": real.sum(1, dtype=torch.int32)}
-    return {"mask": real[:, None, None]}
-
-
-def _cannot_read(tensor: torch.Tensor) -> bool:
-    return torch.compiler.is_compiling() or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
-
-
-def _packed(request: dict[str, Any]) -> dict[str, Any] | None:
-    """The options for causal sequences that lie end to end, which Transformers finds in `position_ids`.
-
-    It tells of them only inside the mask function. One with any term that is not known here is left to the matrix.
-    """
-    if torch.compiler.is_compiling() or "mask_function" not in request:
-        return None
-    terms = list(_terms(request["mask_function"]))
-    names = sorted(name for name, _ in terms)
-    if names not in (_PACKED, [*_PACKED, "sliding_window_overlay"]):
-        return None
-    captured = {name: value for _, variables in terms for name, value in variables.items()}
-    numbers, size = captured.get("packed_sequence_mask"), captured.get("sliding_window")
-    if numbers is None or _cannot_read(numbers) or (size is None) != (names == _PACKED):
-        return None
-    starts = numbers.diff(dim=1, prepend=numbers[:, :1] - 1).flatten().nonzero()[:, 0]
-    offsets = torch.nn.functional.pad(starts, (0, 1), value=numbers.numel()).int()
-    window = None if size is None else (size - 1, 0)
-    return {"causal": True, "window": window, "cu_seqlens_q": offsets, "cu_seqlens_k": offsets}
-
-
-_PACKED = ["causal_mask_function", "packed_sequence_mask_function"]
-
-
-def _terms(function: Callable[..., Any]) -> Iterator[tuple[str, Any]]:
-    """The conditions that a mask function joins with `and`: each one's name in Transformers, and what it captured."""
-    if not inspect.isfunction(function) or function.__module__ != masking_utils.__name__:
-        yield "unknown", {}
-        return
-    name, captured = function.__qualname__.partition(".")[0], inspect.getclosurevars(function).nonlocals
-    if name == "and_masks" and "mask_functions" in captured:
-        for term in captured["mask_functions"]:
-            yield from _terms(term)
-    elif name == "remap_positions_for_packed_sequence" and "mask_function" in captured:
-        yield from _terms(captured["mask_function"])  # a band is the same wherever a sequence's positions start
-    else:
-        yield name, captured
+def _check_uses_interface(config: Any) -> None:
+    """Raises for a model that computes attention itself, and so would never run our kernels."""
+    modeling = sys.modules.get(type(config).__module__.replace(".configuration_", ".modeling_"))
+    if config is not None and modeling is not None and not hasattr(modeling, "ALL_ATTENTION_FUNCTIONS"):
+        raise TypeError(
+            f"the model of {type(config).__name__} computes attention itself, so it cannot use "
+            "attn_implementation='fa_numba'; load it with 'sdpa' or 'eager'"
+        )

@@ -1,4 +1,4 @@
-"""The public functions of flash-attn 2, with its names, argument order and defaults, for tensors and for arrays.
+"""flash-attn's seven functions.
 
 q is (batch, tokens, heads, head size), or (tokens, heads, head size) for the `varlen` functions. `kv` and `qkv` stack
 their parts on the axis before the heads.
@@ -12,16 +12,15 @@ from typing import Any
 import numpy as np
 
 import fa_numba
-
-__all__ = [
-    "flash_attn_func",
-    "flash_attn_kvpacked_func",
-    "flash_attn_qkvpacked_func",
-    "flash_attn_varlen_func",
-    "flash_attn_varlen_kvpacked_func",
-    "flash_attn_varlen_qkvpacked_func",
-    "flash_attn_with_kvcache",
-]
+from fa_numba.integrations.flash_attn.arguments import (
+    as_flag,
+    as_number,
+    is_tensor,
+    library_of,
+    score_options,
+    unstacked,
+)
+from fa_numba.integrations.flash_attn.rotary import rotated_queries
 
 
 def flash_attn_func(
@@ -38,7 +37,7 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Returns `out`, or with `return_attn_probs`, `(out, lse, an empty array)`."""
-    options = _score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     return _attend(q, k, v, options, dropout_p, deterministic, return_attn_probs)
 
 
@@ -55,8 +54,8 @@ def flash_attn_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_func` with `kv` as (batch, tokens, 2, heads, head size)."""
-    k, v = _unstacked("kv", kv, axes=5)
-    options = _score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    k, v = unstacked("kv", kv, axes=5)
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     return _attend(q, k, v, options, dropout_p, deterministic, return_attn_probs)
 
 
@@ -72,8 +71,8 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_func` with `qkv` as (batch, tokens, 3, heads, head size)."""
-    q, k, v = _unstacked("qkv", qkv, axes=5)
-    options = _score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    q, k, v = unstacked("qkv", qkv, axes=5)
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     return _attend(q, k, v, options, dropout_p, deterministic, return_attn_probs)
 
 
@@ -95,11 +94,11 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Any = None,
 ) -> Any:
-    """Sequences end to end. The longest lengths are never read, since work is divided on the device.
+    """Attention on packed sequences. `max_seqlen_q` and `max_seqlen_k` are never read: the GPU divides the work.
 
     With a `block_table`, k and v are (pages, page size, heads, head size), and there is no dropout or backward pass.
     """
-    options = _score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options["cu_seqlens_q"] = cu_seqlens_q
     if block_table is None:
         return _attend(q, k, v, {**options, "cu_seqlens_k": cu_seqlens_k}, dropout_p, deterministic, return_attn_probs)
@@ -107,7 +106,7 @@ def flash_attn_varlen_func(
         raise ValueError(f"dropout_p is {dropout_p}, but keys in a block_table take no dropout; pass 0")
     offsets = np.asarray(cu_seqlens_k) if isinstance(cu_seqlens_k, (list, tuple)) else cu_seqlens_k
     options.update(page_table=block_table, cache_seqlens=offsets[1:] - offsets[:-1])
-    results = _library(q).attention_with_kvcache(q, k, v, return_lse=return_attn_probs, **options)
+    results = library_of(q).attention_with_kvcache(q, k, v, return_lse=as_flag(return_attn_probs), **options)
     return _with_no_probabilities(*results) if return_attn_probs else results
 
 
@@ -128,8 +127,8 @@ def flash_attn_varlen_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_varlen_func` with `kv` as (tokens, 2, heads, head size)."""
-    k, v = _unstacked("kv", kv, axes=4)
-    options = _score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    k, v = unstacked("kv", kv, axes=4)
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options.update(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
     return _attend(q, k, v, options, dropout_p, deterministic, return_attn_probs)
 
@@ -148,8 +147,8 @@ def flash_attn_varlen_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_varlen_func` with `qkv` as (tokens, 3, heads, head size)."""
-    q, k, v = _unstacked("qkv", qkv, axes=4)
-    options = _score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    q, k, v = unstacked("qkv", qkv, axes=4)
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options.update(cu_seqlens_q=cu_seqlens, cu_seqlens_k=cu_seqlens)
     return _attend(q, k, v, options, dropout_p, deterministic, return_attn_probs)
 
@@ -175,77 +174,54 @@ def flash_attn_with_kvcache(
     num_splits: int = 0,
     return_softmax_lse: bool = False,
 ) -> Any:
-    """Appends k and v to the caches in place, and attends to all that they hold. Returns `out`, or `(out, lse)`."""
-    return _library(q).attention_with_kvcache(
-        q,
-        k_cache,
-        v_cache,
-        k=k,
-        v=v,
-        rotary_cos=rotary_cos,
-        rotary_sin=rotary_sin,
-        rotary_interleaved=rotary_interleaved,
-        cache_seqlens=cache_seqlens,
-        cache_batch_idx=cache_batch_idx,
-        cache_leftpad=cache_leftpad,
-        page_table=block_table,
-        num_splits=num_splits or None,
-        return_lse=return_softmax_lse,
-        **_score_options(softmax_scale, causal, window_size, softcap, alibi_slopes),
-    )
+    """Appends k and v to the caches in place, and attends to all that they hold. Returns `out`, or `(out, lse)`.
 
-
-def _is_tensor(array: Any) -> bool:
-    """Without importing PyTorch, which a user of CuPy may lack."""
-    return "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor)
-
-
-def _library(q: Any) -> Any:
-    if not _is_tensor(q):
-        return fa_numba
-    import fa_numba.integrations.torch as on_tensors
-
-    return on_tensors
-
-
-def _score_options(scale: float | None, causal: bool, window_size: Any, softcap: float, slopes: Any) -> dict[str, Any]:
-    """flash-attn turns an option off with a negative side or a cap of zero, where we do with None."""
-    if not (isinstance(window_size, (tuple, list)) and len(window_size) == 2):
-        raise TypeError(f"window_size must be a pair (left, right), with -1 for an open side, not {window_size!r}")
-    left, right = window_size
-    window = None if left is None or left < 0 else left, None if right is None or right < 0 else right
-    return {
-        "scale": scale,
-        "causal": causal,
-        "window": None if window == (None, None) else window,
-        "softcap": softcap or None,
-        "alibi_slopes": slopes.detach() if hasattr(slopes, "detach") else slopes,
-    }
+    With rotary tables, query `i` is rotated at `cache_seqlens + i` if the call is causal or has a window, and at
+    `cache_seqlens` otherwise.
+    """
+    attend, num_splits = library_of(q).attention_with_kvcache, as_number(num_splits)
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options.update(cache_seqlens=cache_seqlens, cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad)
+    options.update(page_table=block_table, num_splits=num_splits if num_splits and num_splits > 0 else None)
+    append = {"k": k, "v": v, "rotary_cos": rotary_cos, "rotary_sin": rotary_sin}
+    append["rotary_interleaved"] = interleaved = as_flag(rotary_interleaved)
+    has_several_queries = getattr(q, "ndim", None) == 4 and q.shape[1] > 1
+    if rotary_cos is None or options["causal"] or options["window"] or not has_several_queries:
+        return attend(q, k_cache, v_cache, return_lse=as_flag(return_softmax_lse), **append, **options)
+    # The kernels give each query its own position. So one call checks the arguments and appends, with no queries,
+    # and a second attends with queries that are rotated here.
+    attend(q[:, :0], k_cache, v_cache, **append, **options)
+    if isinstance(cache_seqlens, list | tuple):
+        cache_seqlens = np.asarray(cache_seqlens)
+    rotated = rotated_queries(q, rotary_cos, rotary_sin, cache_seqlens, interleaved)
+    options["cache_seqlens"] = cache_seqlens + k.shape[1]
+    return attend(rotated, k_cache, v_cache, return_lse=as_flag(return_softmax_lse), **options)
 
 
 def _attend(
-    q: Any, k: Any, v: Any, options: dict[str, Any], dropout_p: float, deterministic: bool, return_attn_probs: bool
+    q: Any, k: Any, v: Any, options: dict[str, Any], dropout_p: Any, deterministic: Any, return_attn_probs: Any
 ) -> Any:
     if getattr(q, "ndim", None) == 3 and "cu_seqlens_q" not in options:
         raise ValueError(f"q has shape {tuple(q.shape)}; it must be (batch, tokens, heads, head size)")
-    options["dropout_p"], options["return_lse"] = dropout_p or None, return_attn_probs or None
-    if (library := _library(q)) is not fa_numba:
-        results = library.attention(q, k, v, deterministic=deterministic, **options)
-    elif dropout_p:
+    options["dropout_p"], options["return_lse"] = as_number(dropout_p) or None, as_flag(return_attn_probs) or None
+    if is_tensor(q):
+        results = _attend_to_tensors(q, k, v, deterministic=as_flag(deterministic), **options)
+    elif options["dropout_p"]:
         results, _ = fa_numba.attention_vjp(q, k, v, **options)  # which draws a seed
     else:
         results = fa_numba.attention(q, k, v, **options)
-    return _with_no_probabilities(*results) if return_attn_probs else results
+    return _with_no_probabilities(*results) if options["return_lse"] else results
+
+
+def _attend_to_tensors(q: Any, k: Any, v: Any, **options: Any) -> Any:
+    """flash-attn ignores autocast. So it applies here only to dtypes that flash-attn would refuse."""
+    torch, attention, device = sys.modules["torch"], library_of(q).attention, "cuda" if q.is_cuda else "cpu"
+    is_half = q.dtype.itemsize == 2 and q.dtype == getattr(k, "dtype", None) == getattr(v, "dtype", None)
+    if not (is_half and torch.is_autocast_enabled(device) and q.dtype != torch.get_autocast_dtype(device)):
+        return attention(q, k, v, **options)
+    with torch.autocast(device, enabled=False):
+        return attention(q, k, v, **options)
 
 
 def _with_no_probabilities(out: Any, lse: Any) -> tuple[Any, Any, Any]:
     return out, lse, out.reshape(-1)[:0]
-
-
-def _unstacked(name: str, stacked: Any, axes: int) -> Any:
-    """A view for each letter of `name`. A tensor's are made together, so that one step joins their gradients."""
-    shape = tuple(getattr(stacked, "shape", ()))
-    if len(shape) != axes or shape[-3] != len(name):
-        wanted = f"({'batch, ' * (axes == 5)}tokens, {len(name)}, heads, head size)"
-        raise ValueError(f"{name} has shape {shape}; it must be {wanted}")
-    return stacked.unbind(-3) if _is_tensor(stacked) else [stacked[..., part, :, :] for part in range(len(name))]

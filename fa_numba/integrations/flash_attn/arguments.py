@@ -1,0 +1,58 @@
+"""Translates flash-attn's arguments into ours."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import fa_numba
+
+
+def is_tensor(array: Any) -> bool:
+    """Whether this is a PyTorch tensor. It does not import PyTorch, which a user of CuPy may lack."""
+    return "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor)
+
+
+def library_of(q: Any) -> Any:
+    """Returns the module whose `attention` and `attention_with_kvcache` take arrays like q."""
+    if not is_tensor(q):
+        return fa_numba
+    import fa_numba.integrations.torch as on_tensors
+
+    return on_tensors
+
+
+def as_number(value: Any) -> Any:
+    """Returns the Python number in a tensor or an array of one element, as flash-attn's bindings do."""
+    return value.item() if hasattr(value, "item") else value
+
+
+def as_flag(value: Any) -> Any:
+    """Returns the truth value of a number or None, as flash-attn's bindings do. The core refuses anything else."""
+    value = as_number(value)
+    return bool(value) if value is None or isinstance(value, int | float) else value
+
+
+def score_options(scale: Any, causal: Any, window_size: Any, softcap: Any, slopes: Any) -> dict[str, Any]:
+    """Returns our options on scores. None replaces a negative window side and a zero cap, which mean no limit."""
+    sides = window_size.tolist() if hasattr(window_size, "tolist") else window_size
+    if not (isinstance(sides, (tuple, list)) and len(sides) == 2):
+        raise TypeError(f"window_size must be a pair (left, right), with -1 for an open side, not {window_size!r}")
+    left, right = as_number(sides[0]), as_number(sides[1])
+    window = None if left is None or left < 0 else left, None if right is None or right < 0 else right
+    return {
+        "scale": as_number(scale),
+        "causal": as_flag(causal),
+        "window": None if window == (None, None) else window,
+        "softcap": as_number(softcap) or None,
+        "alibi_slopes": slopes.detach() if hasattr(slopes, "detach") else slopes,
+    }
+
+
+def unstacked(name: str, stacked: Any, axes: int) -> Any:
+    """Returns a view for each letter of `name`. A tensor uses `unbind`, whose backward pass is a single stack."""
+    shape = tuple(getattr(stacked, "shape", ()))
+    if len(shape) != axes or shape[-3] != len(name):
+        wanted = f"({'batch, ' * (axes == 5)}tokens, {len(name)}, heads, head size)"
+        raise ValueError(f"{name} has shape {shape}; it must be {wanted}")
+    return stacked.unbind(-3) if is_tensor(stacked) else [stacked[..., part, :, :] for part in range(len(name))]
