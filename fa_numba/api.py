@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Sequence
 from typing import Any, Unpack
 
-from fa_numba.frontend import planners, plans
+from fa_numba.frontend import mods, planners, plans
 from fa_numba.frontend.binding import bind
 from fa_numba.frontend.explanation import Explanation, explanation_of
 from fa_numba.frontend.kvcache_checks import check_appendable, check_distinct
@@ -14,6 +14,7 @@ from fa_numba.frontend.options import (
     BACKWARD_OPTIONS,
     CACHE_OPTIONS,
     FORWARD_OPTIONS,
+    MODS,
     BackwardOptions,
     CacheOptions,
     Options,
@@ -40,6 +41,10 @@ def attention(q: Any, k: Any, v: Any, **options: Unpack[Options]) -> Any:
     bias=None             Added to the scores. Broadcasts to (B, H, Nq, Nk), in q's dtype or float32.
     mask=None             Boolean, and broadcasts likewise. True takes part.
     block_mask=None       A `BlockMask`.
+    score_mod=None        A function `(score, b, h, p, j, ...)` in NumPy, which returns the new score. It runs after
+                          the bias and before the masks. `h` is the query head, and `b` the sequence's number.
+    mask_mod=None         A function `(b, h, p, j, ...)`, which is True where a score takes part.
+    mod_args=None         Arrays and numbers by name. Each function gets those that its later parameters name.
     sinks=None            (H,) logits that join each row's denominator.
     dropout_p=0.0, seed=None
                           Dropout after the softmax. The seed is an integer or a one-element array.
@@ -65,11 +70,15 @@ def attention_backward(
     dlse=None            The gradient that arrives through the LSE.
     deterministic=False  Gives the same bits on every run, at some cost in speed.
     bias_grad=False      Also computes `.dbias`, summed to the bias's shape. `.dsinks` comes whenever there are sinks.
+    mod_grads=None       The names of the float arrays in `mod_args` whose gradients are wanted, in `.dmod_args`.
     """
     if not BACKWARD_OPTIONS.issuperset(options):
         raise unknown_option("attention_backward", options, BACKWARD_OPTIONS)
     call = bind({"q": q, "k": k, "v": v, "dout": dout, "out": out, "lse": lse}, {"dlse": dlse, **options})
-    return Gradients(**plans.run(planners.backward, call))
+    results = plans.run(planners.backward, call)
+    if wanted := options.get("mod_grads"):
+        results["dmod_args"] = {name: results.pop(f"d{mods.argument_name(name)}") for name in dict.fromkeys(wanted)}
+    return Gradients(**results)
 
 
 class Pullback:
@@ -94,8 +103,10 @@ def attention_vjp(q: Any, k: Any, v: Any, **options: Unpack[BackwardOptions]) ->
     """
     if not BACKWARD_OPTIONS.issuperset(options):
         raise unknown_option("attention_vjp", options, BACKWARD_OPTIONS)
-    arrays, remembered, seed = {"q": q, "k": k, "v": v}, dict(options), options.get("seed")
-    call = bind(arrays, {**options, "return_lse": True, "seed": secrets.randbits(64) if seed is None else seed})
+    arrays, seed = {"q": q, "k": k, "v": v}, options.get("seed")
+    # The graphs are kept, since a number that a function closes over may change before the backward pass.
+    remembered = dict(options) if MODS.isdisjoint(options) else mods.traced(options)
+    call = bind(arrays, {**remembered, "return_lse": True, "seed": secrets.randbits(64) if seed is None else seed})
     plan = plans.plan_for(planners.forward, call.device, call.signature)
     if options.get("dropout_p") and not is_integer(seed):
         plans.check_indices(call, plan.problem)  # bad input launches nothing
@@ -110,8 +121,9 @@ def attention_with_kvcache(q: Any, k_cache: Any, v_cache: Any, **options: Unpack
     """Appends `k` and `v` to the caches in place, then attends to all that they hold. Returns `out`, or `(out, lse)`.
 
     The caches are (slots, capacity, Hkv, d), or (pages, page size, Hkv, d); with layout="bhsd", heads come second.
-    It takes `layout`, `scale`, `causal`, `window`, `softcap`, `alibi_slopes`, `sinks`, `return_lse` and `backend` as
-    `attention` does. The last query sits at the last key. There is no backward pass.
+    It takes `layout`, `scale`, `causal`, `window`, `softcap`, `alibi_slopes`, `score_mod`, `mask_mod`, `mod_args`,
+    `sinks`, `return_lse` and `backend` as `attention` does.
+    The last query sits at the last key. There is no backward pass.
 
     cache_seqlens=None    An integer or (B,): the tokens held before this call, left padding included. The caller
                           advances it. None means that the caches are full.

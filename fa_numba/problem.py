@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fa_numba.runtime.tensor import RuntimeScalar, Tensor
+from fa_numba.tracing.graph import Graph
 
 MAX_LENGTH = 2**29 - 1  # of an array's token axis, so that sums of positions fit 32 bits
 MAX_SPLITS = 128  # of a cache's keys
@@ -74,6 +75,9 @@ class Problem:
     cu_seqlens_k: Tensor | None = None
     seqlens_q: Tensor | None = None
     seqlens_k: Tensor | None = None
+    score_mod: Graph | None = None
+    mask_mod: Graph | None = None
+    mod_args: tuple[tuple[str, Tensor | RuntimeScalar], ...] = ()  # a number is the bits of a float64 or an int64
     cache: Cache | None = None
     skipped: int = 0  # sequences with up to this many queries are left to another kernel
 
@@ -141,3 +145,4 @@ class Backward:
     dbias: Tensor | None  # the bias's shape and dtype, compact
     dsinks: Tensor | None  # the sinks' shape and dtype
     deterministic: bool
+    dmod_args: tuple[tuple[str, Tensor], ...] = ()  # each has its array's shape and dtype, and is compact

@@ -239,7 +239,7 @@ class _Call:
         self.causal, self.align, self.window, self.softcap = causal, align, window or (None, None), softcap
         self.slopes, self.bias, self.mask, self.block_mask = _host(alibi_slopes), _host(bias), _host(mask), block_mask
         self.score_mod, self.mask_mod, self.mod_grads = score_mod, mask_mod, mod_grads or ()
-        self.mod_args = {
+        self.mod_args: dict[str, Any] = {
             name: value if np.isscalar(value) else _host(value) for name, value in (mod_args or {}).items()
         }
         self.has_sinks = sinks is not None

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 from fa_numba import BlockMask
+from tests.variants import functions
 
 EXHAUSTIVE = False  # set by --exhaustive; merely collecting the full grid takes many seconds
 
@@ -20,6 +21,7 @@ FEATURES = (
     *("softcap", "alibi", "bias", "mask", "block_mask", "sinks", "dropout", "padded", "packed"),
     *("dlse", "deterministic"),
 )
+MOD_FEATURES = tuple(functions.FEATURES)  # at most one score_mod and one mask_mod in a case
 NOT_WITH_PACKED = {"bias", "mask", "block_mask", "padded"}
 
 # With no feature and with the four that hard inputs need alone, these hold each pair of features in each state.
@@ -67,7 +69,7 @@ class Case:
         """The keyword arguments of `Target.check`. For packed sequences, n_q and n_k are their mean lengths."""
         rng = np.random.default_rng(zlib.crc32(str(self).encode()))
         features = self.features.split()
-        assert set(features) <= set(FEATURES)
+        assert set(features) <= {*FEATURES, *MOD_FEATURES}
         packed = "packed" in features
         batch, n_q, n_k = (1, self.batch * self.n_q, self.batch * self.n_k) if packed else self._scores(0, 2, 3)
         kv_heads, d_v = self.kv_heads or self.heads, self.d_v or self.d
@@ -84,6 +86,8 @@ class Case:
             shape = (self.heads, n_q) if packed else (batch, self.heads, n_q)
             arguments["dlse"] = normal(rng, shape, np.float64 if self.dtype == "float64" else np.float32)
         for feature in features:
+            if feature in MOD_FEATURES:
+                functions.add_to(arguments, feature, rng, self.batch, self.heads, max(n_q, n_k))
             arguments |= self._options(feature, rng)
         return arguments
 
@@ -132,7 +136,8 @@ def cases(*usual, long=(), wide=(), exhaustive=()):
 
 
 def forward_only(inputs):
-    return {name: value for name, value in inputs.items() if name not in ("dout", "dlse", "deterministic", "bias_grad")}
+    backward = ("dout", "dlse", "deterministic", "bias_grad", "mod_grads")
+    return {name: value for name, value in inputs.items() if name not in backward}
 
 
 def normal(rng, shape, dtype):
@@ -189,7 +194,9 @@ def viewed(value, view):
     """An equal argument that lies differently in memory."""
     if isinstance(value, BlockMask):
         return BlockMask(viewed(value.blocks, view), value.block_size)
-    if not isinstance(value, np.ndarray):
+    if isinstance(value, dict):
+        return {name: viewed(each, view) for name, each in value.items()}
+    if not isinstance(value, np.ndarray) or not value.ndim:
         return value
     array = _VIEWS[view](value)
     array[...] = value

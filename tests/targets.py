@@ -66,6 +66,8 @@ class Target:
         """Moves NumPy arrays to the device. Lists stay on the host."""
         if isinstance(value, fa_numba.BlockMask):
             return fa_numba.BlockMask(self.put(value.blocks), value.block_size)
+        if isinstance(value, dict):
+            return {name: self.put(each) for name, each in value.items()}
         return self.mirror(value) if isinstance(value, np.ndarray) else value
 
     def arguments(self, **arguments):

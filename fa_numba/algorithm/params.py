@@ -87,8 +87,24 @@ class Dropout(NamedTuple):
     scale: Real  # 1 / (1 - p)
 
 
+class Traced(NamedTuple):
+    """What is known of a user's function when a kernel compiles."""
+
+    graph: Any  # a `tracing.graph.Graph`
+    precision: str  # of its floats
+    approximate: bool  # whether the hardware's exp2, log2 and reciprocal are accurate enough
+
+
+class UserFunction(NamedTuple):
+    """A `score_mod` or a `mask_mod`."""
+
+    traced: Any  # a `runtime.constants.constant` that holds a `Traced`
+    arguments: tuple[Any, ...]  # arrays and the bits of numbers, in the order of `graph.arguments`
+    gradients: tuple[Array | None, ...] = ()  # float64 sums for the wanted ones, in the kernel that adds to them
+
+
 class ScoreMods(NamedTuple):
-    """The parameters of the score pipeline, in the order in which they act."""
+    """The parameters of the score pipeline."""
 
     scale: Real | None  # None where the softmax applies it
     softcap: Real | None = None
@@ -98,6 +114,8 @@ class ScoreMods(NamedTuple):
     blocks: BlockSparsity | None = None
     sinks: Array | None = None  # (head,)
     dropout: Dropout | None = None
+    score_mod: UserFunction | None = None
+    mask_mod: UserFunction | None = None
 
 
 def has_mods_besides(mods: Any, *names: str) -> bool:

@@ -14,11 +14,10 @@ from fa_numba.dsl.numbers import cast_like, inline, int32, quotient, uint32, wid
 
 
 @inline
-def logit(mods: ScoreMods, head: Head, product: Real, i: int, j: int) -> Real:
-    """The whole pipeline for query `i` and key `j`, except for the window."""
+def biased_score(mods: ScoreMods, head: Head, product: Real, i: int, j: int) -> Real:
+    """The pipeline for query `i` and key `j`, up to where a user's `score_mod` takes over."""
     score = capped(product * mods.scale, mods.softcap)
-    score = after_cap(mods, head, score, i, j, slope_of(mods.alibi_slopes, head, score), None)
-    return sparsity_masked(mods, head, score, i, j)
+    return after_cap(mods, head, score, i, j, slope_of(mods.alibi_slopes, head, score), None)
 
 
 @inline

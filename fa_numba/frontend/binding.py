@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from fa_numba.block_mask import BlockMask
-from fa_numba.frontend.options import INDICES, MAY_BE_INTEGER, MAY_STAY_ON_HOST, SETTINGS
+from fa_numba.frontend import mods
+from fa_numba.frontend.options import INDICES, MAY_BE_INTEGER, MAY_STAY_ON_HOST, MODS, SETTINGS
 from fa_numba.frontend.setting_checks import is_integer, seed_bits
 from fa_numba.runtime.device import Description
 from fa_numba.runtime.foreign_arrays import adopt
@@ -58,6 +59,8 @@ def bind(required: Mapping[str, Any], options: Mapping[str, Any]) -> Call:
     values: list[Any] = []
     arrays: dict[str, Any] = {}
     on_host: dict[str, np.ndarray] = {}
+    if not MODS.isdisjoint(options):
+        options = mods.flattened(options)
     for name, value in {**required, **options}.items():
         if name not in required:
             if value is None:
@@ -65,7 +68,10 @@ def bind(required: Mapping[str, Any], options: Mapping[str, Any]) -> Call:
             if check := SETTINGS.get(name):
                 settings.append((name, check(name, value)))
                 continue
-            if name in MAY_BE_INTEGER and is_integer(value):
+            if name in MODS:
+                settings.append((name, value))
+                continue
+            if (name in MAY_BE_INTEGER and is_integer(value)) or type(value) is mods.NumberBits:
                 descriptions.append((name, None))
                 values.append(seed_bits(int(value)) if name == "seed" else int(value) % 2**64)
                 if name in INDICES:

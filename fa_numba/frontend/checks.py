@@ -11,8 +11,10 @@ import numpy as np
 
 from fa_numba.frontend.binding import Arguments
 from fa_numba.frontend.layouts import Layout, layout_of
+from fa_numba.frontend.mods import FUNCTIONS, argument_name
 from fa_numba.problem import MAX_LENGTH, Problem
 from fa_numba.runtime.tensor import RuntimeScalar, Tensor
+from fa_numba.tracing.dependence import inputs_of
 
 FLOATS = tuple(map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)))
 _INDICES = (np.dtype(np.int32), np.dtype(np.int64))
@@ -25,7 +27,7 @@ def problem_of(arguments: Arguments) -> tuple[Problem, Layout]:
     layout = layout_of(arguments["q"], arguments.get("layout"), packed=packed)
     problem = plain_problem(arguments, "qkv", layout, layout)
     problem = _with_offsets(problem, arguments) if packed else _with_lengths(problem, arguments)
-    for add_options in (with_window, with_score_terms, _with_masks, _with_dropout):
+    for add_options in (with_window, with_score_terms, with_mods, _with_masks, _with_dropout):
         problem = add_options(problem, arguments)
     _check_alignment(problem)
     return problem, layout
@@ -175,6 +177,26 @@ def with_score_terms(problem: Problem, arguments: Arguments) -> Problem:
     return replace(problem, softcap=softcap, alibi_slopes=slopes, sinks=sinks, bias=bias)
 
 
+def with_mods(problem: Problem, arguments: Arguments) -> Problem:
+    graphs = {option: arguments[option] for option in FUNCTIONS if option in arguments}
+    if not graphs:
+        return problem
+    mod_args = {name: arguments[argument_name(name)] for graph in graphs.values() for name in graph.arguments}
+    for array in mod_args.values():
+        if not isinstance(array, Tensor) or not array.ndim:
+            continue
+        if not array.size and problem.q.size and problem.k.size and problem.n_k and problem.sequences:
+            raise ValueError(f"{array.buffer} has shape {array.shape}, and so no element that a function could read")
+        if max(array.shape) >= 2**31 or (array.shape[-1] > 1 and abs(array.strides[-1]) >= 2**31):
+            raise ValueError(
+                f"{array.buffer} has shape {array.shape} and strides {array.strides}; "
+                "each extent, and the last stride in bytes, must fit int32"
+            )
+    for name in arguments.get("mod_grads", ()):
+        check_dtype(arguments[argument_name(name)], FLOATS, ", since mod_grads asks for its gradient")
+    return replace(problem, **graphs, mod_args=tuple(mod_args.items()))
+
+
 def _with_masks(problem: Problem, arguments: Arguments) -> Problem:
     if mask := arguments.get("mask"):
         check_dtype(mask, _BOOLEAN, ", with True taking part (pass an additive mask as bias)")
@@ -204,11 +226,12 @@ def _with_dropout(problem: Problem, arguments: Arguments) -> Problem:
 
 def _check_alignment(problem: Problem) -> None:
     uses_positions = any(option is not None for option in (problem.left, problem.right, problem.alibi_slopes))
+    uses_positions |= any("p" in inputs_of(graph) for graph in (problem.score_mod, problem.mask_mod) if graph)
     only_keys = problem.seqlens_k is not None and problem.seqlens_q is None
     if uses_positions and only_keys and problem.bottom_right and problem.n_q != 1:
         raise ValueError(
             "seqlens_k without seqlens_q would align the last query, padding or not, with each sequence's last key, "
-            "and shift causal, window and ALiBi; pass seqlens_q too, or align='top_left'"
+            "and shift causal, window, ALiBi and p; pass seqlens_q too, or align='top_left'"
         )
 
 

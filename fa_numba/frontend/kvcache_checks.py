@@ -14,6 +14,7 @@ from fa_numba.frontend.checks import (
     check_shape,
     indices,
     plain_problem,
+    with_mods,
     with_packed_queries,
     with_score_terms,
     with_window,
@@ -37,7 +38,7 @@ def kvcache_problem_of(arguments: Arguments) -> tuple[Problem, Append | None, La
         raise ValueError(f"page_table gives a sequence room for {problem.n_k} tokens; the most is {MAX_LENGTH}")
     rotary = _rotary(problem, arguments, has_new_keys=new is not None)
     return (
-        with_score_terms(with_window(problem, arguments), arguments),
+        with_mods(with_score_terms(with_window(problem, arguments), arguments), arguments),
         None if new is None else Append(*new, rotary),
         layout,
     )

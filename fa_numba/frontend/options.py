@@ -1,10 +1,10 @@
 """The table of keyword options. Every other list of options is derived from it, PyTorch's schemas included.
 
-An entry gives an option's type for type checkers, and then a `Setting` or an `Array` that says how it is handled.
+An entry gives an option's type for type checkers, and then a `Setting`, an `Array` or a `Mod` for its handling.
 """
 
 import difflib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, Any, NamedTuple, TypedDict, get_type_hints
 
 from fa_numba.block_mask import BlockMask
@@ -29,6 +29,12 @@ class Array(NamedTuple):
     schema: str = ""  # what a PyTorch operator takes for it besides a tensor
 
 
+class Mod(NamedTuple):
+    """A user's function, or what goes with it. `mods` checks these together."""
+
+    schema: str = ""
+
+
 _FLAG = Setting(checks.flag, "bool {}")
 _INDICES = Array(may_stay_on_host=True, holds_indices=True)
 
@@ -41,6 +47,9 @@ class _CommonOptions(TypedDict, total=False):
     softcap: Annotated[float | None, Setting(checks.softcap, "float {}")]
     alibi_slopes: Annotated[Any, Array(may_stay_on_host=True)]
     sinks: Annotated[Any, Array(may_stay_on_host=True)]
+    score_mod: Annotated[Callable[..., Any] | None, Mod()]
+    mask_mod: Annotated[Callable[..., Any] | None, Mod()]
+    mod_args: Annotated[Mapping[str, Any] | None, Mod()]
     cu_seqlens_q: Annotated[Any, _INDICES]
     max_seqlen_q: Annotated[int | None, Setting(checks.length_hint)]
     return_lse: Annotated[bool, Setting(checks.flag)]
@@ -65,6 +74,7 @@ class Options(_CommonOptions, total=False):
 class BackwardOptions(Options, total=False):
     deterministic: Annotated[bool, _FLAG]
     bias_grad: Annotated[bool, _FLAG]
+    mod_grads: Annotated[Sequence[str] | None, Mod()]
 
 
 class CacheOptions(_CommonOptions, total=False):
@@ -80,7 +90,7 @@ class CacheOptions(_CommonOptions, total=False):
     num_splits: Annotated[int | None, Setting(checks.splits, "int {}")]
 
 
-def table_of(options: type) -> dict[str, Setting | Array]:
+def table_of(options: type) -> dict[str, Setting | Array | Mod]:
     """The entries of one of the classes above, in order."""
     return {name: hint.__metadata__[0] for name, hint in get_type_hints(options, include_extras=True).items()}
 
@@ -88,6 +98,7 @@ def table_of(options: type) -> dict[str, Setting | Array]:
 _TABLE = table_of(BackwardOptions) | table_of(CacheOptions)
 SETTINGS = {name: entry.check for name, entry in _TABLE.items() if isinstance(entry, Setting)}
 ARRAYS = {name: entry for name, entry in _TABLE.items() if isinstance(entry, Array)}
+MODS = frozenset(name for name, entry in _TABLE.items() if isinstance(entry, Mod))
 MAY_STAY_ON_HOST = frozenset(name for name, entry in ARRAYS.items() if entry.may_stay_on_host)
 MAY_BE_INTEGER = frozenset(name for name, entry in ARRAYS.items() if entry.may_be_integer)
 INDICES = frozenset(name for name, entry in ARRAYS.items() if entry.holds_indices)

@@ -37,6 +37,11 @@ def backward(program: Any, card: Card | None, arguments: Arguments) -> Planned:
     problem, layout = problem_of(arguments)
     choice = _choose(problem, card, arguments, backward=True)
     backward, results = backward_of(arguments, problem, layout)
+    if card and backward.dmod_args and backward.deterministic:
+        raise ValueError(
+            "deterministic=True cannot cover mod_grads on a GPU, where their sums are added in no fixed order; "
+            "drop one of the two, or pass the term as a bias with bias_grad=True"
+        )
     choice.backend.plan_backward(program, problem, backward)
     return results, problem
 

@@ -9,6 +9,7 @@ import numpy as np
 from fa_numba.frontend.binding import Arguments
 from fa_numba.frontend.checks import check_dtype, check_shape
 from fa_numba.frontend.layouts import Layout
+from fa_numba.frontend.mods import argument_name
 from fa_numba.problem import Backward, Forward, Problem, sum_dtype_of
 from fa_numba.runtime.tensor import Tensor
 
@@ -37,7 +38,10 @@ def backward_of(arguments: Arguments, problem: Problem, layout: Layout) -> tuple
         dbias = _gradient_of(problem.bias)
     if problem.sinks is not None:
         results.append(dsinks := _gradient_of(problem.sinks))
-    return Backward(dout, out, lse, dlse, dq, dk, dv, dbias, dsinks, arguments.get("deterministic", False)), results
+    dmod_args = tuple((name, _gradient_of(arguments[argument_name(name)])) for name in arguments.get("mod_grads", ()))
+    results += [gradient for _, gradient in dmod_args]
+    deterministic = arguments.get("deterministic", False)
+    return Backward(dout, out, lse, dlse, dq, dk, dv, dbias, dsinks, deterministic, dmod_args), results
 
 
 def out_and_lse(dtype: np.dtype, extents: Sequence[int], layout: Layout) -> tuple[Tensor, Tensor]:

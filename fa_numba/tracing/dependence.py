@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from fa_numba.tracing.graph import BITS, Graph, Node, evaluate
+from fa_numba.tracing.graph import BITS, FLOAT, Graph, Node, evaluate
 
 
 def dependence(graph: Graph) -> list[frozenset[str]]:
@@ -34,3 +34,12 @@ def constant_along_diagonals(graph: Graph) -> list[bool]:
             case _:
                 steps.append(0 if all(step == 0 for step in operands) else None)
     return [step == 0 for step in steps]
+
+
+def smooth_nodes(graph: Graph) -> frozenset[Node]:
+    """The floats that reach no comparison, `floor` or cast. A small error in one stays small in the outputs."""
+    sharp: set[int] = set()
+    for n, node in reversed([*enumerate(graph.nodes)]):
+        if n in sharp or node.kind != FLOAT or node.op == "floor":
+            sharp.update(node.operands)
+    return frozenset(node for n, node in enumerate(graph.nodes) if node.kind == FLOAT and n not in sharp)

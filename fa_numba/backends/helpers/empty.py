@@ -21,7 +21,7 @@ def plan_forward(program: Program, problem: Problem, forward: Forward) -> None:
 
 
 def plan_backward(program: Program, problem: Problem, backward: Backward) -> None:
-    _fill(program, 0, backward.dq, backward.dk, backward.dv, backward.dbias)
+    _fill(program, 0, backward.dq, backward.dk, backward.dv, backward.dbias, *dict(backward.dmod_args).values())
     if problem.q.size and problem.sequences:  # each row's LSE is its sink, so dlse passes straight to it
         helpers.sink_gradients(program, problem, backward)
     else:

@@ -6,17 +6,19 @@ A kernel lives in the module that its recipe names. The bias's gradient needs ma
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from fa_numba.algorithm.params import BlockSparsity, Dropout, Rotation, Statistics
+from fa_numba.algorithm.params import BlockSparsity, Dropout, Rotation, ScoreMods, Statistics
 from fa_numba.backends.helpers.configs import PARTS, SHARE, THREADS, WARPS
 from fa_numba.backends.helpers.flat_views import flattened, in_words
 from fa_numba.backends.planning.head_dims import head_dims_of
 from fa_numba.backends.planning.kernel_params import (
     dropout_threshold,
+    kernel_array,
     paged,
     placeholder,
     plain_schedule,
@@ -125,6 +127,24 @@ def sink_gradients(program: Program, problem: Problem, backward: Backward, delta
     arguments = deltas, backward.lse, problem.sinks, queries, problem.sequences
     _launch_elementwise(program, "reductions:build_sink_terms", terms, *arguments)
     sum_to(program, terms.expand_dims(3), backward.dsinks.expand_dims(0).expand_dims(2).expand_dims(3))
+
+
+@contextmanager
+def mod_gradients(program: Program, problem: Problem, backward: Backward, mods: ScoreMods) -> Iterator[ScoreMods]:
+    """Yields `mods` with zeroed sums, for the one kernel that adds to them, and then rounds those to `dmod_args`.
+
+    The sums are float64, since one element may take millions of atomic additions.
+    """
+    results = {name: kernel_array(result) for name, result in backward.dmod_args if result.size}
+    sums = {name: program.scratch(result.shape, np.float64) for name, result in results.items()}
+    for total in sums.values():
+        fill(program, total, 0)
+    if sums and problem.score_mod and mods.score_mod:
+        gradients = tuple(map(sums.get, problem.score_mod.arguments))
+        mods = mods._replace(score_mod=mods.score_mod._replace(gradients=gradients))
+    yield mods
+    for name, total in sums.items():
+        copy(program, total, results[name])
 
 
 def sum_to(program: Program, source: Tensor, target: Tensor) -> None:

@@ -44,6 +44,8 @@ class _Tiles(NamedTuple):
 
 
 def unsupported_reason(problem: Problem, card: Card) -> str | None:
+    if problem.score_mod or problem.mask_mod:
+        return "it takes no score_mod or mask_mod"
     if card.capability != (9, 0):
         return "it needs compute capability 9.0, and the {} has {}.{}".format(card.name, *card.capability)
     if problem.dtype.itemsize != 2:

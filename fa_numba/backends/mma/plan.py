@@ -31,6 +31,8 @@ _LEAST_FLOAT32_SIZE = 8  # a shorter sum of plain products rounds less than spli
 
 
 def unsupported_reason(problem: Problem, card: Card) -> str | None:
+    if problem.score_mod or problem.mask_mod:
+        return "it takes no score_mod or mask_mod"
     dtype, size = problem.dtype.name, max(problem.d, problem.d_v)
     if not _takes(dtype, card):
         needed = "8.0, 9.0 or 10.0" if dtype == "float64" else "{}.{}".format(*_LEAST_CAPABILITY[dtype])

@@ -20,10 +20,14 @@ from fa_numba.algorithm.params import (
     ScoreMods,
     Sequences,
     TileSchedule,
+    Traced,
+    UserFunction,
     has_mods_besides,
 )
 from fa_numba.problem import Cache, Problem
+from fa_numba.runtime.constants import constant
 from fa_numba.runtime.tensor import Tensor
+from fa_numba.tracing.graph import Graph
 
 _MASKING_BIAS = -1e9
 _LEAST_FOLDED_SCALE = 1e-30
@@ -83,7 +87,24 @@ def score_mods_of(problem: Problem) -> ScoreMods:
     if problem.dropout_p:
         dropout = Dropout(problem.seed, dropout_threshold(problem.dropout_p), real(1 / (1 - problem.dropout_p)))
     softcap = None if problem.softcap is None else real(problem.softcap)
-    return ScoreMods(real(problem.scale), softcap, problem.alibi_slopes, bias, mask, blocks, problem.sinks, dropout)
+    built_in = real(problem.scale), softcap, problem.alibi_slopes, bias, mask, blocks, problem.sinks, dropout
+    score_mod = problem.score_mod and user_function(problem, problem.score_mod, problem.dtype.itemsize == 2)
+    return ScoreMods(*built_in, score_mod, problem.mask_mod and user_function(problem, problem.mask_mod, False))
+
+
+def user_function(problem: Problem, graph: Graph, approximate: bool) -> UserFunction:
+    """A graph with the `mod_args` that it reads."""
+    mod_args = dict(problem.mod_args)
+    arguments = (kernel_array(mod_args[name]) for name in graph.arguments)
+    return UserFunction(constant(Traced(graph, problem.sum_dtype.name, approximate)), tuple(arguments))
+
+
+def kernel_array(argument: Any) -> Any:
+    """Numba passes neither arrays without axes nor arrays of booleans as we need them."""
+    if not isinstance(argument, Tensor):
+        return argument
+    argument = argument if argument.ndim else argument.expand_dims(0)
+    return _as_bytes(argument) if argument.dtype == np.bool_ else argument
 
 
 def tile_score_mods_of(problem: Problem) -> tuple[ScoreMods, Real]:
@@ -149,6 +170,7 @@ def has_uneven_work(problem: Problem) -> bool:
         problem.left,
         problem.right,
         problem.block_mask,
+        problem.mask_mod,
         problem.cu_seqlens_q,
         problem.seqlens_q,
         problem.seqlens_k,

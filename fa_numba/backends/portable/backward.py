@@ -15,6 +15,7 @@ from fa_numba.algorithm.tile_ranges import tile_at, tile_range_of
 from fa_numba.backends.portable.configs import ACROSS, COLUMNS, Tiles
 from fa_numba.backends.portable.elements import own_place, rows_of, softmax_gradient
 from fa_numba.backends.portable.matmul import clear_panels, products, store
+from fa_numba.backends.portable.mod_gradients import no_pending_sums
 from fa_numba.runtime.program import Kernel
 
 
@@ -52,6 +53,7 @@ def build_dq(tiles: Tiles, panels: int) -> Kernel:
         r, first_c = own_place(lanes)
 
         clear_panels(dQ)
+        dmod_args = no_pending_sums(mods)
         tile_range = tile_range_of(sparse_tiles, head, head.window, i, rows, COLUMNS)
         for step in range(tile_range.steps):
             j, _ = tile_at(sparse_tiles, head, tile_range, step, COLUMNS)
@@ -59,8 +61,11 @@ def build_dq(tiles: Tiles, panels: int) -> Kernel:
             multiply(S, Q, K, slices)  # S = Q Kᵀ
             multiply(dP, dO, V, slices)  # dP = dO Vᵀ
             for c in range(first_c, COLUMNS, lanes):
-                _, _, dS[r, c] = softmax_gradient(mods, head, rng, S[r, c], dP[r, c], L, D, i + r, j + c)
+                gradient = softmax_gradient(mods, head, rng, S[r, c], dP[r, c], L, D, i + r, j + c)
+                dS[r, c] = gradient.dscore
+                dmod_args = dmod_args.plus(mods, gradient.dlogit, gradient.biased, gradient.inputs)
             add_product(dQ, dS, K, slices)  # dQ += dS K
+        dmod_args.flush()
         store(rows_of(dq, head.queries, number, i), dQ, mods.scale, down)
 
     return Kernel(portable_dq, tiles.threads, resident_blocks=tiles.resident_blocks)
@@ -115,8 +120,8 @@ def build_dkv(tiles: Tiles, key_panels: int, value_panels: int) -> Kernel:
                 multiply(S, K, Q, slices)  # Sᵀ = K Qᵀ
                 multiply(dP, V, dO, slices)  # dPᵀ = V dOᵀ
                 for c in range(first_c, COLUMNS, lanes):
-                    s, dp = S[r, c], dP[r, c]
-                    P[r, c], _, dS[r, c] = softmax_gradient(mods, head, rng, s, dp, L, D, i + c, j + r)
+                    gradient = softmax_gradient(mods, head, rng, S[r, c], dP[r, c], L, D, i + c, j + r)
+                    P[r, c], dS[r, c] = gradient.weight, gradient.dscore
                 add_product(dV, P, dO, slices)  # dV += Pᵀ dO
                 add_product(dK, dS, Q, slices)  # dK += dSᵀ Q
         store(rows_of(dk, keys, kv_number, j), dK, mods.scale, down)

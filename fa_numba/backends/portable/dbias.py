@@ -56,7 +56,7 @@ def build(tiles: Tiles) -> Kernel:
                 multiply(S, Q, K, slices)
                 multiply(dP, dO, V, slices)
                 for c in range(first_c, COLUMNS, lanes):
-                    _, dS[r, c], _ = softmax_gradient(mods, head, rng, S[r, c], dP[r, c], L, D, i + r, j + c)
+                    dS[r, c] = softmax_gradient(mods, head, rng, S[r, c], dP[r, c], L, D, i + r, j + c).dbias
                 cuda.syncthreads()
                 add_tile(total, dS, down)
         store(sums[own[0], own[1], int32(own[2]) * rows :, int32(own[3]) * COLUMNS :], total, real(1), down)

@@ -12,8 +12,9 @@ from fa_numba.algorithm.dropout import PhiloxState, keeps
 from fa_numba.algorithm.paged_kv import place_of
 from fa_numba.algorithm.params import Array, Dropout, PagedKv, Real, ScoreMods
 from fa_numba.algorithm.scalar_softmax import weight
-from fa_numba.algorithm.score_mods import capped, logit, through_cap
+from fa_numba.algorithm.score_mods import biased_score, capped, sparsity_masked, through_cap
 from fa_numba.algorithm.sequences import Head, SeqInfo, visible_columns
+from fa_numba.algorithm.user_mods import inputs_at, through_score_mod, user_masked, user_modified
 from fa_numba.dsl.numbers import by_type, cast_like, inline, int32, quotient, uint32
 
 _EVERY_LANE = 0xFFFFFFFF
@@ -80,7 +81,9 @@ def row_sum(value: Real, lanes: int) -> Real:
 def visible_logit(mods: ScoreMods, head: Head, product: Real, i: int, j: int) -> Real:
     """The logit of query `i` and key `j`, or -inf where the one may not see the other."""
     start, stop = visible_columns(head.window, int32(i))
-    score = logit(mods, head, product, int32(i), int32(j))
+    inputs = inputs_at(head, head.number, i, j)
+    score = user_modified(mods, biased_score(mods, head, product, int32(i), int32(j)), inputs)
+    score = user_masked(mods, sparsity_masked(mods, head, score, int32(i), int32(j)), inputs)
     return score if (start <= int32(j)) & (int32(j) < stop) else cast_like(-math.inf, score)
 
 
@@ -91,13 +94,25 @@ def after_dropout(value: Real, dropout: Dropout | None, rng: Any, i: int, j: int
     return value * (dropout.scale if keeps(rng, dropout.threshold, int32(i), int32(j)) else cast_like(0, value))
 
 
+class ScoreGradient(NamedTuple):
+    weight: Real  # of v in the output
+    dlogit: Real
+    dbias: Real
+    dscore: Real  # the gradient of scale * q·k
+    biased: Real  # the score, and b, h, p and j, as `score_mod` gets them
+    inputs: Any
+
+
 @inline
 def softmax_gradient(
     mods: ScoreMods, head: Head, rng: PhiloxState | None, s: Real, dp: Real, L: Array, D: Array, i: int, j: int
-) -> tuple[Real, Real, Real]:
-    """From s = q·k and dp = do·v: the weight of v in the output, and the gradients of the logit and of scale * s."""
+) -> ScoreGradient:
+    """One score's part in the backward pass, from s = q·k and dp = do·v."""
     query = min(uint32(i), uint32(L.size - 1))  # a row past the end has no visible logit
     score, kept = visible_logit(mods, head, s, i, j), after_dropout(cast_like(1, s), mods.dropout, rng, i, j)
     p = weight(score, L[query])
     dlogit = cast_like(0, s) if score == cast_like(-math.inf, s) else p * (kept * dp - D[query])
-    return kept * p, dlogit, through_cap(dlogit, capped(s * mods.scale, mods.softcap), mods.softcap)
+    biased, inputs = biased_score(mods, head, s, int32(i), int32(j)), inputs_at(head, head.number, i, j)
+    dbias = through_score_mod(mods, dlogit, biased, inputs)
+    dscore = through_cap(dbias, capped(s * mods.scale, mods.softcap), mods.softcap)
+    return ScoreGradient(kept * p, dlogit, dbias, dscore, biased, inputs)

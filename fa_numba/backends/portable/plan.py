@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 
+from fa_numba.algorithm.params import ScoreMods
 from fa_numba.backends.helpers import plan as helpers
 from fa_numba.backends.planning.kernel_params import paged, problem_shape_of, schedule_of, score_mods_of
 from fa_numba.backends.planning.report import Report
@@ -31,7 +32,7 @@ def describe(problem: Problem, card: Card, *, backward: bool, deterministic: boo
 
 def plan_forward(program: Program, problem: Problem, forward: Forward) -> None:
     builder = "forward:build" if problem.page_table is None else "forward:build_paged"
-    _launch(program, problem, builder, (problem.d_v,), forward.out, forward.lse, by_keys=False)
+    _launch(program, problem, score_mods_of(problem), builder, (problem.d_v,), forward.out, forward.lse, by_keys=False)
     helpers.clear_padding(program, problem, forward.out, keys=False)
     if forward.lse is not None:
         helpers.clear_padding(program, problem, forward.lse, keys=False, value=problem.sinks or -math.inf)
@@ -40,10 +41,11 @@ def plan_forward(program: Program, problem: Problem, forward: Forward) -> None:
 def plan_backward(program: Program, problem: Problem, backward: Backward) -> None:
     """One pass for dQ and one for dK and dV, so that no two blocks add to the same result."""
     deltas = helpers.row_deltas(program, problem, backward)
-    saved = (backward.dout, backward.lse, deltas)
-    _launch(program, problem, "backward:build_dq", (problem.d,), *saved, backward.dq, by_keys=False)
+    saved, mods = (backward.dout, backward.lse, deltas), score_mods_of(problem)
+    with helpers.mod_gradients(program, problem, backward, mods) as summing:
+        _launch(program, problem, summing, "backward:build_dq", (problem.d,), *saved, backward.dq, by_keys=False)
     features = (problem.d, problem.d_v)
-    _launch(program, problem, "backward:build_dkv", features, *saved, backward.dk, backward.dv, by_keys=True)
+    _launch(program, problem, mods, "backward:build_dkv", features, *saved, backward.dk, backward.dv, by_keys=True)
     for gradient, keys in ((backward.dq, False), (backward.dk, True), (backward.dv, True)):
         helpers.clear_padding(program, problem, gradient, keys=keys)
     helpers.sink_gradients(program, problem, backward, deltas)
@@ -78,13 +80,19 @@ def bias_gradient(program: Program, problem: Problem, backward: Backward, deltas
 
 
 def _launch(
-    program: Program, problem: Problem, builder: str, features: tuple[int, ...], *tensors: Tensor | None, by_keys: bool
+    program: Program,
+    problem: Problem,
+    mods: ScoreMods,
+    builder: str,
+    features: tuple[int, ...],
+    *tensors: Tensor | None,
+    by_keys: bool,
 ) -> None:
     """A block for each tile of queries, or of keys. It accumulates results of these numbers of `features`."""
     tiles = tiles_for(problem.sum_dtype, *features)
     schedule = schedule_of(problem, tiles.rows, by_keys=by_keys)
     sparse_tiles = helpers.sparse_tile_lists(program, problem, tiles.rows, COLUMNS, by_keys=by_keys)
-    rules = (problem_shape_of(problem), score_mods_of(problem), schedule, sparse_tiles)
+    rules = (problem_shape_of(problem), mods, schedule, sparse_tiles)
     spec = KernelSpec(f"{__package__}.{builder}", (tiles, *map(panels, features)))
     program.launch(
         spec, schedule.work_tiles, *rules, problem.q, paged(problem, problem.k), paged(problem, problem.v), *tensors
