@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from typing import Any, Unpack
 
 from fa_numba.frontend import mods, planners, plans
-from fa_numba.frontend.binding import bind
+from fa_numba.frontend.absent_gpu import AbsentGpu
+from fa_numba.frontend.binding import Call, bind, check_writable
 from fa_numba.frontend.explanation import Explanation, explanation_of
-from fa_numba.frontend.kvcache_checks import check_appendable, check_distinct
+from fa_numba.frontend.index_checks import check_indices
+from fa_numba.frontend.kvcache_checks import check_distinct
 from fa_numba.frontend.options import (
     BACKWARD_OPTIONS,
     CACHE_OPTIONS,
@@ -20,12 +22,12 @@ from fa_numba.frontend.options import (
     Options,
     unknown_option,
 )
-from fa_numba.frontend.setting_checks import is_integer
+from fa_numba.frontend.overlap import check_overlap
+from fa_numba.frontend.setting_checks import is_integer, mask_shape
 from fa_numba.gradients import Gradients
-from fa_numba.problem import MAX_LENGTH
 
 
-def attention(q: Any, k: Any, v: Any, **options: Unpack[Options]) -> Any:
+def attention(q: Any, k: Any, v: Any, *, out: Any = None, **options: Unpack[Options]) -> Any:
     """`softmax(scale * q @ k.T) @ v` for each head, without storing the scores. Returns `out`, or `(out, lse)`.
 
     q, k and v are NumPy arrays, or CuPy or other GPU arrays, in float16, bfloat16, float32 or float64. k and v may
@@ -54,12 +56,22 @@ def attention(q: Any, k: Any, v: Any, **options: Unpack[Options]) -> Any:
                           The (B,) lengths in use of a batch that is padded on the right.
     return_lse=False      Also return the log of each row's denominator, (B, H, Nq).
     backend=None          "hopper", "mma", "portable" or "cpu". By default, the fastest that can run the call.
+    out=None              An array to write the output into, which is returned. It must not overlap an input.
     """
     if not FORWARD_OPTIONS.issuperset(options):
         raise unknown_option("attention", options, FORWARD_OPTIONS)
-    call = bind({"q": q, "k": k, "v": v}, options)
-    results = plans.run(planners.forward, call)
-    return (results["out"], results["lse"]) if "lse" in results else results["out"]
+    arrays = {"q": q, "k": k, "v": v} if out is None else {"q": q, "k": k, "v": v, "out": out}
+    return _forward(planners.forward, bind(arrays, options), out)
+
+
+def _forward(planner: plans.Planner, call: Call, out: Any) -> Any:
+    plan = plans.plan_for(planner, call.device, call.signature)
+    if out is not None:
+        check_writable(call, "out", out)
+        check_overlap(call)
+    results = plans.execute(call, plan)
+    out = results.get("out", out)
+    return (out, results["lse"]) if "lse" in results else out
 
 
 def attention_backward(
@@ -103,26 +115,29 @@ def attention_vjp(q: Any, k: Any, v: Any, **options: Unpack[BackwardOptions]) ->
     """
     if not BACKWARD_OPTIONS.issuperset(options):
         raise unknown_option("attention_vjp", options, BACKWARD_OPTIONS)
-    arrays, seed = {"q": q, "k": k, "v": v}, options.get("seed")
     # The graphs are kept, since a number that a function closes over may change before the backward pass.
-    remembered = dict(options) if MODS.isdisjoint(options) else mods.traced(options)
-    call = bind(arrays, {**remembered, "return_lse": True, "seed": secrets.randbits(64) if seed is None else seed})
+    remembered, seed = dict(options) if MODS.isdisjoint(options) else mods.traced(options), options.get("seed")
+    entropy = secrets.randbits(64) if seed is None and "dropout_p" in options else seed
+    call = bind({"q": q, "k": k, "v": v}, {**remembered, "return_lse": True, "seed": entropy})
     plan = plans.plan_for(planners.forward, call.device, call.signature)
     if options.get("dropout_p") and not is_integer(seed):
-        plans.check_indices(call, plan.problem)  # bad input launches nothing
+        if plan.limits:  # bad input launches nothing
+            check_indices(call, plan.limits)
         remembered["seed"] = plans.run(planners.own_seed, call)["own"]
-        call = bind(arrays, {**remembered, "return_lse": True})
+        call = bind({"q": q, "k": k, "v": v}, {**remembered, "return_lse": True})
         plan = plans.plan_for(planners.forward, call.device, call.signature)
     out, lse = plans.execute(call, plan).values()
     return (out, lse) if options.get("return_lse") else out, Pullback((q, k, v, out, lse), remembered)
 
 
-def attention_with_kvcache(q: Any, k_cache: Any, v_cache: Any, **options: Unpack[CacheOptions]) -> Any:
+def attention_with_kvcache(
+    q: Any, k_cache: Any, v_cache: Any, *, out: Any = None, **options: Unpack[CacheOptions]
+) -> Any:
     """Appends `k` and `v` to the caches in place, then attends to all that they hold. Returns `out`, or `(out, lse)`.
 
     The caches are (slots, capacity, Hkv, d), or (pages, page size, Hkv, d); with layout="bhsd", heads come second.
     It takes `layout`, `scale`, `causal`, `window`, `softcap`, `alibi_slopes`, `score_mod`, `mask_mod`, `mod_args`,
-    `sinks`, `return_lse` and `backend` as `attention` does.
+    `sinks`, `return_lse`, `backend` and `out` as `attention` does.
     The last query sits at the last key. There is no backward pass.
 
     cache_seqlens=None    An integer or (B,): the tokens held before this call, left padding included. The caller
@@ -142,13 +157,11 @@ def attention_with_kvcache(q: Any, k_cache: Any, v_cache: Any, **options: Unpack
     if not CACHE_OPTIONS.issuperset(options):
         raise unknown_option("attention_with_kvcache", options, CACHE_OPTIONS)
     check_distinct(k_cache, v_cache, options)
-    caches = {"k_cache": k_cache, "v_cache": v_cache}
-    call = bind({"q": q, **caches}, options)
-    plan = plans.plan_for(planners.kvcache, call.device, call.signature)
+    call = bind({"q": q, "k_cache": k_cache, "v_cache": v_cache} | ({} if out is None else {"out": out}), options)
     if "k" in call.on_host:
-        check_appendable(caches, call.on_host)
-    results = plans.execute(call, plan)
-    return (results["out"], results["lse"]) if "lse" in results else results["out"]
+        check_writable(call, "k_cache", k_cache)
+        check_writable(call, "v_cache", v_cache)
+    return _forward(planners.kvcache, call, out)
 
 
 def merge_attention(outs: Sequence[Any], lses: Sequence[Any], *, layout: str | None = None) -> tuple[Any, Any]:
@@ -172,21 +185,19 @@ def dropout_mask(shape: Sequence[int], dropout_p: float, seed: Any) -> Any:
 
     The result is on the GPU if the seed is, and otherwise a NumPy array.
     """
-    if not (isinstance(shape, list | tuple) and len(shape) == 4 and all(map(is_integer, shape))):
-        raise TypeError(f"shape must be four integers, (batch, heads, queries, keys), not {shape!r}")
-    if not all(0 <= extent <= MAX_LENGTH for extent in shape):
-        raise ValueError(f"shape must have extents from 0 to {MAX_LENGTH}, not {shape!r}")
-    call = bind({}, {"dropout_p": dropout_p, "seed": seed})
-    settings, descriptions = call.signature
-    call.signature = (*settings, ("shape", tuple(map(int, shape)))), descriptions
+    call = bind({}, {"shape": mask_shape("shape", shape), "dropout_p": dropout_p, "seed": seed})
     return plans.run(planners.dropout_mask, call)["mask"]
 
 
-def explain(q: Any, k: Any, v: Any, **options: Unpack[BackwardOptions]) -> Explanation:
+def explain(q: Any, k: Any, v: Any, *, gpu: str | None = None, **options: Unpack[BackwardOptions]) -> Explanation:
     """How `attention` and its backward pass would run: back end, tiles, FLOPs, bytes, workspace and copies.
 
     Nothing is compiled or launched. Lengths and block masks on a GPU are read, which synchronises.
+
+    gpu=None  Plans for a named GPU, such as "H100", that need not be present. q, k and v then need only a shape and
+              a dtype.
     """
     if not BACKWARD_OPTIONS.issuperset(options):
         raise unknown_option("explain", options, BACKWARD_OPTIONS)
-    return explanation_of(bind({"q": q, "k": k, "v": v}, options))
+    arrays = {"q": q, "k": k, "v": v}
+    return explanation_of(bind(arrays, options) if gpu is None else bind(arrays, options, AbsentGpu(gpu).adopt))

@@ -23,14 +23,14 @@ def planned_kernels(target, case):
         inputs["bias"] = inputs["bias"][0, 0]
     arguments = target.arguments(**inputs)
     arrays = {name: arguments.pop(name) for name in "qkv"}
-    call = bind(arrays, forward_only(arguments) | {"return_lse": True})
+    call = bind(dict(arrays), forward_only(arguments) | {"return_lse": True})
     forward = plans.plan_for(planners.forward, call.device, call.signature)
-    saved = {tensor.buffer: call.device.empty(tensor.shape, tensor.dtype)[0] for tensor in forward.results}
+    saved = {name: call.device.empty(*allocation)[0] for name, allocation in forward.results}
     call = bind(arrays | saved, arguments)
-    return kernels_in(forward.run.program) | kernels_in(
-        plans.plan_for(planners.backward, call.device, call.signature).run.program
+    return kernels_in(forward.executable) | kernels_in(
+        plans.plan_for(planners.backward, call.device, call.signature).executable
     )
 
 
-def kernels_in(program):
-    return {(launch.spec, signature(launch.arguments)) for launch in (*program.launches, *program.precompiled)}
+def kernels_in(executable):
+    return {(launch.spec, signature(launch.arguments)) for launch in executable.kernels}

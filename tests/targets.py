@@ -46,9 +46,9 @@ class Target:
 
     @contextmanager
     def opened(self):
-        def poisoned(shape, dtype, empty=HOST.empty):
-            array, address = empty(shape, dtype)
-            array.reshape(-1).view(np.uint8)[:] = 0xFF
+        def poisoned(shape, dtype, *strides, empty=HOST.empty):
+            array, address = empty(shape, dtype, *strides)
+            array.ravel("K").view(np.uint8)[:] = 0xFF
             return array, address
 
         with mock.patch.object(HOST, "empty", poisoned):

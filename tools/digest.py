@@ -23,6 +23,7 @@ import typer
 from fa_numba.runtime.device import DEVICE_OF, Binary, Card, Description
 from fa_numba.runtime.tensor import Tensor, TensorMap
 from tools.digest_calls import CALLS
+from tools.simple_device import SimpleDevice
 
 Digests = dict[str, list[dict[str, Any]]]  # for each call, an entry for each launch
 
@@ -39,7 +40,7 @@ class Array(NamedTuple):
 DEVICE_OF[Array] = lambda array: array.device
 
 
-class Recorder:
+class Recorder(SimpleDevice):
     """A `Device` whose addresses depend only on the sizes and the order of its allocations."""
 
     def __init__(self, card: Card):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +12,8 @@ from fa_numba.block_mask import BlockMask
 from fa_numba.frontend import mods
 from fa_numba.frontend.options import INDICES, MAY_BE_INTEGER, MAY_STAY_ON_HOST, MODS, SETTINGS
 from fa_numba.frontend.setting_checks import is_integer, seed_bits
+from fa_numba.runtime import foreign_arrays
 from fa_numba.runtime.device import Description
-from fa_numba.runtime.foreign_arrays import adopt
 from fa_numba.runtime.tensor import RuntimeScalar, Tensor
 
 # The settings by name, which may be anything hashable; then the arrays' descriptions, with None for a run-time scalar.
@@ -26,13 +26,19 @@ class _Host:
     """The `Device` of NumPy arrays. An array serves as its own address."""
 
     card = None
+    strides_in_bytes = True
 
     def describe(self, array: np.ndarray) -> tuple[np.ndarray, Description]:
         return array, (array.shape, array.strides, array.dtype, 0)
 
-    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype, strides: tuple[int, ...] = ()) -> tuple[Any, Any]:
         array = np.empty(shape, dtype)
+        if strides:
+            array = np.ndarray(shape, dtype, array.view(np.uint8), 0, [step * dtype.itemsize for step in strides])
         return array, array
+
+    def current_stream(self) -> int:
+        return 0
 
 
 HOST: Any = _Host()
@@ -51,45 +57,48 @@ class Call:
         return self.on_host[name] if name in self.on_host else self.device.download(self.arrays[name])
 
 
-def bind(required: Mapping[str, Any], options: Mapping[str, Any]) -> Call:
-    """Checks the settings, finds the device of the first array, and uploads what may come from the host."""
-    device: Any = None
+def bind(
+    arrays: dict[str, Any], options: Mapping[str, Any], adopt: Callable[[str, Any], Any] = foreign_arrays.adopt
+) -> Call:
+    """Checks the settings, finds the device of the first array, and uploads what may come from the host.
+
+    `arrays` are the required ones, and the call takes that dict over. `adopt` finds each array's device.
+    """
     settings: list[tuple[str, Any]] = []
     descriptions: list[tuple[str, Description | None]] = []
     values: list[Any] = []
-    arrays: dict[str, Any] = {}
-    on_host: dict[str, np.ndarray] = {}
+    on_host: dict[str, Any] = {}
     if not MODS.isdisjoint(options):
         options = mods.flattened(options)
-    for name, value in {**required, **options}.items():
-        if name not in required:
-            if value is None:
-                continue
-            if check := SETTINGS.get(name):
-                settings.append((name, check(name, value)))
-                continue
-            if name in MODS:
-                settings.append((name, value))
-                continue
-            if (name in MAY_BE_INTEGER and is_integer(value)) or type(value) is mods.NumberBits:
-                descriptions.append((name, None))
-                values.append(seed_bits(int(value)) if name == "seed" else int(value) % 2**64)
-                if name in INDICES:
-                    on_host[name] = np.asarray(value)
-                continue
-            if name == "block_mask":
-                if not isinstance(value, BlockMask):
-                    raise TypeError(f"block_mask must be a BlockMask(blocks, block_size), not {type(value).__name__}")
-                settings.append(("block_size", value.block_size))
-                value = value.blocks
-        owner, array = adopt(value) or (HOST, _host_array(name, value))
+    for name, value in options.items():
+        if value is None:
+            continue
+        if check := SETTINGS.get(name):
+            settings.append((name, check(name, value)))
+        elif name in MODS:
+            settings.append((name, value))
+        elif (name in MAY_BE_INTEGER and is_integer(value)) or type(value) is mods.NumberBits:
+            descriptions.append((name, None))
+            values.append(seed_bits(int(value)) if name == "seed" else int(value) % 2**64)
+            if name in INDICES:
+                on_host[name] = np.asarray(value)
+        elif name == "block_mask":
+            if not isinstance(value, BlockMask):
+                raise TypeError(f"block_mask must be a BlockMask(blocks, block_size), not {type(value).__name__}")
+            settings.append(("block_size", value.block_size))
+            arrays[name] = value.blocks
+        else:
+            arrays[name] = value
+    device: Any = None
+    for name, value in arrays.items():
+        owner, array = adopt(name, value) or (HOST, _host_array(name, value))
         if owner is HOST:
             on_host[name] = array
             if name in INDICES and array.dtype.kind in "iu":
                 array = _as_int32(array)
         if device is None:
             device = owner
-        elif owner != device:
+        elif owner is not device:
             if owner is not HOST or name not in MAY_STAY_ON_HOST:
                 raise _misplaced(name, owner, next(iter(arrays)), device)
             array = device.upload(array)
@@ -97,10 +106,10 @@ def bind(required: Mapping[str, Any], options: Mapping[str, Any]) -> Call:
         descriptions.append((name, description))
         values.append(address)
         arrays[name] = array
-    return Call(HOST if device is None else device, (tuple(settings), tuple(descriptions)), values, arrays, on_host)
+    return Call(device or HOST, (tuple(settings), tuple(descriptions)), values, arrays, on_host)
 
 
-def arguments_of(signature: Signature) -> Arguments:
+def arguments_of(signature: Signature, device: Any) -> Arguments:
     settings, descriptions = signature
     arguments = dict(settings)
     for name, description in descriptions:
@@ -108,8 +117,19 @@ def arguments_of(signature: Signature) -> Arguments:
             arguments[name] = RuntimeScalar(name)
         else:
             shape, strides, dtype, misalignment = description
-            arguments[name] = Tensor(name, dtype, shape, strides, misalignment)
+            unit = 1 if device.strides_in_bytes else dtype.itemsize
+            arguments[name] = Tensor(name, dtype, tuple(shape), tuple(unit * step for step in strides), misalignment)
     return arguments
+
+
+def check_writable(call: Call, name: str, given: Any) -> None:
+    """Checks that an argument can be written in place. On the host, a write to a copy of it would be lost."""
+    if (array := call.on_host.get(name)) is None:
+        return
+    if array is not given and array.flags.owndata:
+        raise TypeError(f"{name} is a {type(given).__name__}, which cannot be written in place; pass an array")
+    if not array.flags.writeable:
+        raise ValueError(f"{name} is read-only, but the call writes to it in place; pass a writable array")
 
 
 def _host_array(name: str, value: Any) -> np.ndarray:
@@ -117,6 +137,7 @@ def _host_array(name: str, value: Any) -> np.ndarray:
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
+        foreign_arrays.refuse_torch_tensor(name, value)
         raise TypeError(f"{expected}, but NumPy cannot read this {type(value).__name__}: {error}") from error
     if array.dtype.kind in "OSU":
         raise TypeError(f"{expected}, not {value!r:.60}")

@@ -24,7 +24,10 @@ _BOOLEAN = (np.dtype(np.bool_),)
 
 def problem_of(arguments: Arguments) -> tuple[Problem, Layout]:
     packed = "cu_seqlens_q" in arguments or "cu_seqlens_k" in arguments
-    layout = layout_of(arguments["q"], arguments.get("layout"), packed=packed)
+    if arguments.get("transposed"):
+        layout = replace(layout_of(arguments["q"], "bhsd"), memory_order="bshd")
+    else:
+        layout = layout_of(arguments["q"], arguments.get("layout"), packed=packed)
     problem = plain_problem(arguments, "qkv", layout, layout)
     problem = _with_offsets(problem, arguments) if packed else _with_lengths(problem, arguments)
     for add_options in (with_window, with_score_terms, with_mods, _with_masks, _with_dropout):
@@ -42,9 +45,8 @@ def check_dtype(tensor: Tensor, dtypes: Sequence[np.dtype], note: str = "") -> N
 
 def check_element_alignment(tensor: Tensor) -> None:
     """A GPU reads only elements that start at multiples of their size."""
-    width = tensor.dtype.itemsize
-    steps = [stride for extent, stride in zip(tensor.shape, tensor.strides, strict=True) if extent > 1]
-    if tensor.size and any(step % width for step in (tensor.misalignment, *steps)):
+    width, axes = tensor.dtype.itemsize, zip(tensor.shape, tensor.strides, strict=True)
+    if (tensor.misalignment % width or any(step % width and extent > 1 for extent, step in axes)) and tensor.size:
         raise ValueError(
             f"{tensor.buffer} has elements that do not start at multiples of their {width} bytes "
             f"(strides {tensor.strides}), which a GPU cannot read; pass an ordinary array or a slice of one"
@@ -66,20 +68,6 @@ def checked_seed(seed: RuntimeScalar | Tensor | None) -> RuntimeScalar | Tensor:
     if seed.size != 1:
         raise ValueError(f"seed has shape {seed.shape}; it must be an integer or an array of one element")
     return replace(seed, shape=(1,), strides=(0,))
-
-
-def check_lengths(problem: Problem, name: str, values: np.ndarray) -> None:
-    """Checks the values of an array of lengths or offsets. Unlike the other checks, it is no part of a plan."""
-    side, tokens = ("q", problem.n_q) if name.endswith("q") else ("k", problem.n_k)
-    wrong = (values < 0) | (values > tokens)
-    rule = f"lengths must be from 0 to the {tokens} tokens of {side}"
-    if name.startswith("cu_"):
-        wrong[0] |= values[0] != 0
-        wrong[1:] |= values[1:] < values[:-1]
-        rule = f"offsets must start at 0, never decrease, and end within the {tokens} tokens of {side}"
-    if wrong.any():
-        index = int(wrong.argmax())
-        raise ValueError(f"{name}[{index}] is {values[index]}; {rule}")
 
 
 def plain_problem(arguments: Arguments, names: Iterable[str], layout: Layout, of_keys: Layout) -> Problem:
@@ -203,7 +191,8 @@ def _with_masks(problem: Problem, arguments: Arguments) -> Problem:
         problem = replace(problem, mask=_over_scores(mask, problem))
     if blocks := arguments.get("block_mask"):
         check_dtype(blocks, _BOOLEAN)
-        size = arguments["block_size"]
+        if (size := arguments.get("block_size")) is None:  # only PyTorch's operator takes the two apart
+            raise TypeError("block_mask needs a block_size")
         grid = (-(-problem.n_q // size[0]), -(-problem.n_k // size[1]))
         if blocks.shape[-2:] != grid:
             raise ValueError(

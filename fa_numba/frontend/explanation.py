@@ -6,16 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
-from fa_numba.backends.cpu.spans import Sequence, sequences_of
 from fa_numba.frontend.binding import Call, arguments_of
 from fa_numba.frontend.checks import problem_of
 from fa_numba.frontend.dispatch import Choice, choose
-from fa_numba.frontend.options import LENGTHS
-from fa_numba.frontend.plans import check_indices
+from fa_numba.frontend.index_checks import check_indices, limits_of
 from fa_numba.frontend.results import backward_of, forward_of
-from fa_numba.problem import Problem
+from fa_numba.frontend.visible_scores import visible_scores
 from fa_numba.runtime.program import Program
 
 
@@ -60,16 +56,17 @@ class Explanation:
 
 def explanation_of(call: Call) -> Explanation:
     """Plans both passes. The backward pass is planned for a compact `dout`."""
-    arguments, card = arguments_of(call.signature), call.device.card
+    arguments, card = arguments_of(call.signature, call.device), call.device.card
     problem, layout = problem_of(arguments)
     first, second = (choose(problem, card, arguments.get("backend"), may_decode=may) for may in (True, False))
-    check_indices(call, problem, synchronise=True)
+    if limits := limits_of(problem, arguments):
+        check_indices(call, limits, synchronise=True)
     forward, _ = forward_of(arguments, problem, layout)
     _, (out, lse) = forward_of({"return_lse": True}, problem, layout)
     backward, _ = backward_of(
         arguments | {"out": out, "lse": lse, "dout": replace(out, buffer="dout")}, problem, layout
     )
-    scores = _visible_scores(problem, call)
+    scores = visible_scores(problem, call)
     uploads = [f"{name}: uploaded from the host" for name in call.on_host if card]
 
     def described(choice: Choice, plan: Callable[..., None], results: Any, flops_a_score: int) -> Pass:
@@ -95,33 +92,6 @@ def explanation_of(call: Call) -> Explanation:
         described(second, second.backend.plan_backward, backward, 2 * (3 * d + 2 * d_v)),  # S, dQ, dK; dP, dV
         first.name == "decode",
     )
-
-
-def _visible_scores(problem: Problem, call: Call) -> int:
-    arrays = {name: call.read(name) for name in (*LENGTHS, "block_mask") if name in call.arrays}
-    return sum(_visible_in(sequence, problem, arrays.get("block_mask")) for sequence in sequences_of(problem, arrays))
-
-
-def _visible_in(sequence: Sequence, problem: Problem, blocks: np.ndarray | None) -> int:
-    rows = np.arange(sequence.n_q)
-    start, stop = sequence.visible_keys(rows)
-    pairs = len(sequence.numbers) * problem.heads
-    if blocks is None:
-        return int((stop - start).sum()) * pairs
-    if not (blocks.size and pairs):
-        return 0
-    live = blocks.reshape((1,) * (4 - blocks.ndim) + blocks.shape)
-    live = live[sequence.batch] if len(live) > 1 else live
-    # For each block, the number of (sequence, head) pairs in which it is live. A last column of zeros ends each row.
-    live = np.pad(live.sum((0, 1)) * (pairs // (live.shape[0] * live.shape[1])), ((0, 0), (0, 1)))
-    queries, keys = problem.block_size
-    earlier = (live.cumsum(1) - live) * keys
-
-    def live_before(key: np.ndarray) -> int:
-        block = rows // queries, key // keys
-        return int((earlier[block] + live[block] * (key % keys)).sum())
-
-    return live_before(stop) - live_before(start)
 
 
 def _amount(count: int | None, unit: str) -> str:

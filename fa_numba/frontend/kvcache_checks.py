@@ -1,14 +1,14 @@
-"""The checks of `attention_with_kvcache`: of its shapes and dtypes, and of the values of its indices."""
+"""Checks the arguments of `attention_with_kvcache` against each other, and makes a `Problem` of them."""
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from fa_numba.frontend.binding import Arguments, Call
+from fa_numba.frontend.binding import Arguments
 from fa_numba.frontend.checks import (
     check_dtype,
     check_shape,
@@ -47,67 +47,6 @@ def kvcache_problem_of(arguments: Arguments) -> tuple[Problem, Append | None, La
 def check_distinct(k_cache: Any, v_cache: Any, options: Mapping[str, Any]) -> None:
     if k_cache is v_cache and options.get("k") is not options.get("v"):
         raise ValueError("k_cache and v_cache are one array, so the new v would overwrite the new k; allocate two")
-
-
-def check_appendable(caches: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
-    """Checks that caches on the host can be written in place. An append to a copy would be lost."""
-    for name, given in caches.items():
-        if arrays[name] is not given and arrays[name].flags.owndata:
-            raise TypeError(f"{name} is a {type(given).__name__}, which cannot be appended to in place; pass an array")
-        if not arrays[name].flags.writeable:
-            raise ValueError(f"{name} is read-only, but k and v are appended to it in place; pass a writable array")
-
-
-def check_cache_indices(problem: Problem, cache: Cache, call: Call, readable: Container[str]) -> None:
-    """Checks the indices that are `readable`. A packed sequence with no queries may have any indices."""
-
-    def read(name: str) -> Any:
-        return call.read(name) if name in readable else None
-
-    seqlens = np.asarray(problem.n_k) if cache.seqlens is None else read("cache_seqlens")
-    page_table, batch_idx, leftpad = map(read, ("page_table", "cache_batch_idx", "cache_leftpad"))
-    n_q: Any = problem.n_q
-    appended: Any = cache.appended
-    is_active: Any = True
-    if problem.cu_seqlens_q is not None:
-        if (offsets := read("cu_seqlens_q")) is None:
-            n_q = appended = 0
-        else:
-            n_q = np.diff(offsets.astype(np.int64))
-            appended, is_active = n_q * bool(cache.appended), n_q > 0
-    places = problem.k.shape[0]
-    if batch_idx is not None:
-        rule = f"k_cache has {places} slots"
-        _refuse("cache_batch_idx", batch_idx, is_active & ((batch_idx < 0) | (batch_idx >= places)), rule)
-    if seqlens is not None:
-        rule = f"it must be from 0 to the capacity of {problem.n_k} tokens"
-        _refuse("cache_seqlens", seqlens, is_active & ((seqlens < 0) | (seqlens > problem.n_k)), rule)
-        seqlens = seqlens.astype(np.int64)
-        rule = f"the new tokens would pass the capacity of {problem.n_k}, so nothing was written; use a larger cache"
-        _refuse("cache_seqlens", seqlens, is_active & (seqlens + appended > problem.n_k), rule)
-        if "rotary_cos" in call.arrays:
-            positions = call.arrays["rotary_cos"].shape[0]
-            rule = f"the queries from there on would pass the {positions} positions of rotary_cos"
-            _refuse("cache_seqlens", seqlens, is_active & (seqlens + n_q > positions), rule)
-    if leftpad is not None:
-        wrong = (leftpad < 0) | (leftpad > (problem.n_k if seqlens is None else seqlens))
-        _refuse("cache_leftpad", leftpad, is_active & wrong, "it must be from 0 to cache_seqlens, which includes it")
-    if page_table is not None and seqlens is not None:
-        stops = np.reshape((seqlens + appended) * is_active, (-1, 1))
-        in_use = np.arange(page_table.shape[1]) * problem.k.shape[2] < stops
-        _refuse(
-            "page_table",
-            page_table,
-            in_use & ((page_table < 0) | (page_table >= places)),
-            f"k_cache has {places} pages",
-        )
-
-
-def _refuse(name: str, values: np.ndarray, wrong: Any, rule: str) -> None:
-    if np.any(wrong):
-        index = np.unravel_index(np.argmax(wrong), np.shape(wrong)) if values.ndim else ()
-        where = f"[{', '.join(map(str, index))}]" if index else ""
-        raise ValueError(f"{name}{where} is {values[index]}; {rule}")
 
 
 def _layouts(arguments: Arguments, *, packed: bool) -> tuple[Layout, Layout]:

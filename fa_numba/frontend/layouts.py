@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from fa_numba.runtime.tensor import Tensor
 
 LAYOUTS = ("bshd", "bhsd", "bsd", "shd", "hsd")
@@ -16,6 +18,7 @@ class Layout:
     """A letter for each of the caller's axes: batch, head, sequence position, feature."""
 
     axes: str
+    memory_order: str | None = None  # of the results' axes, if it is not that of `axes`
 
     @property
     def of_lse(self) -> Layout:
@@ -32,6 +35,12 @@ class Layout:
             if axis not in axes:
                 tensor, axes = tensor.expand_dims(0), axis + axes
         return tensor.transpose(*map(axes.index, self._problem_axes))
+
+    def result(self, name: str, dtype: np.dtype, shape: Sequence[int]) -> Tensor:
+        """A new array of the caller's shape, with no gaps between its elements."""
+        order = self.memory_order or self.axes
+        stored = Tensor.compact(name, dtype, [shape[self.axes.index(axis)] for axis in order])
+        return stored.transpose(*map(order.index, self.axes))
 
     def shape(self, extents: Sequence[int]) -> tuple[int, ...]:
         """The caller's shape, from the extents of a problem's axes."""

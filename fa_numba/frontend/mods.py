@@ -63,7 +63,7 @@ def flattened(options: Mapping[str, Any]) -> dict[str, Any]:
 def _array_or_number(name: str, value: Any) -> Any:
     if isinstance(value, int | float | np.generic | np.ndarray):
         return value
-    if (adopted := adopt(value)) is not None:
+    if (adopted := adopt(argument_name(name), value)) is not None:
         return adopted[1]
     if not hasattr(value, "__array__") and not isinstance(value, list | tuple):
         raise TypeError(f"{argument_name(name)} must be an array or a number, not {type(value).__name__}")

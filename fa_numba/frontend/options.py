@@ -18,6 +18,7 @@ class Setting(NamedTuple):
 
     check: Callable[[str, Any], Any]  # see `setting_checks`
     schema: str = ""  # the arguments that stand for it in a PyTorch operator; "{}" is its name
+    at_run_time: bool = False  # whether one plan serves all its values, as it does all sizes
 
 
 class Array(NamedTuple):
@@ -36,15 +37,16 @@ class Mod(NamedTuple):
 
 
 _FLAG = Setting(checks.flag, "bool {}")
+_WINDOW = Setting(checks.window, "SymInt left, SymInt right", at_run_time=True)
 _INDICES = Array(may_stay_on_host=True, holds_indices=True)
 
 
 class _CommonOptions(TypedDict, total=False):
     layout: Annotated[str | None, Setting(checks.one_of(*LAYOUTS), "str {}")]
-    scale: Annotated[float | None, Setting(checks.finite, "float {}")]
+    scale: Annotated[float | None, Setting(checks.finite, "float {}", at_run_time=True)]
     causal: Annotated[bool, _FLAG]
-    window: Annotated[tuple[int | None, int | None] | None, Setting(checks.window, "SymInt left, SymInt right")]
-    softcap: Annotated[float | None, Setting(checks.softcap, "float {}")]
+    window: Annotated[tuple[int | None, int | None] | None, _WINDOW]
+    softcap: Annotated[float | None, Setting(checks.softcap, "float {}", at_run_time=True)]
     alibi_slopes: Annotated[Any, Array(may_stay_on_host=True)]
     sinks: Annotated[Any, Array(may_stay_on_host=True)]
     score_mod: Annotated[Callable[..., Any] | None, Mod()]
@@ -63,7 +65,7 @@ class Options(_CommonOptions, total=False):
     bias: Annotated[Any, Array()]
     mask: Annotated[Any, Array()]
     block_mask: Annotated[BlockMask | None, Array(may_stay_on_host=True, schema="int[] block_size")]
-    dropout_p: Annotated[float, Setting(checks.rate, "float {}")]
+    dropout_p: Annotated[float, Setting(checks.rate, "float {}", at_run_time=True)]
     seed: Annotated[Any, Array(may_stay_on_host=True, may_be_integer=True)]
     cu_seqlens_k: Annotated[Any, _INDICES]
     max_seqlen_k: Annotated[int | None, Setting(checks.length_hint)]
@@ -90,13 +92,24 @@ class CacheOptions(_CommonOptions, total=False):
     num_splits: Annotated[int | None, Setting(checks.splits, "int {}")]
 
 
+class _InternalOptions(TypedDict, total=False):
+    """Settings that the package passes to itself."""
+
+    block_size: Annotated[Any, Setting(lambda _, size: BlockMask(None, size).block_size)]  # beside a bare grid
+    transposed: Annotated[bool, _FLAG]  # the layout is "bhsd", but results lie in memory as "bshd"
+    shape: Annotated[Any, Setting(checks.mask_shape, at_run_time=True)]  # of `dropout_mask`
+
+
 def table_of(options: type) -> dict[str, Setting | Array | Mod]:
     """The entries of one of the classes above, in order."""
     return {name: hint.__metadata__[0] for name, hint in get_type_hints(options, include_extras=True).items()}
 
 
-_TABLE = table_of(BackwardOptions) | table_of(CacheOptions)
+_TABLE = table_of(BackwardOptions) | table_of(CacheOptions) | table_of(_InternalOptions)
 SETTINGS = {name: entry.check for name, entry in _TABLE.items() if isinstance(entry, Setting)}
+RUN_TIME_SETTINGS = frozenset(
+    name for name, entry in _TABLE.items() if isinstance(entry, Setting) and entry.at_run_time
+)
 ARRAYS = {name: entry for name, entry in _TABLE.items() if isinstance(entry, Array)}
 MODS = frozenset(name for name, entry in _TABLE.items() if isinstance(entry, Mod))
 MAY_STAY_ON_HOST = frozenset(name for name, entry in ARRAYS.items() if entry.may_stay_on_host)
@@ -121,6 +134,8 @@ def unknown_option(function: str, given: Iterable[str], known: frozenset[str]) -
         remedy = "it belongs to attention_with_kvcache"
     elif name in BACKWARD_OPTIONS or name == "dlse":
         remedy = "it belongs to the backward pass"
+    elif name == "out":
+        remedy = "only fa_numba.attention and fa_numba.attention_with_kvcache write into a given array"
     elif close := difflib.get_close_matches(_OTHER_NAMES.get(name, name), known, 1):
         remedy = f"did you mean {close[0]!r}?"
     else:

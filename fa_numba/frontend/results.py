@@ -17,11 +17,15 @@ LSE_AXES = "(batch, heads, queries), without the axes that the output lacks"
 
 
 def forward_of(arguments: Arguments, problem: Problem, layout: Layout) -> tuple[Forward, list[Tensor]]:
-    """The forward pass's results as back ends see them, and as the caller does."""
+    """The forward pass's results as back ends see them, and those to be allocated as the caller sees them."""
     out, lse = out_and_lse(problem.dtype, (*problem.q.shape[:3], problem.d_v), layout)
+    results, target = [out], layout.standardised(out)
+    if "out" in arguments:
+        results, target = [], matching(arguments["out"], out, layout, "q's, with the head size of the values")
+        _check_elements_are_distinct(target)
     if not arguments.get("return_lse"):
-        return Forward(layout.standardised(out), None), [out]
-    return Forward(layout.standardised(out), layout.of_lse.standardised(lse)), [out, lse]
+        return Forward(target, None), results
+    return Forward(target, layout.of_lse.standardised(lse)), [*results, lse]
 
 
 def backward_of(arguments: Arguments, problem: Problem, layout: Layout) -> tuple[Backward, list[Tensor]]:
@@ -30,7 +34,7 @@ def backward_of(arguments: Arguments, problem: Problem, layout: Layout) -> tuple
     dout, out = (matching(arguments[name], out, layout, "that of attention's output") for name in ("dout", "out"))
     dlse = matching(arguments["dlse"], lse, layout.of_lse, LSE_AXES) if "dlse" in arguments else None
     lse = matching(arguments["lse"], lse, layout.of_lse, LSE_AXES)
-    results = [_gradient_of(arguments[name]) for name in "qkv"]
+    results = [layout.result(f"d{name}", problem.dtype, arguments[name].shape) for name in "qkv"]
     dq, dk, dv = map(layout.standardised, results)
     dbias = dsinks = None
     if problem.bias is not None and arguments.get("bias_grad"):
@@ -46,7 +50,7 @@ def backward_of(arguments: Arguments, problem: Problem, layout: Layout) -> tuple
 
 def out_and_lse(dtype: np.dtype, extents: Sequence[int], layout: Layout) -> tuple[Tensor, Tensor]:
     """The output and the LSE in the caller's layout, from the output's (batch, head, token, feature) extents."""
-    out = Tensor.compact("out", dtype, layout.shape(extents))
+    out = layout.result("out", dtype, layout.shape(extents))
     return out, Tensor.compact("lse", sum_dtype_of(dtype), layout.of_lse.shape(extents))
 
 
@@ -55,6 +59,15 @@ def matching(tensor: Tensor, model: Tensor, layout: Layout, meaning: str) -> Ten
     check_dtype(tensor, [model.dtype])
     check_shape(tensor, [model.shape], meaning)
     return layout.standardised(tensor)
+
+
+def _check_elements_are_distinct(out: Tensor) -> None:
+    """Each axis must step over all that the axes with smaller strides span."""
+    span = out.dtype.itemsize
+    for step, extent in sorted((abs(step), extent) for step, extent in zip(out.strides, out.shape, strict=True)):
+        if extent > 1 and step < span and out.size:
+            raise ValueError("out is a broadcast or overlapping view, whose elements would overwrite each other")
+        span += step * (extent - 1)
 
 
 def _gradient_of(tensor: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from fa_numba.problem import MAX_SPLITS
+from fa_numba.problem import MAX_LENGTH, MAX_SPLITS
 
 _BOOLEAN = (bool, np.bool_)
 _INTEGER = (int, np.integer)
@@ -81,6 +81,14 @@ def splits(name: str, value: Any) -> int | None:
     if not 0 <= value <= MAX_SPLITS:
         raise ValueError(f"{name} must be from 1 to {MAX_SPLITS}, or None to leave the choice open, not {value}")
     return int(value) or None
+
+
+def mask_shape(name: str, value: Any) -> tuple[int, ...]:
+    if not (isinstance(value, list | tuple) and len(value) == 4 and all(map(is_integer, value))):
+        raise TypeError(f"{name} must be four integers, (batch, heads, queries, keys), not {value!r}")
+    if not all(0 <= extent <= MAX_LENGTH for extent in value):
+        raise ValueError(f"{name} must have extents from 0 to {MAX_LENGTH}, not {value!r}")
+    return tuple(map(int, value))
 
 
 def one_of(*choices: str) -> Callable[[str, Any], str]:

@@ -18,8 +18,10 @@ _current_stream = cupy.cuda.get_current_stream
 
 
 class CupyDevice(DriverDevice):
-    def __init__(self, index: int):
-        super().__init__(index, lambda: _current_stream(index).ptr)
+    strides_in_bytes = True
+
+    def current_stream(self) -> int:
+        return _current_stream(self.index).ptr
 
     def describe(self, array: Any) -> tuple[int, Description]:
         address = array.data.ptr

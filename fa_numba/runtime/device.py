@@ -1,4 +1,4 @@
-"""The seam between a planned call and whatever runs it."""
+"""The interface between a plan and the GPU that runs it."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from fa_numba.runtime.tensor import TensorMap
-
-# Shape, strides in bytes, dtype, and the address modulo `tensor.ALIGNMENT`: all that a plan knows of an array.
+# Shape, strides, dtype, and the address modulo `tensor.ALIGNMENT`: all that a plan knows of an array.
 Description = tuple[tuple[int, ...], tuple[int, ...], np.dtype, int]
+Launcher = Callable[[int, bytes, int], None]  # takes the blocks of a 1-D grid, the packed parameters and a stream
+Encoder = Callable[[int, tuple[int, ...], tuple[int, ...]], bytes]  # takes an address, a shape and strides in bytes
 
 
 class Card(NamedTuple):
@@ -24,7 +24,7 @@ class Card(NamedTuple):
 
     @property
     def has_pdl(self) -> bool:
-        """See `Binary`."""
+        """Whether it has programmatic dependent launch: see `Binary`."""
         return self.capability >= (9, 0)
 
 
@@ -49,12 +49,16 @@ class Device(Protocol):
     """One GPU, with the allocator and the current stream of one array library."""
 
     card: Card
+    strides_in_bytes: bool  # whether `describe` gives them so, or in elements
 
     def describe(self, array: Any) -> tuple[int, Description]:
         """The address of the array's first element, and its description."""
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> tuple[Any, int]:
-        """A new compact array, aligned to 256 bytes, and its address."""
+        """A new compact array, aligned to 256 bytes, and its address.
+
+        Only a call with the setting `transposed` passes a third argument: the strides, in elements.
+        """
 
     def allocate(self, nbytes: int) -> tuple[Any, int]:
         """As `empty`, but the memory's owner need not be an array."""
@@ -65,11 +69,14 @@ class Device(Protocol):
     def download(self, array: Any) -> np.ndarray:
         """A copy on the host. This synchronises."""
 
-    def encode(self, tensor_map: TensorMap, address: int) -> bytes:
-        """The copy engine's 128-byte descriptor, for a tensor whose first element is at `address`."""
+    def current_stream(self) -> int:
+        """The stream's handle."""
 
-    def prepare(self, binary: Binary, blocks: int, parameters: Sequence[bytes]) -> Callable[[], None]:
-        """A function that launches a one-dimensional grid on the current stream, any number of times."""
+    def tensor_map_encoder(self, dtype: np.dtype, box: tuple[int, ...]) -> Encoder:
+        """A function that makes the 128-byte TMA descriptor of a `TensorMap`."""
+
+    def launcher(self, binary: Binary, widths: Sequence[int]) -> Launcher:
+        """Loads a kernel whose parameters have these numbers of bytes."""
 
 
 # For each type of array that has a `Device`, the function that finds an array's.

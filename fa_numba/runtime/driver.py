@@ -1,20 +1,17 @@
-"""The half of a `Device` that is the CUDA driver's. An array library adds the other: memory, and the current stream."""
+"""The part of a `Device` that loads and launches kernels. An array library adds memory and the current stream."""
 
 from __future__ import annotations
 
-import ctypes
-from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any
 
 import numpy as np
 from cuda.bindings import driver as cu
 
-from fa_numba.runtime.arguments import DESCRIPTOR_BYTES
-from fa_numba.runtime.device import Binary, Card, RefusedBinaryError
-from fa_numba.runtime.tensor import TensorMap
+from fa_numba.runtime.device import Binary, Card, Encoder, Launcher, RefusedBinaryError
+from fa_numba.runtime.launchers import KernelLauncher, TensorMapEncoder
 from fa_numba.runtime.toolkit import MissingCudaError
 
 _GET_DRIVER = "Install NVIDIA's driver, check that `nvidia-smi` lists a GPU, and check CUDA_VISIBLE_DEVICES."
@@ -29,7 +26,7 @@ def checked(result: tuple[Any, ...]) -> Any:
 
 @cache
 def gpu_count() -> int:
-    """At least one, or an error that says why not."""
+    """Starts the driver, and returns the number of GPUs. If there is none, the error says why."""
     try:
         checked(cu.cuInit(0))
         return int(checked(cu.cuDeviceGetCount()))
@@ -58,39 +55,24 @@ def card_of(index: int) -> Card:
 
 
 class DriverDevice:
-    """Loads and launches kernels in the primary context of GPU `index`, on the stream that `current_stream` names."""
+    """Loads and launches kernels in the primary context of GPU `index`."""
 
-    def __init__(self, index: int, current_stream: Callable[[], int]):
+    def __init__(self, index: int):
         self.index, self.card = index, card_of(index)
-        self._current_stream = current_stream
         self._context = checked(cu.cuDevicePrimaryCtxRetain(checked(cu.cuDeviceGet(index))))
         self._is_only_gpu = gpu_count() == 1
-        self._loaded: dict[Binary, tuple[Any, np.ndarray]] = {}  # the function, and where each parameter starts
+        self._launchers: dict[Binary, Launcher] = {}
 
     def __repr__(self) -> str:
         return f"GPU {self.index} ({self.card.name})"
 
-    def encode(self, tensor_map: TensorMap, address: int) -> bytes:
-        element, rank, *layout = _encoding_of(tensor_map)
-        descriptor = self._call(cu.cuTensorMapEncodeTiled, element, rank, address % 2**64, *layout)
-        return ctypes.string_at(descriptor.getPtr(), DESCRIPTOR_BYTES)
+    def tensor_map_encoder(self, dtype: np.dtype, box: tuple[int, ...]) -> Encoder:
+        return TensorMapEncoder(self._call, dtype, box).encode
 
-    def prepare(self, binary: Binary, blocks: int, parameters: Sequence[bytes]) -> Callable[[], None]:
-        if binary not in self._loaded:
-            self._loaded[binary] = self._load(binary), np.cumsum([0, *map(len, parameters)], dtype=np.int64)
-        function, starts = self._loaded[binary]
-        values = array("B", b"".join(parameters))
-        pointers = array("q", (starts + values.buffer_info()[0]).tobytes())
-        table, threads, shared_bytes = pointers.buffer_info()[0], binary.threads, binary.shared_bytes
-        call, stream = self._call, self._current_stream
-
-        def launch(_keep_alive: Any = (values, pointers)) -> None:
-            call(cu.cuLaunchKernel, function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream(), table, 0)
-
-        def launch_early(_keep_alive: Any = (values, pointers)) -> None:
-            call(cu.cuLaunchKernelEx, _early_start(blocks, threads, shared_bytes, stream()), function, table, 0)
-
-        return launch_early if binary.uses_pdl else launch
+    def launcher(self, binary: Binary, widths: Sequence[int]) -> Launcher:
+        if binary not in self._launchers:
+            self._launchers[binary] = KernelLauncher(self._call, int(self._load(binary)), binary, widths).launch
+        return self._launchers[binary]
 
     def _load(self, binary: Binary) -> Any:
         with self._made_current(), _allowed_during_capture():
@@ -103,14 +85,12 @@ class DriverDevice:
             checked(cu.cuFuncSetAttribute(function, limit, binary.shared_bytes))
         return function
 
-    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Call the driver in our context. With one GPU that is nearly always current, so we try before we ask."""
-        if self._is_only_gpu or int(cu.cuCtxGetCurrent()[1]) == int(self._context):
-            result = function(*arguments)
-            if not result[0]:
-                return result[-1]
+    def _call(self, function: Callable[..., int], arguments: tuple[Any, ...]) -> None:
+        """Calls the driver in our context. With one GPU that is nearly always current, so it is tried unchecked."""
+        if (self._is_only_gpu or int(cu.cuCtxGetCurrent()[1]) == int(self._context)) and not function(*arguments):
+            return
         with self._made_current():
-            return checked(function(*arguments))
+            checked((cu.CUresult(function(*arguments)),))
 
     @contextmanager
     def _made_current(self) -> Iterator[None]:
@@ -131,35 +111,3 @@ def _allowed_during_capture() -> Iterator[None]:
         yield
     finally:
         checked(cu.cuThreadExchangeStreamCaptureMode(mode))
-
-
-@lru_cache(1024)
-def _early_start(blocks: int, threads: int, shared_bytes: int, stream: int) -> Any:
-    """A launch that may overlap the end of the stream's previous kernel. Threads share it, so it never changes."""
-    overlap = cu.CUlaunchAttribute()
-    overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    overlap.value.programmaticStreamSerializationAllowed = 1
-    config = cu.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
-    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-    config.sharedMemBytes, config.hStream = shared_bytes, cu.CUstream(stream)
-    config.attrs, config.numAttrs = [overlap], 1
-    return config
-
-
-@lru_cache(4096)
-def _encoding_of(tensor_map: TensorMap) -> tuple[Any, ...]:
-    """The arguments of cuTensorMapEncodeTiled but for the address. It lists axes from the innermost."""
-    tensor = tensor_map.tensor
-    return (
-        getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{tensor.dtype.name.upper()}"),
-        tensor.ndim,
-        [cu.cuuint64_t(extent) for extent in reversed(tensor.shape)],
-        [cu.cuuint64_t(stride) for stride in reversed(tensor.strides[:-1] or (0,))],
-        [cu.cuuint32_t(extent) for extent in reversed(tensor_map.box)],
-        [cu.cuuint32_t(1)] * tensor.ndim,
-        cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-        cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,  # which fills with zeros
-    )

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib
+import sys
+from types import SimpleNamespace
 from typing import Any
 
 from fa_numba.runtime.device import DEVICE_OF, Device
@@ -11,14 +13,30 @@ from fa_numba.runtime.toolkit import import_cupy
 _DLPACK_CUDA, _DLPACK_CUDA_MANAGED = 2, 13
 
 
-def adopt(array: Any) -> tuple[Device, Any] | None:
+def adopt(name: str, array: Any) -> tuple[Device, Any] | None:
     """The array's device, and the array in a type that the device can describe. None for data on the host."""
     if find_device := DEVICE_OF.get(type(array)):
         return find_device(array), array
     if not _is_on_gpu(array):
         return None
-    array = _as_cupy(array)
+    if hasattr(array, "is_neg") and array.is_neg():  # DLPack would drop the sign that PyTorch keeps apart
+        refuse_torch_tensor(name, array)
+    try:
+        array = _as_cupy(array)
+    except BufferError:
+        refuse_torch_tensor(name, array)
+        raise
     return DEVICE_OF[import_cupy().ndarray](array), array
+
+
+def refuse_torch_tensor(name: str, value: Any) -> None:
+    """Given an argument that cannot be read as an array, points to the PyTorch functions if it is a tensor."""
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        kind = "that requires a gradient" if value.requires_grad else f"of {value.dtype} on {value.device}"
+        raise TypeError(
+            f"{name} is a PyTorch tensor {kind}, which cannot be read as an array; "
+            "use the functions of fa_numba.integrations.torch, which take tensors and support autograd"
+        ) from None
 
 
 def _is_on_gpu(array: Any) -> bool:
@@ -34,6 +52,18 @@ def _as_cupy(array: Any) -> Any:
     if isinstance(array, cupy.ndarray):
         return array
     if not hasattr(array, "__dlpack_device__"):  # Numba's device arrays, for one
-        return cupy.asarray(array)
+        return _from_array_interface(cupy, array)
     with cupy.cuda.Device(array.__dlpack_device__()[1]):  # the producer orders its work before this GPU's stream
         return cupy.from_dlpack(array)
+
+
+def _from_array_interface(cupy: Any, array: Any) -> Any:
+    """A view of the array. Left to itself, CuPy would copy it to the current GPU, and wait for its stream."""
+    interface, runtime = array.__cuda_array_interface__, cupy.cuda.runtime
+    address, stream = interface["data"][0], interface.get("stream")
+    with cupy.cuda.Device(runtime.pointerGetAttributes(address).device if address else None):
+        if stream and stream != (current := cupy.cuda.get_current_stream()).ptr:
+            event = cupy.cuda.Event(disable_timing=True)
+            runtime.eventRecord(event.ptr, stream)
+            current.wait_event(event)
+        return cupy.asarray(SimpleNamespace(__cuda_array_interface__={**interface, "stream": None}, owner=array))

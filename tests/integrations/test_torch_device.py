@@ -5,12 +5,14 @@ import numpy as np
 import pytest
 
 from tests.integrations.places import torch
-from tests.runtime.test_driver import PARAMETERS, binary, stand_in  # noqa: F401
+from tests.runtime.test_driver import stand_in  # noqa: F401
 
 # isort: split
-from fa_numba.integrations.torch import attention, exchange, passes, scaled_dot_product_attention
+from fa_numba.frontend.binding import arguments_of, bind
+from fa_numba.integrations.torch import attention, exchange, scaled_dot_product_attention
 from fa_numba.runtime.device import DEVICE_OF
 from fa_numba.runtime.executable import Executable
+from fa_numba.runtime.tensor import Tensor
 
 
 @pytest.fixture
@@ -28,11 +30,12 @@ def runs(device, monkeypatch):
     seen = []
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     monkeypatch.setitem(exchange._devices, -1, device)
-    monkeypatch.setattr(
-        Executable, "__call__", lambda own, values: seen.append((own, dict(zip(own.names, values, strict=True))))
-    )
-    yield seen
-    passes._precedent.cache_clear()
+
+    def at(own, sizes):
+        return lambda values, stream: seen.append(((own, sizes), dict(zip(own.names, values, strict=False))))
+
+    monkeypatch.setattr(Executable, "at", at)
+    return seen
 
 
 def halves(shape=(2, 8, 4, 64)):
@@ -40,7 +43,7 @@ def halves(shape=(2, 8, 4, 64)):
 
 
 @pytest.mark.parametrize("is_transposed", [False, True])
-def test_a_repeated_call_skips_the_core_and_gets_its_own_addresses(runs, monkeypatch, is_transposed):
+def test_a_repeated_call_gets_its_own_addresses_and_results_that_lie_as_q_does(runs, is_transposed):
     def step():
         q, k, v = [tensor.transpose(1, 2) if is_transposed else tensor for tensor in halves()]
         bias = torch.zeros(q.shape[2], requires_grad=True)
@@ -54,8 +57,7 @@ def test_a_repeated_call_skips_the_core_and_gets_its_own_addresses(runs, monkeyp
         return forward, backward, [(x.shape, x.stride(), x.dtype, x._is_view()) for x in tensors.values()]
 
     first = step()
-    monkeypatch.setattr(passes, "bind", None)
-    assert step() == first
+    assert step() == first and not first[2][4][3]  # autograd would treat a view as the output differently
 
 
 def test_a_call_that_differs_is_planned_anew(runs):
@@ -92,11 +94,13 @@ def test_a_lazily_negated_tensor_is_not_read_in_place(runs):
     assert [addresses["v"] == v.data_ptr() for _, addresses in runs] == [True, False, False]
 
 
-def test_a_view_is_described_in_bytes(device):
+def test_a_view_reaches_the_planners_with_strides_in_bytes(runs, device):
     whole = torch.zeros(4, 6, 8, dtype=torch.bfloat16)
-    address, description = device.describe(exchange.Lent(whole[1:, ::2, 3:].transpose(0, 1)))
-    assert address == whole.data_ptr() + 2 * (48 + 3)
-    assert description == ((3, 3, 5), (32, 96, 2), np.dtype(ml_dtypes.bfloat16), 6) and type(description[0]) is tuple
+    call = bind({"q": whole[1:, ::2, 3:].transpose(0, 1)}, {}, exchange.adopt)
+    assert call.values == [whole.data_ptr() + 2 * (48 + 3)]
+    assert arguments_of(call.signature, device) == {
+        "q": Tensor("q", np.dtype(ml_dtypes.bfloat16), (3, 3, 5), (32, 96, 2), 6)
+    }
 
 
 @pytest.mark.parametrize("dtype", [np.bool_, np.uint8, np.int32, np.uint64, ml_dtypes.bfloat16, np.float32])
@@ -104,12 +108,11 @@ def test_arrays_go_there_and_back(device, dtype):
     array = np.arange(6).reshape(2, 3).astype(dtype)[::-1].T
     np.testing.assert_array_equal(device.download(device.upload(array)), array, strict=True)
     tensor, address = device.empty((3, 2), array.dtype)
-    assert device.describe(exchange.Lent(tensor)) == (address, ((3, 2), array.copy().strides, array.dtype, 0))
+    assert device.describe(tensor) == (address, ((3, 2), (2, 1), array.dtype, 0))
 
 
-def test_a_launch_takes_the_stream_of_its_own_gpu(device, stand_in):  # noqa: F811
-    device.prepare(binary(), 1, PARAMETERS)()
-    assert [launch.stream for launch in stand_in.launches] == [71]
+def test_a_device_takes_the_stream_of_its_own_gpu(device):
+    assert device.current_stream() == 71
 
 
 def test_the_core_still_treats_plain_tensors_as_foreign_arrays():

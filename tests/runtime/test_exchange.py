@@ -31,12 +31,12 @@ class Foreign:
 
 @pytest.mark.parametrize("data", [np.ones(3), np.ones(3, ml_dtypes.bfloat16), [1, 2], 3.0])
 def test_host_data_is_not_adopted(data):
-    assert adopt(data) is None
+    assert adopt("q", data) is None
 
 
 def test_a_registered_type_is_taken_as_it_is():
     array = InterpretedDevice().upload(np.ones(3))
-    assert adopt(array) == (array.device, array)
+    assert adopt("q", array) == (array.device, array)
 
 
 @pytest.mark.gpu
@@ -45,7 +45,7 @@ def test_dlpack_shares_memory_and_keeps_strides(dtype):
     import cupy
 
     view = cupy.asarray(np.ones((6, 8), dtype))[1:, ::2]
-    (device, own), (same_device, adopted) = adopt(view), adopt(Foreign(view))
+    (device, own), (same_device, adopted) = adopt("q", view), adopt("q", Foreign(view))
     assert own is view and same_device is device
     assert device.describe(adopted) == device.describe(view)
 

@@ -16,6 +16,7 @@ from tools.ptx_interpreter.memory import PARAMETERS, Buffer, GlobalMemory, Heap,
 from tools.ptx_interpreter.program import load_program
 from tools.ptx_interpreter.registers import WARP
 from tools.ptx_interpreter.scheduler import run_grid
+from tools.simple_device import SimpleDevice
 
 HOPPER = Card("Interpreted sm_90", (9, 0), multiprocessors=2, shared_bytes=232448)
 
@@ -34,7 +35,7 @@ class InterpretedArray:
 DEVICE_OF[InterpretedArray] = lambda array: array.device
 
 
-class InterpretedDevice:
+class InterpretedDevice(SimpleDevice):
     """Runs PTX on the CPU, in an order that `seed` decides. `launches` records what each launch did.
 
     A kernel is taken never to end when some warps of a block have run `step_limit` steps.

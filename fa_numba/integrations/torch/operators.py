@@ -24,7 +24,7 @@ _SETTINGS, _DECODE_SETTINGS = (
     ", ".join(entry.schema.format(name) for name, entry in table.items() if entry.schema and name != "bias_grad")
     for table in (_OPTIONS, _DECODE_OPTIONS)
 )
-_UNUSED = tuple(name for name in SETTINGS if not (_OPTIONS | _DECODE_OPTIONS)[name].schema)
+_UNUSED = tuple(name for name, entry in (_OPTIONS | _DECODE_OPTIONS).items() if name in SETTINGS and not entry.schema)
 _PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 
 

@@ -1,0 +1,114 @@
+"""Checks the values of lengths, offsets and cache indices. No plan holds these checks, so each call repeats them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Container
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fa_numba.frontend.binding import Arguments, Call
+from fa_numba.frontend.options import INDICES, LENGTHS
+from fa_numba.problem import Problem
+
+
+class IndexLimits(NamedTuple):
+    n_q: int
+    n_k: int  # for a cache, its capacity
+    appended: int | None  # None unless k and v are caches
+    places: int  # slots or pages
+    page_size: int
+    rotary_positions: int | None
+
+
+def limits_of(problem: Problem | None, arguments: Arguments) -> IndexLimits | None:
+    """None if the call has no indices."""
+    if problem is None or INDICES.isdisjoint(arguments):
+        return None
+    appended = None if problem.cache is None else problem.cache.appended
+    positions = arguments["rotary_cos"].shape[0] if "rotary_cos" in arguments else None
+    return IndexLimits(problem.n_q, problem.n_k, appended, problem.k.shape[0], problem.k.shape[2], positions)
+
+
+def check_indices(call: Call, limits: tuple[Any, ...], *, synchronise: bool = False) -> None:
+    """Checks those on the host. Reading those on a GPU waits for its stream, so that is done only on request."""
+    readable = call.on_host
+    if synchronise or os.environ.get("FA_NUMBA_CHECK") == "1":
+        readable = readable | call.arrays
+    if not (names := INDICES.intersection(readable)):
+        return
+    limits = IndexLimits._make(limits)
+    if len(names) == 1 and "cache_seqlens" not in call.arrays and _surely_fits(readable.get("cache_seqlens"), limits):
+        return
+    for name in LENGTHS:
+        if name in names:
+            _check_lengths(name, call.read(name), limits)
+    if limits.appended is not None:
+        _check_cache_indices(call, names, limits)
+
+
+def _surely_fits(fill: Any, limits: IndexLimits) -> bool:
+    """Passes the usual integer `cache_seqlens` without NumPy, which would take longer than the rest of the call."""
+    if fill is None or not 0 <= (fill := int(fill)) <= limits.n_k - (limits.appended or 0):
+        return False
+    return limits.rotary_positions is None or fill + limits.n_q <= limits.rotary_positions
+
+
+def _check_lengths(name: str, values: np.ndarray, limits: IndexLimits) -> None:
+    side, tokens = ("q", limits.n_q) if name.endswith("q") else ("k", limits.n_k)
+    wrong = (values < 0) | (values > tokens)
+    rule = f"lengths must be from 0 to the {tokens} tokens of {side}"
+    if name.startswith("cu_"):
+        wrong[0] |= values[0] != 0
+        wrong[1:] |= values[1:] < values[:-1]
+        rule = f"offsets must start at 0, never decrease, and end within the {tokens} tokens of {side}"
+    _refuse(name, values, wrong, rule)
+
+
+def _check_cache_indices(call: Call, readable: Container[str], limits: IndexLimits) -> None:
+    """A packed sequence with no queries is not checked, since no kernel reads its indices."""
+
+    def read(name: str) -> Any:
+        return call.read(name) if name in readable else None
+
+    n_q: Any
+    appended: Any
+    n_q, capacity, appended, places, page_size, positions = limits
+    is_full = "cache_seqlens" not in call.arrays and "cache_seqlens" not in readable
+    seqlens = np.asarray(capacity) if is_full else read("cache_seqlens")
+    page_table, batch_idx, leftpad = map(read, ("page_table", "cache_batch_idx", "cache_leftpad"))
+    is_active: Any = True
+    if "cu_seqlens_q" in call.arrays:
+        if (offsets := read("cu_seqlens_q")) is None:
+            n_q = appended = 0
+        else:
+            n_q = np.diff(offsets.astype(np.int64))
+            appended, is_active = n_q * bool(appended), n_q > 0
+    if batch_idx is not None:
+        rule = f"k_cache has {places} slots"
+        _refuse("cache_batch_idx", batch_idx, is_active & ((batch_idx < 0) | (batch_idx >= places)), rule)
+    if seqlens is not None:
+        rule = f"it must be from 0 to the capacity of {capacity} tokens"
+        _refuse("cache_seqlens", seqlens, is_active & ((seqlens < 0) | (seqlens > capacity)), rule)
+        seqlens = seqlens.astype(np.int64)
+        rule = f"the new tokens would pass the capacity of {capacity}, so nothing was written; use a larger cache"
+        _refuse("cache_seqlens", seqlens, is_active & (seqlens + appended > capacity), rule)
+        if positions is not None:
+            rule = f"the queries from there on would pass the {positions} positions of rotary_cos"
+            _refuse("cache_seqlens", seqlens, is_active & (seqlens + n_q > positions), rule)
+    if leftpad is not None:
+        wrong = (leftpad < 0) | (leftpad > (capacity if seqlens is None else seqlens))
+        _refuse("cache_leftpad", leftpad, is_active & wrong, "it must be from 0 to cache_seqlens, which includes it")
+    if page_table is not None and seqlens is not None:
+        stops = np.reshape((seqlens + appended) * is_active, (-1, 1))
+        in_use = np.arange(page_table.shape[1]) * page_size < stops
+        wrong = in_use & ((page_table < 0) | (page_table >= places))
+        _refuse("page_table", page_table, wrong, f"k_cache has {places} pages")
+
+
+def _refuse(name: str, values: np.ndarray, wrong: Any, rule: str) -> None:
+    if np.any(wrong):
+        index = np.unravel_index(np.argmax(wrong), np.shape(wrong)) if values.ndim else ()
+        where = f"[{', '.join(map(str, index))}]" if index else ""
+        raise ValueError(f"{name}{where} is {values[index]}; {rule}")
