@@ -61,11 +61,11 @@ def attention(q: Any, k: Any, v: Any, *, out: Any = None, **options: Unpack[Opti
     if not FORWARD_OPTIONS.issuperset(options):
         raise unknown_option("attention", options, FORWARD_OPTIONS)
     arrays = {"q": q, "k": k, "v": v} if out is None else {"q": q, "k": k, "v": v, "out": out}
-    return _forward(planners.forward, bind(arrays, options), out)
+    call = bind(arrays, options)
+    return _forward(call, plans.plan_for(planners.forward, call.device, call.signature), out)
 
 
-def _forward(planner: plans.Planner, call: Call, out: Any) -> Any:
-    plan = plans.plan_for(planner, call.device, call.signature)
+def _forward(call: Call, plan: plans.Plan, out: Any) -> Any:
     if out is not None:
         check_writable(call, "out", out)
         check_overlap(call)
@@ -158,10 +158,11 @@ def attention_with_kvcache(
         raise unknown_option("attention_with_kvcache", options, CACHE_OPTIONS)
     check_distinct(k_cache, v_cache, options)
     call = bind({"q": q, "k_cache": k_cache, "v_cache": v_cache} | ({} if out is None else {"out": out}), options)
+    plan = plans.plan_for(planners.kvcache, call.device, call.signature)
     if "k" in call.on_host:
         check_writable(call, "k_cache", k_cache)
         check_writable(call, "v_cache", v_cache)
-    return _forward(planners.kvcache, call, out)
+    return _forward(call, plan, out)
 
 
 def merge_attention(outs: Sequence[Any], lses: Sequence[Any], *, layout: str | None = None) -> tuple[Any, Any]:

@@ -103,4 +103,4 @@ def test_cache_that_cannot_take_an_append(target):
     frozen.flags.writeable = False
     assert_refused(target, {"k_cache": frozen}, ValueError, "k_cache is read-only")
     doubles = {name: value.astype(float) for name, value in GOOD.items() if isinstance(value, np.ndarray)}
-    assert_refused(target, doubles | {"k_cache": frozen.tolist()}, TypeError, "cannot be appended to in place")
+    assert_refused(target, doubles | {"k_cache": frozen.tolist()}, TypeError, "cannot be written in place")

@@ -29,7 +29,7 @@ def _array(value: Any) -> Any:
     """Returns a tensor as it is, and anything else as an array of CuPy's or NumPy's."""
     if is_tensor(value):
         return value
-    adopted = adopt(value)
+    adopted = adopt("an argument", value)
     return np.asarray(value) if adopted is None else adopted[1]
 
 
