@@ -16,8 +16,8 @@ import torch.distributed as dist
 
 from fa_numba.frontend.options import SETTINGS, unknown_option
 from fa_numba.integrations.torch import passes
-from fa_numba.integrations.torch.autograd import refuse_second_order
-from fa_numba.integrations.torch.functions import OPTIONS, follow_autocast, sorted_out
+from fa_numba.integrations.torch.autograd import check_first_order
+from fa_numba.integrations.torch.functions import OPTIONS, follow_autocast, split_options
 from fa_numba.integrations.torch.passes import Settings, Tensors
 
 __all__ = ["ring_attention", "shard", "unshard"]
@@ -39,7 +39,7 @@ def ring_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *, group: 
     options = {name: value for name, value in options.items() if value is not None}
     ring.agree({"q": q, "k": k, "v": v, **options})  # from here on, what one rank refuses they all refuse
     _check_options(options)
-    tensors, settings = sorted_out({"q": q, "k": k, "v": v}, options)
+    tensors, settings = split_options({"q": q, "k": k, "v": v}, options)
     follow_autocast(tensors)
     _check_shards(tensors, settings)
     if heads_first := settings.pop("layout", "bshd") == "bhsd":
@@ -213,7 +213,7 @@ class _RingAttention(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, dout: Any, dlse: Any) -> Any:  # type: ignore[override]
         """With the whole sequence's output and LSE, each block's gradients are simply terms of the total."""
-        refuse_second_order()
+        check_first_order()
         ring, (q, k, v, sinks, out, lse) = context.ring, context.saved_tensors
         dout = torch.zeros_like(out) if dout is None else dout
         dq, dk, dv = (tensor.new_zeros(tensor.shape, dtype=lse.dtype) for tensor in (q, k, v))

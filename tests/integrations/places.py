@@ -19,6 +19,11 @@ everywhere = pytest.mark.parametrize("place", ["cpu", on_gpu("cuda")])
 gpu_only = pytest.mark.parametrize("place", [on_gpu("cuda")])
 
 
+def compiled(function, backend="aot_eager", **keywords):
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=True, backend=backend, **keywords)
+
+
 def put(value, place):
     if isinstance(value, BlockMask):
         return BlockMask(put(value.blocks, place), value.block_size)

@@ -1,14 +1,22 @@
 """`attention` on tensors: its gradients, and its life among PyTorch's other features."""
 
-import importlib
-
 import numpy as np
 import pytest
 
 from tests.accuracy import assert_accurate
 from tests.cases import D128, PAIRWISE, Case
 from tests.examples import examples
-from tests.integrations.places import assert_close, everywhere, get, gpu_only, put, randn, torch, with_gradients
+from tests.integrations.places import (
+    assert_close,
+    compiled,
+    everywhere,
+    get,
+    gpu_only,
+    put,
+    randn,
+    torch,
+    with_gradients,
+)
 
 # isort: split
 from torch._dynamo.utils import counters
@@ -26,18 +34,6 @@ LEARNED = ("q", "k", "v", "bias", "sinks")
 
 def causal(q, k, v, **options):
     return attention(q, k, v, causal=True, **options)
-
-
-def compiled(function, backend="aot_eager", **keywords):
-    torch.compiler.reset()
-    return torch.compile(function, fullgraph=True, backend=backend, **keywords)
-
-
-@pytest.fixture
-def quick_inductor():
-    """Spares it a minute of probing the CPU's vector instructions with a C++ compiler. Our graphs use none."""
-    with importlib.import_module("torch._inductor.config").patch({"cpp.vec_isa_ok": False}):
-        yield
 
 
 def check(function, case, place):

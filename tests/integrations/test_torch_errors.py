@@ -6,7 +6,6 @@ import pytest
 from tests.integrations.places import gpu_only, randn, torch
 
 # isort: split
-from torch.autograd import forward_ad
 
 from fa_numba.integrations.torch import attention
 
@@ -27,14 +26,6 @@ def test_a_second_derivative_is_refused(function):
     q, k, v = randn("cpu", *SHAPES, grad=True)
     with pytest.raises(RuntimeError, match="no second derivative"):
         torch.autograd.grad(function(q, k, v).sum(), q, create_graph=True)
-
-
-def test_other_kinds_of_derivative_are_refused():
-    q, k, v = randn("cpu", *SHAPES)
-    with pytest.raises(RuntimeError, match=r"neither torch\.func"):
-        torch.func.grad(lambda q: attention(q, k, v).sum())(q)
-    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="nor forward-mode"):
-        attention(forward_ad.make_dual(q, q), k, v)
 
 
 @pytest.mark.parametrize("grad", [False, True])

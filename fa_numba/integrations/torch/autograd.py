@@ -1,26 +1,35 @@
-"""The rule that differentiates attention."""
+"""The derivative of attention, which eager calls, the operator and `torch.func` all share."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Container
+from typing import Any, NoReturn
 
 import torch
+from torch.autograd import forward_ad
 
 from fa_numba.integrations.torch.passes import Settings, Tensors
 
 
-def remember(context: Any, tensors: Tensors, settings: Settings, out: torch.Tensor, lse: torch.Tensor) -> None:
+def save_for_backward(
+    context: Any, tensors: Tensors, settings: Settings, out: torch.Tensor, lse: torch.Tensor, learned: Container[str]
+) -> None:
+    """Saves a forward call in autograd's context. `learned` names the tensors that need a gradient."""
+    if "alibi_slopes" in learned:
+        raise ValueError("alibi_slopes requires a gradient, which attention lacks; detach it, or learn a bias instead")
     context.save_for_backward(*tensors.values(), out, lse)
-    context.set_materialize_grads(False)  # an LSE that nothing used then costs nothing
-    context.call = tuple(tensors), settings, "bias" in tensors and tensors["bias"].requires_grad
+    context.set_materialize_grads(False)  # an unused LSE then costs nothing
+    context.call = tuple(tensors), settings, "bias" in learned
+
+
+def requiring_grad(tensors: Tensors) -> list[str]:
+    return [name for name, tensor in tensors.items() if tensor.requires_grad]
 
 
 def gradients(
     context: Any, backward: Callable[[Tensors, Settings], Tensors], dout: torch.Tensor | None, dlse: torch.Tensor | None
 ) -> dict[str, torch.Tensor | None]:
-    """Under the name of each tensor of the forward call, in its order."""
-    refuse_second_order()
+    """Runs `backward` on the saved call. Returns a gradient or None for each tensor of that call, in its order."""
     names, settings, bias_grad = context.call
     tensors = dict(zip((*names, "out", "lse"), context.saved_tensors, strict=True))
     tensors["dout"] = torch.zeros_like(tensors["out"]) if dout is None else dout
@@ -30,7 +39,20 @@ def gradients(
     return {name: found.get(f"d{name}") for name in names}
 
 
-def refuse_second_order() -> None:
-    """Autograd records during a backward pass only under `create_graph=True`, and would take ours for a constant."""
-    if torch.is_grad_enabled():
-        raise RuntimeError("fa_numba's attention has no second derivative, so it cannot take create_graph=True")
+def check_first_order() -> None:
+    """Raises in a backward pass that is itself being differentiated, since autograd would take ours for a constant."""
+    if torch.is_grad_enabled():  # as it is only under `create_graph=True`
+        refuse_second_order()
+    check_reverse_mode()
+
+
+def refuse_second_order() -> NoReturn:
+    raise RuntimeError("fa_numba's attention has no second derivative, so it cannot take create_graph=True")
+
+
+def check_reverse_mode() -> None:
+    """Raises under forward-mode autograd, which would otherwise give our results a tangent of zero."""
+    if forward_ad._current_level >= 0:
+        raise RuntimeError(
+            "fa_numba's attention has no forward-mode derivative (jvp, jacfwd, linearize); use grad, vjp or jacrev"
+        )

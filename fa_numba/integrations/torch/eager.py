@@ -14,18 +14,19 @@ class EagerAttention(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, tensors: Tensors, settings: Settings, *_tracked: torch.Tensor) -> Any:
         out, lse = passes.forward(tensors, {**settings, "return_lse": True}).values()
-        autograd.remember(context, tensors, settings, out, lse)
+        autograd.save_for_backward(context, tensors, settings, out, lse, autograd.requiring_grad(tensors))
         return (out, lse) if settings.get("return_lse") else out
 
     @staticmethod
     def backward(context: Any, dout: torch.Tensor | None, dlse: torch.Tensor | None = None) -> Any:  # type: ignore[override]
+        autograd.check_first_order()
         return None, None, *autograd.gradients(context, _backward, dout, dlse).values()
 
 
 def _backward(tensors: Tensors, settings: Settings) -> Tensors:
-    """A gradient may be a subclass where the inputs were plain, as is the result of an asynchronous collective."""
+    """Uses the operator if `dout` needs it. An asynchronous collective returns a subclass, for example."""
     return (operators if operators.are_needed(tensors) else passes).backward(tensors, settings)
 
 
-# Takes `tensors, settings, *tensors.values()`. `Function.apply` adds only a search for `torch.func`'s wrappers.
+# Takes `tensors, settings, *tensors.values()`. It skips `Function.apply`, which only looks for `torch.func`'s wrappers.
 tracked_attention = super(torch.autograd.Function, EagerAttention).apply  # type: ignore[misc]

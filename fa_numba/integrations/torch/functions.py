@@ -1,12 +1,12 @@
-"""The functions that take the core's options."""
+"""`attention` and `attention_with_kvcache` on tensors."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any, Unpack
 
 import torch
-from torch.autograd import forward_ad
 
 from fa_numba.block_mask import BlockMask
 from fa_numba.frontend.kvcache_checks import check_distinct
@@ -17,10 +17,11 @@ from fa_numba.frontend.options import (
     Options,
     unknown_option,
 )
-from fa_numba.frontend.setting_checks import is_integer, seed_bits
-from fa_numba.integrations.torch import operators, passes
+from fa_numba.frontend.setting_checks import is_integer
+from fa_numba.integrations.torch import operators, passes, transforms
 from fa_numba.integrations.torch.eager import tracked_attention
 from fa_numba.integrations.torch.passes import Settings, Tensors
+from fa_numba.integrations.torch.seeds import given_seed, random_seed
 
 
 class TorchOptions(Options, total=False):
@@ -29,7 +30,6 @@ class TorchOptions(Options, total=False):
 
 OPTIONS = TorchOptions.__optional_keys__
 _SETTINGS = frozenset(SETTINGS)
-_SEEDS = 2**62
 
 
 def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Unpack[TorchOptions]) -> Any:
@@ -42,24 +42,30 @@ def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Unpa
     for name in options:
         if name not in OPTIONS:
             raise _unknown(options)
-    return attend(*sorted_out({"q": q, "k": k, "v": v}, options))
+    return attend(*split_options({"q": q, "k": k, "v": v}, options))
 
 
 def attend(tensors: Tensors, settings: Settings) -> Any:
+    """Runs a forward call by the cheapest path that PyTorch's current modes allow."""
     follow_autocast(tensors)
     if settings.get("dropout_p") and "seed" not in tensors:
-        # Drawn on the device, a seed is new in each replay of a CUDA graph, and the same when a checkpoint recomputes.
-        tensors["seed"] = torch.randint(_SEEDS, (1,), device=tensors["q"].device)
-    tracked = _needs_gradients(tensors)
-    if tracked and "alibi_slopes" in tensors and tensors["alibi_slopes"].requires_grad:
-        raise ValueError("alibi_slopes requires a gradient, which attention lacks; detach it, or learn a bias instead")
+        draw = _compiling().draw_seed if torch.compiler.is_dynamo_compiling() else random_seed
+        tensors["seed"] = draw(tensors["q"])
     if operators.are_needed(tensors):
-        return _returned(operators.forward(tensors, settings), settings)
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-        raise RuntimeError("fa_numba's attention works under neither torch.func's transforms nor forward-mode autograd")
-    if tracked:
+        if not torch._C._are_functorch_transforms_active():
+            return _returned(operators.forward(tensors, settings), settings)
+        forward = _compiling().transformed_forward if torch.compiler.is_dynamo_compiling() else transforms.forward
+        out, lse = forward(tensors, settings)
+        return (out, lse) if settings.get("return_lse") else out
+    if _needs_gradients(tensors):
         return tracked_attention(tensors, settings, *tensors.values())
     return _returned(passes.forward(tensors, settings), settings)
+
+
+def _compiling() -> ModuleType:
+    from fa_numba.integrations.torch import compiling
+
+    return compiling
 
 
 def attention_with_kvcache(
@@ -70,8 +76,10 @@ def attention_with_kvcache(
         if name not in CACHE_OPTIONS:
             raise unknown_option("attention_with_kvcache", options, CACHE_OPTIONS)
     check_distinct(k_cache, v_cache, options)
-    tensors, settings = sorted_out({"q": q, "k_cache": k_cache, "v_cache": v_cache}, options)
+    tensors, settings = split_options({"q": q, "k_cache": k_cache, "v_cache": v_cache}, options)
     if operators.are_needed(tensors) or _needs_gradients(tensors):
+        if torch._C._are_functorch_transforms_active():
+            raise RuntimeError("attention_with_kvcache works under none of torch.func's transforms; use attention")
         return _returned(operators.decode(tensors, settings), settings)
     results = passes.decode(tensors, settings)
     if "k" in tensors:  # so that a backward pass that saved the old contents raises
@@ -79,15 +87,15 @@ def attention_with_kvcache(
     return _returned(results, settings)
 
 
-def sorted_out(tensors: Tensors, options: Mapping[str, Any]) -> tuple[Tensors, Settings]:
-    """The required tensors joined by the options that are arrays, and the other options."""
+def split_options(tensors: Tensors, options: Mapping[str, Any]) -> tuple[Tensors, Settings]:
+    """Adds the options that are arrays to `tensors`. Returns those, and the other options as settings."""
     for name, tensor in tensors.items():
         check_tensor(name, tensor)
     settings = {}
     for name, value in options.items():
         if value is None:
             continue
-        if name == "return_lse":  # the one setting that does not always reach the core
+        if name == "return_lse":  # the one setting that is not always passed on and checked
             SETTINGS[name](name, value)
         if name in _SETTINGS or (name == "cache_seqlens" and is_integer(value)):
             settings[name] = value
@@ -110,7 +118,7 @@ def check_tensor(name: str, value: Any) -> None:
 
 
 def follow_autocast(tensors: Tensors) -> None:
-    """Casts as PyTorch's own attention does, but for a float32 bias, which the kernels read as it is."""
+    """Casts the tensors as PyTorch's own attention does. A float32 bias stays, since the kernels read it as it is."""
     place = "cuda" if tensors["q"].is_cuda else "cpu"
     if not torch.is_autocast_enabled(place):
         return
@@ -129,10 +137,9 @@ def _returned(results: Tensors, settings: Settings) -> Any:
 
 
 def _tensor_from(name: str, value: Any, q: torch.Tensor) -> torch.Tensor:
-    """A list or a NumPy array stays on the host, where the core can check it."""
+    """Turns an option into a tensor. A list or a NumPy array stays on the host, where its values can be checked."""
     if name == "seed" and is_integer(value):
-        signed = (seed_bits(int(value)) + 2**63) % 2**64 - 2**63
-        return torch.full((1,), signed, dtype=torch.int64, device=q.device)
+        return given_seed(int(value), q)
     is_real = name in ("alibi_slopes", "sinks") and isinstance(value, list | tuple)
     try:
         return torch.as_tensor(

@@ -1,16 +1,17 @@
-"""The passes as custom operators, which is how the compiler, export and dispatch modes see them."""
+"""The passes as PyTorch custom operators, for the compiler, export, dispatch modes and `torch.vmap`."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 
 from fa_numba.frontend.layouts import layout_of
 from fa_numba.frontend.options import ARRAYS, SETTINGS, BackwardOptions, CacheOptions, table_of
-from fa_numba.integrations.torch import autograd, passes
+from fa_numba.integrations.torch import autograd, batching, passes
 from fa_numba.integrations.torch.passes import Settings, Tensors
 from fa_numba.runtime.tensor import Tensor
 
@@ -29,8 +30,10 @@ _PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 
 
 def are_needed(tensors: Tensors) -> bool:
-    """Whether PyTorch is recording or intercepting operators, or the tensors may have no memory to point at."""
+    """Whether a call must go through the operators: PyTorch is tracing or transforming it, or a tensor is not plain."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+        return True
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return True
     return not _PLAIN.issuperset(map(type, tensors.values())) or tensors["q"].is_meta
 
@@ -46,7 +49,7 @@ def backward(tensors: Tensors, settings: Settings) -> Tensors:
     if "transposed" in settings:
         return passes.swapped(backward(*passes.tokens_first(tensors, settings)))
     found = _backward(*map(tensors.get, _BACKWARD_TENSORS), **_keywords(settings))
-    return {f"d{name}": gradient for name, gradient in zip(_differentiated(tensors, settings), found, strict=True)}
+    return dict(zip(gradient_names(tensors, settings), found, strict=True))
 
 
 def decode(tensors: Tensors, settings: Settings) -> Tensors:
@@ -56,12 +59,13 @@ def decode(tensors: Tensors, settings: Settings) -> Tensors:
     return {"out": out, "lse": lse}
 
 
-def _differentiated(tensors: Tensors, settings: Settings) -> list[str]:
-    return ["q", "k", "v"] + ["bias"] * bool(settings.get("bias_grad")) + ["sinks"] * ("sinks" in tensors)
+def gradient_names(tensors: Tensors, settings: Settings) -> list[str]:
+    """Returns the names of the backward pass's results, in their order."""
+    return ["dq", "dk", "dv"] + ["dbias"] * bool(settings.get("bias_grad")) + ["dsinks"] * ("sinks" in tensors)
 
 
 def _keywords(settings: Settings) -> Settings:
-    """A schema has no type for a pair of optional integers."""
+    """Returns the settings as an operator's keywords. A window becomes `left` and `right`: a schema has no pairs."""
     keywords = {name: _plain(value) for name, value in settings.items() if name not in _UNUSED}
     if "window" in keywords:
         window = keywords.pop("window")
@@ -72,12 +76,13 @@ def _keywords(settings: Settings) -> Settings:
 
 
 def _plain(setting: Any) -> Any:
-    """The compiler takes a NumPy scalar for an array."""
+    """Turns a NumPy scalar, which the compiler would treat as an array, into a Python one."""
     return setting.item() if isinstance(setting, (np.ndarray, np.generic)) and setting.ndim == 0 else setting
 
 
 def _call(names: Sequence[str], arguments: Sequence[Any], keywords: Settings) -> tuple[Tensors, Settings]:
-    """The dispatcher leaves out the last arguments if they are None."""
+    """Returns an operator's arguments by name. The dispatcher leaves out the last ones if they are None."""
+    autograd.check_reverse_mode()  # here, so that exported graphs and direct calls are covered too
     tensors = {name: tensor for name, tensor in zip(names, arguments, strict=False) if tensor is not None}
     settings = {name: value for name, value in keywords.items() if value is not None}
     if "block_size" in settings:
@@ -136,7 +141,7 @@ def _(*arguments: Any, **keywords: Any) -> Any:
 @_backward.register_fake
 def _(*arguments: Any, **keywords: Any) -> Any:
     tensors, settings = _call(_BACKWARD_TENSORS, arguments, keywords)
-    inputs = [tensors[name] for name in _differentiated(tensors, settings)]
+    inputs = [tensors[name[1:]] for name in gradient_names(tensors, settings)]
     return [tensors["q"].new_empty(like.shape, dtype=like.dtype) for like in inputs]
 
 
@@ -152,13 +157,31 @@ def _empty_results(tensors: Tensors, settings: Settings, d_v: int) -> tuple[torc
     return q.new_empty((*q.shape[:-1], d_v)), q.new_empty(rows, dtype=torch.promote_types(q.dtype, torch.float32))
 
 
-def _remember(ctx: Any, inputs: Sequence[Any], keyword_only_inputs: Settings, output: Any) -> None:
-    autograd.remember(ctx, *_call(_FORWARD_TENSORS, inputs, keyword_only_inputs), *output)
+def _setup_context(
+    ctx: Any, inputs: Sequence[Any], keyword_only_inputs: Settings, output: tuple[torch.Tensor, torch.Tensor]
+) -> None:
+    tensors, settings = _call(_FORWARD_TENSORS, inputs, keyword_only_inputs)
+    autograd.save_for_backward(ctx, tensors, settings, *output, autograd.requiring_grad(tensors))
 
 
 def _differentiate(context: Any, dout: torch.Tensor | None, dlse: torch.Tensor | None) -> Any:
+    autograd.check_first_order()
     found = autograd.gradients(context, backward, dout, dlse)
     return tuple(map(found.get, _FORWARD_TENSORS[: len(context.needs_input_grad)]))
 
 
-_forward.register_autograd(_differentiate, setup_context=_remember)
+def _vmap_rule(run: Callable[[Tensors, Settings], Tensors], names: Sequence[str], container: type) -> Any:
+    def rule(info: Any, axes: Sequence[int | None], *arguments: Any, **keywords: Any) -> Any:
+        tensors, settings = _call(names, arguments, keywords)
+        mapped = {
+            name: tensors[name].movedim(axis, 0) for name, axis in zip(names, axes, strict=False) if axis is not None
+        }
+        results = batching.run_mapped(run, tensors | mapped, settings, mapped, info.batch_size)
+        return container(results.values()), container([0] * len(results))
+
+    return rule
+
+
+_forward.register_autograd(_differentiate, setup_context=_setup_context)
+_forward.register_vmap(_vmap_rule(forward, _FORWARD_TENSORS, tuple))
+_backward.register_vmap(_vmap_rule(backward, _BACKWARD_TENSORS, list))

@@ -1,4 +1,4 @@
-"""PyTorch's signature and meanings, in terms of ours."""
+"""A drop-in replacement for PyTorch's `scaled_dot_product_attention`."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def scaled_dot_product_attention(
     q, k, v = query.shape, key.shape, value.shape
     if not (len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1] and (enable_gqa or q[1] == k[1])):
         return _broadcast(query, key, value, enable_gqa, masks | settings)
-    # The result lies in memory as the query does, so that the caller's transpose back to tokens is no copy.
+    # The result gets the query's memory order, so that the caller's transpose and reshape copy nothing.
     strides = query.stride()
     if strides[1] < strides[2]:
         settings["transposed"] = True
@@ -48,7 +48,7 @@ def scaled_dot_product_attention(
 
 
 def _masks(attn_mask: Any, settings: dict[str, Any]) -> dict[str, torch.Tensor]:
-    """The mask under our name for it. One of PyTorch's causal masks changes the settings instead."""
+    """Returns `attn_mask` as our `mask` or `bias`. A `CausalBias` changes the settings instead."""
     check_tensor("attn_mask", attn_mask)
     if type(attn_mask).__name__ != "CausalBias":  # by name, since its module takes seconds to import
         return {"mask" if attn_mask.dtype == torch.bool else "bias": attn_mask}
@@ -61,7 +61,7 @@ def _masks(attn_mask: Any, settings: dict[str, Any]) -> dict[str, torch.Tensor]:
 def _broadcast(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, enable_gqa: bool, options: dict[str, Any]
 ) -> torch.Tensor:
-    """Attention with any leading axes, by way of one batch axis and one of heads."""
+    """Attends with any leading axes, by broadcasting and flattening them to (batch, heads)."""
     axes = [tensor.ndim for tensor in (query, key, value)]
     if min(axes) < 2:
         raise ValueError(f"query, key and value have {axes} axes; each needs at least (tokens, head size)")

@@ -44,12 +44,23 @@ def attend(
     if "cu_seqlens_q" in options and not options.keys().isdisjoint(_NOT_WITH_OFFSETS):
         of_q, of_k = _sequence_ids(options.pop("cu_seqlens_q"), q), _sequence_ids(options.pop("cu_seqlens_k"), k)
         _add_mask(options, of_q.mT == of_k)
+    options.update(scale=scaling, softcap=extras.get("softcap") or None, dropout_p=dropout or None)
     sinks = extras.get("s_aux", extras.get("sinks"))
-    options.update(scale=scaling, softcap=extras.get("softcap") or None, sinks=sinks, dropout_p=dropout or None)
     if "cu_seqlens_q" not in options:
-        return attention(q, k, v, **options), None
-    out = attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), **options)
+        return _attend_with_sinks(q, k, v, sinks, options), None
+    out = _attend_with_sinks(*(x.flatten(0, 1) for x in (q, k, v)), sinks, options)
     return out.unflatten(0, q.shape[:2]), None
+
+
+def _attend_with_sinks(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None, options: dict[str, Any]
+) -> torch.Tensor:
+    """Attends with no sinks, with one for each head, or with (batch, heads, queries, 1) of them."""
+    if sinks is None or sinks.ndim != 4:
+        return attention(q, k, v, sinks=sinks, **options)
+    out, lse = attention(q, k, v, return_lse=True, **options)
+    keys_share = torch.sigmoid(lse.mT - sinks.transpose(1, 2).reshape(q.shape[:-1]))  # of the softmax's denominator
+    return (out * keys_share[..., None]).to(out.dtype)
 
 
 def _mask_options(
