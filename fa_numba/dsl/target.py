@@ -1,0 +1,9 @@
+"""Says whether this process compiles kernels for a GPU or for a CPU. It never does both."""
+
+from __future__ import annotations
+
+from typing import Any
+
+cpu: Any = None  # the `Processor`, which runtime/cpu/compiler.py sets before it imports any kernel
+
+DTYPES = ("float16", "bfloat16", "float32", "float64", "bool")  # a CPU kernel knows an array's dtype by its index here
