@@ -9,13 +9,11 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import numpy as np
-from numba.cuda import libdevice, types
-from numba.cuda.extending import overload
+from numba import types
 
 from fa_numba.algorithm.params import Dropout
 from fa_numba.algorithm.sequences import Head
-from fa_numba.dsl.numbers import by_type, inline, uint32, uint64
+from fa_numba.dsl.numbers import by_type, halves, inline, uint32, uint64
 
 _ROUNDS = 7
 _MULTIPLIER = 0xD256D193
@@ -30,27 +28,12 @@ class PhiloxState(NamedTuple):
     key_salt: int
 
 
-def _halves(number: Any) -> tuple[Any, Any]:
-    return uint32(number >> uint64(32)), uint32(number)
-
-
-@overload(_halves, jit_options={"forceinline": True}, strict=False)
-def _(number: Any) -> Any:
-    """Splits without a shift, which would make the compiler do all the rounds in 64 bits: 1.5x the instructions."""
-
-    def by_way_of_a_double(number: Any) -> tuple[Any, Any]:
-        bits = uint64(number).view(np.float64)
-        return uint32(libdevice.double2hiint(bits)), uint32(libdevice.double2loint(bits))
-
-    return by_way_of_a_double
-
-
 @inline
 def philox(first: Any, second: Any, key: Any) -> tuple[Any, Any]:
     high, low = uint32(first), uint32(second)
     for turn in range(_ROUNDS):
         round_key = uint32(uint64(key) + uint64(turn * _KEY_STEP))
-        upper, lower = _halves(uint64(high) * uint64(_MULTIPLIER))
+        upper, lower = halves(uint64(high) * uint64(_MULTIPLIER))
         high, low = uint32(upper ^ round_key ^ low), lower
     return high, low
 

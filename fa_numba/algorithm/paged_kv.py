@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from numba.cuda import types
+from numba import types
 
 from fa_numba.algorithm.params import Array, KvCache, PagedKv
 from fa_numba.dsl.numbers import by_type, clamp, divided, inline, int32, uint32, uint64

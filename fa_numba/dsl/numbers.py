@@ -1,4 +1,4 @@
-"""Scalar functions, and the numbers that they work on."""
+"""Scalar functions for kernels on a GPU or a CPU, and the numbers that they work on."""
 
 from __future__ import annotations
 
@@ -6,8 +6,19 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
-from numba.cuda import types
-from numba.cuda.extending import overload, register_jitable
+from numba import types
+
+from fa_numba.dsl import target
+
+CPU_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+
+if target.cpu:
+    from numba.extending import overload, register_jitable
+else:
+    from numba.cuda import libdevice
+    from numba.cuda.extending import overload, register_jitable
+
+_INLINED = {"forceinline": True} | (CPU_OPTIONS if target.cpu else {})
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -16,30 +27,47 @@ int32: Any = np.int32
 uint32: Any = np.uint32
 uint64: Any = np.uint64
 float32: Any = np.float32
+float64: Any = np.float64
 
 LOG2_E = 1.4426950408889634
 
 
 def inline(function: Function) -> Function:
     """Let kernels call a function, which is inlined there. It remains ordinary Python everywhere else."""
-    return register_jitable(forceinline=True)(function)
+    return register_jitable(**_INLINED)(function)
 
 
 def by_type(choose: Callable[..., Any]) -> Any:
     """A kernel function whose body `choose` picks from the Numba types of the arguments."""
-    overload(choose, jit_options={"forceinline": True}, strict=False)(choose)
+    overload(choose, jit_options=_INLINED, strict=False)(choose)
     return choose
+
+
+def halves(number: Any) -> tuple[Any, Any]:
+    """The high and the low 32 bits of a uint64."""
+    return uint32(number >> uint64(32)), uint32(number)
+
+
+@overload(halves, jit_options=_INLINED, strict=False)
+def _(number: Any) -> Any:
+    """On a GPU a shift would keep the arithmetic around it in 64 bits: 1.5x the instructions in dropout's generator."""
+
+    def by_way_of_a_double(number: Any) -> tuple[Any, Any]:
+        bits = uint64(number).view(np.float64)
+        return uint32(libdevice.double2hiint(bits)), uint32(libdevice.double2loint(bits))
+
+    return halves if target.cpu else by_way_of_a_double
 
 
 @inline
 def quotient(dividend: int, divisor: int) -> int:
-    """For numbers that are not negative."""
+    """Integer division of numbers that are not negative."""
     return int32(uint32(dividend) // uint32(divisor))
 
 
 @inline
 def divided(dividend: int, divisor: Any) -> tuple[int, int]:
-    """The quotient and the remainder of a number that is not negative, by a `rules.Divisor`."""
+    """The quotient and the remainder of a number that is not negative, by a `params.Divisor`."""
     whole = int32(uint64(uint32(dividend)) * uint64(divisor.multiplier) >> uint32(divisor.shift))
     return whole, int32(dividend - whole * divisor.value)
 

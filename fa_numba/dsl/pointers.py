@@ -47,13 +47,17 @@ def pointer_like(_: Any, address: Any, model: Any) -> Any:
 @intrinsic
 def present(_: Any, optional: Any) -> Any:
     """The value of an optional argument that is known not to be None."""
-    return optional.type(optional), lambda context, builder, _, values: context.make_helper(builder, optional, *values).data
+    return optional.type(
+        optional
+    ), lambda context, builder, _, values: context.make_helper(builder, optional, *values).data
 
 
 @intrinsic
 def fetch_add(_: Any, counter: Any, amount: Any) -> Any:
     """Add atomically, and return the value from before."""
-    return types.int64(counter, types.int64), lambda context, builder, _, values: builder.atomic_rmw("add", *values, "acq_rel")
+    return types.int64(counter, types.int64), lambda context, builder, _, values: builder.atomic_rmw(
+        "add", *values, "acq_rel"
+    )
 
 
 @intrinsic
@@ -139,9 +143,13 @@ def _narrowed(builder: Any, value: Any, dtype: str) -> Any:
         subnormal = builder.bitcast(builder.fadd(builder.bitcast(size, floats), half), words)
         subnormal = builder.sub(subnormal, builder.bitcast(half, words))
         result = builder.select(builder.icmp_unsigned("<", size, constant(words, 113 << 23)), subnormal, normal)
-        result = builder.select(builder.icmp_unsigned("<", size, constant(words, 143 << 23)), result, constant(words, 0x7C00))
+        result = builder.select(
+            builder.icmp_unsigned("<", size, constant(words, 143 << 23)), result, constant(words, 0x7C00)
+        )
         result = builder.or_(result, builder.lshr(builder.xor(bits, size), constant(words, 16)))
-    return builder.trunc(builder.select(builder.fcmp_ordered("==", value, value), result, constant(words, 0x7FFF)), halves)
+    return builder.trunc(
+        builder.select(builder.fcmp_ordered("==", value, value), result, constant(words, 0x7FFF)), halves
+    )
 
 
 def _row_copier(name: str, dtypes: tuple[str, ...], convert: Callable[..., None]) -> Any:

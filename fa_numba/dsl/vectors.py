@@ -102,7 +102,9 @@ def _elementwise(function: Any, arity: int, emit: Callable[..., Any]) -> None:
 
     typers = {1: lambda a: result_of(a), 2: lambda a, b: result_of(a, b), 3: lambda a, b, c: result_of(a, b, c)}
     type_callable(function)(lambda _: typers[arity])
-    for kinds in [(Vector, Vector), (Vector, types.Number), (types.Number, Vector)] if arity == 2 else [(Vector,) * arity]:
+    for kinds in (
+        [(Vector, Vector), (Vector, types.Number), (types.Number, Vector)] if arity == 2 else [(Vector,) * arity]
+    ):
         lower_builtin(function, *kinds)(lower)
 
 
@@ -148,7 +150,11 @@ def _exp_parts(builder: Any, x: Any) -> tuple[Any, Any, Any]:
     for coefficient in rest:
         series = _llvm(builder, "fmuladd", series, r, coefficient)
     integers = ir.VectorType(integer, kind.count)
-    return builder.bitcast(builder.shl(builder.bitcast(rounded, integers), constant(integers, mantissa)), kind), r, series
+    return (
+        builder.bitcast(builder.shl(builder.bitcast(rounded, integers), constant(integers, mantissa)), kind),
+        r,
+        series,
+    )
 
 
 def _exp(builder: Any, x: Any) -> Any:
@@ -289,7 +295,9 @@ def matmul(_: Any, c: Any, a: Any, b: Any, rows: Any, depth: Any, keep: Any) -> 
         short_rows = cgutils.alloca_once_value(builder, I64(0))
         with steps(builder, I64(0), builder.sub(rows, I64(FEWEST_ROWS)), most) as first:
             left = builder.sub(rows, first)
-            two_short = builder.and_(*(builder.icmp_signed(*each) for each in ((">", left, I64(most)), ("<=", left, I64(8)))))
+            two_short = builder.and_(
+                *(builder.icmp_signed(*each) for each in ((">", left, I64(most)), ("<=", left, I64(8))))
+            )
             with builder.if_then(builder.not_(two_short)):
                 multiply(first, most)
                 builder.store(builder.add(first, I64(most)), short_rows)

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from fa_numba.runtime.toolkit import find_ptxas
 
-_COMPILER = "fa_numba.runtime.compiler"
+GPU_COMPILER = "fa_numba.runtime.compiler"
 _DISTRIBUTIONS = ("numba", "numba-cuda", "llvmlite", "nvidia-nvvm", "nvidia-cuda-nvcc", "nvidia-cuda-nvcc-cu12")
 
 
@@ -29,24 +29,28 @@ class _Source(NamedTuple):
 
 
 def fingerprint(builder: str) -> str:
-    """The digest for a builder, "package.module:function", from the source as this process first saw it."""
-    return repr((_tools(), sorted((module, source.digest) for module, source in _sources(builder).items())))
+    """The digest for a GPU kernel's builder, "package.module:function"."""
+    return repr((_tools(), source_digests(builder, GPU_COMPILER)))
 
 
-def is_unchanged(builder: str) -> bool:
+def source_digests(builder: str, compiler: str) -> list[tuple[str, str]]:
+    """Each module's name and digest, from the source as this process first saw it. `compiler` is a module."""
+    return sorted((module, source.digest) for module, source in _sources(builder, compiler).items())
+
+
+def is_unchanged(builder: str, compiler: str) -> bool:
     """False once the source has been edited under this process, which may then hold either version of it."""
-    return all(
-        source.path.is_file() and source.path.read_bytes() == source.text for source in _sources(builder).values()
-    )
+    sources = _sources(builder, compiler).values()
+    return all(source.path.is_file() and source.path.read_bytes() == source.text for source in sources)
 
 
 @cache
-def _sources(builder: str) -> dict[str, _Source]:
+def _sources(builder: str, compiler: str) -> dict[str, _Source]:
     """Follows the imports without running them, which would load Numba."""
     first = builder.partition(":")[0]
     if _path_of(first) is None:
         raise ModuleNotFoundError(f"no module holds the kernel {builder}")
-    packages, found, pending = {"fa_numba", first.partition(".")[0]}, dict[str, _Source](), [first, _COMPILER]
+    packages, found, pending = {"fa_numba", first.partition(".")[0]}, dict[str, _Source](), [first, compiler]
     while pending:
         module, _, member = pending.pop().partition(":")
         if module.partition(".")[0] in packages:

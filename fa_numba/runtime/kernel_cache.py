@@ -10,7 +10,7 @@ import sys
 import time
 import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -18,12 +18,14 @@ from typing import Any
 
 from fa_numba.runtime.arguments import signature
 from fa_numba.runtime.device import Binary
-from fa_numba.runtime.fingerprint import fingerprint, is_unchanged
+from fa_numba.runtime.fingerprint import GPU_COMPILER, fingerprint, is_unchanged
 from fa_numba.runtime.program import KernelSpec
 from fa_numba.runtime.toolkit import find_nvvm
 
 SUFFIX = ".kernel"
 _PATIENCE = 30.0  # seconds spent waiting for another process to compile the same kernel
+
+Entry = tuple[Any, bytes]  # a description that JSON can hold, and machine code
 
 _in_memory: dict[str, Binary] = {}
 
@@ -42,18 +44,29 @@ def binary_for(
     identity = f"{spec!r} {signature(arguments)} {capability}"
     if not recompile and identity in _in_memory:
         return _in_memory[identity]
-    key = hashlib.sha256(f"{identity} {fingerprint(spec.builder)}".encode()).hexdigest()[:40]
-    path = folder() / (key + SUFFIX)
-    binary = None if recompile else _read(path)
-    if binary is None:
-        with _turn_to_compile(path):
-            binary = None if recompile else _read(path)
-            if binary is None:
-                binary = _compile(spec, arguments, capability)
-                if is_unchanged(spec.builder):
-                    _write(path, binary)
-    _in_memory[identity] = binary
+
+    def compiled() -> Entry:
+        fields = asdict(_compile(spec, arguments, capability))
+        return fields, fields.pop("cubin")
+
+    whole_identity = f"{identity} {fingerprint(spec.builder)}"
+    fields, cubin = stored(whole_identity, spec.builder, GPU_COMPILER, compiled, recompile=recompile)
+    _in_memory[identity] = binary = Binary(**fields, cubin=cubin)
     return binary
+
+
+def stored(identity: str, builder: str, compiler: str, make: Callable[[], Entry], *, recompile: bool = False) -> Entry:
+    """What the disk holds for `identity`, or else what `make` returns, which is then written there."""
+    path = folder() / (hashlib.sha256(identity.encode()).hexdigest()[:40] + SUFFIX)
+    entry = None if recompile else _read(path)
+    if entry is None:
+        with _turn_to_compile(path):
+            entry = None if recompile else _read(path)
+            if entry is None:
+                entry = make()
+                if is_unchanged(builder, compiler):
+                    _write(path, entry)
+    return entry
 
 
 def _compile(spec: KernelSpec, arguments: tuple[Any, ...], capability: tuple[int, int]) -> Binary:
@@ -69,21 +82,20 @@ def _compile(spec: KernelSpec, arguments: tuple[Any, ...], capability: tuple[int
             gc.enable()
 
 
-def _read(path: Path) -> Binary | None:
+def _read(path: Path) -> Entry | None:
     try:
-        header, _, cubin = zlib.decompress(path.read_bytes()).partition(b"\0")  # zlib verifies a checksum
+        header, _, code = zlib.decompress(path.read_bytes()).partition(b"\0")  # zlib verifies a checksum
         key, fields = json.loads(header)
-        return Binary(**fields, cubin=cubin) if key == path.stem else None
+        return (fields, code) if key == path.stem else None
     except (OSError, zlib.error, ValueError, TypeError):
         return None
 
 
-def _write(path: Path, binary: Binary) -> None:
-    fields = asdict(binary)
-    cubin = fields.pop("cubin")
+def _write(path: Path, entry: Entry) -> None:
+    fields, code = entry
     draft = path.with_suffix(f".{uuid.uuid4().hex}")
     try:
-        draft.write_bytes(zlib.compress(json.dumps([path.stem, fields]).encode() + b"\0" + cubin))
+        draft.write_bytes(zlib.compress(json.dumps([path.stem, fields]).encode() + b"\0" + code))
         draft.replace(path)  # atomic, so that no reader sees half a file
     except OSError:
         with suppress(OSError):

@@ -1,1 +1,1 @@
-"""FlashAttention's tiling in NumPy, for arrays on the host. Memory is linear in the length."""
+"""FlashAttention for arrays on the host, as SIMD kernels on a pool of threads."""

@@ -1,67 +1,200 @@
-"""The backward pass, which recomputes each tile of probabilities from the LSE."""
+"""The backward pass, which recomputes each tile of probabilities from the LSE.
+
+As in the forward pass, a job keeps its queries, and so owns their dQ. Jobs add to dK and dV in a fixed order, each a
+tile behind the one before. So one head can use every core, and the bits do not depend on the threads' timing.
+"""
 
 from __future__ import annotations
 
-import numpy as np
+import math
+from collections.abc import Callable
+from typing import Any
 
-from fa_numba.backends.cpu.heads import Heads, heads_of, scores_part
-from fa_numba.backends.cpu.memory import Memory
-from fa_numba.backends.cpu.support import subtractable
-from fa_numba.problem import Backward, Problem
+from fa_numba.algorithm.sequences import Head
+from fa_numba.backends.cpu.jobs import (
+    Job,
+    QueryTile,
+    VisiblePart,
+    compute_logits,
+    entry_for,
+    fill,
+    first_element,
+    is_stopped,
+    job_at,
+    key_tile_stop,
+    multiply,
+    query_tile,
+    read_keys,
+    read_queries,
+    request,
+    visible_part,
+    write_queries,
+)
+from fa_numba.backends.cpu.params import GRADIENTS, BackwardBuffers, BackwardOperands, Buffer, Inputs, Operand, Order
+from fa_numba.dsl.entries import call
+from fa_numba.dsl.numbers import float64, inline, uint32
+from fa_numba.dsl.pointers import load_acquire, pointer_like, present, store_release, yield_core
+from fa_numba.dsl.vectors import lanes_of, load, matmul, multiply_add, replaced, smaller, splat, store, transpose
 
-
-def run_backward(problem: Problem, backward: Backward, memory: Memory) -> None:
-    for gradient in (backward.dq, backward.dk, backward.dv):
-        memory.view(gradient)[...] = 0  # padding keeps these values
-    dbias = None if backward.dbias is None else np.zeros(backward.dbias.shape, _roomy(problem))
-    dsinks = np.zeros(problem.heads)
-    for heads in heads_of(problem, memory):
-        _differentiate(heads, backward, None if dbias is None else heads.of_pairs(dbias), dsinks[heads.heads])
-    for result, total in ((backward.dbias, dbias), (backward.dsinks, dsinks)):
-        if result is not None:
-            memory.view(result)[...] = total
-
-
-def _roomy(problem: Problem) -> np.dtype:
-    """dP - D cancels, so it needs more bits than the input has. Scores stay as the forward pass made them."""
-    return np.dtype(np.float32 if problem.dtype.itemsize == 2 else np.float64)
-
-
-def _differentiate(heads: Heads, backward: Backward, dbias: np.ndarray | None, dsinks: np.ndarray) -> None:
-    """Writes these heads' dq, dk and dv, and adds to dbias and dsinks."""
-    problem, real = heads.problem, _roomy(heads.problem)
-    dk, dv = np.zeros(heads.k.shape, real), np.zeros(heads.v.shape, real)
-    for rows in heads.query_tiles():
-        q, saved = heads.load(heads.q, rows), (backward.dout, backward.out, backward.lse)
-        dout, out, lse = (heads.load(heads.of_queries(tensor), rows).astype(real, copy=False) for tensor in saved)
-        lse = subtractable(lse)[..., None]
-        delta = (dout * out).sum(3, keepdims=True)
-        if backward.dlse is not None:
-            delta -= heads.of_queries(backward.dlse)[:, :, rows, None]
-        if problem.sinks is not None:
-            sinks = heads.memory.view(problem.sinks)[heads.heads, None, None].astype(heads.real)
-            dsinks -= (_probability(sinks, lse) * delta).sum((0, 2, 3), np.float64)
-
-        dq = np.zeros(q.shape, real)
-        for tile in heads.key_tiles(q, rows):
-            p = kept_p = _probability(tile.logits, lse)
-            dp = heads.times(dout, heads.load(heads.v, tile.columns).mT)
-            if tile.dropout is not None:
-                kept_p, dp = p * tile.dropout, dp * tile.dropout
-            dv[:, :, tile.columns] += heads.summed_over_queries(kept_p, dout)
-            ds = p * (dp - delta)
-            if dbias is not None:
-                shared_axes = tuple(axis for axis, extent in enumerate(dbias.shape) if extent == 1)
-                scores_part(dbias, rows, tile.columns)[...] += ds.sum(shared_axes, keepdims=True)
-            if tile.cap_slope is not None:
-                ds *= tile.cap_slope
-            dq += heads.times(ds, tile.k)
-            dk[:, :, tile.columns] += heads.summed_over_queries(ds, q)
-        heads.of_queries(backward.dq)[:, :, rows] = dq * problem.scale
-    heads.of_keys(backward.dk)[...] = dk * problem.scale
-    heads.of_keys(backward.dv)[...] = dv
+_FINISHED = 2**62  # a job's progress, past every key
 
 
-def _probability(logits: np.ndarray, lse: np.ndarray) -> np.ndarray:
-    """Finite, even where rounding has left a huge LSE far below its row's largest logit."""
-    return np.exp(np.minimum(logits - lse, 1))
+def build(unpack: Any) -> Callable[..., None]:
+    return entry_for(backward, unpack)
+
+
+@inline
+def backward(
+    number: int, counters: Any, inputs: Inputs, operands: BackwardOperands, order: Order, b: BackwardBuffers
+) -> None:
+    lanes, pitch = lanes_of(b.q), inputs.pitch
+    job = job_at(inputs, number, lanes)
+    head, key = job.head, job.key
+    store_release(order.progress + number, head.keys.start + key)
+    for index in range(job.tiles):
+        _read_query_tile(inputs, operands, b, head, query_tile(inputs, job, index, lanes), index)
+
+    while key < job.key_stop and not is_stopped(counters):
+        key_stop, first, stop = key_tile_stop(inputs, job, key), 0, 0  # the query tiles whose P and dS are held
+        is_read = False
+        for index in range(job.tiles + 1):
+            tile = query_tile(inputs, job, index, lanes)
+            part = visible_part(inputs, head, tile, key, key_stop) if index < job.tiles else VisiblePart(0, 0, 0, 0)
+            if part.keys > 0:
+                if not is_read:
+                    read_keys(inputs, b.k, b.v, head, key, key_stop)
+                    if order.pipeline_lead >= 0:
+                        _wait_for_turn(order, counters, number, head.keys.start + key_stop + order.pipeline_lead)
+                    is_read = True
+                _differentiate_tile(inputs, b, head, tile, part, index, key, key_stop)
+                stop = index + 1
+            else:
+                if first < stop:
+                    _multiply_for_keys(inputs, job, b, first, stop, key_stop - key)
+                    _wait_for_turn(order, counters, number, head.keys.start + key_stop)
+                    for sums, rows, columns in ((operands.dk, b.dk, inputs.d), (operands.dv, b.dv, inputs.d_v)):
+                        _add_rows(sums, rows, pitch, head, key, key_stop, columns)
+                first = index + 1
+        key = key_stop
+        store_release(order.progress + number, head.keys.start + key)
+    store_release(order.progress + number, _FINISHED)
+
+    for index in range(job.tiles):
+        dq = b.dq + index * pitch * lanes
+        multiply(dq, inputs.d * lanes, inputs.scale)
+        transpose(b.rows, pitch, dq, lanes, inputs.d, lanes)
+        write_queries(b.rows, pitch, operands.dq, head, query_tile(inputs, job, index, lanes), inputs.d)
+
+
+@inline
+def _read_query_tile(
+    inputs: Inputs, operands: BackwardOperands, b: BackwardBuffers, head: Head, tile: QueryTile, index: int
+) -> None:
+    """Q and dO, both ways round, and each query's LSE and D = dO · O - dLSE."""
+    lanes, pitch = lanes_of(b.q), inputs.pitch
+    at, lse, delta = index * pitch * lanes, b.lse + index * lanes, b.delta + index * lanes
+    read_queries(b.q_rows + at, pitch, inputs.q, head, tile, inputs.d)
+    for lane in range(tile.queries):
+        multiply(b.q_rows + (at + lane * pitch), inputs.d, inputs.scale)
+    transpose(b.q + at, lanes, b.q_rows + at, pitch, lanes, inputs.d)
+    read_queries(b.dout_rows + at, pitch, operands.dout, head, tile, inputs.d_v)
+    transpose(b.dout + at, lanes, b.dout_rows + at, pitch, lanes, inputs.d_v)
+
+    # D is summed in the order in which dP will be, so that the two cancel exactly where one key has all the weight.
+    read_queries(b.rows, pitch, operands.out, head, tile, inputs.d_v)
+    transpose(b.dq + at, lanes, b.rows, pitch, lanes, inputs.d_v)
+    total = dlse = splat(0, b.q)
+    for feature in range(at, at + inputs.d_v * lanes, lanes):
+        total = multiply_add(load(b.dq + feature), load(b.dout + feature), total)
+    fill(b.dq + at, pitch * lanes, 0.0)
+    if operands.dlse is not None:
+        read_queries(delta, 1, present(operands.dlse), head, tile, 1)
+        dlse = load(delta)
+    read_queries(lse, 1, operands.lse, head, tile, 1)
+    store(lse, replaced(load(lse), -math.inf, math.inf))  # so that P is zero in a row that saw no key
+    if operands.dsinks is not None:
+        sink = present(inputs.sinks)[uint32(tile.number)]
+        store(delta, dlse)
+        for lane in range(tile.queries):
+            exact = -float64(delta[lane])
+            for feature in range(lane * pitch, lane * pitch + inputs.d_v):
+                exact += float64(b.rows[feature]) * b.dout_rows[at + feature]
+            query = uint32(head.queries.batch), uint32(tile.number), uint32(head.queries.start + tile.query + lane)
+            present(operands.dsinks)[query] = -math.exp(min(float64(sink) - lse[lane], 1.0)) * exact
+    store(delta, total - dlse)
+
+
+@inline
+def _differentiate_tile(
+    inputs: Inputs, b: BackwardBuffers, head: Head, tile: QueryTile, part: VisiblePart, index: int, key: int, stop: int
+) -> None:
+    """One query tile's columns of P and dS, for all keys from `key` to `stop`, and what they add to its dQ."""
+    lanes, pitch, score_pitch = lanes_of(b.q), inputs.pitch, b.score_pitch
+    at, skipped = index * pitch * lanes, part.key - key
+    k, v = b.k + skipped * pitch, b.v + skipped * pitch
+    p, ds = b.p + (skipped * score_pitch + index * lanes), b.ds + (skipped * score_pitch + index * lanes)
+    compute_logits(inputs, p, score_pitch, b.q + at, k, b.spare, head, tile, part)
+    matmul((ds, score_pitch), (v, pitch, 1), (b.dout + at, lanes), part.keys, inputs.d_v, None)
+
+    lse, delta, one = load(b.lse + index * lanes), load(b.delta + index * lanes), splat(1, p)
+    for row in range(part.keys):
+        p_row, ds_row = p + row * score_pitch, ds + row * score_pitch
+        # Rounding can leave a huge LSE far below its row's largest logit. The gradients must still be finite.
+        weights = kept = math.exp(smaller(one, load(p_row) - lse))
+        dp = load(ds_row)
+        if inputs.has_dropout:
+            kept, dp = weights * load(b.spare + row * lanes), dp * load(b.spare + row * lanes)
+        store(p_row, kept)
+        store(ds_row, weights * (dp - delta))
+    if inputs.score_pipeline is not None:
+        call(present(inputs.score_pipeline), request(GRADIENTS, ds, score_pitch, b.spare, head, tile, part))
+    matmul((b.dq + at, lanes), (k, 1, pitch), (ds, score_pitch), inputs.d, part.keys, one)
+
+    for start, end in ((-skipped, 0 * skipped), (part.keys, stop - part.key)):
+        for row in range(start, end):
+            store(p + row * score_pitch, splat(0, p))
+            store(ds + row * score_pitch, splat(0, p))
+
+
+@inline
+def _multiply_for_keys(inputs: Inputs, job: Job, b: BackwardBuffers, first: int, stop: int, keys: int) -> None:
+    """dK = dS Q and dV = P dO, over consecutive query tiles. Here each lane is a feature."""
+    lanes, pitch = lanes_of(b.q), inputs.pitch
+    depth = (stop - first - 1) * lanes + query_tile(inputs, job, stop - 1, lanes).queries
+    for result, scores, rows, columns in ((b.dk, b.ds, b.q_rows, inputs.d), (b.dv, b.p, b.dout_rows, inputs.d_v)):
+        for column in range(0, columns, lanes):
+            factors, vectors = (
+                (scores + first * lanes, b.score_pitch, 1),
+                (rows + (first * lanes * pitch + column), pitch),
+            )
+            matmul((result + column, pitch), factors, vectors, keys, depth, None)
+
+
+@inline
+def _add_rows(sums: Operand, rows: Buffer, pitch: int, head: Head, key: int, key_stop: int, columns: int) -> None:
+    lanes = lanes_of(rows)
+    for row in range(key_stop - key):
+        target, source = (
+            pointer_like(first_element(sums, head.keys, head.kv_number, key + row), rows),
+            rows + row * pitch,
+        )
+        for column in range(0, columns - lanes + 1, lanes):
+            store(target + column, load(target + column) + load(source + column))
+        for column in range(columns & -lanes, columns):
+            target[column] += source[column]
+
+
+@inline
+def _wait_for_turn(order: Order, counters: Any, number: int, key_stop: int) -> None:
+    """Until the chain's earlier jobs are past these keys. All of them have been claimed, so this cannot deadlock."""
+    oldest = load_acquire(order.oldest)
+    if load_acquire(order.progress + oldest) == _FINISHED:
+        while load_acquire(order.progress + oldest) == _FINISHED:
+            oldest += 1
+        store_release(order.oldest, oldest)
+    earlier = number - order.chains
+    while earlier >= oldest and not is_stopped(counters):
+        if load_acquire(order.progress + earlier) >= key_stop:
+            earlier -= order.chains
+        else:
+            yield_core()

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from fa_numba.backends.cpu.memory import Memory
 from fa_numba.backends.cpu.spans import Sequence, cache_seqlen_of, sequences_of
+from fa_numba.backends.cpu.steps import Memory
 from fa_numba.problem import Append, Problem, Rotary, sum_dtype_of
 from fa_numba.runtime.tensor import Tensor
 

@@ -1,42 +1,110 @@
-"""The forward pass: an online softmax over tiles of keys."""
+"""The forward pass: an online softmax over tiles of keys.
+
+Each lane of a vector is a query. So the softmax needs no sums across lanes, and K and V need no transposing.
+"""
 
 from __future__ import annotations
 
-import numpy as np
+import math
+from collections.abc import Callable
+from typing import Any
 
-from fa_numba.backends.cpu.heads import Heads, heads_of
-from fa_numba.backends.cpu.memory import Memory
-from fa_numba.backends.cpu.support import subtractable
-from fa_numba.problem import Forward, Problem
+from fa_numba.algorithm.sequences import Head
+from fa_numba.backends.cpu.jobs import (
+    QueryTile,
+    compute_logits,
+    entry_for,
+    fill,
+    is_stopped,
+    job_at,
+    key_tile_stop,
+    multiply,
+    query_tile,
+    read_keys,
+    read_queries,
+    visible_part,
+    write_queries,
+)
+from fa_numba.backends.cpu.params import Buffer, ForwardBuffers, Inputs, Operand
+from fa_numba.dsl.numbers import float64, inline, uint32
+from fa_numba.dsl.pointers import present
+from fa_numba.dsl.vectors import lanes_of, larger, load, matmul, multiply_add, replaced, splat, store, transpose
 
 
-def run_forward(problem: Problem, forward: Forward, memory: Memory) -> None:
-    sinks = np.full((problem.heads, 1), -np.inf, problem.sum_dtype)
-    if problem.sinks is not None:
-        sinks[:, 0] = memory.view(problem.sinks)
-    memory.view(forward.out)[...] = 0  # padding keeps these values
-    if forward.lse is not None:
-        memory.view(forward.lse)[...] = sinks
-    for heads in heads_of(problem, memory):
-        for rows in heads.query_tiles():
-            out, lse = _attend(heads, rows, sinks[heads.heads, None])
-            heads.of_queries(forward.out)[:, :, rows] = out
-            if forward.lse is not None:
-                heads.of_queries(forward.lse)[:, :, rows] = lse[..., 0]
+def build(unpack: Any) -> Callable[..., None]:
+    return entry_for(forward, unpack)
 
 
-def _attend(heads: Heads, rows: slice, sinks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    q = heads.load(heads.q, rows)
-    maximum = np.broadcast_to(sinks, (*q.shape[:3], 1))
-    total = np.exp(maximum - subtractable(maximum), dtype=np.float64)  # so that the LSE is rounded only once
-    out = np.zeros((*q.shape[:3], heads.problem.d_v), heads.real)
-    for tile in heads.key_tiles(q, rows):
-        old_maximum, maximum = maximum, np.maximum(maximum, tile.logits.max(3, keepdims=True))
-        shift = subtractable(maximum)
-        p = np.exp(np.subtract(tile.logits, shift, out=tile.logits), out=tile.logits)
-        rescale = np.exp(old_maximum.astype(np.float64) - shift)
-        total = total * rescale + p.sum(3, keepdims=True)
-        if tile.dropout is not None:
-            p *= tile.dropout
-        out = out * rescale + heads.times(p, heads.load(heads.v, tile.columns))
-    return np.where(total == 0, 0, out / total), maximum + np.log(total)
+@inline
+def forward(number: int, counters: Any, inputs: Inputs, out: Operand, lse: Operand | None, b: ForwardBuffers) -> None:
+    lanes, pitch = lanes_of(b.q), inputs.pitch
+    job, tile_size = job_at(inputs, number, lanes), pitch * lanes
+    head = job.head
+
+    for index in range(job.tiles):
+        tile, q = query_tile(inputs, job, index, lanes), b.q + index * tile_size
+        read_queries(b.rows, pitch, inputs.q, head, tile, inputs.d)
+        transpose(q, lanes, b.rows, pitch, lanes, inputs.d)
+        multiply(q, inputs.d * lanes, inputs.scale)
+        fill(b.o + index * tile_size, tile_size, 0.0)
+        sink = present(inputs.sinks)[uint32(tile.number)] if inputs.sinks is not None else -math.inf
+        store(b.row_max + index * lanes, splat(sink, b.q))
+        store(b.row_sum + index * lanes, splat(1, b.q))  # the sink's. Without one, the first rescaling makes it 0
+
+    key = job.key
+    while key < job.key_stop and not is_stopped(counters):
+        key_stop, is_read = key_tile_stop(inputs, job, key), False
+        for index in range(job.tiles):
+            tile = query_tile(inputs, job, index, lanes)
+            part = visible_part(inputs, head, tile, key, key_stop)
+            if part.keys <= 0:
+                continue
+            if not is_read:
+                read_keys(inputs, b.k, b.v, head, key, key_stop)
+                is_read = True
+            q, o, skipped = b.q + index * tile_size, b.o + index * tile_size, (part.key - key) * pitch
+            compute_logits(inputs, b.scores, lanes, q, b.k + skipped, b.spare, head, tile, part)
+            rescale = _online_softmax(b.scores, part.keys, b.row_max + index * lanes, b.row_sum + index * lanes)
+            if inputs.has_dropout:
+                for at in range(0, part.keys * lanes, lanes):
+                    store(b.scores + at, load(b.scores + at) * load(b.spare + at))
+            matmul((o, lanes), (b.v + skipped, 1, pitch), (b.scores, lanes), inputs.d_v, part.keys, rescale)
+        key = key_stop
+
+    for index in range(job.tiles):
+        _write_results(inputs, out, lse, b, head, query_tile(inputs, job, index, lanes), index)
+
+
+@inline
+def _online_softmax(scores: Buffer, keys: int, row_max: Buffer, row_sum: Buffer) -> Any:
+    """Turn logits into weights, and update the running maximum and sum. Returns the factor for the output so far."""
+    lanes = lanes_of(scores)
+    old_max = new_max = load(row_max)
+    for at in range(0, keys * lanes, lanes):
+        new_max = larger(load(scores + at), new_max)
+    shift, added = replaced(new_max, -math.inf, 0), splat(0, scores)  # since -inf - -inf is NaN
+    for at in range(0, keys * lanes, lanes):
+        weights = math.exp(load(scores + at) - shift)
+        store(scores + at, weights)
+        added = added + weights
+    rescale = math.exp(old_max - shift)
+    store(row_max, new_max)
+    store(row_sum, multiply_add(load(row_sum), rescale, added))
+    return rescale
+
+
+@inline
+def _write_results(
+    inputs: Inputs, out: Operand, lse: Operand | None, b: ForwardBuffers, head: Head, tile: QueryTile, index: int
+) -> None:
+    lanes = lanes_of(b.o)
+    o, row_max, row_sum = b.o + index * inputs.pitch * lanes, b.row_max + index * lanes, b.row_sum + index * lanes
+    divisor = replaced(load(row_sum), 0, 1)  # a row that saw no key stays zero
+    for at in range(0, inputs.d_v * lanes, lanes):
+        store(o + at, load(o + at) / divisor)
+    transpose(b.rows, inputs.pitch, o, lanes, inputs.d_v, lanes)
+    write_queries(b.rows, inputs.pitch, out, head, tile, inputs.d_v)
+    if lse is not None:
+        for lane in range(tile.queries):
+            row_max[lane] += math.log(float64(row_sum[lane]))  # in float64, so that it is rounded once
+        write_queries(row_max, 1, present(lse), head, tile, 1)

@@ -1,59 +1,138 @@
-"""FlashAttention's tiling in NumPy, for arrays on the host. Memory is linear in the length."""
+"""Plans each kind of call on the host."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from fa_numba.backends.cpu.backward import run_backward
+from fa_numba.backends.cpu import support
 from fa_numba.backends.cpu.cache import rotate_queries, run_append
-from fa_numba.backends.cpu.forward import run_forward
-from fa_numba.backends.cpu.heads import KEY_TILE, QUERY_TILE
-from fa_numba.backends.cpu.memory import Memory
-from fa_numba.backends.cpu.support import copy_array, draw_seed, merge, write_dropout_mask
+from fa_numba.backends.cpu.kernel_params import inputs_of, operand_of, optional_array, optional_operand, precision_of
+from fa_numba.backends.cpu.params import BackwardOperands, Order
+from fa_numba.backends.cpu.steps import Memory, Steps
+from fa_numba.backends.cpu.tiling import backward_buffers, forward_buffers, key_tile_of, lanes_of, tiling_of
 from fa_numba.backends.planning.report import Report
-from fa_numba.problem import Append, Problem
+from fa_numba.problem import Append, Backward, Forward, Problem
+from fa_numba.runtime.cpu.arguments import Pointer
+from fa_numba.runtime.cpu.threads import thread_count
+from fa_numba.runtime.program import KernelSpec
 from fa_numba.runtime.tensor import Tensor
 
-
-class Steps:
-    """The host's `Program` and `Executable` in one. It is called with an array or a seed for each of `names`."""
-
-    def __init__(self, names: tuple[str, ...]):
-        self.names = names
-        self.functions: list[Callable[[Memory], None]] = []
-
-    def __call__(self, values: tuple[Any, ...]) -> None:
-        memory = Memory(zip(self.names, values, strict=True))
-        with np.errstate(all="ignore"):  # as on a GPU: the log of an empty sum is -inf, and a NaN stays a NaN
-            for function in self.functions:
-                function(memory)
+_FORWARD, _BACKWARD = (KernelSpec(f"fa_numba.backends.cpu.{name}:build") for name in ("forward", "backward"))
+_SECONDS_PER_PRODUCT = 3e-11  # of one core, roughly
+_NOMINAL_THREADS = 16  # that a deterministic pass is cut for, since the cuts decide the order of its sums
 
 
-def _planner(function: Callable[..., None]) -> Callable[..., None]:
-    return lambda steps, *arguments: steps.functions.append(functools.partial(function, *arguments))
+def plan_forward(steps: Steps, problem: Problem, forward: Forward) -> None:
+    if problem.cu_seqlens_q or problem.seqlens_q:
+        steps.add(_fill_padding, problem, forward)
+    if not _has_queries(problem):
+        return
+    real = precision_of(problem)
+    tiling = tiling_of(problem, real, thread_count())
+    inputs = inputs_of(steps, problem, tiling)
+    results = operand_of(forward.out), optional_operand(forward.lse)
+    buffers = forward_buffers(tiling, inputs.pitch, real)
+    steps.launch(_FORWARD, tiling.schedule.work_tiles, _seconds(problem), inputs, *results, buffers)
 
 
-plan_forward = _planner(run_forward)
-plan_backward = _planner(run_backward)
-plan_merge = _planner(merge)
-plan_dropout_mask = _planner(write_dropout_mask)
-plan_seed = _planner(draw_seed)
-copy = _planner(copy_array)
+def _fill_padding(problem: Problem, forward: Forward, memory: Memory) -> None:
+    memory.view(forward.out)[...] = 0
+    if forward.lse is not None:
+        memory.view(forward.lse)[...] = -np.inf if problem.sinks is None else memory.view(problem.sinks)[:, None]
+
+
+def plan_backward(steps: Steps, problem: Problem, backward: Backward) -> None:
+    real = precision_of(problem)
+    if problem.cu_seqlens_q or problem.seqlens_q:
+        steps.add(support.clear, backward.dq)
+    dk, dv = _sums_for(steps, backward.dk, real), _sums_for(steps, backward.dv, real)
+    dbias = backward.dbias and _sums_for(steps, backward.dbias, real)
+    dsinks = backward.dsinks and steps.zeros(backward.lse.shape, np.float64)
+    if _has_queries(problem):
+        chains, batch_first = _chains_of(problem, dbias)
+        threads = _NOMINAL_THREADS if backward.deterministic else thread_count()
+        tiling = tiling_of(problem, real, threads, batch_first=batch_first)
+        inputs, jobs = inputs_of(steps, problem, tiling, dbias), tiling.schedule.work_tiles
+        operands = BackwardOperands(
+            *map(operand_of, (backward.dout, backward.out, backward.lse)),
+            dlse=optional_operand(backward.dlse),
+            dq=operand_of(backward.dq),
+            dk=operand_of(dk),
+            dv=operand_of(dv),
+            dsinks=optional_array(dsinks, np.dtype(np.float64), 3),
+        )
+        progress = steps.zeros((jobs + 1,), np.int64)
+        counters = (Pointer(tensor, progress.dtype) for tensor in (progress, progress.slice(0, jobs, jobs + 1)))
+        lead = -1 if dbias is None else 0 if dbias.shape[3] == problem.n_k else problem.n_k  # all keys share one sum
+        order = Order(chains, *counters, lead)  # type: ignore[call-arg]
+        buffers = backward_buffers(tiling, inputs.pitch, real)
+        steps.launch(_BACKWARD, jobs, 2.5 * _seconds(problem), inputs, operands, order, buffers)
+    for sums, result in ((dk, backward.dk), (dv, backward.dv), (dbias, backward.dbias)):
+        if sums is not result:
+            steps.add(support.copy, sums, result)
+    if dsinks is not None:
+        steps.add(_sum_for_sinks, dsinks, backward.dsinks)
+
+
+def _sums_for(steps: Steps, result: Tensor, real: np.dtype) -> Tensor:
+    """Zeros to add a gradient to: the result itself, if it has the precision."""
+    if result.dtype != real:
+        return steps.zeros(result.shape, real)
+    steps.add(support.clear, result)
+    return result
+
+
+def _chains_of(problem: Problem, dbias: Tensor | None) -> tuple[int, bool]:
+    """How many sets of jobs share no sums, and whether job numbers must count the batch fastest to space each evenly."""
+    batches = problem.q.shape[0]
+    if dbias is not None and dbias.shape[1] < problem.heads:
+        return dbias.shape[0], True
+    if dbias is not None and dbias.shape[0] < batches:
+        return problem.kv_heads, False
+    return batches * problem.kv_heads, True
+
+
+def _sum_for_sinks(parts: Tensor, dsinks: Tensor, memory: Memory) -> None:
+    memory.view(dsinks)[...] = memory.view(parts).sum((0, 2))
+
+
+def _has_queries(problem: Problem) -> bool:
+    return bool(problem.sequences and problem.heads and problem.n_q)
+
+
+def _seconds(problem: Problem) -> float:
+    """An upper estimate of the forward pass on one core, with no tile skipped."""
+    rows = problem.q.shape[0] * problem.heads * max(problem.n_q, lanes_of(precision_of(problem)))
+    return rows * (problem.n_k + 16) * (problem.d + problem.d_v + 16) * _SECONDS_PER_PRODUCT
 
 
 def plan_append(steps: Steps, problem: Problem, append: Append) -> Tensor:
     """Returns the queries to attend with."""
-    _planner(run_append)(steps, problem, append)
+    steps.add(run_append, problem, append)
     if append.rotary is None:
         return problem.q
     rotated = Tensor.compact("rotated q", problem.dtype, problem.q.shape)
-    _planner(rotate_queries)(steps, problem, append.rotary, rotated)
+    steps.add(rotate_queries, problem, append.rotary, rotated)
     return rotated
 
 
+def plan_merge(steps: Steps, *arguments: Any) -> None:
+    steps.add(support.merge, *arguments)
+
+
+def plan_dropout_mask(steps: Steps, *arguments: Any) -> None:
+    steps.add(support.write_dropout_mask, *arguments)
+
+
+def plan_seed(steps: Steps, *arguments: Any) -> None:
+    steps.add(support.draw_seed, *arguments)
+
+
+def copy(steps: Steps, source: Tensor, target: Tensor) -> None:
+    steps.add(support.copy, source, target)
+
+
 def describe(problem: Problem, card: None, *, backward: bool, deterministic: bool) -> Report:
-    return Report(QUERY_TILE, KEY_TILE)
+    return Report(lanes_of(precision_of(problem)), key_tile_of(problem))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from fa_numba.backends.cpu.memory import Memory
+from fa_numba.backends.cpu.steps import Memory
 from fa_numba.backends.planning.kernel_params import dropout_threshold
 from fa_numba.runtime.tensor import RuntimeScalar, Tensor
 
@@ -51,5 +51,9 @@ def draw_seed(seed: Tensor, entropy: RuntimeScalar, memory: Memory) -> None:
     memory.view(seed)[0] = memory.seed(entropy)
 
 
-def copy_array(source: Tensor, target: Tensor, memory: Memory) -> None:
+def copy(source: Tensor, target: Tensor, memory: Memory) -> None:
     memory.view(target)[...] = memory.view(source)
+
+
+def clear(result: Tensor, memory: Memory) -> None:
+    memory[result.buffer].fill(0)

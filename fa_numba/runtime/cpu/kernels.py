@@ -24,7 +24,9 @@ def address_of(spec: KernelSpec, outline: Any) -> int:
     if (address := _addresses.get((spec, outline))) is None:
         versions = sys.version_info[:2], metadata.version("numba"), metadata.version("llvmlite")
         identity = repr((spec, outline, processor(), versions, source_digests(spec.builder, _COMPILER)))
-        symbol, code = kernel_cache.stored(identity, spec.builder, _COMPILER, lambda: compiled(spec, outline, processor()))
+        symbol, code = kernel_cache.stored(
+            identity, spec.builder, _COMPILER, lambda: compiled(spec, outline, processor())
+        )
         address = _addresses[spec, outline] = load(code, symbol)
     return address
 

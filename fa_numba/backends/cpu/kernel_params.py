@@ -1,0 +1,105 @@
+"""A problem in the form that the CPU's kernels take."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from fa_numba.algorithm.params import BlockSparsity, Dropout, PagedKv, ProblemShape, Sequences
+from fa_numba.backends.cpu.params import Callee, Inputs, Operand, ScoreOptions, Tiling
+from fa_numba.backends.cpu.steps import Steps
+from fa_numba.backends.cpu.tiling import pitch_of
+from fa_numba.backends.planning.kernel_params import bias_floor, divisor_of, dropout_threshold, problem_shape_of
+from fa_numba.dsl.target import DTYPES
+from fa_numba.problem import Problem
+from fa_numba.runtime.cpu.arguments import Optional, Pointer
+from fa_numba.runtime.program import KernelSpec
+from fa_numba.runtime.tensor import RuntimeScalar, Tensor
+
+BYTE, INDEX = np.dtype(np.uint8), np.dtype(np.int32)
+_SCORE_PIPELINE = KernelSpec("fa_numba.backends.cpu.score_tiles:build")
+_LARGEST_FLOAT32_SCALE = 2.0**16
+
+
+def precision_of(problem: Problem) -> np.dtype:
+    """That of scores and sums. A huge scale could overflow float32 scores."""
+    return problem.sum_dtype if abs(problem.scale) <= _LARGEST_FLOAT32_SCALE else np.dtype(np.float64)
+
+
+def operand_of(tensor: Tensor) -> Operand:
+    """An LSE is given a last axis of one feature."""
+    strides = [np.int64(stride) for stride in (*tensor.strides, 0)[:4]]
+    return Operand(Pointer(tensor, BYTE), *strides, DTYPES.index(tensor.dtype.name))  # type: ignore[arg-type,call-arg]
+
+
+def optional_operand(tensor: Tensor | None) -> Any:
+    return Optional(operand_of(tensor or _absent(np.dtype(bool), 4)), tensor is not None)
+
+
+def optional_array(tensor: Tensor | None, dtype: np.dtype, ndim: int) -> Any:
+    return Optional(tensor or _absent(dtype, ndim), tensor is not None)
+
+
+def inputs_of(steps: Steps, problem: Problem, tiling: Tiling, dbias: Tensor | None = None) -> Inputs:
+    real = precision_of(problem)
+    live = problem.block_mask and _for_each_head(problem, problem.block_mask.view(BYTE), problem.block_mask.shape[2:])
+    pages = PagedKv(None, problem.page_table or _absent(INDEX, 2), divisor_of(problem.k.shape[2]))
+    return Inputs(
+        _shape_of(steps, problem),
+        tiling,
+        *map(operand_of, (problem.q, problem.k, problem.v)),
+        pages=None if problem.cache is None else _optional(pages, problem.page_table),
+        d=problem.d,
+        d_v=problem.d_v,
+        pitch=pitch_of(max(problem.d, problem.d_v), real),
+        scale=real.type(problem.scale),
+        sinks=optional_array(problem.sinks and steps.converted(problem.sinks, real), real, 1),
+        blocks=_optional(BlockSparsity(live or _absent(BYTE, 4), *problem.block_size), live),
+        score_pipeline=_score_pipeline(steps, problem, dbias),
+        has_dropout=int(problem.dropout_p > 0),
+    )
+
+
+def _shape_of(steps: Steps, problem: Problem) -> ProblemShape:
+    """Its type depends only on whether there is a cache."""
+
+    def optional_indices(side: Sequences) -> Sequences:
+        return Sequences(side.tokens, optional_array(side.offsets, INDEX, 1), optional_array(side.lengths, INDEX, 1))
+
+    shape = problem_shape_of(problem)
+    shape = shape._replace(queries=optional_indices(shape.queries), keys=optional_indices(shape.keys))
+    if problem.cache is None or isinstance(seqlens := shape.cache.seqlens, Tensor):
+        return shape
+    name = steps.bind(lambda memory: np.array(memory.get(getattr(seqlens, "name", None), problem.n_k), INDEX))
+    return shape._replace(cache=shape.cache._replace(seqlens=Tensor(name, INDEX, (problem.sequences,), (0,))))
+
+
+def _score_pipeline(steps: Steps, problem: Problem, dbias: Tensor | None) -> Any:
+    if not any((problem.softcap, problem.alibi_slopes, problem.bias, problem.mask, problem.dropout_p)):
+        return _optional(Callee(np.uint64(0), np.uint64(0)), None)
+    real, scores, seed = precision_of(problem), (problem.n_q, problem.n_k), problem.seed
+    own_seed = RuntimeScalar(steps.bind(lambda memory: 0 if seed is None else memory.seed(seed)))
+    dropout = Dropout(own_seed, dropout_threshold(problem.dropout_p), real.type(1 / (1 - problem.dropout_p)))
+    options = ScoreOptions(
+        softcap=_optional(real.type(problem.softcap or 0), problem.softcap),
+        alibi_slopes=optional_array(problem.alibi_slopes and steps.converted(problem.alibi_slopes, real), real, 2),
+        bias=optional_operand(problem.bias and _for_each_head(problem, problem.bias, scores)),
+        bias_floor=real.type(bias_floor(problem.bias.dtype) if problem.bias else 0),
+        mask=optional_operand(problem.mask and _for_each_head(problem, problem.mask, scores)),
+        dropout=_optional(dropout, problem.dropout_p),
+        dbias=optional_array(dbias and _for_each_head(problem, dbias, scores), real, 4),
+    )
+    return Optional(steps.callee(_SCORE_PIPELINE, options), True)
+
+
+def _optional(value: Any, option: Any) -> Any:
+    return Optional(value, bool(option))
+
+
+def _for_each_head(problem: Problem, tensor: Tensor, extents: tuple[int, ...]) -> Tensor:
+    return tensor.broadcast_to((problem.sequences, problem.heads, *extents))
+
+
+def _absent(dtype: np.dtype, ndim: int) -> Tensor:
+    return Tensor("", dtype, (0,) * ndim, (0,) * ndim)

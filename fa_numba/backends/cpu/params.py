@@ -1,0 +1,144 @@
+"""What the CPU's kernels receive. This file needs no Numba, so a cached kernel runs without it.
+
+Dtypes and options are run-time values, so that few kernels are compiled. Only the precision of the sums is not.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from fa_numba.algorithm.params import Array, BlockSparsity, Dropout, PagedKv, ProblemShape, Real, TileSchedule
+
+Buffer = Any  # a `Scratch` while planning, and inside a kernel a pointer to its thread's own memory
+
+LOGITS, GRADIENTS = 0, 1  # the steps of the score pipeline
+SPARE_TILES = 4  # that the score pipeline needs
+
+
+class Operand(NamedTuple):
+    """An array of any dtype, with its strides in bytes."""
+
+    start: Any  # a pointer to bytes
+    batch: int
+    head: int
+    token: int
+    feature: int
+    dtype: int  # an index into `target.DTYPES`
+
+
+class Callee(NamedTuple):
+    """The addresses of a separately compiled function and of its arguments."""
+
+    function: Any
+    arguments: Any
+
+
+class Tiling(NamedTuple):
+    """A job is some queries of some heads that share their keys. It meets the keys a tile at a time."""
+
+    schedule: TileSchedule  # whose heads count the jobs' sets of heads
+    queries: int
+    heads: int
+    keys: int
+    kv_heads: int
+
+
+class Inputs(NamedTuple):
+    shape: ProblemShape
+    tiling: Tiling
+    q: Operand
+    k: Operand
+    v: Operand
+    pages: PagedKv | None  # without a pool, since it serves both k and v
+    d: int
+    d_v: int
+    pitch: int  # of a buffer's rows of features
+    scale: Real
+    sinks: Array | None
+    blocks: BlockSparsity | None
+    score_pipeline: Callee | None
+    has_dropout: int
+
+
+class ForwardBuffers(NamedTuple):
+    """A query tile has a query in each lane of a vector. A job holds several."""
+
+    q: Buffer  # (query tile, feature, lane), times the scale
+    o: Buffer  # likewise
+    row_max: Buffer  # (query tile, lane)
+    row_sum: Buffer
+    k: Buffer  # (key, feature)
+    v: Buffer
+    scores: Buffer  # (key, lane)
+    rows: Buffer  # (lane, feature), on the way to or from an array
+    spare: Buffer
+
+
+class BackwardOperands(NamedTuple):
+    dout: Operand
+    out: Operand
+    lse: Operand
+    dlse: Operand | None
+    dq: Operand
+    dk: Operand  # these two are sums, which start as zero
+    dv: Operand
+    dsinks: Array | None  # each query's part, in float64
+
+
+class Order(NamedTuple):
+    """Jobs whose numbers are equal modulo `chains` add to the same sums, and do so in the order of their numbers."""
+
+    chains: int
+    progress: Any  # for each job, the key before which it has finished
+    oldest: Any  # all jobs before this one have finished
+    # If the score pipeline adds to sums too, the keys by which earlier jobs must be ahead of its tile. Otherwise -1.
+    pipeline_lead: int
+
+
+class BackwardBuffers(NamedTuple):
+    q: Buffer  # (query tile, feature, lane), times the scale
+    dout: Buffer  # likewise, without the scale
+    dq: Buffer
+    q_rows: Buffer  # (query, feature), times the scale
+    dout_rows: Buffer
+    lse: Buffer  # (query tile, lane)
+    delta: Buffer
+    k: Buffer  # (key, feature)
+    v: Buffer
+    dk: Buffer
+    dv: Buffer
+    p: Buffer  # (key, query)
+    ds: Buffer
+    score_pitch: int  # of those two
+    rows: Buffer  # (lane, feature), on the way to or from an array
+    spare: Buffer
+
+
+class ScoreOptions(NamedTuple):
+    softcap: Real | None
+    alibi_slopes: Array | None
+    bias: Operand | None
+    bias_floor: Real
+    mask: Operand | None
+    dropout: Dropout | None
+    dbias: Array | None  # a sum, broadcast to the scores' shape
+
+
+class ScoreTile(NamedTuple):
+    """Asks the score pipeline for one step on a tile. Where `algorithm` takes a `Head`, this serves as one.
+
+    A tile is vectors that lie `pitch` elements apart. With several queries, a vector is one key and has a query in each
+    lane. With `pitch` 0 there is one query, and the vectors are its consecutive keys.
+    """
+
+    step: int
+    scores: Any  # or their gradients
+    pitch: int
+    spare: Any  # it lasts from one step to the next, and starts with dropout's factors as a compact tile
+    sequence: int
+    number: int  # of the query head
+    shift: int
+    query: int
+    queries: int
+    key: int
+    keys: int

@@ -1,0 +1,121 @@
+"""The score pipeline on a tile: soft cap, ALiBi, bias, mask and dropout's factors, and their gradients.
+
+It is compiled apart from the kernels, which call it through a pointer. So a call without options never compiles it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from fa_numba.algorithm.dropout import keeps, philox_state_of
+from fa_numba.algorithm.score_mods import biased, capped, slope_of, through_cap, with_alibi
+from fa_numba.backends.cpu.params import LOGITS, Buffer, Operand, ScoreOptions, ScoreTile
+from fa_numba.dsl.entries import received
+from fa_numba.dsl.numbers import cast_like, inline, int32, uint32
+from fa_numba.dsl.pointers import pointer_like, present, read_rows
+from fa_numba.dsl.vectors import lanes_of, load, store, transpose
+
+
+def build(unpack: Any) -> Callable[..., None]:
+    def entry(words: Any, scratch: Any, message: Any) -> None:
+        (options,), tile = unpack(words, scratch), received(message, ScoreTile)
+        scores, spare = pointer_like(tile.scores, options.bias_floor), pointer_like(tile.spare, options.bias_floor)
+        lanes = lanes_of(scores)
+        vectors, pitch = (tile.keys, tile.pitch) if tile.pitch else ((tile.keys + lanes - 1) // lanes, lanes)
+        size = (vectors + 7 & -8) * lanes
+        capped_scores = spare + size
+        if tile.step == LOGITS:
+            _to_logits(options, tile, scores, vectors, pitch, capped_scores, spare + 2 * size, spare + 3 * size)
+            _draw_dropout(options, tile, spare, vectors)
+        else:
+            _to_score_gradients(options, tile, scores, capped_scores)
+
+    return entry
+
+
+@inline
+def _position(tile: ScoreTile, vector: int, lane: int, lanes: int) -> tuple[int, int]:
+    """An element's query and key. Lanes past the tile's last query or key are computed too, and never used."""
+    if tile.pitch:
+        return int32(tile.query + lane), int32(tile.key + vector)
+    return int32(tile.query), int32(tile.key + vector * lanes + lane)
+
+
+@inline
+def _to_logits(
+    options: ScoreOptions,
+    tile: Any,
+    scores: Buffer,
+    vectors: int,
+    pitch: int,
+    capped_scores: Buffer,
+    values: Buffer,
+    rows: Buffer,
+) -> None:
+    """Each option is a pass of its own, whose loop over the lanes LLVM vectorises."""
+    lanes, hidden = lanes_of(scores), cast_like(-math.inf, options.bias_floor)
+    if options.softcap is not None:
+        for vector in range(vectors):
+            result = capped(load(scores + vector * pitch), present(options.softcap))
+            store(scores + vector * pitch, result)
+            store(capped_scores + vector * lanes, result)
+    if options.alibi_slopes is not None:
+        slope = slope_of(present(options.alibi_slopes), tile, hidden)
+        for vector in range(vectors):
+            line = scores + vector * pitch
+            for lane in range(lanes):
+                i, j = _position(tile, vector, lane, lanes)
+                line[lane] = with_alibi(line[lane], slope, tile.shift, i, j)
+    if options.bias is not None:
+        _read_tile(values, rows, present(options.bias), tile)
+        for vector in range(vectors):
+            line = scores + vector * pitch
+            for lane in range(lanes):
+                line[lane] = biased(line[lane], values[vector * lanes + lane], options.bias_floor)
+    if options.mask is not None:
+        _read_tile(values, rows, present(options.mask), tile)
+        for vector in range(vectors):
+            line = scores + vector * pitch
+            for lane in range(lanes):
+                score = line[lane]
+                line[lane] = score if values[vector * lanes + lane] else hidden
+
+
+@inline
+def _read_tile(values: Buffer, rows: Buffer, array: Operand, tile: ScoreTile) -> None:
+    """The tile's part of a (batch, head, query, key) array, as a compact tile."""
+    offset = (
+        tile.sequence * array.batch + tile.number * array.head + tile.query * array.token + tile.key * array.feature
+    )
+    target, pitch = rows if tile.pitch else values, tile.keys + 7 & -8
+    read_rows(target, pitch, array.start + offset, array.token, array.feature, array.dtype, tile.queries, tile.keys)
+    if tile.pitch:
+        transpose(values, lanes_of(values), rows, pitch, tile.queries, tile.keys)
+
+
+@inline
+def _draw_dropout(options: ScoreOptions, tile: Any, factors: Buffer, vectors: int) -> None:
+    if options.dropout is not None:
+        dropout, lanes = present(options.dropout), lanes_of(factors)
+        rng, zero = philox_state_of(dropout, tile), cast_like(0, dropout.scale)
+        for vector in range(vectors):
+            for lane in range(lanes):
+                i, j = _position(tile, vector, lane, lanes)
+                factors[vector * lanes + lane] = dropout.scale if keeps(rng, dropout.threshold, i, j) else zero
+
+
+@inline
+def _to_score_gradients(options: ScoreOptions, tile: ScoreTile, gradients: Buffer, capped_scores: Buffer) -> None:
+    """From the logits' gradients, which the bias shares."""
+    if options.dbias is not None:
+        dbias, sequence, number = present(options.dbias), uint32(tile.sequence), uint32(tile.number)
+        for lane in range(tile.queries):
+            for key in range(tile.keys):
+                place = sequence, number, uint32(tile.query + lane), uint32(tile.key + key)
+                dbias[place] += gradients[key * tile.pitch + lane]
+    if options.softcap is not None:
+        for key in range(tile.keys):
+            line, score = gradients + key * tile.pitch, load(capped_scores + key * lanes_of(gradients))
+            store(line, through_cap(load(line), score, present(options.softcap)))

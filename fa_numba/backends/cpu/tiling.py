@@ -1,0 +1,73 @@
+"""How a problem is cut into jobs and tiles, and the buffers that a job needs."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from fa_numba.algorithm.params import Sequences, TileSchedule
+from fa_numba.backends.cpu.params import SPARE_TILES, BackwardBuffers, ForwardBuffers, Tiling
+from fa_numba.backends.planning.kernel_params import tile_count
+from fa_numba.dsl.processor import processor
+from fa_numba.problem import Problem
+from fa_numba.runtime.cpu.arguments import CACHE_LINE, Scratch
+
+KEY_TILE = 96
+_JOB_BYTES = 2**17  # of a job's queries. With its other buffers they should stay in the L2 cache
+_MOST_JOB_ROWS, _FEWEST_JOB_ROWS = 256, 64  # with fewer, copying the keys would take a tenth of a job's time
+_JOBS_PER_THREAD = 4
+_SLACK = 8  # rows past a buffer's last that a matmul or a transposition may touch
+
+
+def lanes_of(real: np.dtype) -> int:
+    return processor().vector_bytes // real.itemsize
+
+
+def pitch_of(columns: int, real: np.dtype) -> int:
+    """An odd number of cache lines, so that a column is spread over all the cache's sets."""
+    lines = -(-(columns + 3) * real.itemsize // CACHE_LINE)
+    whole_vectors = -(-columns // lanes_of(real)) * processor().vector_bytes // CACHE_LINE
+    return (max(lines, whole_vectors) | 1) * CACHE_LINE // real.itemsize
+
+
+def tiling_of(problem: Problem, real: np.dtype, threads: int, *, batch_first: bool = True) -> Tiling:
+    """The largest jobs that leave each thread a few. The last queries come first, since causal ones take longest."""
+    lanes, group, batches = lanes_of(real), problem.heads // problem.kv_heads, problem.q.shape[0]
+    side = Sequences(problem.n_q, problem.cu_seqlens_q, None)
+    rows = min(_JOB_BYTES // (max(problem.d, problem.d_v, 1) * real.itemsize), _MOST_JOB_ROWS)
+    all_rows = batches * problem.heads * problem.n_q
+    rows = min(rows, max(all_rows // (threads * _JOBS_PER_THREAD) if threads > 1 else rows, _FEWEST_JOB_ROWS))
+    tiles = max(rows // lanes, 1)
+    heads = max(count for count in range(1, min(group, tiles) + 1) if group % count == 0)
+    tiles_in_head = -(-problem.n_q // lanes)
+    queries = -(-tiles_in_head // -(-tiles_in_head // (tiles // heads))) * lanes  # as even as can be
+    pairs, count = batches * problem.heads // heads, tile_count(side, problem.sequences, queries)
+    schedule = TileSchedule(pairs * count, problem.heads // heads, batches, count, pairs, 0, 1, int(batch_first))
+    return Tiling(schedule, queries, heads, key_tile_of(problem), problem.kv_heads)
+
+
+def key_tile_of(problem: Problem) -> int:
+    """With a block mask, it divides the blocks."""
+    if problem.block_mask is None:
+        return KEY_TILE
+    return max(keys for keys in range(16, 129, 16) if problem.block_size[1] % keys == 0)
+
+
+def forward_buffers(tiling: Tiling, pitch: int, real: np.dtype) -> ForwardBuffers:
+    rows, keys, lanes = tiling.queries * tiling.heads, tiling.keys + _SLACK, lanes_of(real)
+    by_query, statistics, by_key = Scratch(real, rows * pitch), Scratch(real, rows), Scratch(real, keys * pitch)
+    scores, spare = Scratch(real, keys * lanes), Scratch(real, SPARE_TILES * keys * lanes)
+    return ForwardBuffers(by_query, by_query, statistics, statistics, by_key, by_key, scores, _rows(pitch, real), spare)
+
+
+def backward_buffers(tiling: Tiling, pitch: int, real: np.dtype) -> BackwardBuffers:
+    rows, keys, lanes = tiling.queries * tiling.heads, tiling.keys + _SLACK, lanes_of(real)
+    by_query, by_key = Scratch(real, rows * pitch + lanes), Scratch(real, keys * pitch)
+    statistics, score_pitch = Scratch(real, rows + lanes), pitch_of(rows, real)
+    scores, spare = Scratch(real, keys * score_pitch), Scratch(real, SPARE_TILES * keys * lanes)
+    return BackwardBuffers(
+        *[by_query] * 5, statistics, statistics, *[by_key] * 4, scores, scores, score_pitch, _rows(pitch, real), spare
+    )
+
+
+def _rows(pitch: int, real: np.dtype) -> Scratch:
+    return Scratch(real, lanes_of(real) * (pitch + 1))
