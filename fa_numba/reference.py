@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from fa_numba.api import dropout_mask
@@ -313,7 +312,7 @@ class _Call:
         if self.bias is not None:
             bias = _float64(np.broadcast_to(self.bias, self.scores_shape)[sequence.scores])
             scores += bias
-            floor = np.asarray(max(-1e9, float(ml_dtypes.finfo(self.bias.dtype).min))).astype(self.bias.dtype)
+            floor = np.asarray(-65504.0 if self.bias.dtype == np.float16 else -1e9).astype(self.bias.dtype)
             visible = visible & ~(bias <= _float64(floor))
         if self.mask is not None:
             visible = visible & np.broadcast_to(self.mask, self.scores_shape)[sequence.scores]

@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-import ml_dtypes
 import numpy as np
 
 from fa_numba.frontend.binding import Arguments
@@ -16,7 +15,7 @@ from fa_numba.problem import MAX_LENGTH, Problem
 from fa_numba.runtime.tensor import RuntimeScalar, Tensor
 from fa_numba.tracing.dependence import inputs_of
 
-FLOATS = tuple(map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)))
+FLOATS = ("float16", "bfloat16", "float32", "float64")  # by name, since importing ml_dtypes can take a second
 _INDICES = (np.dtype(np.int32), np.dtype(np.int64))
 _SEEDS = (*_INDICES, np.dtype(np.uint32), np.dtype(np.uint64))
 _BOOLEAN = (np.dtype(np.bool_),)
@@ -36,9 +35,9 @@ def problem_of(arguments: Arguments) -> tuple[Problem, Layout]:
     return problem, layout
 
 
-def check_dtype(tensor: Tensor, dtypes: Sequence[np.dtype], note: str = "") -> None:
-    if tensor.dtype not in dtypes:
-        *others, last = dict.fromkeys(dtype.name for dtype in dtypes)
+def check_dtype(tensor: Tensor, dtypes: Sequence[np.dtype | str], note: str = "") -> None:
+    if not any(tensor.dtype == dtype for dtype in dtypes):
+        *others, last = dict.fromkeys(map(str, dtypes))
         wanted = f"{', '.join(others)} or {last}" if others else last
         raise TypeError(f"{tensor.buffer} has dtype {tensor.dtype}; it must be {wanted}{note}")
 

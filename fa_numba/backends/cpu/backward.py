@@ -63,6 +63,8 @@ def backward(
             if part.keys > 0:
                 if not is_read:
                     read_keys(inputs, b.k, b.v, head, key, key_stop)
+                    if inputs.has_dropout:  # V takes the scale, as O did, so that dP still cancels D exactly
+                        multiply(b.v, (key_stop - key) * pitch, inputs.dropout_scale)
                     if order.pipeline_lead >= 0:
                         _wait_for_turn(order, counters, number, head.keys.start + key_stop + order.pipeline_lead)
                     is_read = True
@@ -143,7 +145,8 @@ def _differentiate_tile(
         weights = kept = math.exp(smaller(one, load(p_row) - lse))
         dp = load(ds_row)
         if inputs.has_dropout:
-            kept, dp = weights * load(b.spare + row * lanes), dp * load(b.spare + row * lanes)
+            is_kept = load(b.spare + row * lanes)
+            kept, dp = weights * is_kept * inputs.dropout_scale, dp * is_kept
         store(p_row, kept)
         store(ds_row, weights * (dp - delta))
     if inputs.score_pipeline is not None:
@@ -163,21 +166,16 @@ def _multiply_for_keys(inputs: Inputs, job: Job, b: BackwardBuffers, first: int,
     depth = (stop - first - 1) * lanes + query_tile(inputs, job, stop - 1, lanes).queries
     for result, scores, rows, columns in ((b.dk, b.ds, b.q_rows, inputs.d), (b.dv, b.p, b.dout_rows, inputs.d_v)):
         for column in range(0, columns, lanes):
-            factors, vectors = (
-                (scores + first * lanes, b.score_pitch, 1),
-                (rows + (first * lanes * pitch + column), pitch),
-            )
-            matmul((result + column, pitch), factors, vectors, keys, depth, None)
+            vectors = rows + (first * lanes * pitch + column), pitch
+            matmul((result + column, pitch), (scores + first * lanes, b.score_pitch, 1), vectors, keys, depth, None)
 
 
 @inline
 def _add_rows(sums: Operand, rows: Buffer, pitch: int, head: Head, key: int, key_stop: int, columns: int) -> None:
     lanes = lanes_of(rows)
     for row in range(key_stop - key):
-        target, source = (
-            pointer_like(first_element(sums, head.keys, head.kv_number, key + row), rows),
-            rows + row * pitch,
-        )
+        target = pointer_like(first_element(sums, head.keys, head.kv_number, key + row), rows)
+        source = rows + row * pitch
         for column in range(0, columns - lanes + 1, lanes):
             store(target + column, load(target + column) + load(source + column))
         for column in range(columns & -lanes, columns):

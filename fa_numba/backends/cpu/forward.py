@@ -30,6 +30,8 @@ from fa_numba.dsl.numbers import float64, inline, uint32
 from fa_numba.dsl.pointers import present
 from fa_numba.dsl.vectors import lanes_of, larger, load, matmul, multiply_add, replaced, splat, store, transpose
 
+_SUMMED_APART = 8  # weights. Added one by one to a large sum, each would cost the LSE a rounding
+
 
 def build(unpack: Any) -> Callable[..., None]:
     return entry_for(forward, unpack)
@@ -83,10 +85,13 @@ def _online_softmax(scores: Buffer, keys: int, row_max: Buffer, row_sum: Buffer)
     for at in range(0, keys * lanes, lanes):
         new_max = larger(load(scores + at), new_max)
     shift, added = replaced(new_max, -math.inf, 0), splat(0, scores)  # since -inf - -inf is NaN
-    for at in range(0, keys * lanes, lanes):
-        weights = math.exp(load(scores + at) - shift)
-        store(scores + at, weights)
-        added = added + weights
+    for first in range(0, keys, _SUMMED_APART):
+        some = splat(0, scores)
+        for key in range(first, min(first + _SUMMED_APART, keys)):
+            weights = math.exp(load(scores + key * lanes) - shift)
+            store(scores + key * lanes, weights)
+            some = some + weights
+        added = added + some
     rescale = math.exp(old_max - shift)
     store(row_max, new_max)
     store(row_sum, multiply_add(load(row_sum), rescale, added))
@@ -101,7 +106,7 @@ def _write_results(
     o, row_max, row_sum = b.o + index * inputs.pitch * lanes, b.row_max + index * lanes, b.row_sum + index * lanes
     divisor = replaced(load(row_sum), 0, 1)  # a row that saw no key stays zero
     for at in range(0, inputs.d_v * lanes, lanes):
-        store(o + at, load(o + at) / divisor)
+        store(o + at, load(o + at) / divisor * inputs.dropout_scale)
     transpose(b.rows, inputs.pitch, o, lanes, inputs.d_v, lanes)
     write_queries(b.rows, inputs.pitch, out, head, tile, inputs.d_v)
     if lse is not None:

@@ -58,6 +58,7 @@ def inputs_of(steps: Steps, problem: Problem, tiling: Tiling, dbias: Tensor | No
         blocks=_optional(BlockSparsity(live or _absent(BYTE, 4), *problem.block_size), live),
         score_pipeline=_score_pipeline(steps, problem, dbias),
         has_dropout=int(problem.dropout_p > 0),
+        dropout_scale=real.type(1 / (1 - problem.dropout_p)),
     )
 
 
@@ -69,9 +70,10 @@ def _shape_of(steps: Steps, problem: Problem) -> ProblemShape:
 
     shape = problem_shape_of(problem)
     shape = shape._replace(queries=optional_indices(shape.queries), keys=optional_indices(shape.keys))
-    if problem.cache is None or isinstance(seqlens := shape.cache.seqlens, Tensor):
+    if problem.cache is None or isinstance(shape.cache.seqlens, Tensor):
         return shape
-    name = steps.bind(lambda memory: np.array(memory.get(getattr(seqlens, "name", None), problem.n_k), INDEX))
+    # One length for all. It is out of range only where every sequence is idle.
+    name = steps.bind(lambda memory: np.array(min(memory.get("cache_seqlens", problem.n_k), problem.n_k), INDEX))
     return shape._replace(cache=shape.cache._replace(seqlens=Tensor(name, INDEX, (problem.sequences,), (0,))))
 
 
@@ -80,7 +82,7 @@ def _score_pipeline(steps: Steps, problem: Problem, dbias: Tensor | None) -> Any
         return _optional(Callee(np.uint64(0), np.uint64(0)), None)
     real, scores, seed = precision_of(problem), (problem.n_q, problem.n_k), problem.seed
     own_seed = RuntimeScalar(steps.bind(lambda memory: 0 if seed is None else memory.seed(seed)))
-    dropout = Dropout(own_seed, dropout_threshold(problem.dropout_p), real.type(1 / (1 - problem.dropout_p)))
+    dropout = Dropout(own_seed, dropout_threshold(problem.dropout_p), scale=None)
     options = ScoreOptions(
         softcap=_optional(real.type(problem.softcap or 0), problem.softcap),
         alibi_slopes=optional_array(problem.alibi_slopes and steps.converted(problem.alibi_slopes, real), real, 2),

@@ -58,6 +58,7 @@ class Inputs(NamedTuple):
     blocks: BlockSparsity | None
     score_pipeline: Callee | None
     has_dropout: int
+    dropout_scale: Real  # 1 / (1 - p)
 
 
 class ForwardBuffers(NamedTuple):
@@ -134,7 +135,7 @@ class ScoreTile(NamedTuple):
     step: int
     scores: Any  # or their gradients
     pitch: int
-    spare: Any  # it lasts from one step to the next, and starts with dropout's factors as a compact tile
+    spare: Any  # it lasts from one step to the next, and starts with dropout's mask as a compact tile
     sequence: int
     number: int  # of the query head
     shift: int

@@ -85,7 +85,7 @@ def _sums_for(steps: Steps, result: Tensor, real: np.dtype) -> Tensor:
 
 
 def _chains_of(problem: Problem, dbias: Tensor | None) -> tuple[int, bool]:
-    """How many sets of jobs share no sums, and whether job numbers must count the batch fastest to space each evenly."""
+    """The count of chains, and whether job numbers must count the batch fastest to space each chain evenly."""
     batches = problem.q.shape[0]
     if dbias is not None and dbias.shape[1] < problem.heads:
         return dbias.shape[0], True

@@ -1,4 +1,4 @@
-"""The score pipeline on a tile: soft cap, ALiBi, bias, mask and dropout's factors, and their gradients.
+"""The score pipeline on a tile: soft cap, ALiBi, bias, mask and dropout's mask, and their gradients.
 
 It is compiled apart from the kernels, which call it through a pointer. So a call without options never compiles it.
 """
@@ -96,14 +96,14 @@ def _read_tile(values: Buffer, rows: Buffer, array: Operand, tile: ScoreTile) ->
 
 
 @inline
-def _draw_dropout(options: ScoreOptions, tile: Any, factors: Buffer, vectors: int) -> None:
+def _draw_dropout(options: ScoreOptions, tile: Any, kept: Buffer, vectors: int) -> None:
     if options.dropout is not None:
-        dropout, lanes = present(options.dropout), lanes_of(factors)
-        rng, zero = philox_state_of(dropout, tile), cast_like(0, dropout.scale)
+        dropout, lanes = present(options.dropout), lanes_of(kept)
+        rng = philox_state_of(dropout, tile)
         for vector in range(vectors):
             for lane in range(lanes):
                 i, j = _position(tile, vector, lane, lanes)
-                factors[vector * lanes + lane] = dropout.scale if keeps(rng, dropout.threshold, i, j) else zero
+                kept[vector * lanes + lane] = keeps(rng, dropout.threshold, i, j)
 
 
 @inline

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from fa_numba.algorithm.params import (
@@ -126,7 +125,7 @@ def has_score_mods(problem: Problem) -> bool:
 
 def bias_floor(dtype: np.dtype) -> float:
     """As the dtype holds it: bfloat16 rounds -1e9 upwards."""
-    return float(dtype.type(max(_MASKING_BIAS, float(ml_dtypes.finfo(dtype).min))))
+    return float(dtype.type(np.finfo(dtype).min if dtype == np.float16 else _MASKING_BIAS))
 
 
 def dropout_threshold(dropout_p: float) -> int:
