@@ -72,7 +72,7 @@ def test_explanation_is_frozen_and_prints_a_table():
     assert str(plan).splitlines()[:4] == [
         "cpu on the host",
         "                            forward      backward",
-        "tile (queries x keys)     256 x 512     256 x 512",
+        "tile (queries x keys)      256 x 96      256 x 96",
         "work                      200 MFLOP     500 MFLOP",
     ]
     with pytest.raises(dataclasses.FrozenInstanceError):

@@ -11,7 +11,14 @@ from fa_numba.backends.cpu.cache import rotate_queries, run_append
 from fa_numba.backends.cpu.kernel_params import inputs_of, operand_of, optional_array, optional_operand, precision_of
 from fa_numba.backends.cpu.params import BackwardOperands, Order
 from fa_numba.backends.cpu.steps import Memory, Steps
-from fa_numba.backends.cpu.tiling import backward_buffers, forward_buffers, key_tile_of, lanes_of, tiling_of
+from fa_numba.backends.cpu.tiling import (
+    backward_buffers,
+    forward_buffers,
+    key_tile_of,
+    lanes_of,
+    most_job_rows,
+    tiling_of,
+)
 from fa_numba.backends.planning.report import Report
 from fa_numba.problem import Append, Backward, Forward, Problem
 from fa_numba.runtime.cpu.arguments import Pointer
@@ -135,4 +142,4 @@ def copy(steps: Steps, source: Tensor, target: Tensor) -> None:
 
 
 def describe(problem: Problem, card: None, *, backward: bool, deterministic: bool) -> Report:
-    return Report(lanes_of(precision_of(problem)), key_tile_of(problem))
+    return Report(most_job_rows(problem, precision_of(problem)), key_tile_of(problem))

@@ -33,7 +33,7 @@ def tiling_of(problem: Problem, real: np.dtype, threads: int, *, batch_first: bo
     """The largest jobs that leave each thread a few. The last queries come first, since causal ones take longest."""
     lanes, group, batches = lanes_of(real), problem.heads // problem.kv_heads, problem.q.shape[0]
     side = Sequences(problem.n_q, problem.cu_seqlens_q, None)
-    rows = min(_JOB_BYTES // (max(problem.d, problem.d_v, 1) * real.itemsize), _MOST_JOB_ROWS)
+    rows = most_job_rows(problem, real)
     all_rows = batches * problem.heads * problem.n_q
     rows = min(rows, max(all_rows // (threads * _JOBS_PER_THREAD) if threads > 1 else rows, _FEWEST_JOB_ROWS))
     tiles = max(rows // lanes, 1)
@@ -43,6 +43,11 @@ def tiling_of(problem: Problem, real: np.dtype, threads: int, *, batch_first: bo
     pairs, count = batches * problem.heads // heads, tile_count(side, problem.sequences, queries)
     schedule = TileSchedule(pairs * count, problem.heads // heads, batches, count, pairs, 0, 1, int(batch_first))
     return Tiling(schedule, queries, heads, key_tile_of(problem), problem.kv_heads)
+
+
+def most_job_rows(problem: Problem, real: np.dtype) -> int:
+    rows = min(_JOB_BYTES // (max(problem.d, problem.d_v, 1) * real.itemsize), _MOST_JOB_ROWS)
+    return max(rows // lanes_of(real), 1) * lanes_of(real)
 
 
 def key_tile_of(problem: Problem) -> int:

@@ -35,7 +35,7 @@ class Pointer:
 
 @dataclass(frozen=True)
 class Scratch:
-    """It starts on a cache line, and holds whatever the thread's earlier kernels left."""
+    """It starts on a cache line, and is not initialised."""
 
     dtype: np.dtype
     size: int

@@ -36,29 +36,19 @@ def thread_count() -> int:
     return int(chosen)
 
 
-class _Scratch(threading.local):
-    """Each thread keeps its scratch memory, since fresh pages would take a short call longer than its work."""
-
-    size = address = 0
-
-    def of_size(self, size: int) -> int:
-        if size > self.size:
-            self.memory = np.zeros(size + CACHE_LINE, np.uint8)
-            self.size, self.address = size, -(-self.memory.ctypes.data // CACHE_LINE) * CACHE_LINE
-        return self.address
-
-
 class _Launch:
-    def __init__(self, address: int, words: bytes, scratch_bytes: int, jobs: int, arrays: Any):
-        self.kernel, self.words, self.scratch_bytes = _Kernel(address), words, scratch_bytes
-        self.counters = _Counters(jobs)
-        self.arrays = arrays  # an interrupted caller leaves while other threads may still write to them
+    def __init__(self, address: int, words: bytes, scratch_bytes: int, jobs: int, threads: int, arrays: Any):
+        self.kernel, self.words, self.counters = _Kernel(address), words, _Counters(jobs)
+        scratch = np.empty(threads * scratch_bytes + CACHE_LINE, np.uint8)
+        start = -(-scratch.ctypes.data // CACHE_LINE) * CACHE_LINE
+        self.free_scratch = [start + thread * scratch_bytes for thread in range(threads)]
+        self.arrays: Any = arrays, scratch  # an interrupted caller leaves while other threads may still write to them
         self.outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
 
     def work(self) -> None:
         """Returns once no job is left to claim."""
         unused = ctypes.byref(ctypes.c_int64())
-        if self.kernel(unused, unused, self.words, _scratch.of_size(self.scratch_bytes), self.counters):
+        if self.kernel(unused, unused, self.words, self.free_scratch.pop(), self.counters):
             raise RuntimeError("a CPU kernel raised an exception")
 
 
@@ -89,13 +79,13 @@ class _Pool:
             launch.outcomes.put(None)
 
 
-_scratch, _pool = _Scratch(), _Pool()
+_pool = _Pool()
 
 
 def run(address: int, words: bytes, scratch_bytes: int, jobs: int, seconds: float, arrays: Any) -> None:
     """Run all the jobs. `seconds` is a rough estimate of their time on one core, and `arrays` is what they use."""
-    launch = _Launch(address, words, scratch_bytes, jobs, arrays)
     threads = max(1, min(thread_count(), jobs, int(seconds / _SECONDS_PER_THREAD)))
+    launch = _Launch(address, words, scratch_bytes, jobs, threads, arrays)
     takes_part = seconds < _UNINTERRUPTED_SECONDS
     try:
         _pool.offer(launch, threads - takes_part)
