@@ -70,7 +70,13 @@ def backward_buffers(tiling: Tiling, pitch: int, real: np.dtype) -> BackwardBuff
     statistics, score_pitch = Scratch(real, rows + lanes), pitch_of(rows, real)
     scores, spare = Scratch(real, keys * score_pitch), Scratch(real, SPARE_TILES * keys * lanes)
     return BackwardBuffers(
-        *[by_query] * 5, statistics, statistics, *[by_key] * 4, scores, scores, score_pitch, _rows(pitch, real), spare
+        **dict.fromkeys(("q", "dout", "dq", "q_rows", "dout_rows"), by_query),
+        **dict.fromkeys(("k", "v", "dk", "dv"), by_key),
+        **dict.fromkeys(("lse", "delta"), statistics),
+        **dict.fromkeys(("p", "ds"), scores),
+        score_pitch=score_pitch,
+        rows=_rows(pitch, real),
+        spare=spare,
     )
 
 
