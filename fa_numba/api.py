@@ -23,6 +23,7 @@ from fa_numba.frontend.options import (
     unknown_option,
 )
 from fa_numba.frontend.overlap import check_overlap
+from fa_numba.frontend.precompile import compile_both_passes
 from fa_numba.frontend.setting_checks import is_integer, mask_shape
 from fa_numba.gradients import Gradients
 
@@ -126,6 +127,7 @@ def attention_vjp(q: Any, k: Any, v: Any, **options: Unpack[BackwardOptions]) ->
         remembered["seed"] = plans.run(planners.own_seed, call)["own"]
         call = bind({"q": q, "k": k, "v": v}, {**remembered, "return_lse": True})
         plan = plans.plan_for(planners.forward, call.device, call.signature)
+    compile_both_passes(call, plan)
     out, lse = plans.execute(call, plan).values()
     return (out, lse) if options.get("return_lse") else out, Pullback((q, k, v, out, lse), remembered)
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from fa_numba.frontend.binding import Call, arguments_of
 from fa_numba.frontend.checks import problem_of
 from fa_numba.frontend.dispatch import Choice, choose
 from fa_numba.frontend.index_checks import check_indices, limits_of
-from fa_numba.frontend.results import backward_of, forward_of
+from fa_numba.frontend.results import backward_of, forward_of, with_saved_results
 from fa_numba.frontend.visible_scores import visible_scores
 from fa_numba.runtime.program import Program
 
@@ -62,10 +62,7 @@ def explanation_of(call: Call) -> Explanation:
     if limits := limits_of(problem, arguments):
         check_indices(call, limits, synchronise=True)
     forward, _ = forward_of(arguments, problem, layout)
-    _, (out, lse) = forward_of({"return_lse": True}, problem, layout)
-    backward, _ = backward_of(
-        arguments | {"out": out, "lse": lse, "dout": replace(out, buffer="dout")}, problem, layout
-    )
+    backward, _ = backward_of(with_saved_results(arguments, problem, layout), problem, layout)
     scores = visible_scores(problem, call)
     uploads = [f"{name}: uploaded from the host" for name in call.on_host if card]
 

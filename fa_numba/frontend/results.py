@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -46,6 +47,12 @@ def backward_of(arguments: Arguments, problem: Problem, layout: Layout) -> tuple
     results += [gradient for _, gradient in dmod_args]
     deterministic = arguments.get("deterministic", False)
     return Backward(dout, out, lse, dlse, dq, dk, dv, dbias, dsinks, deterministic, dmod_args), results
+
+
+def with_saved_results(arguments: Arguments, problem: Problem, layout: Layout) -> Arguments:
+    """The arguments of the backward call that would follow a forward one, with a compact `dout`."""
+    out, lse = out_and_lse(problem.dtype, (*problem.q.shape[:3], problem.d_v), layout)
+    return arguments | {"out": out, "lse": lse, "dout": replace(out, buffer="dout")}
 
 
 def out_and_lse(dtype: np.dtype, extents: Sequence[int], layout: Layout) -> tuple[Tensor, Tensor]:

@@ -14,28 +14,27 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from numba import cuda
 from numba.cuda import types
 from numba.cuda.np.numpy_support import from_dtype
 
 from fa_numba.runtime.arguments import DESCRIPTOR_BYTES, as_scalar, leaves
 from fa_numba.runtime.device import Binary
-from fa_numba.runtime.numba_compat import compiling_for
+from fa_numba.runtime.numba_compat import compiling_for, lower
 from fa_numba.runtime.program import Kernel, KernelSpec
 from fa_numba.runtime.tensor import Tensor, TensorMap
 from fa_numba.runtime.toolkit import find_ptxas
 
 
 def compile_kernel(spec: KernelSpec, arguments: tuple[Any, ...], capability: tuple[int, int]) -> Binary:
-    """Compile for the types of `arguments`; their values do not matter."""
+    """Compiles for the types of `arguments`. NVVM and ptxas run outside Numba's lock, and release the GIL."""
     target = (*capability, "a") if capability == (9, 0) else capability  # wgmma is in sm_90a alone
     with compiling_for(capability):
         kernel: Kernel = pkgutil.resolve_name(spec.builder)(*spec.settings)
         function = kernel.function.py_func  # type: ignore[attr-defined]
         bounds = (kernel.threads, kernel.resident_blocks)
-        ptx, _ = cuda.compile_ptx(function, tuple(map(_numba_type, arguments)), cc=target, launch_bounds=bounds)
+        run_nvvm = lower(function, tuple(map(_numba_type, arguments)), target, bounds)
     name = function.__name__
-    ptx = _finish_entry(ptx, name, sum(isinstance(leaf, TensorMap) for leaf in leaves(arguments)))
+    ptx = _finish_entry(run_nvvm(), name, sum(isinstance(leaf, TensorMap) for leaf in leaves(arguments)))
     cubin, log = _assemble(ptx, "sm_" + "".join(map(str, target)))
     return Binary(name, ptx, cubin, kernel.threads, kernel.shared_bytes, log, kernel.uses_pdl)
 
@@ -53,7 +52,7 @@ def _numba_type(argument: Any) -> Any:
 
 
 def _finish_entry(ptx: str, name: str, tensor_maps: int) -> str:
-    """Give the entry a readable name, and its tensor maps: Numba has no `__grid_constant__` parameter."""
+    """Gives the entry a readable name, and its tensor maps: Numba has no `__grid_constant__` parameter."""
     (mangled,) = re.findall(r"\.entry (\w+)", ptx)
     maps = f",\n\t.param .align 64 .b8 tensor_maps[{DESCRIPTOR_BYTES * tensor_maps}]" if tensor_maps else ""
     return re.sub(r"(\.entry \w+\([^)]*?)\s*\)", rf"\1{maps}\n)", ptx.replace(mangled, name))

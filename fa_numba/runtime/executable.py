@@ -12,7 +12,7 @@ import numpy as np
 
 from fa_numba.runtime.arguments import DESCRIPTOR_BYTES, as_scalar, leaves
 from fa_numba.runtime.device import Binary, Card, Device, Launcher, RefusedBinaryError
-from fa_numba.runtime.kernel_cache import binary_for
+from fa_numba.runtime.kernel_cache import binary_for, fetch_all
 from fa_numba.runtime.program import WORKSPACE, Launch, Program
 from fa_numba.runtime.symbolic import Apply, Symbol, Trace, example_of, map_leaves
 from fa_numba.runtime.tensor import RuntimeScalar, Tensor, TensorMap
@@ -36,6 +36,10 @@ class Executable:
         self._parameters = [_parameters_of(launch.arguments, self._values, device) for launch in program.launches]
         self._pack: Callable[[Any, tuple[int, ...]], Any] | None = None
 
+    @property
+    def is_loaded(self) -> bool:
+        return self._pack is not None
+
     def __call__(self, values: tuple[int, ...]) -> None:
         """Runs a program that has no symbols on the current stream, with a workspace of its own."""
         _workspace, address = self.device.allocate(self.program.workspace_bytes)
@@ -57,9 +61,7 @@ class Executable:
 
     def _load(self) -> Callable[[Any, tuple[int, ...]], Any]:
         """Fetches the kernels, and generates the function that gives each one's launcher, grid and parameters."""
-        capability = self.device.card.capability
-        for kernel in self.kernels:
-            binary_for(kernel.spec, kernel.arguments, capability)
+        fetch_all(self.kernels, self.device.card.capability)
         launches = tuple(
             (self._launcher(kernel, widths), launch.blocks, packed)
             for launch, kernel, (widths, packed) in zip(

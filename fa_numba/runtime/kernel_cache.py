@@ -10,20 +10,23 @@ import sys
 import time
 import uuid
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from fa_numba.runtime.arguments import signature
+from fa_numba.runtime.compile_log import compiling
 from fa_numba.runtime.device import Binary
 from fa_numba.runtime.fingerprint import GPU_COMPILER, fingerprint, is_unchanged
-from fa_numba.runtime.program import KernelSpec
-from fa_numba.runtime.toolkit import find_nvvm
+from fa_numba.runtime.program import KernelSpec, Launch
+from fa_numba.runtime.toolkit import check_compiles_for, find_nvvm
 
 SUFFIX = ".kernel"
 _PATIENCE = 30.0  # seconds spent waiting for another process to compile the same kernel
+_THREADS = 3  # one in Numba, and two in NVVM or ptxas
 
 Entry = tuple[Any, bytes]  # a description that JSON can hold, and machine code
 
@@ -37,11 +40,23 @@ def folder() -> Path:
     return Path(user_cache or os.path.expanduser("~/.cache"), "fa-numba")
 
 
+def fetch_all(kernels: Sequence[Launch], capability: tuple[int, int]) -> None:
+    """Brings kernels into memory. Numba takes one at a time, while NVVM and ptxas finish the earlier ones."""
+    wanted = {_identity(kernel.spec, kernel.arguments, capability): kernel for kernel in kernels}
+    # Main kernels have the most arguments. They go first, so that little is left to do when Numba is done.
+    missing = [wanted[identity] for identity in sorted(wanted, key=len, reverse=True) if identity not in _in_memory]
+    if len(missing) == 1:
+        binary_for(missing[0].spec, missing[0].arguments, capability)
+    elif missing:
+        with _collector_paused(), ThreadPoolExecutor(_THREADS, "fa_numba compiler") as threads:
+            [*threads.map(lambda kernel: binary_for(kernel.spec, kernel.arguments, capability), missing)]
+
+
 def binary_for(
     spec: KernelSpec, arguments: tuple[Any, ...], capability: tuple[int, int], *, recompile: bool = False
 ) -> Binary:
     """The kernel for the types of `arguments`. `recompile` replaces what the cache holds."""
-    identity = f"{spec!r} {signature(arguments)} {capability}"
+    identity = _identity(spec, arguments, capability)
     if not recompile and identity in _in_memory:
         return _in_memory[identity]
 
@@ -63,20 +78,33 @@ def stored(identity: str, builder: str, compiler: str, make: Callable[[], Entry]
         with _turn_to_compile(path):
             entry = None if recompile else _read(path)
             if entry is None:
-                entry = make()
+                with compiling(builder, path.parent):
+                    entry = make()
                 if is_unchanged(builder, compiler):
                     _write(path, entry)
     return entry
 
 
+def _identity(spec: KernelSpec, arguments: tuple[Any, ...], capability: tuple[int, int]) -> str:
+    return f"{spec!r} {signature(arguments)} {capability}"
+
+
 def _compile(spec: KernelSpec, arguments: tuple[Any, ...], capability: tuple[int, int]) -> Binary:
-    find_nvvm()  # Numba's own complaint does not say what to install
-    was_collecting = gc.isenabled()
-    gc.disable()  # Numba keeps nearly all that it makes, and searching that for cycles is wasted time
-    try:
+    find_nvvm()  # Numba's own complaints do not say what to install
+    check_compiles_for(capability)
+    with _collector_paused():
         from fa_numba.runtime.compiler import compile_kernel  # imports Numba, which takes a second
 
         return compile_kernel(spec, arguments, capability)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Numba keeps nearly all that it makes, so searching that for cycles is wasted time."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
     finally:
         if was_collecting:
             gc.enable()
@@ -104,7 +132,7 @@ def _write(path: Path, entry: Entry) -> None:
 
 @contextmanager
 def _turn_to_compile(path: Path) -> Iterator[None]:
-    """Wait a while for whoever is compiling the same kernel. This only saves work, so it may fail."""
+    """Waits a while for whoever is compiling the same kernel. This only saves work, so it may fail."""
     lock = path.with_suffix(".lock")
     with ExitStack() as cleanup:
         with suppress(OSError):

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import importlib
+import re
+import subprocess
+from functools import cache
 from types import ModuleType
 
 from cuda import pathfinder
 
 INSTALL = "Run `pip install 'fa-numba[cu13]'`, or `pip install 'fa-numba[cu12]'` if the driver is older than 580."
+_OLDEST_IN_CUDA_12 = (5, 0)
 
 
 class MissingCudaError(RuntimeError):
@@ -33,6 +37,25 @@ def find_ptxas() -> str:
     if path is None:
         raise MissingCudaError("ptxas, which assembles the kernels, was not found.")
     return str(path)
+
+
+def check_compiles_for(capability: tuple[int, int]) -> None:
+    """Raises if the installed compiler has no target for a GPU. CUDA 13 dropped those under 7.5."""
+    targets = _targets_of(find_ptxas())
+    if capability in targets:
+        return
+    problem = "The installed CUDA compiler makes no code for compute capability {}.{}.".format(*capability)
+    if capability < _OLDEST_IN_CUDA_12:
+        raise MissingCudaError(problem, "Neither CUDA 12 nor 13 supports this GPU; pass NumPy arrays to use the CPU.")
+    if capability < min(targets):
+        raise MissingCudaError(problem, "Run `pip install 'fa-numba[cu12]'` in a new environment.")
+    raise MissingCudaError(problem, "Run `pip install 'fa-numba[cu13]'` in a new environment, for the newest compiler.")
+
+
+@cache
+def _targets_of(ptxas: str) -> set[tuple[int, int]]:
+    usage = subprocess.run([ptxas, "--help"], capture_output=True, text=True).stdout
+    return {divmod(int(number), 10) for number in re.findall(r"'sm_(\d+)'", usage)}
 
 
 def find_nvvm() -> str:

@@ -18,7 +18,7 @@ on_device = pytest.mark.only_on("interpreted")
 
 @pytest.fixture(autouse=True)
 def nothing_compiles(monkeypatch):
-    monkeypatch.setattr(executable, "binary_for", lambda *_, **__: pytest.fail("a kernel was asked for"))
+    monkeypatch.setattr(executable, "fetch_all", lambda *_, **__: pytest.fail("a kernel was asked for"))
 
 
 def explain(target, case, **changes):

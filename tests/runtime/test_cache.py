@@ -27,18 +27,18 @@ def build(value):
     def store(array):
         array[0] = value
 
-    return Kernel(store, 32, shared_bytes=16, starts_early=True)
+    return Kernel(store, 32, shared_bytes=16, uses_pdl=True)
 """
 SEVEN = str(np.float32(7).view(np.uint32))  # as the PTX stores it
 FETCH = """
 import sys, time
 import numpy as np
-from fa_numba.runtime import cache
-from fa_numba.runtime.program import Recipe
+from fa_numba.runtime import kernel_cache
+from fa_numba.runtime.program import KernelSpec
 from fa_numba.runtime.tensor import Tensor
 
 start = time.process_time()
-kernel_cache.binary_for(Recipe("{}:build", (7,)), (Tensor.compact("a", np.dtype("f4"), (1,)),), (8, 0))
+kernel_cache.binary_for(KernelSpec("{}:build", (7,)), (Tensor.compact("a", np.dtype("f4"), (1,)),), (8, 0))
 print("numba" in sys.modules, time.process_time() - start)
 """
 

@@ -34,9 +34,9 @@ def test_a_launch_that_is_not_needed_is_compiled_and_not_run(device):  # noqa: F
     ones = bench.put(np.ones(ROW, np.float32))
     with bench.program.only_if(False):
         helpers.fill(bench.program, ones, 0)
-    with mock.patch("fa_numba.runtime.executable.binary_for", wraps=kernel_cache.binary_for) as fetch:
+    with mock.patch("fa_numba.runtime.executable.fetch_all", wraps=kernel_cache.fetch_all) as fetch:
         assert bench.run().get(ones).all()
-    assert fetch.call_args.args[0].builder.endswith("build_fill")
+    assert fetch.call_args.args[0][0].spec.builder.endswith("build_fill")
 
 
 @pytest.mark.parametrize("one_block_per_sm", [False, True])
@@ -90,7 +90,7 @@ def test_parameters_are_packed_once_for_the_same_addresses_and_not_kept_for_ever
     maps = TensorMap(a, (8, 64)), TensorMap(b.slice(0, 1, 8), (8, 64))
     (program := Program(own.card)).launch(KernelSpec(""), 3, maps[0], RuntimeScalar("seed"), maps[1])
     launch = Executable(program, own, ["seed", "b", "a"]).at(())
-    with mock.patch("fa_numba.runtime.executable.binary_for"):
+    with mock.patch.multiple("fa_numba.runtime.executable", binary_for=mock.DEFAULT, fetch_all=mock.DEFAULT):
         for stream in (5, 6):
             launch((2**64 - 1, 4096, 1024, 0), stream)
     descriptors = (1024).to_bytes(128, "little") + (4096 + 128).to_bytes(128, "little")

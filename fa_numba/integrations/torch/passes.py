@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from fa_numba.frontend import planners, plans
-from fa_numba.frontend.binding import HOST, bind
+from fa_numba.frontend.binding import bind
 from fa_numba.frontend.options import MAY_STAY_ON_HOST
+from fa_numba.frontend.precompile import compile_both_passes
 from fa_numba.integrations.torch.exchange import adopt, as_tensor
 
 Tensors = dict[str, torch.Tensor]
@@ -60,5 +61,12 @@ def _run(planner: plans.Planner, tensors: Tensors, settings: Settings) -> Tensor
         for name, tensor in tensors.items():  # the core's advice on a misplaced array is for CuPy
             check_place(name, tensor, next(iter(tensors.values())))
         raise
-    results = plans.execute(call, plans.plan_for(planner, call.device, call.signature))
-    return {name: as_tensor(result) for name, result in results.items()} if call.device is HOST else results
+    plan = plans.plan_for(planner, call.device, call.signature)
+    if plan.executable is None:
+        return {name: as_tensor(result) for name, result in plans.execute(call, plan).items()}
+    if not plan.executable.is_loaded and planner is planners.forward and settings.get("return_lse"):
+        learned = [name for name, tensor in tensors.items() if tensor.requires_grad]
+        if learned:
+            deterministic = settings.get("deterministic") or torch.are_deterministic_algorithms_enabled()
+            compile_both_passes(call, plan, deterministic=deterministic, bias_grad="bias" in learned)
+    return plans.execute(call, plan)

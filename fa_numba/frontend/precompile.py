@@ -1,0 +1,24 @@
+"""Compiles the backward pass together with a forward pass that it is known to follow."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+from fa_numba.frontend import planners
+from fa_numba.frontend.binding import Call, arguments_of
+from fa_numba.frontend.checks import problem_of
+from fa_numba.frontend.plans import Plan
+from fa_numba.frontend.results import with_saved_results
+from fa_numba.runtime.kernel_cache import fetch_all
+from fa_numba.runtime.program import Program
+
+
+def compile_both_passes(call: Call, forward: Plan, **settings: Any) -> None:
+    """NVVM and ptxas then work on one pass while Numba works on the other. `settings` are the backward pass's own."""
+    if forward.executable is None or forward.executable.is_loaded:
+        return
+    arguments, backward = arguments_of(call.signature, call.device) | settings, Program(card := call.device.card)
+    with suppress(ValueError):  # the backward call will raise it, if it is ever made
+        planners.backward(backward, card, with_saved_results(arguments, *problem_of(arguments)))
+        fetch_all([*forward.executable.kernels, *backward.launches, *backward.precompiled], card.capability)
