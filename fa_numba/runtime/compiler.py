@@ -9,6 +9,7 @@ import pkgutil
 import re
 import subprocess
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -25,14 +26,17 @@ from fa_numba.runtime.tensor import Tensor, TensorMap
 from fa_numba.runtime.toolkit import find_ptxas
 
 
-def compile_kernel(spec: KernelSpec, arguments: tuple[Any, ...], capability: tuple[int, int]) -> Binary:
-    """Compiles for the types of `arguments`. NVVM and ptxas run outside Numba's lock, and release the GIL."""
+def compile_kernel(
+    spec: KernelSpec, arguments: tuple[Any, ...], capability: tuple[int, int], on_lowered: Callable[[], None]
+) -> Binary:
+    """Compiles for the arguments' types. After `on_lowered`, NVVM and ptxas hold neither Numba's lock nor the GIL."""
     target = (*capability, "a") if capability == (9, 0) else capability  # wgmma is in sm_90a alone
     with compiling_for(capability):
         kernel: Kernel = pkgutil.resolve_name(spec.builder)(*spec.settings)
         function = kernel.function.py_func  # type: ignore[attr-defined]
         bounds = (kernel.threads, kernel.resident_blocks)
         run_nvvm = lower(function, tuple(map(_numba_type, arguments)), target, bounds)
+    on_lowered()
     name = function.__name__
     ptx = _finish_entry(run_nvvm(), name, sum(isinstance(leaf, TensorMap) for leaf in leaves(arguments)))
     cubin, log = _assemble(ptx, "sm_" + "".join(map(str, target)))

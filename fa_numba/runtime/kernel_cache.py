@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 import sys
+import threading
 import time
 import uuid
 import zlib
@@ -26,7 +27,6 @@ from fa_numba.runtime.toolkit import check_compiles_for, find_nvvm
 
 SUFFIX = ".kernel"
 _PATIENCE = 30.0  # seconds spent waiting for another process to compile the same kernel
-_THREADS = 3  # one in Numba, and two in NVVM or ptxas
 
 Entry = tuple[Any, bytes]  # a description that JSON can hold, and machine code
 
@@ -45,23 +45,35 @@ def fetch_all(kernels: Sequence[Launch], capability: tuple[int, int]) -> None:
     wanted = {_identity(kernel.spec, kernel.arguments, capability): kernel for kernel in kernels}
     # Main kernels have the most arguments. They go first, so that little is left to do when Numba is done.
     missing = [wanted[identity] for identity in sorted(wanted, key=len, reverse=True) if identity not in _in_memory]
-    if len(missing) == 1:
-        binary_for(missing[0].spec, missing[0].arguments, capability)
-    elif missing:
-        with _collector_paused(), ThreadPoolExecutor(_THREADS, "fa_numba compiler") as threads:
-            [*threads.map(lambda kernel: binary_for(kernel.spec, kernel.arguments, capability), missing)]
+    futures = []
+    with _collector_paused(), ThreadPoolExecutor(thread_name_prefix="fa_numba compiler") as threads:
+        for kernel in missing:
+            lowered = threading.Event()
+            futures.append(threads.submit(binary_for, kernel.spec, kernel.arguments, capability, lowered=lowered))
+            futures[-1].add_done_callback(lambda _, lowered=lowered: lowered.set())  # type: ignore[misc]
+            lowered.wait()
+    for future in futures:
+        future.result()
 
 
 def binary_for(
-    spec: KernelSpec, arguments: tuple[Any, ...], capability: tuple[int, int], *, recompile: bool = False
+    spec: KernelSpec,
+    arguments: tuple[Any, ...],
+    capability: tuple[int, int],
+    *,
+    recompile: bool = False,
+    lowered: threading.Event | None = None,
 ) -> Binary:
-    """The kernel for the types of `arguments`. `recompile` replaces what the cache holds."""
+    """The kernel for the types of `arguments`. `recompile` replaces what the cache holds.
+
+    A compile sets `lowered` once it has no more use for Numba.
+    """
     identity = _identity(spec, arguments, capability)
     if not recompile and identity in _in_memory:
         return _in_memory[identity]
 
     def compiled() -> Entry:
-        fields = asdict(_compile(spec, arguments, capability))
+        fields = asdict(_compile(spec, arguments, capability, lowered or threading.Event()))
         return fields, fields.pop("cubin")
 
     whole_identity = f"{identity} {fingerprint(spec.builder)}"
@@ -89,13 +101,15 @@ def _identity(spec: KernelSpec, arguments: tuple[Any, ...], capability: tuple[in
     return f"{spec!r} {signature(arguments)} {capability}"
 
 
-def _compile(spec: KernelSpec, arguments: tuple[Any, ...], capability: tuple[int, int]) -> Binary:
+def _compile(
+    spec: KernelSpec, arguments: tuple[Any, ...], capability: tuple[int, int], lowered: threading.Event
+) -> Binary:
     find_nvvm()  # Numba's own complaints do not say what to install
     check_compiles_for(capability)
     with _collector_paused():
         from fa_numba.runtime.compiler import compile_kernel  # imports Numba, which takes a second
 
-        return compile_kernel(spec, arguments, capability)
+        return compile_kernel(spec, arguments, capability, lowered.set)
 
 
 @contextmanager

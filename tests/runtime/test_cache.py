@@ -4,14 +4,16 @@ import gc
 import os
 import subprocess
 import sys
+import threading
 from dataclasses import asdict
 
 import numpy as np
 import pytest
 
-from fa_numba.runtime import fingerprint, kernel_cache
-from fa_numba.runtime.program import KernelSpec
+from fa_numba.runtime import compile_log, fingerprint, kernel_cache, toolkit
+from fa_numba.runtime.program import KernelSpec, Launch
 from fa_numba.runtime.tensor import Tensor
+from fa_numba.runtime.toolkit import MissingCudaError
 
 KERNEL = """
 from pathlib import Path
@@ -105,6 +107,36 @@ def test_two_processes_compile_once_and_a_third_needs_no_numba(project):
     assert (project.builds, imported_numba) == (1, "False")
     assert float(seconds) < 0.5
     assert [path.suffix for path in project.cache.iterdir()] == [kernel_cache.SUFFIX]
+
+
+def test_numba_takes_the_next_kernel_while_ptxas_runs(project, monkeypatch):
+    from fa_numba.runtime import compiler
+
+    both, assemble = threading.Barrier(2, timeout=60), compiler._assemble
+    monkeypatch.setattr(compiler, "_assemble", lambda *given: (both.wait(), assemble(*given))[1])
+    arguments = (Tensor.compact("a", np.dtype("f4"), (1,)),)
+    kernels = [Launch(KernelSpec(f"{project.module}:build", (value,)), 1, arguments) for value in (7, 8, 7)]
+    kernel_cache.fetch_all(kernels, (8, 0))
+    assert [project.fetch(value).ptx.count(SEVEN) for value in (7, 8)] == [1, 0]
+    assert project.builds == 2 and gc.isenabled()
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_each_compile_is_logged_and_a_terminal_is_told_once(project, monkeypatch, caplog, capsys, is_terminal):
+    monkeypatch.setattr(compile_log, "_notice", threading.Lock())
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    with caplog.at_level("INFO", "fa_numba"):
+        project.fetch(), project.fetch(value=8), project.fetch_as_a_new_process_would()
+    assert caplog.text.count(f"compiled {project.module}:build in") == 2
+    assert capsys.readouterr().err.count(str(project.cache)) == is_terminal
+
+
+@pytest.mark.parametrize(("capability", "remedy"), [((7, 0), "cu12"), ((3, 5), "use the CPU"), ((15, 0), "cu13")])
+def test_a_gpu_that_the_compiler_lacks_gets_its_own_remedy(project, monkeypatch, capability, remedy):
+    assert {(7, 5), (9, 0), (10, 0)} < (installed := toolkit._targets_of(toolkit.find_ptxas()))
+    monkeypatch.setattr(toolkit, "_targets_of", lambda _: {target for target in installed if target >= (7, 5)})
+    with pytest.raises(MissingCudaError, match=remedy):
+        project.fetch(capability=capability)
 
 
 def test_the_disk_returns_what_was_compiled(project):
