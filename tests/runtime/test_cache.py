@@ -133,7 +133,8 @@ def test_each_compile_is_logged_and_a_terminal_is_told_once(project, monkeypatch
 
 @pytest.mark.parametrize(("capability", "remedy"), [((7, 0), "cu12"), ((3, 5), "use the CPU"), ((15, 0), "cu13")])
 def test_a_gpu_that_the_compiler_lacks_gets_its_own_remedy(project, monkeypatch, capability, remedy):
-    assert {(7, 5), (9, 0), (10, 0)} < (installed := toolkit._targets_of(toolkit.find_ptxas()))
+    installed = toolkit._targets_of(toolkit.find_ptxas())
+    assert {(7, 5), (9, 0), (10, 0)} < installed
     monkeypatch.setattr(toolkit, "_targets_of", lambda _: {target for target in installed if target >= (7, 5)})
     with pytest.raises(MissingCudaError, match=remedy):
         project.fetch(capability=capability)

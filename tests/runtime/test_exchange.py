@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -9,7 +11,7 @@ import pytest
 from cuda import pathfinder
 
 import fa_numba
-from fa_numba.runtime import fingerprint, kernel_cache
+from fa_numba.runtime import fingerprint, foreign_arrays, kernel_cache
 from fa_numba.runtime.foreign_arrays import adopt
 from fa_numba.runtime.toolkit import MissingCudaError
 from tests.targets import why_no_gpu
@@ -48,6 +50,49 @@ def test_dlpack_shares_memory_and_keeps_strides(dtype):
     (device, own), (same_device, adopted) = adopt("q", view), adopt("q", Foreign(view))
     assert own is view and same_device is device
     assert device.describe(adopted) == device.describe(view)
+
+
+def test_an_array_interface_is_viewed_on_its_own_gpu_after_its_stream():
+    cupy, steps = mock.MagicMock(), []
+    cupy.cuda.runtime.pointerGetAttributes.side_effect = lambda address: SimpleNamespace(device={4096: 3}[address])
+    cupy.cuda.Device.return_value.__enter__ = lambda _: steps.append("enter")
+    cupy.cuda.Device.return_value.__exit__ = lambda *_: steps.append("exit")
+    cupy.asarray.side_effect = lambda view: steps.append(view.__cuda_array_interface__["stream"])
+    foreign_arrays._from_array_interface(
+        cupy, SimpleNamespace(__cuda_array_interface__={"data": (4096, 0), "stream": 7})
+    )
+    assert (cupy.cuda.Device.call_args, steps) == (mock.call(3), ["enter", None, "exit"])
+    event = cupy.cuda.Event.return_value
+    cupy.cuda.runtime.eventRecord.assert_called_once_with(event.ptr, 7)
+    cupy.cuda.get_current_stream().wait_event.assert_called_once_with(event)
+
+
+@pytest.mark.gpu
+def test_an_array_interface_on_the_last_gpu_is_written_in_place_without_a_wait():
+    import cupy
+
+    with cupy.cuda.Device(cupy.cuda.runtime.getDeviceCount() - 1):
+        q, cache = cupy.ones((1, 1, 1, 64), "float16"), cupy.zeros((2, 1, 8, 1, 64), "float16")
+        fa_numba.attention_with_kvcache(q, *cache, k=q, v=q, cache_seqlens=0)
+        spin = "__global__ void spin() { for (auto end = clock64() + 500000000; clock64() < end;); }"
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            cupy.RawKernel(f'extern "C" {spin}', "spin")((1,), (1,), ())
+            views = [SimpleNamespace(__cuda_array_interface__=half.__cuda_array_interface__) for half in cache]
+    fa_numba.attention_with_kvcache(q, *views, k=q, v=q, cache_seqlens=1)
+    assert not stream.done
+    assert cache.get()[:, 0, :, 0, 0].tolist() == [[1, 1, 0, 0, 0, 0, 0, 0]] * 2 and stream.done
+
+
+@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_tensor_that_is_no_plain_array_points_to_the_integration(place):
+    torch = pytest.importorskip("torch")
+    plain = torch.ones((4, 8), device=place)
+    others = [plain.clone().requires_grad_(), torch._neg_view(plain), *[plain.bfloat16()] * (place == "cpu")]
+    for tensor in others:
+        with pytest.raises(TypeError, match=r"k is a PyTorch tensor.*fa_numba\.integrations\.torch"):
+            fa_numba.attention(plain, tensor, plain)
+        with pytest.raises(TypeError, match=r"bias is a PyTorch tensor.*fa_numba\.integrations\.torch"):
+            fa_numba.attention(plain, plain, plain, bias=tensor)
 
 
 def test_without_cupy_a_gpu_call_says_what_to_install(monkeypatch):

@@ -25,6 +25,7 @@ from fa_numba.algorithm.params import (
 )
 from fa_numba.problem import Cache, Problem
 from fa_numba.runtime.constants import constant
+from fa_numba.runtime.symbolic import cast
 from fa_numba.runtime.tensor import Tensor
 from fa_numba.tracing.graph import Graph
 
@@ -57,7 +58,7 @@ def paged(problem: Problem, keys_or_values: Tensor) -> Tensor | PagedKv:
 def divisor_of(value: int) -> Divisor:
     """Exact for dividends under 2**31. Dividing by zero gives zero."""
     shift = 31 + (value - 1).bit_length()
-    return Divisor(value, np.uint32(value and 2**shift // value + 1), shift)
+    return Divisor(value, cast(np.uint32, value and 2**shift // value + 1), shift)
 
 
 def placeholder(problem: Problem, dtype: Any, ndim: int) -> Tensor:
@@ -66,7 +67,7 @@ def placeholder(problem: Problem, dtype: Any, ndim: int) -> Tensor:
 
 
 def _cached(problem: Problem, cache: Cache) -> KvCache:
-    seqlens = np.uint64(problem.n_k) if cache.seqlens is None else cache.seqlens
+    seqlens = cast(np.uint64, problem.n_k) if cache.seqlens is None else cache.seqlens
     appended = -1 if cache.appended and problem.cu_seqlens_q is not None else cache.appended
     batch_idx, leftpad = (tensor or placeholder(problem, np.int32, 1) for tensor in (cache.batch_idx, cache.leftpad))
     return KvCache(seqlens, appended, batch_idx, (cache.page_table or problem.k).shape[0], leftpad)
