@@ -84,10 +84,8 @@ def algorithm_one(card: Card, heads: int, n: int, d: int, sram: int) -> Experime
 
 def retiled_forward(card: Card, heads: int, n: int, consumers: int, keys: int) -> Experiment:
     """The shipped kernel for a head size of 64, built with another tile."""
-    shape = configs.forward_shape(_problem(_arrays(heads, n, 64), False), False)._replace(
-        consumers=consumers, keys=keys
-    )
-    with mock.patch.object(configs, "forward_shape", return_value=shape):
+    shape = configs.forward_config(_problem(_arrays(heads, n, 64), False))._replace(consumers=consumers, keys=keys)
+    with mock.patch.object(configs, "forward_config", return_value=shape):
         experiment = _shipped(card, heads, n, 64, "forward", False)
     return experiment._replace(panel=QUERY_TILES, name=f"{experiment.x} x {keys} tiles")
 

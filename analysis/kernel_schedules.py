@@ -12,6 +12,7 @@ from typing import Any
 
 import simulator
 from fa_numba.backends.hopper import configs, traffic
+from fa_numba.backends.hopper.params import FUSED_KEYS
 from fa_numba.problem import Problem
 from simulator import Machine
 
@@ -85,18 +86,18 @@ def convert(machine: Machine, group: int, granule: int, sums_width: int) -> None
 
 
 def forward_steps(problem: Problem) -> list[Step]:
-    shape = configs.forward_shape(problem, False)
-    return [(forward, configs.GROUP_ROWS * shape.consumers, shape.keys)]
+    shape = configs.forward_config(problem)
+    return [(forward, shape.queries, shape.keys)]
 
 
 def backward_steps(problem: Problem, deterministic: bool) -> list[Step]:
     lanes = traffic.lse_readers(problem)
-    if fused := None if deterministic else configs.fused_shape(problem):
+    if fused := None if deterministic else configs.fused_config(problem):
         sums: dict[str, Any] = {"granule": fused.queries, "sums_width": configs.padded(problem.d)}
         first = partial(prepare, granule=fused.queries, lanes=lanes, fused=True)
         kernels = first, partial(by_keys, **sums), partial(convert, **sums)
-        return [(kernel, fused.queries, configs.FUSED_KEYS) for kernel in kernels]
-    dkv, dq = configs.sweeps(problem)
+        return [(kernel, fused.queries, FUSED_KEYS) for kernel in kernels]
+    dkv, dq = configs.two_pass_configs(problem)
     return [
         (partial(prepare, granule=dkv.columns, lanes=lanes), dkv.columns, 1),
         (partial(by_keys, granule=dkv.columns), dkv.columns, dkv.rows),

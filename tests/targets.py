@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import threading
 from contextlib import contextmanager, nullcontext
 from unittest import mock
 
@@ -172,6 +173,23 @@ class Gpu(Target):
 
     def get(self, array):
         return array.get()
+
+    def on_a_busy_stream(self, call):
+        """The result of a warm call, which must return while earlier work holds up its stream."""
+        returned, waited_out = threading.Event(), []
+        self.cupy.cuda.Device().synchronize()
+        with self.cupy.cuda.Stream(non_blocking=True) as stream:
+            for _ in range(2):  # loads the kernels, and stocks this stream's pool
+                call()
+            stream.synchronize()
+            stream.launch_host_func(lambda _: waited_out.append(not returned.wait(5)), None)
+            try:
+                result, busy = call(), not stream.done
+            finally:
+                returned.set()
+            stream.synchronize()
+        assert busy and waited_out == [False]
+        return result
 
     def contents(self, mirrored):
         if not mirrored.size:

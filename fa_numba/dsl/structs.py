@@ -1,7 +1,7 @@
-"""Lets kernels hold records and call primitives.
+"""Lets kernels hold compile-time structs and call intrinsics.
 
-A `Record` is a frozen dataclass. Its `Value` fields are a kernel's run-time data; every other field is part of its
-Numba type. Its methods, properties and operators, like functions marked `@primitive`, are plain Python that runs
+A `Struct` is a frozen dataclass. Its `Value` fields are a kernel's run-time data; every other field is part of its
+Numba type. Its methods, properties and operators, like functions marked `@intrinsic`, are plain Python that runs
 while Numba compiles the kernel and leaves straight-line code behind. So a tile stays in registers whatever the
 compiler's unroller decides.
 """
@@ -29,7 +29,7 @@ class Struct:
 
 
 @dataclass(frozen=True)
-class _Primitive(Struct):
+class _Intrinsic(Struct):
     function: Callable[..., Any]
     receiver: tuple[Any, ...] = ()
 
@@ -38,8 +38,11 @@ class _Primitive(Struct):
 
 
 def intrinsic(function: Callable[..., Any]) -> Any:
-    """Constants arrive as Python values, records and None as themselves, and all else as `Value`s."""
-    return _Primitive(function)
+    """Marks a function that runs while a kernel compiles, and emits code.
+
+    Constants arrive as Python values, structs and None as themselves, and all else as `Value`s.
+    """
+    return _Intrinsic(function)
 
 
 class Fields(Value):
@@ -88,7 +91,7 @@ def _filled(outline: Any, leaves: Iterator[Value]) -> Any:
     return outline
 
 
-class _RecordType(types.Callable):
+class _StructType(types.Callable):
     def __init__(self, outline: _Branch, kinds: tuple[Any, ...], number: int) -> None:
         self.outline, self.kinds = outline, kinds
         super().__init__(f"{outline.holder.__name__}_{number}")
@@ -109,13 +112,13 @@ class _RecordType(types.Callable):
 
 
 @cache
-def _record_type(outline: _Branch, kinds: tuple[Any, ...]) -> _RecordType:
-    return _RecordType(outline, kinds, _record_type.cache_info().currsize)
+def _struct_type(outline: _Branch, kinds: tuple[Any, ...]) -> _StructType:
+    return _StructType(outline, kinds, _struct_type.cache_info().currsize)
 
 
-@extending.register_model(_RecordType)
-class _RecordModel(extending.models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: _RecordType) -> None:
+@extending.register_model(_StructType)
+class _StructModel(extending.models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: _StructType) -> None:
         members = [manager.lookup(each).get_value_type() for each in kind.kinds]
         super().__init__(manager, kind, ir.LiteralStructType(members or [ir.IntType(32)]))
 
@@ -128,23 +131,23 @@ def to_numba(thing: Any) -> Value:
     if isinstance(thing, int):
         return cast(thing, BOOL) if isinstance(thing, bool) else i32(thing)
     if isinstance(thing, MethodType):
-        return to_numba(_Primitive(thing.__func__, (thing.__self__,)))
+        return to_numba(_Intrinsic(thing.__func__, (thing.__self__,)))
     if isinstance(thing, tuple):
         members = [*map(to_numba, thing)]
         return aggregate(types.BaseTuple.from_types([each.type for each in members], type(thing)), members)
     leaves: list[Value] = []
     outline = _outline(thing, leaves)
-    packed = aggregate(_record_type(outline, tuple(leaf.type for leaf in leaves)), leaves)
+    packed = aggregate(_struct_type(outline, tuple(leaf.type for leaf in leaves)), leaves)
     if leaves and packed.llvm is not None:
-        packed.llvm.record = thing  # saves taking it apart again, which is a third of the time to compile
+        packed.llvm.struct = thing  # saves taking it apart again, which is a third of the time to compile
     return packed
 
 
 def from_numba(value: Value) -> Any:
     kind = value.type
-    if isinstance(kind, _RecordType):
+    if isinstance(kind, _StructType):
         leaves = (member(value, index, each) for index, each in enumerate(kind.kinds))
-        return getattr(value.llvm, "record", None) or _filled(kind.outline, leaves)
+        return getattr(value.llvm, "struct", None) or _filled(kind.outline, leaves)
     if isinstance(kind, types.Literal):
         return kind.literal_value
     if isinstance(kind, types.BaseTuple):
@@ -153,7 +156,7 @@ def from_numba(value: Value) -> Any:
 
 
 def scalar(function: Any, *arguments: Any) -> Any:
-    """Call an ordinary kernel function from a primitive."""
+    """Calls an ordinary kernel function from an intrinsic."""
     return from_numba(call(function, *map(to_numba, arguments)))
 
 
@@ -188,38 +191,38 @@ _getter = cache(operator.attrgetter)
 
 
 @extending.infer_getattr
-class _RecordAttributes(templates.AttributeTemplate):
-    key = _RecordType
+class _StructAttributes(templates.AttributeTemplate):
+    key = _StructType
 
-    def generic_resolve(self, kind: _RecordType, name: str) -> Any:
+    def generic_resolve(self, kind: _StructType, name: str) -> Any:
         return None if name.startswith("__") else _result_type(_getter(name), (kind,))
 
 
-@extending.lower_getattr_generic(_RecordType)
-def _lower_attribute(context: Any, builder: Any, kind: _RecordType, llvm: Any, name: str) -> Any:
+@extending.lower_getattr_generic(_StructType)
+def _lower_attribute(context: Any, builder: Any, kind: _StructType, llvm: Any, name: str) -> Any:
     with emitting(context, builder):
         return _run(_getter(name), [Value(kind, llvm)], ()).llvm
 
 
 @extending.typeof_impl.register(Struct)
-def _type_of_constant(record: Struct, _: Any) -> Any:
+def _type_of_constant(struct: Struct, _: Any) -> Any:
     with emitting():
-        return to_numba(record).type
+        return to_numba(struct).type
 
 
-@lower_constant(_RecordType)
-def _lower_constant(context: Any, builder: Any, kind: _RecordType, record: Struct) -> Any:
-    return context.get_constant_undef(kind)  # a constant record has no run-time part
+@lower_constant(_StructType)
+def _lower_constant(context: Any, builder: Any, kind: _StructType, struct: Struct) -> Any:
+    return context.get_constant_undef(kind)  # a constant struct has no run-time part
 
 
 def _define_operator(function: Callable[[Any, Any], Any]) -> None:
     @templates.infer_global(function)
     class Typing(templates.AbstractTemplate):
         def generic(self, args: tuple[Any, ...], kws: Any) -> Any:
-            if any(isinstance(kind, _RecordType) for kind in args):
+            if any(isinstance(kind, _StructType) for kind in args):
                 return templates.signature(_result_type(function, tuple(args)), *args)
 
-    for kinds in ((_RecordType, _RecordType), (_RecordType, types.Number), (types.Number, _RecordType)):
+    for kinds in ((_StructType, _StructType), (_StructType, types.Number), (types.Number, _StructType)):
         extending.lower_builtin(function, *kinds)(_lowering(function))
 
 

@@ -1,6 +1,6 @@
-"""Run-time values as a primitive sees them while Numba compiles it: arithmetic on a `Value` emits LLVM code.
+"""Run-time values as an intrinsic sees them while Numba compiles it: arithmetic on a `Value` emits LLVM code.
 
-A primitive runs twice, first with no builder to find the type of its result, and then with one.
+An intrinsic runs twice, first with no builder to find the type of its result, and then with one.
 """
 
 from __future__ import annotations
@@ -62,7 +62,7 @@ def _comparison(relation: str) -> Callable[[Value, Any], Value]:
 
 
 class Value:
-    """The right operand takes the type of the left. Integers wrap, and `//`, `%` and `>>` are unsigned."""
+    """A number. The right operand takes the left's type. Integers wrap, and `//`, `%` and `>>` are unsigned."""
 
     __slots__ = ("llvm", "type")
 
@@ -79,7 +79,7 @@ class Value:
     equals = _comparison("==")
 
     def __bool__(self) -> bool:
-        raise TypeError("a primitive cannot branch on a run-time value")
+        raise TypeError("an intrinsic cannot branch on a run-time value")
 
 
 def cast(value: Any, kind: Any) -> Value:
@@ -100,15 +100,6 @@ def i64(value: Any) -> Value:
 
 def f32(value: Any) -> Value:
     return cast(value, F32)
-
-
-def element_bytes(element: str) -> int:
-    return {"float64": 8, "float32": 4}.get(element, 2)
-
-
-def precision_of(element: str) -> Any:
-    """The type in which such elements are summed."""
-    return F64 if element == "float64" else F32
 
 
 def reinterpret(value: Value, kind: Any) -> Value:
@@ -169,7 +160,7 @@ def aggregate(kind: Any, members: Sequence[Value]) -> Value:
 
 
 def call(function: Any, *arguments: Value) -> Value:
-    """Call a scalar function, which Numba compiles."""
+    """Calls a scalar function, which Numba compiles."""
     typing = cuda_target.typing_context
     callee = function.type if isinstance(function, Value) else typing.resolve_value_type(function)
     key = (callee, tuple(argument.type for argument in arguments))
@@ -230,12 +221,12 @@ def extent_of(array: Value, axis: int) -> Value:
 
 
 def new_counter() -> Value:
-    """A thread's own integer that primitives may change. After inlining it is a register."""
+    """A thread's own integer that intrinsics may change. After inlining it is a register."""
     return emit(types.CPointer(I32), lambda _, builder: cgutils.alloca_once_value(builder, ir.IntType(32)(0)))
 
 
 def count_up(counter: Value) -> Value:
-    """Add one, and return the number from before."""
+    """Adds one, and returns the number from before."""
     before = emit(I32, lambda _, builder: builder.load(counter.llvm))
     after = before + 1
     emit(None, lambda _, builder: builder.store(after.llvm, counter.llvm))

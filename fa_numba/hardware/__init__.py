@@ -1,4 +1,4 @@
-"""The nouns that tensor-core kernels are written in: register tiles, shared tiles, matmuls and rings.
+"""What tensor-core kernels are written in: register tiles, shared tiles, matmuls, copies and pipelines.
 
-All inline PTX lives here. Only `values` and `staging` touch LLVM or Numba's extension interface.
+All inline PTX lives here. `constants` and `smem_layout` import no Numba, so planning may use them.
 """

@@ -1,6 +1,6 @@
 """Adds a warp's tile to a matrix in global memory, atomically.
 
-The L2 cache's cost is by the line that an instruction touches. So where it can, each lane adds two neighbours at once.
+The L2 cache takes time for each line that an instruction touches, so where it can, a lane adds two neighbours at once.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from fa_numba.dsl.structs import intrinsic
 from fa_numba.dsl.values import F32, Value, address_of, i32, ptx, select
 from fa_numba.hardware.tiles import Tile
-from fa_numba.hardware.warps import from_partner, lane
+from fa_numba.hardware.warps import lane, trade_with_partner
 
 
 class _Run(NamedTuple):
@@ -35,7 +35,7 @@ def add_tile(
     transposed: bool,
     in_pairs: bool,
 ) -> None:
-    """To the last two axes of `array[*outer]`, as far as `limits`.
+    """Adds a tile to the last two axes of `array[*outer]`, as far as `limits`.
 
     `corner` and `limits` are in the tile's rows and columns.
     `in_pairs` needs Hopper or later. It has no effect on float64, or where the matrix's rows are not whole pairs.
@@ -63,17 +63,16 @@ def _along_rows(tile: Tile, first_row: Value, first_column: Value, rows: Value, 
 def _down_columns(
     tile: Tile, trades: Value | None, first_column: Value, first_row: Value, columns: Value, rows: Value
 ) -> Iterator[_Run]:
-    """The tile's rows are the matrix's columns. A lane has two that are 8 apart, and `trades` one for a neighbour."""
+    """The runs of a transposed tile. A lane has two columns 8 apart, and if it `trades`, swaps one for a neighbour."""
     row, own, gap = first_row + lane() % 4 * 2, lane() // 4, i32(8)
     is_odd = (own % 2).equals(1)
     if trades is not None:
         own, gap = select(trades & is_odd, own + 7, own), select(trades, 1, gap)
-    for band, (upper, lower) in enumerate(zip(tile.values[::2], tile.values[1::2], strict=True)):
-        column, pairs = first_column + own + 16 * band, dict[int, tuple[Value, ...]]()
+    for m_tile, (upper, lower) in enumerate(zip(tile.values[::2], tile.values[1::2], strict=True)):
+        column, pairs = first_column + own + 16 * m_tile, dict[int, tuple[Value, ...]]()
         for c, (first, second) in enumerate(zip(upper, lower, strict=True)):
             if trades is not None:
-                got = from_partner(select(is_odd, first, second), 4)
-                first, second = select(trades & is_odd, got, first), select(trades & (is_odd ^ True), got, second)
+                first, second = trade_with_partner(first, second, 4, trades)
             pairs[c // 2 * 8 + c % 2] = first, second
         yield _Run(row, column, gap, [select(each < columns, rows - row, 0) for each in (column, column + gap)], pairs)
 

@@ -1,30 +1,32 @@
-"""Wide and atomic accesses to global memory, which Numba's indexing does not make."""
+"""Wide accesses to global memory, which Numba's indexing does not make."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
 from fa_numba.dsl.structs import intrinsic
 from fa_numba.dsl.values import (
     F32,
-    I32,
     I64,
     Value,
     address_of,
     extent_of,
     f32,
     i32,
-    joined,
     operand_list,
     ptx,
-    reinterpret,
     select,
 )
-from fa_numba.hardware.tiles import Fragment, Tile, unpacked
-from fa_numba.hardware.warps import WARP, from_partner, lane
+from fa_numba.hardware.constants import CHUNK_BYTES, WARP
+from fa_numba.hardware.elements import Element
+from fa_numba.hardware.tiles import Fragment, Tile
+from fa_numba.hardware.warps import lane, trade_with_partner
+
+# `row_address(own, ahead)` is where row `own + ahead` starts. Only `own` differs from thread to thread.
+RowAddress = Callable[[Value, int], Value]
 
 _LINE_BYTES = 128
 
@@ -35,21 +37,21 @@ def element_address(array: Value, index: Sequence[Any]) -> Value:
 
 
 @intrinsic
-def load_eight(array: Value, index: Sequence[Any], when: Value) -> tuple[Value, ...]:
-    """Eight 16-bit numbers as four words, or zeros unless `when`."""
+def load_chunk(array: Value, index: Sequence[Any], when: Value) -> tuple[Value, ...]:
+    """Loads 16 bytes as four words, or gives zeros unless `when`."""
     load = f"ld.global.v4.b32 {operand_list(0, 4)}, [$4];"
     return tuple(ptx(load, address_of(array, *index), updated=[i32(0)] * 4, when=when))
 
 
 @intrinsic
-def dot_of_words(a: Sequence[Value], b: Sequence[Value], element: str) -> Value:
-    left, right = (_numbers([*words], element) for words in (a, b))
+def dot_of_words(a: Sequence[Value], b: Sequence[Value], element: Element) -> Value:
+    left, right = (element.widened([*words]) for words in (a, b))
     return reduce(operator.add, map(operator.mul, left, right))
 
 
 @intrinsic
 def load_four(array: Value, index: Sequence[Any]) -> Tile:
-    """Float32 numbers."""
+    """Loads four float32 numbers."""
     load = f"ld.global.v4.f32 {operand_list(0, 4)}, [$4];"
     return Tile((tuple(ptx(load, address_of(array, *index), outputs=[F32] * 4)),))
 
@@ -59,52 +61,12 @@ def as_word(four: Fragment) -> Value:
     return ptx("mov.b64 $0, {$1, $2};", *four.words[0], outputs=[I64], pure=True)[0]
 
 
-def _numbers(words: list[Value], element: str) -> list[Value]:
-    if element == "float64":
-        return [joined(*words[first : first + 2]) for first in range(0, len(words), 2)]
-    if element == "float32":
-        return [reinterpret(word, F32) for word in words]
-    return [value for word in words for value in unpacked(word, element)]
-
-
-@intrinsic
-def sum_over_lanes(value: Value, lanes: int) -> Value:
-    """Within each run of `lanes`, a power of two."""
-    for bit in range(lanes.bit_length() - 1):
-        value += from_partner(value, 1 << bit)
-    return value
-
-
-@intrinsic
-def sum_up_to_lane(value: Value) -> Value:
-    """Over this lane and those before it."""
-    for bit in range(WARP.bit_length() - 1):
-        (earlier,) = ptx(f"shfl.sync.up.b32 $0, $1, {1 << bit}, 0, -1;", value, outputs=[value.type])
-        value += select(lane() >= 1 << bit, earlier, 0)
-    return value
-
-
-@intrinsic
-def max_over_lanes(value: Value) -> Value:
-    for bit in range(WARP.bit_length() - 1):
-        (value,) = ptx("max.f32 $0, $1, $2;", value, from_partner(value, 1 << bit), outputs=[F32], pure=True)
-    return value
-
-
 @intrinsic
 def load_floats(array: Value, index: Sequence[Any], stride: int, count: Value) -> tuple[Value, ...]:
-    """As many numbers as a warp has lanes, `stride` elements apart. Those from `count` on are zero."""
+    """Loads as many numbers as a warp has lanes, `stride` elements apart. Those from `count` on are zero."""
     address = address_of(array, *index)
     loads = ((f"ld.global.f32 $0, [$1 + {4 * stride * turn}];", count > turn) for turn in range(WARP))
     return tuple(ptx(load, address, updated=[f32(0)], when=exists)[0] for load, exists in loads)
-
-
-@intrinsic
-def dot_with_lanes(values: Sequence[Value], factor: Value) -> Value:
-    """The sum of each `values[n]` times lane n's `factor`."""
-    shuffles = (f"shfl.sync.idx.b32 $0, $1, {source}, 31, -1;" for source in range(WARP))
-    products = [value * ptx(shuffle, factor, outputs=[F32])[0] for value, shuffle in zip(values, shuffles, strict=True)]
-    return reduce(operator.add, (reduce(operator.add, products[chain::4]) for chain in range(4)))
 
 
 @intrinsic
@@ -113,13 +75,8 @@ def store_four_zeros(array: Value, index: Sequence[Any]) -> None:
 
 
 @intrinsic
-def next_ticket(counter: Value) -> Value:
-    return ptx("atom.global.add.u32 $0, [$1], 1;", address_of(counter), outputs=[I32])[0]
-
-
-@intrinsic
 def prefetch(array: Value, index: Sequence[Any], features: int) -> None:
-    """Ask the L2 cache for a row of at most so many `features`. A bulk prefetch costs a microsecond more."""
+    """Asks the L2 cache for a row of at most so many `features`. A bulk prefetch costs a microsecond more."""
     index, size = tuple(index), array.type.dtype.bitwidth // 8
     address, own_bytes = address_of(array, *index), extent_of(array, len(index)) * size
     for byte in range(0, features * size, _LINE_BYTES):
@@ -128,8 +85,35 @@ def prefetch(array: Value, index: Sequence[Any], features: int) -> None:
 
 @intrinsic
 def store_column_vector(array: Value, index: Sequence[Any], vector: Tile, first_row: Value, rows: Value) -> None:
-    """Write `array[*index[:-1], index[-1] + row]` for each of the vector's rows that is under `rows`."""
+    """Writes `array[*index[:-1], index[-1] + row]` for each of the vector's rows that is under `rows`."""
     *outer, start = index
     for (value,), (row,) in zip(vector.values, vector.numbered_rows(first_row).values, strict=True):
         own = (row < rows) & (lane() % 4).equals(0)
         ptx(f"st.global.f{value.type.bitwidth} [$0], $1;", address_of(array, *outer, row + start), value, when=own)
+
+
+def store_rows(tile: Fragment, row_address: RowAddress, rows: Value, columns: Value) -> None:
+    """A warp writes the first `rows` and `columns` of its tile.
+
+    Each row's four lanes fill whole 32-byte sectors together. With 16-bit numbers, neighbours trade words for that.
+    """
+    own, size = lane() // 4, tile.element.nbytes
+    word_bytes = max(size, 4)
+    byte = lane() % 4 * (2 * size) if size > 2 else lane() % 2 * CHUNK_BYTES + lane() // 2 % 2 * 8
+    room = i32(columns) * size - byte
+    for eighth, words in enumerate(tile.words):
+        address, limit = row_address(own, 8 * eighth) + byte, select(own + 8 * eighth < rows, room, 0)
+        for index in range(0, len(words), 2):
+            first, second = words[index : index + 2]
+            if size == 2:
+                first, second = trade_with_partner(first, second, 1)
+            start = 4 * word_bytes * index
+            store = f"st.global.v2.b{8 * word_bytes} [$0 + {start}], {operand_list(1, 2)};"
+            ptx(store, address, first, second, when=limit > start)
+
+
+def rows_from(array: Value, index: Sequence[Any]) -> RowAddress:
+    """Addresses the rows that start at `index`, along its last axis."""
+    *outer, first = index
+    stride = address_of(array, *outer, 1) - address_of(array, *outer, 0)
+    return lambda own, ahead: address_of(array, *outer, own + first) + stride * ahead

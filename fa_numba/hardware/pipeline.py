@@ -1,12 +1,14 @@
-"""Pipelines: rings of shared-memory slots that pass from role to role.
+"""Pipelines: stages of shared memory that pass from role to role, guarded by mbarriers.
 
-    producer:  ring.claim().load(...)        consumer:  slot = ring.acquire(); ...; slot.release()
+    producer:  pipeline.producer_acquire().load(...)
+    consumer:  stage = pipeline.consumer_wait(); ...; stage.release()
 
-A consumer can also send a slot on with a result in it, and a third role then frees it:
+A consumer can also leave a result in a stage, which a store warp then writes out and releases:
 
-    consumer:  slot.hand_over()              courier:   slot = ring.collect(); ...; slot.free()
+    consumer:    stage.commit_result()
+    store warp:  stage = pipeline.result_wait(); ...; stage.release_by_thread()
 
-Every thread counts the slots that it has taken from each ring; stages and barrier phases follow from that count.
+Every thread counts the stages that it has taken from each pipeline. The stage and the phase follow from that count.
 """
 
 from __future__ import annotations
@@ -18,225 +20,222 @@ from typing import Any
 from fa_numba.dsl.structs import Struct
 from fa_numba.dsl.values import I32, Value, count_up, i32, new_counter, ptx, shared_base
 from fa_numba.hardware import tma
-from fa_numba.hardware.smem import SharedTile, read_row_vector
+from fa_numba.hardware.constants import CHUNK_BYTES, WARPGROUP, WARPGROUP_WARPS
+from fa_numba.hardware.elements import Element
+from fa_numba.hardware.smem import Buffer, SharedTile, read_row_vector
+from fa_numba.hardware.smem_layout import SmemLayout
 from fa_numba.hardware.tiles import Tile
-from fa_numba.hardware.warps import WARP, WARPGROUP, from_first_lane, lane, sync_warp, thread
+from fa_numba.hardware.warps import from_first_lane, lane, sync_warp, thread
 
-_LOADED, _WRITTEN, _FREE = 0, 8, 16  # each slot's three barriers
+_FULL, _RESULT, _EMPTY = 0, 8, 16  # the offsets of each stage's three mbarriers
 _SPARE_WORD, _BARRIER_BYTES = 24, 32
-_SMALL_BYTES = 3 * 1024  # leaves 224 KiB for tiles
+_HEADER_BYTES = 3 * 1024  # of barriers and metadata, which leaves 224 KiB for tiles
 
 
 @dataclass(frozen=True)
-class Ring(Struct):
+class Pipeline(Struct):
     """Offsets count from the start of shared memory."""
 
-    tile: SharedTile | None
-    stages: int
-    readers: int  # releases that free a slot
-    dealt: int  # slots are dealt in turn to this many consumers, each of which takes only its own
-    start: int
-    slot_bytes: int
-    notes: int  # each slot also has a few bytes of notes: row vectors, or a message
-    note_bytes: int
+    buffer: Buffer  # has all the stages
+    releases: int  # that make a stage empty
+    owners: int  # if more than 1, the stages go in turn to so many consumers, and each waits only for its own
+    metadata: int  # each stage also has a few bytes for row vectors, or for a message
+    metadata_bytes: int
     barriers: int
     taken: Any = None  # this thread's count
 
-    def claim(self, consumer: Any = None) -> Slot:
-        """The next slot, once it is free."""
-        return self._next(consumer).wait(_FREE)
+    def producer_acquire(self, owner: Any = None) -> Stage:
+        """The next stage, once it is empty."""
+        return self._next(owner).wait(_EMPTY)
 
-    def acquire(self, consumer: Any = None) -> Slot:
-        """The next slot, once it is loaded."""
-        return self._next(consumer).wait(_LOADED)
+    def consumer_wait(self, owner: Any = None) -> Stage:
+        """The next stage, once it is full."""
+        return self._next(owner).wait(_FULL)
 
-    def collect(self, consumer: Any = None) -> Slot:
-        """The next slot, once a result is handed over in it."""
-        return self._next(consumer).wait(_WRITTEN)
+    def result_wait(self, owner: Any = None) -> Stage:
+        """The next stage, once a consumer has committed a result in it."""
+        return self._next(owner).wait(_RESULT)
 
-    def _next(self, consumer: Any) -> Slot:
-        count, ring = count_up(self.taken), replace(self, taken=None)
-        if consumer is None:
-            return Slot(ring, count % self.stages, count // self.stages & 1)
-        depth = self.stages // self.dealt
-        return Slot(ring, count % depth * self.dealt + consumer, count // depth & 1)
+    def _next(self, owner: Any) -> Stage:
+        count, pipeline, stages = count_up(self.taken), replace(self, taken=None), self.buffer.region.stages
+        if owner is None:
+            return Stage(pipeline, count % stages, count // stages & 1)
+        depth = stages // self.owners
+        return Stage(pipeline, count % depth * self.owners + owner, count // depth & 1)
 
 
 @dataclass(frozen=True)
-class Slot(Struct):
-    ring: Ring
-    stage: Value
-    lap: Value
+class Stage(Struct):
+    pipeline: Pipeline
+    index: Value
+    phase: Value
 
     @property
     def tile(self) -> SharedTile:
-        assert self.ring.tile is not None
-        return replace(self.ring.tile, address=shared_base() + self.ring.start + self.stage * self.ring.slot_bytes)
+        return self.pipeline.buffer.stage(self.index)
 
     def tile_of_width(self, columns: int) -> SharedTile:
-        """The slot's memory as the tile of a result."""
+        """The stage's memory as the tile of a result."""
         tile = replace(self.tile, columns=columns)
-        assert tile.nbytes <= self.ring.slot_bytes
+        assert tile.nbytes <= self.pipeline.buffer.region.stage_bytes
         return tile
 
     @property
-    def notes(self) -> Value:
-        return shared_base() + self.ring.notes + self.stage * self.ring.note_bytes
+    def metadata(self) -> Value:
+        return shared_base() + self.pipeline.metadata + self.index * self.pipeline.metadata_bytes
 
     @property
     def spare_word(self) -> Value:
         return self._barrier(_SPARE_WORD)
 
     def load(self, tensor_map: Value, corner: Sequence[Any], vectors: Sequence[Value] = ()) -> None:
-        """Start to fill the slot. `vectors` are addresses of a float32 for each of the tile's rows."""
-        tile, barrier, vectors = self.tile, self._barrier(_LOADED), [*vectors]
+        """Starts to fill the stage by TMA. `vectors` are addresses of a float32 for each of the tile's rows."""
+        tile, barrier, vectors = self.tile, self._barrier(_FULL), [*vectors]
         nbytes = tile.nbytes + 4 * tile.rows * len(vectors)
         ptx(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {nbytes};", barrier)
         tma.load_tile(tile, tensor_map, corner, barrier)
         for index, source in enumerate(vectors):
-            tma.load_bytes(self.notes + 4 * tile.rows * index, source, 4 * tile.rows, barrier)
+            tma.load_bytes(self.metadata + 4 * tile.rows * index, source, 4 * tile.rows, barrier)
 
     def vector(self, index: int) -> Tile:
         """One of the vectors that came with the tile, as a row vector."""
-        return read_row_vector(self.notes + 4 * self.tile.rows * index, self.tile.rows)
+        rows = self.pipeline.buffer.rows
+        return read_row_vector(self.metadata + 4 * rows * index, rows)
 
-    def skip(self) -> None:
-        """Pass the slot on with no tile in it."""
-        self._arrive(_LOADED)
+    def commit(self) -> None:
+        """The producer marks the stage full, with no TMA load."""
+        self._arrive(_FULL)
+
+    def commit_result(self) -> None:
+        """A warpgroup has written its result to the stage."""
+        tma.fence_async_proxy()
+        sync_warp()
+        self._arrive(_RESULT, lane().equals(0))
 
     def release(self, when: Any = True) -> None:
-        """For a warpgroup whose last use of the slot was a matmul, which its four warps end together."""
-        self._arrive(_FREE, (thread() % WARPGROUP).equals(0) & when)
+        """One thread releases for its warpgroup, after a matmul, which the four warps end together."""
+        self._arrive(_EMPTY, (thread() % WARPGROUP).equals(0) & when)
 
     def release_by_warp(self) -> None:
         sync_warp()
-        self._arrive(_FREE, lane().equals(0))
+        self._arrive(_EMPTY, lane().equals(0))
 
-    def free(self) -> None:
+    def release_after_reads(self) -> None:
+        """`release_by_warp`, for a warp that has itself read memory which TMA will write again."""
+        tma.fence_async_proxy()
+        self.release_by_warp()
+
+    def release_by_thread(self) -> None:
         """For a role of one thread."""
-        self._arrive(_FREE)
+        self._arrive(_EMPTY)
 
-    def hand_over(self) -> None:
-        """A warpgroup has written its result."""
-        tma.publish_writes()
-        sync_warp()
-        self._arrive(_WRITTEN, lane().equals(0))
-
-    def wait(self, event: int) -> Slot:
-        """A new barrier counts as having ended the lap before the first, so every slot starts free."""
-        lap = self.lap ^ 1 if event == _FREE else self.lap
+    def wait(self, barrier: int) -> Stage:
+        """Waits for one of the stage's barriers. A new mbarrier has ended phase -1, so every stage starts empty."""
+        phase = self.phase ^ 1 if barrier == _EMPTY else self.phase
         poll = "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra again; }"
-        ptx(poll, self._barrier(event), lap)
+        ptx(poll, self._barrier(barrier), phase)
         return self
 
-    def _barrier(self, event: int) -> Value:
-        return shared_base() + (self.ring.barriers + event) + self.stage * _BARRIER_BYTES
+    def _barrier(self, offset: int) -> Value:
+        return shared_base() + (self.pipeline.barriers + offset) + self.index * _BARRIER_BYTES
 
-    def _arrive(self, event: int, when: Value | None = None) -> None:
-        ptx("mbarrier.arrive.shared::cta.b64 _, [$0];", self._barrier(event), when=when)
+    def _arrive(self, barrier: int, when: Value | None = None) -> None:
+        ptx("mbarrier.arrive.shared::cta.b64 _, [$0];", self._barrier(barrier), when=when)
 
 
 @dataclass(frozen=True)
-class Mailbox(Struct):
+class MessagePipeline(Struct):
     """Passes a named tuple of a few integers from one thread to all its readers."""
 
-    ring: Ring
+    pipeline: Pipeline
     message: Any  # the tuple's class
 
     def send(self, message: Sequence[Any]) -> None:
-        slot = self.ring.claim()
+        stage = self.pipeline.producer_acquire()
         for index, number in enumerate(message):
-            ptx("st.shared.b32 [$0], $1;", slot.notes + 4 * index, i32(number))
-        slot.skip()
+            ptx("st.shared.b32 [$0], $1;", stage.metadata + 4 * index, i32(number))
+        stage.commit()
 
     def uniform(self, number: Value) -> Value:
-        """Pass the sender's number through shared memory, after which ptxas lets it live in a uniform register."""
-        spare = Slot(self.ring, i32(0), i32(0)).spare_word
+        """Passes the sender's number through shared memory, after which ptxas lets it live in a uniform register."""
+        spare = Stage(self.pipeline, i32(0), i32(0)).spare_word
         ptx("st.volatile.shared.b32 [$0], $1;", spare, i32(number))
         return ptx("ld.volatile.shared.b32 $0, [$1];", spare, outputs=[I32])[0]
 
     def receive(self, whole_warp: bool = False) -> Any:
-        slot = self.ring.acquire()
-        addresses = [slot.notes + 4 * index for index in range(len(self.message._fields))]
+        stage = self.pipeline.consumer_wait()
+        addresses = [stage.metadata + 4 * index for index in range(len(self.message._fields))]
         numbers = [ptx("ld.shared.b32 $0, [$1];", address, outputs=[I32])[0] for address in addresses]
         if whole_warp:
             numbers = [*map(from_first_lane, numbers)]
-            slot.release_by_warp()
+            stage.release_by_warp()
         else:
-            slot.free()
+            stage.release_by_thread()
         return self.message(*numbers)
 
 
-class SharedMemory:
-    """Lays out a kernel's shared memory: barriers and notes in the first pages, and then the tiles."""
+class PipelineLayout(SmemLayout):
+    """The shared memory of a kernel with pipelines: barriers and metadata in a header, and then the tiles."""
 
-    def __init__(self) -> None:
-        self._small, self.nbytes = 0, _SMALL_BYTES
+    def __init__(self, element: Element) -> None:
+        super().__init__(element.nbytes, _HEADER_BYTES)
+        self.element, self._header = element, 0
 
-    def tiles(self, tile: SharedTile, count: int) -> Buffers:
-        """Plain buffers, with no barriers."""
-        return Buffers(tile, count, self._take(count * tile.nbytes))
+    def buffer(self, rows: int, columns: int, stages: int = 1, least_bytes: int = 0) -> Buffer:
+        """Tiles with no barriers."""
+        region = self.add(rows, columns, stages, least_bytes)
+        assert region.stage_bytes % 1024 == 0, "the swizzle repeats every 1,024 bytes"
+        return Buffer(self.element, region)
 
-    def ring(
-        self, tile: SharedTile, stages: int, readers: int, *, dealt: int = 1, vectors: int = 0, slot_bytes: int = 0
-    ) -> Ring:
-        """`stages` is for each consumer, if the slots are dealt."""
-        stages, slot_bytes, note_bytes = stages * dealt, max(slot_bytes, tile.nbytes), 4 * tile.rows * vectors
-        start, notes = self._take(stages * slot_bytes), self._take_small(stages * note_bytes)
-        barriers = self._take_small(stages * _BARRIER_BYTES)
-        return Ring(tile, stages, readers, dealt, start, slot_bytes, notes, note_bytes, barriers)
+    def pipeline(
+        self,
+        rows: int,
+        columns: int,
+        stages: int,
+        releases: int,
+        *,
+        owners: int = 1,
+        vectors: int = 0,
+        least_bytes: int = 0,
+    ) -> Pipeline:
+        """`stages` is for each owner."""
+        return self._guarded(
+            self.buffer(rows, columns, stages * owners, least_bytes), releases, owners, 4 * rows * vectors
+        )
 
-    def mailbox(self, message: Any, readers: int, stages: int = 2) -> Mailbox:
-        note_bytes = 4 * len(message._fields)
-        notes, barriers = self._take_small(stages * note_bytes), self._take_small(stages * _BARRIER_BYTES)
-        return Mailbox(Ring(None, stages, readers, 1, 0, 0, notes, note_bytes, barriers), message)
+    def messages(self, message: Any, readers: int, stages: int = 2) -> MessagePipeline:
+        return MessagePipeline(self._guarded(self.buffer(0, 0, stages), readers, 1, 4 * len(message._fields)), message)
 
-    def _take(self, nbytes: int) -> int:
-        assert nbytes % 1024 == 0, "the swizzle repeats every 1,024 bytes"
-        self.nbytes += nbytes
-        return self.nbytes - nbytes
-
-    def _take_small(self, nbytes: int) -> int:
-        start, self._small = self._small, self._small + -(-nbytes // 16) * 16
-        assert self._small <= _SMALL_BYTES
-        return start
-
-
-@dataclass(frozen=True)
-class Buffers(Struct):
-    """Tiles that are used in rotation."""
-
-    tile: SharedTile
-    count: int
-    start: int
-    taken: Any = None
-
-    def next(self) -> SharedTile:
-        stage = count_up(self.taken) % self.count
-        return replace(self.tile, address=shared_base() + self.start + stage * self.tile.nbytes)
+    def _guarded(self, buffer: Buffer, releases: int, owners: int, metadata_bytes: int) -> Pipeline:
+        metadata, stages = self._header, buffer.region.stages
+        barriers = metadata + -(-stages * metadata_bytes // CHUNK_BYTES) * CHUNK_BYTES
+        self._header = barriers + stages * _BARRIER_BYTES
+        assert self._header <= _HEADER_BYTES
+        return Pipeline(buffer, releases, owners, metadata, metadata_bytes, barriers)
 
 
 @dataclass(frozen=True)
-class Layout(Struct):
-    """A named tuple, nested at will, of all the rings and buffers of a kernel."""
+class SharedStorage(Struct):
+    """All the pipelines and buffers of a kernel, in a tuple that may be named and nested."""
 
-    parts: Any
+    members: Any
 
     def open(self) -> Any:
-        """The same tuple, ready for use. Every thread of the block calls this first."""
-        opened = _opened(self.parts)
-        tma.publish_writes()
+        """Initialises the barriers, and returns the tuple ready for use. Every thread of the block calls this first."""
+        opened = _opened(self.members)
+        tma.fence_async_proxy()
         ptx("bar.sync 0;")
         return opened
 
 
-def _opened(part: Any) -> Any:
-    if isinstance(part, tuple):
-        return getattr(part, "_make", tuple)(map(_opened, part))
-    if isinstance(part, Mailbox):
-        return replace(part, ring=_opened(part.ring))
-    if isinstance(part, Ring):
-        slot = Slot(part, thread(), i32(0))
-        for event, arrivals in ((_LOADED, 1), (_WRITTEN, WARPGROUP // WARP), (_FREE, part.readers)):
-            ptx(f"mbarrier.init.shared::cta.b64 [$0], {arrivals};", slot._barrier(event), when=thread() < part.stages)
-    return replace(part, taken=new_counter()) if isinstance(part, Ring | Buffers) else part
+def _opened(member: Any) -> Any:
+    if isinstance(member, tuple):
+        return getattr(member, "_make", tuple)(map(_opened, member))
+    if isinstance(member, MessagePipeline):
+        return replace(member, pipeline=_opened(member.pipeline))
+    if isinstance(member, Pipeline):
+        stage, exists = Stage(member, thread(), i32(0)), thread() < member.buffer.region.stages
+        for barrier, arrivals in ((_FULL, 1), (_RESULT, WARPGROUP_WARPS), (_EMPTY, member.releases)):
+            ptx(f"mbarrier.init.shared::cta.b64 [$0], {arrivals};", stage._barrier(barrier), when=exists)
+        return replace(member, taken=new_counter())
+    return replace(member, used=new_counter()) if isinstance(member, Buffer) else member

@@ -1,4 +1,4 @@
-"""Shared memory through which warps hand each other their register tiles, lane to same lane."""
+"""Shared memory through which warps combine their register tiles. A lane reads what the same lane of a warp wrote."""
 
 from __future__ import annotations
 
@@ -7,40 +7,38 @@ from typing import Any
 
 from fa_numba.dsl.structs import Struct
 from fa_numba.dsl.values import F32, Value, i32, operand_list, ptx, shared_base
+from fa_numba.hardware.constants import WARP
+from fa_numba.hardware.smem_layout import reduction_bytes
 from fa_numba.hardware.tiles import Tile
-from fa_numba.hardware.warps import WARP, lane
+from fa_numba.hardware.warps import lane
 
-_SHELF_BYTES = 16 * WARP  # four registers of each lane: 8 columns of a tile, or two column vectors
+_QUAD_BYTES = 16 * WARP  # four registers of each lane: 8 columns of a tile, or two column vectors
 
 
 @dataclass(frozen=True)
-class Lockers(Struct):
-    """Each warp's holds two column vectors and a tile of 16 rows. They lie at the start of shared memory."""
+class ReductionBuffer(Struct):
+    """Holds two column vectors and a tile of 16 rows for each warp, at the start of shared memory."""
 
     columns: int
 
-    @property
-    def bytes_each(self) -> int:
-        return (1 + self.columns // 8) * _SHELF_BYTES
-
     def put(self, warp: Any, first: Tile, second: Tile, tile: Tile) -> None:
         values = [value for vector in (first, second) for (value,) in vector.values] + tile.accumulators()
-        for shelf in range(len(values) // 4):
-            store = f"st.shared.v4.f32 [$0 + {shelf * _SHELF_BYTES}], {operand_list(1, 4)};"
-            ptx(store, self._address(warp), *values[4 * shelf : 4 * shelf + 4])
+        for quad in range(len(values) // 4):
+            store = f"st.shared.v4.f32 [$0 + {quad * _QUAD_BYTES}], {operand_list(1, 4)};"
+            ptx(store, self._address(warp), *values[4 * quad : 4 * quad + 4])
 
     def vectors(self, warp: Any) -> tuple[Tile, Tile]:
         a, b, c, d = _read(self._address(warp), range(1))
         return Tile(((a,), (b,))), Tile(((c,), (d,)))
 
     def tile(self, warp: Any, first_column: Any, columns: int) -> Tile:
-        address = self._address(warp) + i32(first_column) * (_SHELF_BYTES // 8)
+        address = self._address(warp) + i32(first_column) * (_QUAD_BYTES // 8)
         return Tile.from_accumulators(_read(address, range(1, 1 + columns // 8)))
 
     def _address(self, warp: Any) -> Value:
-        return shared_base() + i32(warp) * self.bytes_each + lane() * 16
+        return shared_base() + i32(warp) * reduction_bytes(self.columns) + lane() * 16
 
 
-def _read(address: Value, shelves: range) -> list[Value]:
-    loads = (f"ld.shared.v4.f32 {operand_list(0, 4)}, [$4 + {shelf * _SHELF_BYTES}];" for shelf in shelves)
+def _read(address: Value, quads: range) -> list[Value]:
+    loads = (f"ld.shared.v4.f32 {operand_list(0, 4)}, [$4 + {quad * _QUAD_BYTES}];" for quad in quads)
     return [value for load in loads for value in ptx(load, address, outputs=[F32] * 4)]

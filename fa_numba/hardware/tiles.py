@@ -15,10 +15,10 @@ from itertools import chain
 from typing import Any
 
 from fa_numba.dsl.structs import Fields, Struct, intrinsic, scalar
-from fa_numba.dsl.values import F32, F64, I32, I64, Value, cast, i32, precision_of, ptx, reinterpret, select
+from fa_numba.dsl.values import F32, F64, I32, I64, Value, cast, i32, ptx, reinterpret, select
+from fa_numba.hardware.elements import FLOAT32, Element
 from fa_numba.hardware.warps import from_partner, lane
 
-PTX_TYPES = {"float16": "f16", "bfloat16": "bf16"}
 _CHAINS = 4  # a reduction runs this many independent chains, so that it does not wait on each result
 _ROUNDER = 1.5 * 2**52  # adding it to a float64 leaves the nearest integer in the low bits
 _EXP2_TERMS = [math.log(2) ** power / math.factorial(power) for power in range(13)]  # Taylor's; enough up to 1/2
@@ -55,22 +55,24 @@ class Tile(Struct):
 
     @property
     def precision(self) -> Any:
-        """That of the numbers which meet this tile."""
+        """The type that a number takes in arithmetic with this tile."""
         return F64 if self.is_float64 else F32
 
-    def accumulators(self, band: int = 0) -> list[Value]:
-        """A band of 16 rows in the order of a matmul's result registers."""
-        upper, lower = self.values[2 * band : 2 * band + 2]
+    def accumulators(self, m_tile: int = 0) -> list[Value]:
+        """The `m_tile`th 16 rows, in the order of a matmul's result registers."""
+        upper, lower = self.values[2 * m_tile : 2 * m_tile + 2]
         return [value for c in range(0, len(upper), 2) for value in (*upper[c : c + 2], *lower[c : c + 2])]
 
     @staticmethod
-    def from_accumulators(*bands: Sequence[Value]) -> Tile:
-        rows = ([value for i, value in enumerate(band) if i // 2 % 2 == half] for band in bands for half in range(2))
+    def from_accumulators(*m_tiles: Sequence[Value]) -> Tile:
+        rows = (
+            [value for i, value in enumerate(m_tile) if i // 2 % 2 == half] for m_tile in m_tiles for half in range(2)
+        )
         return Tile(tuple(map(tuple, rows)))
 
     @staticmethod
     def row_numbers(first: Any, rows: int) -> Tile:
-        """`first` is a multiple of 16, and saying so lets the compiler share work between neighbours."""
+        """A column vector that counts from `first`, a multiple of 16. Saying so lets the compiler share work."""
         own = i32(first) & -16 | lane() // 4
         return Tile(tuple((own + 16 * (r // 2) | 8 * (r % 2),) for r in range(rows // 8)))
 
@@ -86,7 +88,7 @@ class Tile(Struct):
         return Tile.column_numbers(first, self.columns)
 
     def without_eights(self) -> Tile:
-        """In each 16 x 16 block, the upper left quarter in place of the other three."""
+        """Repeats the upper left quarter of each 16 x 16 block in its other three quarters."""
         return Tile(
             tuple(tuple(self.values[r & ~1][c & ~2] for c in range(len(row))) for r, row in enumerate(self.values))
         )
@@ -102,7 +104,7 @@ class Tile(Struct):
         return Tile(tuple((fold(row),) for row in self.values))
 
     def lane_max(self) -> Tile:
-        """Of the columns that this lane holds. NaN is passed over."""
+        """The maximum of the columns that this lane holds in each row. NaN is ignored."""
         return self._fold(_maximum)
 
     def lane_sum(self) -> Tile:
@@ -121,19 +123,16 @@ class Tile(Struct):
         return ptx(vote, own, outputs=[I32])[0] > 0
 
     def as_predicates(self) -> PredicateMask:
-        """Pack a tile of conditions into bits, here and now: the compiler would put that off until they are used."""
+        """Packs a tile of conditions into bits at once. The compiler would put that off until they are used."""
         bits = [select(value, i32(1 << index % 16), 0) for index, value in enumerate(chain(*self.values))]
         words = [reduce(operator.or_, bits[start : start + 16]) for start in range(0, len(bits), 16)]
         return PredicateMask(tuple(ptx("", updated=words)))
 
-    def rounded(self, element: str) -> Fragment:
-        convert = f"cvt.rn.{PTX_TYPES[element]}x2.f32 $0, $2, $1;"
-        pairs = (zip(row[::2], row[1::2], strict=True) for row in self.values)
-        words = (tuple(ptx(convert, *pair, outputs=[I32], pure=True)[0] for pair in row) for row in pairs)
-        return Fragment(element, tuple(words))
+    def rounded(self, element: Element) -> Fragment:
+        return Fragment(element, tuple(tuple(element.rounded(row)) for row in self.values))
 
     def fill_outside(self, start: Tile, stop: Tile, first_column: Any, fill: Any) -> Tile:
-        """`fill` in each row's columns before `start` and from `stop` on, counting from `first_column`."""
+        """Puts `fill` in each row's columns before `start` and from `stop` on, counting from `first_column`."""
         origin = i32(first_column) + lane() % 4 * 2
 
         def masked(row: tuple[Value, ...], begin: Value, end: Value) -> tuple[Value, ...]:
@@ -147,21 +146,25 @@ class Tile(Struct):
 
 @dataclass(frozen=True)
 class Fragment(Struct):
-    """A tile of 16-bit numbers, two columns to a register: the form in which a matmul takes its left operand."""
+    """A warp's rows of a matrix in its storage type: the form in which a matmul takes its left operand."""
 
-    element: str
-    words: tuple[tuple[Value, ...], ...]
+    element: Element
+    words: tuple[tuple[Value, ...], ...]  # for each 8 rows, two registers for each step of depth
+
+    @property
+    def rows(self) -> int:
+        return 8 * len(self.words)
 
     @property
     def columns(self) -> int:
-        return 8 * len(self.words[0])
+        return len(self.words[0]) // 2 * self.element.depth
 
-    def square(self, column: int, band: int = 0) -> list[Value]:
-        """The four registers of the 16 x 16 block that starts at `column`."""
-        return [self.words[2 * band + half][column // 8 + side] for side in range(2) for half in range(2)]
+    def step(self, row: int, step: int) -> list[Value]:
+        """The four registers that hold one step of depth of the 16 rows from `row` on."""
+        return [self.words[row // 8 + half][2 * step + side] for side in range(2) for half in range(2)]
 
     def widened(self) -> Tile:
-        return Tile(tuple(tuple(value for word in row for value in unpacked(word, self.element)) for row in self.words))
+        return Tile(tuple(tuple(self.element.widened(row)) for row in self.words))
 
 
 @dataclass(frozen=True)
@@ -171,7 +174,7 @@ class PredicateMask(Struct):
     words: tuple[Value, ...]
 
     def keep(self, tile: Tile, fill: Any = 0.0) -> Tile:
-        """`fill` where the condition fails. ptxas turns a word into predicates eight at a time."""
+        """Puts `fill` where the condition fails. ptxas turns a word into predicates eight at a time."""
         values, kept = [*chain(*tile.values)], []
         test = "and.b32 bit, ${0}, {1}; setp.eq.s32 fails, bit, 0; selp.f{4} ${2}, ${3}, ${2}, fails;"
         fill, bits = cast(fill, tile.precision), tile.precision.bitwidth
@@ -183,16 +186,8 @@ class PredicateMask(Struct):
         return Tile(tuple(tuple(kept[start : start + width]) for start in range(0, len(kept), width)))
 
 
-def unpacked(word: Value, element: str) -> list[Value]:
-    """The two 16-bit numbers of a register, as float32."""
-    if element == "bfloat16":
-        return [reinterpret(word << 16, F32), reinterpret(word & -(1 << 16), F32)]
-    convert = "{ .reg .b16 low, high; mov.b32 {low, high}, $2; cvt.f32.f16 $0, low; cvt.f32.f16 $1, high; }"
-    return ptx(convert, word, outputs=[F32, F32], pure=True)
-
-
 def _bits_before(limit: Value) -> Value:
-    """Of a lane's 16 columns in a span of 64, a bit for each that is under `limit` past its first."""
+    """A bit for each of a lane's 16 columns in a span of 64, set if it is less than `limit` past the lane's first."""
     limit = select(limit < 0, 0, select(limit > 64, 64, limit))
     return (i32(1) << limit // 8 * 2 + select(limit % 8 > 2, 2, limit % 8)) - 1
 
@@ -211,7 +206,7 @@ _maximum = _instruction("max.f%d $0, $1, $2;")
 
 
 def _exp2(x: Value) -> Value:
-    """For x under 1024. Subnormal results are zero. The library's float64 routine branches, which stalls matmuls."""
+    """2**x for x under 1024, with subnormals as zero. The library's float64 routine branches, which stalls matmuls."""
     if x.type == F32:
         return _instruction("ex2.approx.ftz.f%d $0, $1;")(x)
     rounded = x + _ROUNDER
@@ -221,7 +216,7 @@ def _exp2(x: Value) -> Value:
 
 
 def broadcast(function: Callable[..., Any], *operands: Any) -> Any:
-    """Apply a function of values to tiles and to anything else, which all elements share.
+    """Applies a function of values to tiles and to anything else, which all elements share.
 
     A function that returns a tuple gives a tuple of tiles.
     """
@@ -257,11 +252,11 @@ where = _elementwise(select)
 
 @intrinsic
 def apply(function: Any, *operands: Any) -> Any:
-    """Call a scalar function, which Numba compiles, on each element. Repeated arguments share one call."""
+    """Calls a scalar function, which Numba compiles, on each element. Repeated arguments share one call."""
     return broadcast(cache(partial(scalar, function)), *operands)
 
 
 @intrinsic
-def zeros(rows: int, columns: int, element: str = "float32") -> Tile:
-    """To hold sums of such elements."""
-    return Tile(((cast(0, precision_of(element)),) * (columns // 4),) * (rows // 8))
+def zeros(rows: int, columns: int, element: Element = FLOAT32) -> Tile:
+    """A tile of zeros, in the type in which such elements are summed."""
+    return Tile(((cast(0, element.sum_type),) * (columns // 4),) * (rows // 8))

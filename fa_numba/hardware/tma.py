@@ -1,4 +1,4 @@
-"""Hopper's copy engine (TMA), which moves whole tiles between global and shared memory at one thread's request."""
+"""Hopper's Tensor Memory Accelerator, which moves tiles between global and shared memory at one thread's request."""
 
 from __future__ import annotations
 
@@ -7,21 +7,23 @@ from typing import Any
 
 from fa_numba.dsl.structs import intrinsic
 from fa_numba.dsl.values import I64, Value, i32, i64, operand_list, ptx
-from fa_numba.hardware.smem import PANEL_COLUMNS, SharedTile
+from fa_numba.hardware.constants import ATOM_COLUMNS
+from fa_numba.hardware.smem import SharedTile
 
 
 def _descriptor(tensor_map: Value) -> Value:
     return ptx("cvta.param.u64 $0, tensor_maps;", outputs=[I64], pure=True)[0] + i64(tensor_map)
 
 
-def _panels(tile: SharedTile, corner: Sequence[Any]) -> list[tuple[Value, list[Value]]]:
-    """The address of each panel with its coordinates, which the hardware takes innermost first."""
+def _boxes(tile: SharedTile, corner: Sequence[Any]) -> list[tuple[Value, list[Value]]]:
+    """The address of each swizzle atom with its coordinates, which the hardware takes innermost first."""
     *outer, column = map(i32, corner)
-    return [(tile.panel(index).address, [column + PANEL_COLUMNS * index, *outer[::-1]]) for index in range(tile.panels)]
+    addresses = (tile.column_block(index, ATOM_COLUMNS).address for index in range(tile.atoms))
+    return [(address, [column + ATOM_COLUMNS * index, *outer[::-1]]) for index, address in enumerate(addresses)]
 
 
 def load_tile(tile: SharedTile, tensor_map: Value, corner: Sequence[Any], barrier: Value) -> None:
-    for address, at in _panels(tile, corner):
+    for address, at in _boxes(tile, corner):
         opcode = f"cp.async.bulk.tensor.{len(at)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
         ptx(f"{opcode} [$0], [$1, {operand_list(3, len(at))}], [$2];", address, _descriptor(tensor_map), barrier, *at)
 
@@ -32,21 +34,21 @@ def load_bytes(target: Value, source: Value, nbytes: int, barrier: Value) -> Non
 
 
 @intrinsic
-def store_tile(tile: SharedTile, tensor_map: Value, corner: Sequence[Any]) -> None:
-    """Returns when the shared memory may be written again."""
-    for address, at in _panels(tile, corner):
+def store_tile(tile: SharedTile, tensor_map: Value, corner: Sequence[Any], when: Value | None = None) -> None:
+    """Stores a tile, and returns once its shared memory may be written again."""
+    for address, at in _boxes(tile, corner):
         opcode = f"cp.async.bulk.tensor.{len(at)}d.global.shared::cta.bulk_group"
-        ptx(f"{opcode} [$1, {operand_list(2, len(at))}], [$0];", address, _descriptor(tensor_map), *at)
-    await_reads()
+        ptx(f"{opcode} [$1, {operand_list(2, len(at))}], [$0];", address, _descriptor(tensor_map), *at, when=when)
+    wait_for_store_reads()
 
 
-def await_reads() -> None:
-    """Until this thread's stores have read their shared memory."""
+def wait_for_store_reads() -> None:
+    """Waits until this thread's TMA stores have read their shared memory."""
     ptx("cp.async.bulk.commit_group;")
     ptx("cp.async.bulk.wait_group.read 0;")
 
 
 @intrinsic
-def publish_writes() -> None:
-    """Let the copy engine and the tensor cores see this thread's writes to shared memory. A barrier must follow."""
+def fence_async_proxy() -> None:
+    """Orders this thread's accesses to shared memory before those of TMA and wgmma. A barrier must follow."""
     ptx("fence.proxy.async.shared::cta;")

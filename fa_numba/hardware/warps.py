@@ -1,13 +1,14 @@
-"""Who a thread is, and how threads, warps and kernels wait for each other."""
+"""A thread's place in its block, exchanges between a warp's lanes, and control of registers and launches."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import operator
+from collections.abc import Sequence
+from functools import reduce
 
-from fa_numba.dsl.structs import Struct, intrinsic
-from fa_numba.dsl.values import F64, I32, Value, i32, joined, ptx, special_register
-
-WARP, WARPGROUP = 32, 128  # threads
+from fa_numba.dsl.structs import intrinsic
+from fa_numba.dsl.values import F32, F64, I32, Value, joined, ptx, select, special_register
+from fa_numba.hardware.constants import WARP
 
 
 def thread() -> Value:
@@ -19,7 +20,7 @@ def lane() -> Value:
 
 
 def from_first_lane(value: Value) -> Value:
-    """Also tells ptxas that the whole warp has this value, so that it can live in a uniform register."""
+    """Lane 0's value. It also tells ptxas that the value can live in a uniform register."""
     return ptx("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", value, outputs=[value.type])[0]
 
 
@@ -29,6 +30,47 @@ def from_partner(value: Value, distance: int) -> Value:
         halves = ptx("mov.b64 {$0, $1}, $2;", value, outputs=[I32, I32], pure=True)
         return joined(*(from_partner(half, distance) for half in halves))
     return ptx(f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;", value, outputs=[value.type])[0]
+
+
+def trade_with_partner(first: Value, second: Value, distance: int, when: Value | None = None) -> tuple[Value, Value]:
+    """Transposes the 2 x 2 values of two partner lanes: the lower gets both firsts, and the upper both seconds."""
+    is_upper = (lane() & distance) > 0
+    got = from_partner(select(is_upper, first, second), distance)
+    if when is None:
+        return select(is_upper, got, first), select(is_upper, second, got)
+    return select(when & is_upper, got, first), select(when & (is_upper ^ True), got, second)
+
+
+@intrinsic
+def sum_over_lanes(value: Value, lanes: int) -> Value:
+    """The sum within each run of `lanes`, a power of two."""
+    for bit in range(lanes.bit_length() - 1):
+        value += from_partner(value, 1 << bit)
+    return value
+
+
+@intrinsic
+def sum_up_to_lane(value: Value) -> Value:
+    """The sum over this lane and those before it."""
+    for bit in range(WARP.bit_length() - 1):
+        (earlier,) = ptx(f"shfl.sync.up.b32 $0, $1, {1 << bit}, 0, -1;", value, outputs=[value.type])
+        value += select(lane() >= 1 << bit, earlier, 0)
+    return value
+
+
+@intrinsic
+def max_over_lanes(value: Value) -> Value:
+    for bit in range(WARP.bit_length() - 1):
+        (value,) = ptx("max.f32 $0, $1, $2;", value, from_partner(value, 1 << bit), outputs=[F32], pure=True)
+    return value
+
+
+@intrinsic
+def dot_with_lanes(values: Sequence[Value], factor: Value) -> Value:
+    """The sum of each `values[n]` times lane n's `factor`."""
+    shuffles = (f"shfl.sync.idx.b32 $0, $1, {source}, 31, -1;" for source in range(WARP))
+    products = [value * ptx(shuffle, factor, outputs=[F32])[0] for value, shuffle in zip(values, shuffles, strict=True)]
+    return reduce(operator.add, (reduce(operator.add, products[chain::4]) for chain in range(4)))
 
 
 def sync_warp() -> None:
@@ -58,40 +100,9 @@ def take_registers(total: int) -> None:
 
 @intrinsic
 def grid_dependency_wait() -> None:
-    """A kernel that starts early calls this before it touches global memory. The next one may then start early too."""
+    """Waits for the stream's previous kernel, and lets the next one start.
+
+    A kernel that uses programmatic dependent launch (PDL) calls this before it touches global memory.
+    """
     ptx("griddepcontrol.wait;")
     ptx("griddepcontrol.launch_dependents;")
-
-
-@dataclass(frozen=True)
-class Meeting(Struct):
-    """A barrier for some of a block's threads, or a row of such barriers."""
-
-    barrier: int
-    threads: int
-
-    def attend(self, which: Value | int = 0) -> None:
-        ptx(f"bar.sync $0, {self.threads};", i32(which) + self.barrier)
-
-
-@dataclass(frozen=True)
-class Turns(Struct):
-    """Warpgroups take turns to start their matmuls, so that one's softmax runs beside another's matmuls.
-
-    With no `groups`, nobody waits.
-    """
-
-    first_barrier: int
-    groups: int
-
-    def begin(self, group: Value | int) -> None:
-        if self.groups:
-            ptx(f"bar.arrive {self.first_barrier}, {2 * WARPGROUP};", when=i32(group).equals(self.groups - 1))
-
-    def take(self, group: Value | int) -> None:
-        if self.groups:
-            ptx(f"bar.sync $0, {2 * WARPGROUP};", i32(group) + self.first_barrier)
-
-    def pass_on(self, group: Value | int) -> None:
-        if self.groups:
-            ptx(f"bar.arrive $0, {2 * WARPGROUP};", (i32(group) + 1) % self.groups + self.first_barrier)

@@ -1,4 +1,4 @@
-"""Hopper's matmuls. A warpgroup starts one for 64 rows, and may work on while the tensor cores run it."""
+"""wgmma: Hopper's asynchronous matmuls. A warpgroup starts one for 64 rows, and can work on meanwhile."""
 
 from __future__ import annotations
 
@@ -6,34 +6,35 @@ from dataclasses import dataclass
 
 from fa_numba.dsl.structs import Struct, intrinsic
 from fa_numba.dsl.values import F32, Value, operand_list, ptx
-from fa_numba.hardware.smem import PANEL_COLUMNS, ROW_BYTES, SharedTile
-from fa_numba.hardware.tiles import PTX_TYPES, Fragment, Tile
+from fa_numba.hardware.constants import ATOM_COLUMNS, SWIZZLE_BYTES
+from fa_numba.hardware.smem import SharedTile
+from fa_numba.hardware.tiles import Fragment, Tile
 
 _DEPTH = 16  # of one instruction
-_DESCRIPTOR_HIGH = 8 * ROW_BYTES >> 4 | 1 << 30  # the distance between groups of 8 rows; the 128-byte swizzle
+_DESCRIPTOR_HIGH = 8 * SWIZZLE_BYTES >> 4 | 1 << 30  # the distance between groups of 8 rows; the 128-byte swizzle
 
 
 @dataclass(frozen=True)
-class Running(Struct):
-    """A product that is not ready. Being no tile, it cannot be used before the wait."""
+class PendingMatmul(Struct):
+    """A product that is still being computed. It is not a `Tile`, so that it cannot be used before the wait."""
 
     registers: tuple[Value, ...]
 
     def wait(self, newer: int = 0) -> Tile:
-        """Matmuls end in order; `newer` says how many were started after this one, and may run on."""
+        """Waits for the product. Matmuls end in order, and the `newer` ones, started after this, may run on."""
         return Tile.from_accumulators(ptx(f"wgmma.wait_group.sync.aligned {newer:d};", updated=self.registers))
 
 
 @intrinsic
-def matmul(a: Fragment | SharedTile, b: SharedTile, plus: Tile | None = None) -> Running:
-    """Start `a @ b`, or `a @ b + plus`."""
-    depth, columns = (b.columns, b.rows) if b.transposed else (b.rows, b.columns)
+def matmul(a: Fragment | SharedTile, b: SharedTile, plus: Tile | None = None) -> PendingMatmul:
+    """Starts `a @ b`, or `a @ b + plus`."""
+    depth, columns = b.shape
     results = columns // 2
     if isinstance(a, Fragment):
-        left = [word for k in range(0, depth, _DEPTH) for word in a.square(k)]
+        left = [word for k in range(0, depth, _DEPTH) for word in a.step(0, k // _DEPTH)]
     else:
         left = [a.address >> 4]
-    kind = PTX_TYPES[b.element]
+    kind = b.element.ptx_name
     steps = ["{ .reg .b64 a, b; .reg .b32 low;", "wgmma.fence.sync.aligned;"]
     for k in range(0, depth, _DEPTH):
         if isinstance(a, Fragment):
@@ -48,15 +49,15 @@ def matmul(a: Fragment | SharedTile, b: SharedTile, plus: Tile | None = None) ->
         )
     text = "\n".join([*steps, "wgmma.commit_group.sync.aligned; }"])
     if plus is None:
-        return Running(tuple(ptx(text, *left, b.address >> 4, outputs=[F32] * results)))
-    return Running(tuple(ptx(text, *left, b.address >> 4, updated=plus.accumulators())))
+        return PendingMatmul(tuple(ptx(text, *left, b.address >> 4, outputs=[F32] * results)))
+    return PendingMatmul(tuple(ptx(text, *left, b.address >> 4, updated=plus.accumulators())))
 
 
 def _descriptor(name: str, operand: int, tile: SharedTile, k: int, *, deep_rows: bool) -> str:
-    """Point at the slice of depth that starts at `k`, which runs down the stored rows if `deep_rows`."""
+    """PTX for a descriptor of the slice of depth that starts at `k`, which runs down the stored rows if `deep_rows`."""
     if deep_rows:
-        offset, leading = k * ROW_BYTES, tile.panel_bytes
+        offset, leading = k * SWIZZLE_BYTES, tile.atom_bytes
     else:
-        offset, leading = k // PANEL_COLUMNS * tile.panel_bytes + k % PANEL_COLUMNS * 2, 16
+        offset, leading = k // ATOM_COLUMNS * tile.atom_bytes + k % ATOM_COLUMNS * 2, 16
     low = (offset >> 4) + (leading >> 4 << 16)
     return f"add.u32 low, ${operand}, {low}; mov.b64 {name}, {{low, {_DESCRIPTOR_HIGH}}};"

@@ -52,6 +52,7 @@ def test_pack_of_no_sequences(target):
     assert not any(results[name].any() for name in ("out", "dq", "dk", "dv"))
 
 
+@pytest.mark.quick
 def test_causal_rows_with_no_key(target):
     results = target.check(**Case(130, 3, causal=True).inputs())
     assert not results["out"][:, :127].any() and not results["dq"][:, :127].any()
@@ -127,6 +128,17 @@ def test_nan_in_live_data_stays(target, name):
     assert np.isfinite(results["out"][:, :, 0]).all()
 
 
+@cases(Case(70, 90, dtype="float32"), Case(70, 90))
+def test_infinite_inputs_follow_floating_point_arithmetic(target, case):
+    """An infinite value gives an infinite feature, and a key whose scores are -inf is hidden."""
+    inputs = forward_only(case.inputs())
+    inputs["q"][..., 3] = 1 + abs(inputs["q"][..., 3])
+    expected = target.check(**inputs | {name: inputs[name][:, 1:] for name in "kv"})["out"]
+    inputs["k"][0, 0, :, 3], inputs["v"][0, 5, 0, 7], inputs["v"][0, 6, 1, 8] = -np.inf, np.inf, -np.inf
+    expected[0, :, 0, 7], expected[0, :, 1, 8] = np.inf, -np.inf
+    np.testing.assert_allclose(target.results(**inputs)["out"], expected, atol=8 * np.finfo(case.dtype).eps)
+
+
 def test_tokens_after_the_last_offset_are_zero(target):
     offsets = int32(0, 40, 100)
     results = target.check(**Case(128, 128, layout="shd").inputs(), cu_seqlens_q=offsets, cu_seqlens_k=offsets)
@@ -151,6 +163,7 @@ def test_huge_logits_in_wide_dtypes(target, case):
     assert all(np.isfinite(array).all() for array in results.values())
 
 
+@pytest.mark.quick
 def test_very_negative_logits(target):
     """The zeros that fill a ragged last tile would outweigh every real score."""
     inputs = Case(70, 139).inputs()
@@ -158,6 +171,7 @@ def test_very_negative_logits(target):
     assert target.check(**inputs)["lse"].max() < -3000
 
 
+@pytest.mark.quick
 def test_window_without_causal_is_not_lost(target):
     inputs = forward_only(Case(128, 128, window=(3, 0)).inputs())
     before = target.check(**inputs)["out"]

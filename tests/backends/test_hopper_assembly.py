@@ -83,9 +83,9 @@ def test_every_pair_of_head_sizes_fits_shared_memory(features):
     """Kernels are laid out here, and not compiled."""
     with Interpreted("hopper").opened() as target:
         for d, d_v, causal in itertools.product(WIDTHS, WIDTHS, (False, True)):
-            for recipe, _ in planned_kernels(target, Case(64, 64, d=d, d_v=d_v, causal=causal, features=features)):
-                kernel = pkgutil.resolve_name(recipe.builder)(*recipe.settings)
-                assert kernel.shared_bytes <= HOPPER.shared_bytes, recipe
+            for spec, _ in planned_kernels(target, Case(64, 64, d=d, d_v=d_v, causal=causal, features=features)):
+                kernel = pkgutil.resolve_name(spec.builder)(*spec.settings)
+                assert kernel.shared_bytes <= HOPPER.shared_bytes, spec
 
 
 def test_too_much_shared_memory_is_found():

@@ -25,20 +25,24 @@ FAULTS = {
     "no wait for a matmul": (MATMUL_WAIT, "", "before the wait"),
     "wait for one matmul too few": (r"(wgmma.wait_group.sync.aligned) 1;", r"\1 2;", "before the wait|race"),
     "no wait for a store": (r"cp.async.bulk.wait_group.read 0;", "", "bulk store"),
-    "no wait for a slot": (r"mbarrier.try_wait.parity[^;]*; @!p bra again;", "", "race|nothing wrote|arrivals"),
+    "no wait for a stage": (r"mbarrier.try_wait.parity[^;]*; @!p bra again;", "", "race|nothing wrote|arrivals"),
     "release before the wait": (
         rf"(?s)({MATMUL_WAIT})((?:(?!wgmma|\bbra\b|\n\$).)*?{RELEASE})",
         r"\2 \1",
         "race|before the wait",
     ),
     "no release": (RELEASE, "}", "deadlock"),
-    "no meeting": (r"bar.sync [^,;]+, 256;", "", "race|nothing wrote"),
+    "no named barrier": (r"bar.sync [^,;]+, 256;", "", "race|nothing wrote"),
 }
 KERNELS = {
     "hopper_forward": Case(40, 660, heads=1),
     "hopper_backward": Case(660, 40, heads=1),
     "hopper_backward_dkv": Case(660, 40, heads=1, causal=True, align="top_left", features="deterministic"),
 }
+
+
+# Where no query sees a tile of keys, only a named barrier keeps one warp from releasing it before the others wait.
+UNSEEN_KEYS = Case(40, 660, heads=1, window=(10, 0))
 
 
 class Saboteur(InterpretedDevice):
@@ -60,7 +64,7 @@ class Saboteur(InterpretedDevice):
         pytest.param(kernel, fault, marks=[pytest.mark.exhaustive] * kernel.endswith("dkv"))
         for kernel in KERNELS
         for fault in FAULTS
-        if fault != "no meeting" or kernel == "hopper_backward"  # the others' turns only keep them out of step
+        if fault != "no named barrier" or kernel == "hopper_backward"  # the others' turns only keep them out of step
     ],
 )
 def test_planted_fault_is_caught(kernel, fault):
@@ -69,3 +73,12 @@ def test_planted_fault_is_caught(kernel, fault):
     target.device = Saboteur(kernel, pattern, replacement, seed=0)
     with pytest.raises(Fault, match=f"{kernel}, .*({report})"):
         target.results(**KERNELS[kernel].inputs())
+
+
+def test_a_phase_that_a_slow_warp_would_miss_is_caught():
+    target = Interpreted("hopper")
+    target.device = InterpretedDevice()
+    target.check(**UNSEEN_KEYS.inputs())
+    target.device = Saboteur("hopper_backward", FAULTS["no named barrier"][0], "", seed=0)
+    with pytest.raises(Fault, match="may miss a phase"):
+        target.results(**UNSEEN_KEYS.but(n_k=5000).inputs())

@@ -89,18 +89,18 @@ def test_more_tiles_than_buffers(target, case):
     long=[Case(200, 140, batch=2, heads=2, causal=True, **D128)],
     wide=[Case(140, 100, batch=9, heads=16, causal=causal, **size) for size in ({}, D128) for causal in (False, True)],
 )
-def test_more_jobs_than_multiprocessors(target, case):
+def test_more_work_tiles_than_multiprocessors(target, case):
     target.check(**case.inputs())
 
 
 @cases(Case(135, 137, batch=2, heads=4, causal=True))
 @pytest.mark.only_on("interpreted", "gpu")
 @pytest.mark.long
-def test_sections_of_heads(target, case, monkeypatch):
+def test_l2_groups_of_heads(target, case, monkeypatch):
     """Real sections hold megabytes. Here the forward pass has sections of 2, 2 and 4 heads."""
     head_bytes = case.n_k * 2 * case.d * 2
-    monkeypatch.setattr(kernel_params, "_SECTION_BYTES", 2 * head_bytes)
-    monkeypatch.setattr(kernel_params, "_LAST_SECTION_BYTES", 5 * head_bytes)
+    monkeypatch.setattr(kernel_params, "_L2_GROUP_BYTES", 2 * head_bytes)
+    monkeypatch.setattr(kernel_params, "_LAST_L2_GROUP_BYTES", 5 * head_bytes)
     target.check(**case.inputs())
 
 
@@ -123,7 +123,7 @@ def test_grouped_heads(target, case):
     ],
 )
 @pytest.mark.long
-def test_one_job_serves_a_whole_group(target, case, monkeypatch):
+def test_one_work_tile_serves_a_whole_group(target, case, monkeypatch):
     monkeypatch.setattr(configs, "_UNEVEN_WAVES", 0)  # as in a large batch
     target.check(**case.inputs())
 
@@ -152,6 +152,7 @@ def test_layouts(target, layout):
     target.check(**inputs | {"layout": None if layout == "sd" else layout})
 
 
+@pytest.mark.quick
 def test_output_without_lse(target):
     inputs = Case().inputs()
     q, k, v = (inputs[name] for name in "qkv")

@@ -88,20 +88,8 @@ def test_dropout_in_a_graph_has_a_new_mask_each_time(target, given):
 @pytest.mark.parametrize("features", ["", "packed"])
 def test_warm_call_returns_while_its_stream_is_busy(target, features):
     inputs = Case(batch=2, features=features).inputs()
-    arguments, returned, waited_out = target.arguments(**inputs), threading.Event(), []
-    target.cupy.cuda.Device().synchronize()
-    with target.cupy.cuda.Stream(non_blocking=True) as stream:
-        for _ in range(2):  # loads the kernels, and stocks this stream's pool
-            both_passes(**arguments)
-        stream.synchronize()
-        stream.launch_host_func(lambda _: waited_out.append(not returned.wait(5)), None)
-        try:
-            results, _ = both_passes(**arguments)
-            busy = not stream.done
-        finally:
-            returned.set()
-        stream.synchronize()
-    assert busy and waited_out == [False]
+    arguments = target.arguments(**inputs)
+    results, _ = target.on_a_busy_stream(lambda: both_passes(**arguments))
     assert_accurate(fetched(target, results), **inputs)
 
 

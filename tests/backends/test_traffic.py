@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from tests.cases import D128, D256, TUNED, Case, cases, forward_only
 from tests.targets import Interpreted
 from tools.ptx_interpreter import HOPPER
 
-WORD = 4
+WORD, COUNTER = 4, 8
 SPLIT = {"features": "deterministic"}
 
 
@@ -38,7 +39,7 @@ def problem_of(case):
 
 
 def divided(case):
-    return configs.with_enough_key_heads(problem_of(case), HOPPER)
+    return configs.with_split_key_heads(problem_of(case), HOPPER)
 
 
 def predicted(report):
@@ -53,27 +54,30 @@ def simulated(case):
 
 
 def moved(launches, claims):
-    """Leaves out the job counter's kernel, and the words of `claims`. Only the fused kernel adds anything else."""
-    own = [launch for launch in launches if launch.name.startswith(("hopper", "row_statistics")) and launch.read]
-    sums = sum(launch.added - WORD * claims for launch in own if launch.name == "hopper_backward")
-    return sum(launch.read for launch in own), sum(launch.written for launch in own) + sums
+    """Leaves out the tile counter, and the words of `claims`. Only the fused kernel adds anything else."""
+    own = [launch for launch in launches if launch.name.startswith(("hopper", "row_statistics"))]
+    sums = [launch.added - WORD * claims.words for launch in own if launch.name == "hopper_backward"]
+    counters = claims.has_counter if sums else sum(launch.added > 0 for launch in own)
+    read = sum(launch.read for launch in own) - counters * COUNTER * HOPPER.multiprocessors  # each block looks once
+    return read, sum(launch.written for launch in own) + sum(sums) - counters * COUNTER
 
 
 def claims_of(case, report):
-    """A ticket for each job; and for each of two couriers, a word for each step, and for each tile that it starts."""
+    """The fused kernel's atomic words: the counter's start and draws, and each store warp's claims of dq_accum."""
     problem, tile = divided(case), report.query_tile
-    jobs = case.batch * problem.kv_heads * -(-case.n_k // report.key_tile)
-    tickets = jobs if (case.causal or case.window) and jobs > HOPPER.multiprocessors else 0
+    work_tiles = case.batch * problem.kv_heads * -(-case.n_k // report.key_tile)
+    has_counter = work_tiles > HOPPER.multiprocessors
     steps = visits_of(problem, report.key_tile, tile, by_keys=True).steps
     started = visits_of(problem, tile, report.key_tile, by_keys=False).work_tiles
-    return tickets + 2 * case.batch * case.heads * (steps + started)
+    words = has_counter * (1 + work_tiles) * COUNTER // WORD + 2 * case.batch * case.heads * (steps + started)
+    return SimpleNamespace(words=words, has_counter=has_counter)
 
 
 @pytest.mark.interpreted
 @cases(
     Case(210, 150, batch=2, heads=1),
     Case(150, 330, heads=2, kv_heads=1, causal=True),
-    Case(70, 330, batch=2, heads=2, kv_heads=1),  # enough keys that a job takes the whole group
+    Case(70, 330, batch=2, heads=2, kv_heads=1),  # enough keys that a work tile takes the whole group
     Case(470, 70, heads=1, causal=True),  # some tiles of queries see no key
     Case(70, 470, heads=1, window=(50, 20)),  # and here, some tiles of keys no query
     Case(300, 140, heads=1, window=(30, 5), align="top_left"),
@@ -99,7 +103,7 @@ def test_prediction_equals_the_simulator_and_the_interpreter(interpreted, case):
     first = [launch.name for launch in launches].index("hopper_forward") + 1
 
     predictions = [predicted(plan.forward), predicted(plan.backward)]
-    assert predictions == [moved(launches[:first], 0), moved(launches[first:], claims_of(case, plan.backward))]
+    assert predictions == [moved(launches[:first], None), moved(launches[first:], claims_of(case, plan.backward))]
     if case.align == "bottom_right":  # the simulator's only alignment
         assert predictions == simulated(case)
 

@@ -105,20 +105,10 @@ def test_one_graph_serves_every_step(target, case):
 @on_gpu
 @cases(UNEVEN.but(page=16, pairs=8), PACKED)
 def test_warm_step_returns_while_its_stream_is_busy(target, case):
-    arguments, returned, waited_out = target.arguments(**case.inputs()), threading.Event(), []
-    target.cupy.cuda.Device().synchronize()
-    with target.cupy.cuda.Stream(non_blocking=True) as stream:
-        for _ in range(2):  # loads the kernels, and stocks this stream's pool
-            fa_numba.attention_with_kvcache(**arguments)
-        stream.synchronize()
-        stream.launch_host_func(lambda _: waited_out.append(not returned.wait(5)), None)
-        try:
-            fa_numba.attention_with_kvcache(**arguments)
-            busy = not stream.done
-        finally:
-            returned.set()
-        stream.synchronize()
-    assert busy and waited_out == [False]
+    inputs = case.inputs()
+    arguments = target.arguments(**inputs)
+    out = target.on_a_busy_stream(lambda: fa_numba.attention_with_kvcache(**arguments))
+    np.testing.assert_array_equal(out.get(), fa_numba.attention_with_kvcache(**target.arguments(**inputs)).get())
 
 
 @on_gpu

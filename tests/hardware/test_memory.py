@@ -1,4 +1,4 @@
-"""Wide and atomic accesses to global memory, and what a thread knows of itself."""
+"""Wide accesses to global memory, and what a thread knows of itself."""
 
 import time
 from types import SimpleNamespace
@@ -8,17 +8,10 @@ import pytest
 from numba import cuda
 
 from fa_numba.hardware.clock import clocks
-from fa_numba.hardware.gmem import (
-    dot_of_words,
-    load_eight,
-    next_ticket,
-    store_column_vector,
-    store_four_zeros,
-    sum_over_lanes,
-)
-from fa_numba.hardware.warps import elected, warp_number
+from fa_numba.hardware.gmem import dot_of_words, load_chunk, store_column_vector, store_four_zeros
+from fa_numba.hardware.warps import elected, sum_over_lanes, warp_number
 from fa_numba.runtime.program import Kernel
-from tests.hardware.scaffold import ELEMENTS, get, launch, small_integers
+from tests.hardware.scaffold import BFLOAT16, ELEMENTS, FLOAT16, get, launch, small_integers
 
 THREADS = np.arange(64)
 HALVES = {element: small_integers((2, 64, 8), element) for element in ELEMENTS}
@@ -27,16 +20,16 @@ VECTOR = np.arange(32, dtype=np.float32) + 0.5
 
 def build_accesses():
     @cuda.jit
-    def accesses(halves, brains, vector, words, dots, zeroed, counter, column, numbers):
+    def accesses(halves, brains, vector, words, dots, zeroed, column, numbers):
         t = cuda.threadIdx.x
-        words[t, 0], words[t, 1], words[t, 2], words[t, 3] = load_eight(halves, (0, t, 0), t % 3 > 0)
+        words[t, 0], words[t, 1], words[t, 2], words[t, 3] = load_chunk(halves, (0, t, 0), t % 3 > 0)
         on = t >= 0
-        dots[0, t] = dot_of_words(load_eight(halves, (0, t), on), load_eight(halves, (1, t), on), "float16")
-        dots[1, t] = dot_of_words(load_eight(brains, (0, t), on), load_eight(brains, (1, t), on), "bfloat16")
+        dots[0, t] = dot_of_words(load_chunk(halves, (0, t), on), load_chunk(halves, (1, t), on), FLOAT16)
+        dots[1, t] = dot_of_words(load_chunk(brains, (0, t), on), load_chunk(brains, (1, t), on), BFLOAT16)
         dots[2, t], dots[3, t] = sum_over_lanes(dots[0, t], 8), sum_over_lanes(dots[0, t], 32)
         store_four_zeros(zeroed, (t, 4))
         store_column_vector(column, (1, 3), get(vector, 0, 16, 4), 16 * warp_number(), 27)
-        numbers[0, t], numbers[1, t], numbers[2, t] = next_ticket(counter), warp_number(), elected()
+        numbers[0, t], numbers[1, t] = warp_number(), elected()
 
     return Kernel(accesses, len(THREADS))
 
@@ -47,9 +40,8 @@ def after(bench):
         "words": np.ones((64, 4), np.int32),
         "dots": np.zeros((4, 64), np.float32),
         "zeroed": np.ones((64, 12), np.float32),
-        "counter": np.array([10], np.int32),
         "column": np.zeros((2, 40), np.float32),
-        "numbers": np.zeros((3, 64), np.int32),
+        "numbers": np.zeros((2, 64), np.int32),
     }
     tensors = {name: bench.put(array) for name, array in arrays.items()}
     inputs = map(bench.put, (*HALVES.values(), VECTOR[None, :, None].repeat(8, axis=2)))
@@ -58,7 +50,7 @@ def after(bench):
     return SimpleNamespace(**{name: bench.get(tensor) for name, tensor in tensors.items()})
 
 
-def test_load_eight(after):
+def test_load_chunk(after):
     expected = np.where(THREADS[:, None] % 3, HALVES["float16"][0], 0)
     np.testing.assert_array_equal(after.words.view(np.float16), expected)
 
@@ -83,17 +75,12 @@ def test_store_column_vector(after):
     np.testing.assert_array_equal(after.column, expected)
 
 
-def test_next_ticket(after):
-    np.testing.assert_array_equal(np.sort(after.numbers[0]), 10 + THREADS)
-    assert after.counter == 74
-
-
 def test_warp_number(after):
-    np.testing.assert_array_equal(after.numbers[1], THREADS // 32)
+    np.testing.assert_array_equal(after.numbers[0], THREADS // 32)
 
 
 def test_one_lane_of_each_warp_is_elected(after):
-    assert after.numbers[2].reshape(2, 32).sum(1).tolist() == [1, 1]
+    assert after.numbers[1].reshape(2, 32).sum(1).tolist() == [1, 1]
 
 
 def build_clocks():

@@ -1,21 +1,20 @@
-"""Shared tiles, and the copy engine that fills and empties them."""
+"""Shared tiles, and TMA that fills and empties them."""
 
 import numpy as np
 import pytest
 from numba import cuda
 
-from fa_numba.backends.hopper.tensor_maps import source
-from fa_numba.hardware.dq_accum import add_next_slot, read_sums
+from fa_numba.backends.hopper.tensor_maps import tma_array
+from fa_numba.hardware.dq_accum import add_next_stage, read_stage_sums
 from fa_numba.hardware.gmem import element_address
-from fa_numba.hardware.pipeline import Layout, SharedMemory
-from fa_numba.hardware.smem import SharedTile
+from fa_numba.hardware.pipeline import PipelineLayout, SharedStorage
 from fa_numba.hardware.tiles import zeros
-from fa_numba.hardware.tma import publish_writes, store_tile
+from fa_numba.hardware.tma import fence_async_proxy, store_tile
 from fa_numba.runtime.program import Kernel
 from fa_numba.runtime.tensor import TensorMap
-from tests.hardware.scaffold import get, launch, put, small_integers
+from tests.hardware.scaffold import FLOAT16, get, launch, put, read_columns, small_integers
 
-SIDE = 128  # two panels, and two blocks of 64 rows
+SIDE = 128  # two atoms, and two blocks of 64 rows
 
 
 def distinct(*shape):
@@ -24,29 +23,31 @@ def distinct(*shape):
 
 
 def build_reads():
-    memory = SharedMemory()
-    layout = Layout(memory.ring(SharedTile.of("float16", SIDE, SIDE), 1, 1, vectors=2))
+    memory = PipelineLayout(FLOAT16)
+    storage = SharedStorage(memory.pipeline(SIDE, SIDE, 1, 1, vectors=2))
 
     @cuda.jit
     def reads(matrix, vectors, results):
-        ring = layout.open()
+        pipeline = storage.open()
         if cuda.threadIdx.x == 128:
-            ring.claim().load(matrix, (0, 0), (element_address(vectors, (0, 0)), element_address(vectors, (1, 0))))
+            pipeline.producer_acquire().load(
+                matrix, (0, 0), (element_address(vectors, (0, 0)), element_address(vectors, (1, 0)))
+            )
         elif cuda.threadIdx.x < 128:
-            slot = ring.acquire()
-            put(results, 0, slot.tile.read(80).widened())
-            put(results, 1, slot.tile.row_block(1, 64).read(32).widened())
-            put(results, 2, slot.tile.panel(1).read(32).widened())
-            put(results, 3, slot.tile.panel(1).T.read(80).widened())
-            put(results, 4, zeros(16, SIDE) + slot.vector(1))
+            stage = pipeline.consumer_wait()
+            put(results, 0, read_columns(stage.tile, 80).widened())
+            put(results, 1, read_columns(stage.tile.row_block(1, 64), 32).widened())
+            put(results, 2, read_columns(stage.tile.column_block(1, 64), 32).widened())
+            put(results, 3, read_columns(stage.tile.column_block(1, 64).T, 80).widened())
+            put(results, 4, zeros(16, SIDE) + stage.vector(1))
 
     return Kernel(reads, 160, memory.nbytes)
 
 
 READS = {
-    "two panels": lambda x, vectors: x[:64, :80],
+    "two atoms": lambda x, vectors: x[:64, :80],
     "row block": lambda x, vectors: x[64:, :32],
-    "panel": lambda x, vectors: x[:64, 64:96],
+    "column block": lambda x, vectors: x[:64, 64:96],
     "transposed": lambda x, vectors: x[:80, 64:].T,
     "row vector": lambda x, vectors: np.tile(vectors[1], (64, 1)),
 }
@@ -62,16 +63,16 @@ def test_read(bench, name):
 
 
 def build_writes():
-    memory = SharedMemory()
-    layout = Layout(memory.tiles(SharedTile.of("float16", SIDE, SIDE), 2))
+    memory = PipelineLayout(FLOAT16)
+    storage = SharedStorage(memory.buffer(SIDE, SIDE, 2))
 
     @cuda.jit
     def writes(halves, plain_map, transposed_map):
-        buffers, group = layout.open(), cuda.threadIdx.x >> 7
-        plain, transposed, own = buffers.next(), buffers.next(), get(halves, group, 16, SIDE).rounded("float16")
-        plain.row_block(group, 64).write(own)
-        transposed.panel(group).T.write(own)
-        publish_writes()
+        buffers, group = storage.open(), cuda.threadIdx.x >> 7
+        plain, transposed, own = buffers.next(), buffers.next(), get(halves, group, 16, SIDE).rounded(FLOAT16)
+        plain.row_block(group, 64).warp_rows().write(own)
+        transposed.column_block(group, 64).T.warp_rows().write(own)
+        fence_async_proxy()
         cuda.syncthreads()
         if cuda.threadIdx.x == 0:
             store_tile(plain, plain_map, (0, 0))
@@ -89,21 +90,21 @@ def test_write(bench, transposed):
 
 
 def build_fragments():
-    memory = SharedMemory()
-    layout = Layout(memory.ring(SharedTile.of("float16", 64, 64), 1, 1))
+    memory = PipelineLayout(FLOAT16)
+    storage = SharedStorage(memory.pipeline(64, 64, 1, 1))
 
     @cuda.jit
     def fragments(tiles, sums, states, adds):
-        ring = layout.open()
+        pipeline = storage.open()
         if not adds:
             if cuda.threadIdx.x < 128:
-                put(tiles, cuda.blockIdx.x, read_sums(sums, states, (cuda.blockIdx.x, 0), 24))
+                put(tiles, cuda.blockIdx.x, read_stage_sums(sums, states, (cuda.blockIdx.x, 0), 24))
         elif cuda.threadIdx.x < 128:
-            slot = ring.claim()
-            slot.tile.write_fragment(get(tiles, cuda.blockIdx.x, 16, 24))
-            slot.hand_over()
+            stage = pipeline.producer_acquire()
+            stage.tile.write_accumulators(get(tiles, cuda.blockIdx.x, 16, 24))
+            stage.commit_result()
         elif cuda.threadIdx.x == 128:
-            add_next_slot(ring, 0, sums, states, (1, 0), 64 * 24)
+            add_next_stage(pipeline, 0, sums, states, (1, 0), 64 * 24)
 
     return Kernel(fragments, 160, memory.nbytes)
 
@@ -119,16 +120,16 @@ def test_fragments_are_summed_in_memory_that_nobody_zeroed(bench):
 
 
 def build_copy():
-    memory = SharedMemory()
-    layout = Layout(memory.ring(SharedTile.of("float16", 64, SIDE), 1, 1))
+    memory = PipelineLayout(FLOAT16)
+    storage = SharedStorage(memory.pipeline(64, SIDE, 1, 1))
 
     @cuda.jit
     def copy(source_map, source_corner, target_map, target_corner):
-        ring = layout.open()
+        pipeline = storage.open()
         if cuda.threadIdx.x == 0:
-            ring.claim().load(source_map, source_corner)
+            pipeline.producer_acquire().load(source_map, source_corner)
         elif cuda.threadIdx.x == 32:
-            store_tile(ring.acquire().tile, target_map, target_corner)
+            store_tile(pipeline.consumer_wait().tile, target_map, target_corner)
 
     return Kernel(copy, 64, memory.nbytes)
 
@@ -136,8 +137,8 @@ def build_copy():
 def place(tensor, ragged, batch, head, tokens, row):
     """A tensor map, and the corner of the tile that starts `row` tokens into the sequence."""
     if not ragged:
-        return source(tensor, 64).tensor_map, (batch, head, tokens.start + row, 0)
-    tensor_map, _, batch_step, rows = source(tensor, 64, ragged=True)
+        return tma_array(tensor, 64).tensor_map, (batch, head, tokens.start + row, 0)
+    tensor_map, _, batch_step, rows = tma_array(tensor, 64, ragged=True)
     return tensor_map, (head, rows, batch * batch_step + tokens.stop, rows - len(tokens) + row, 0)
 
 
@@ -149,7 +150,7 @@ def place(tensor, ragged, batch, head, tokens, row):
     ],
     ids=str,
 )
-def test_copy_engine_pads_loads_and_clips_stores(bench, ragged, tokens, row):
+def test_tma_pads_loads_and_clips_stores(bench, ragged, tokens, row):
     """A tile goes from one head to a whole tile, and a whole tile goes to that head of another array."""
     x, whole = distinct(2, 150, 3, 104), distinct(1, 64, 2, SIDE) + 9  # (batch, token, head, feature)
     tensors = [bench.put(array) for array in (x, np.ones_like(whole), whole, x)]

@@ -7,6 +7,7 @@ from numba import cuda
 from fa_numba.dsl.numbers import inline
 from fa_numba.dsl.structs import intrinsic
 from fa_numba.dsl.values import f32
+from fa_numba.hardware.elements import Element
 from fa_numba.hardware.tiles import Tile, absolute, apply, broadcast, exp2, maximum, where, zeros
 from fa_numba.runtime.program import Kernel
 from tests.hardware.scaffold import ELEMENTS, get, launch, put
@@ -34,7 +35,8 @@ def spread(a, value):
 
 
 def rounding(element):
-    return lambda a, b: b.rounded(element).widened(), lambda a, b: b.astype(ELEMENTS[element]).astype(np.float32)
+    stored = Element(element)
+    return lambda a, b: b.rounded(stored).widened(), lambda a, b: b.astype(ELEMENTS[element]).astype(np.float32)
 
 
 def both(expression):

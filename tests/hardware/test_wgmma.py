@@ -1,15 +1,15 @@
-"""Each form of operand that Hopper's matmul takes. Every size but 64 reaches into a second panel."""
+"""Each form of operand that Hopper's matmul takes. Every size but 64 reaches into a second swizzle atom."""
 
 import numpy as np
 import pytest
 from numba import cuda
 
-from fa_numba.hardware.pipeline import Layout, SharedMemory
-from fa_numba.hardware.smem import SharedTile
+from fa_numba.hardware.elements import Element
+from fa_numba.hardware.pipeline import PipelineLayout, SharedStorage
 from fa_numba.hardware.wgmma import matmul
 from fa_numba.runtime.program import Kernel
 from fa_numba.runtime.tensor import TensorMap
-from tests.hardware.scaffold import launch, put, small_integers
+from tests.hardware.scaffold import launch, put, read_columns, small_integers
 
 SHAPES = ((64, 96), (96, 64), (64, 80), (80, 64), (80, 96))
 PRODUCTS = {
@@ -23,29 +23,29 @@ PRODUCTS = {
 
 
 def build_products(element):
-    memory = SharedMemory()
-    layout = Layout(tuple(memory.ring(SharedTile.of(element, *shape), 1, 1) for shape in SHAPES))
+    memory = PipelineLayout(Element(element))
+    storage = SharedStorage(tuple(memory.pipeline(*shape, 1, 1) for shape in SHAPES))
 
     @cuda.jit
     def products(maps, results):
-        ring_a, ring_b, ring_c, ring_d, ring_e = layout.open()
+        smem_a, smem_b, smem_c, smem_d, smem_e = storage.open()
         if cuda.threadIdx.x == 128:
-            ring_a.claim().load(maps[0], (0, 0))
-            ring_b.claim().load(maps[1], (0, 0))
-            ring_c.claim().load(maps[2], (0, 0))
-            ring_d.claim().load(maps[3], (0, 0))
-            ring_e.claim().load(maps[4], (0, 0))
+            smem_a.producer_acquire().load(maps[0], (0, 0))
+            smem_b.producer_acquire().load(maps[1], (0, 0))
+            smem_c.producer_acquire().load(maps[2], (0, 0))
+            smem_d.producer_acquire().load(maps[3], (0, 0))
+            smem_e.producer_acquire().load(maps[4], (0, 0))
         elif cuda.threadIdx.x < 128:
-            a, b, c = ring_a.acquire().tile, ring_b.acquire().tile, ring_c.acquire().tile
-            d, e = ring_d.acquire().tile, ring_e.acquire().tile
+            a, b, c = smem_a.consumer_wait().tile, smem_b.consumer_wait().tile, smem_c.consumer_wait().tile
+            d, e = smem_d.consumer_wait().tile, smem_e.consumer_wait().tile
             first, second = matmul(a, e.T), matmul(b.T, e.T)
             put(results, 0, first.wait(newer=1))
             put(results, 1, second.wait())
-            put(results, 2, matmul(a.read(96), e.T).wait())
+            put(results, 2, matmul(read_columns(a, 96), e.T).wait())
             put(results, 3, matmul(c, e).wait())
             total = matmul(d.T, e).wait()
             put(results, 4, total)
-            put(results, 5, matmul(c.read(80), e, plus=total).wait())
+            put(results, 5, matmul(read_columns(c, 80), e, plus=total).wait())
 
     return Kernel(products, 160, memory.nbytes)
 

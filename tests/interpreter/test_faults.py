@@ -107,7 +107,12 @@ CASES = {
     "bulk load over what is still read": (
         "race",
         f"{MBARRIER.format(1)} {ZEROS} {PUBLISH} {EXPECT.format(512)}\n"
-        f"ld.shared.u32 r1, [base]; <bar.sync 0;|> {LOAD.format(0)} // here",
+        f"ld.shared.u32 r1, [base]; <{PUBLISH}|> {LOAD.format(0)} // here",
+    ),
+    "bulk load over a read with no proxy fence": (
+        "no fence.proxy.async orders this after a read",
+        f"{MBARRIER.format(1)} {ZEROS} {PUBLISH} {EXPECT.format(512)}\n"
+        f"ld.shared.u32 r1, [base]; <fence.proxy.async.shared::cta;|> bar.sync 0; {LOAD.format(0)} // here",
     ),
     "bulk store with no proxy fence": (
         "no fence.proxy.async",

@@ -10,7 +10,7 @@ import numpy as np
 
 from tools.ptx_interpreter.fault import Fault
 from tools.ptx_interpreter.memory import GlobalMemory, LocalMemory
-from tools.ptx_interpreter.registers import WARP
+from tools.ptx_interpreter.registers import WARP, WARPGROUP
 from tools.ptx_interpreter.shared import AGENTS, ORDINARY, SharedMemory
 
 
@@ -29,6 +29,7 @@ class MBarrier:
     copies_in_flight: list[tuple[int, int]] = field(default_factory=list)  # agent and bytes, oldest first
     gathered: np.ndarray = field(default_factory=_no_time)
     released: np.ndarray = field(default_factory=_no_time)  # by the last complete phase
+    waits: dict[int, tuple[int, int]] = field(default_factory=dict)  # for that phase: see `Block.note_wait`
 
 
 @dataclass
@@ -99,9 +100,29 @@ class Block:
         if barrier.arrived > barrier.expected and barrier.owed_bytes:
             raise Fault(f"more than the expected {barrier.expected} arrivals in one phase of an mbarrier")
         if barrier.arrived >= barrier.expected and not barrier.owed_bytes:
+            self._check_waits(barrier)
             phases, barrier.arrived = divmod(barrier.arrived, barrier.expected)
             barrier.phase, barrier.released = barrier.phase + phases, barrier.gathered.copy()
             self.events += 1
+
+    def note_wait(self, barrier: MBarrier, warps: np.ndarray) -> None:
+        """Records each warp's time, and the number of its warpgroup's next group of wgmma."""
+        for warp in warps.tolist():
+            warpgroup = self.warpgroups.get(warp * WARP // WARPGROUP)
+            next_group = warpgroup.queue.committed + 1 if warpgroup else 1
+            barrier.waits[warp] = self.shared.clocks[warp, ORDINARY, warp] + 1, next_group
+
+    def _check_waits(self, barrier: MBarrier) -> None:
+        """A warp that waits too late sees the same parity again, and hangs. So each wait must precede the next phase.
+
+        The end of a later wgmma shows that too, since all four warps have issued it.
+        """
+        known = barrier.gathered[ORDINARY]
+        for warp, (time, next_group) in barrier.waits.items():
+            warpgroup = self.warpgroups.get(warp * WARP // WARPGROUP)
+            if known[warp] < time and not (warpgroup and known[warpgroup.queue.agent] >= next_group):
+                raise Fault(f"race: warp {warp} may miss a phase, as nothing orders the next one after its wait")
+        barrier.waits.clear()
 
     def finish_a_copy(self) -> bool:
         """Let one bulk load report to its mbarrier, if any is in flight."""

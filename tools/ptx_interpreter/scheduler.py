@@ -1,6 +1,6 @@
 """Runs a grid: blocks one after another, and within a block as many threads at once as are at the same step.
 
-A crew is a range of warps that run in lockstep where they can. Crews take turns in a seeded order that changes now
+Warps run in lockstep, in ranges, where they can. The ranges take turns in a seeded order that changes now
 and then, so that one may get far ahead of the others.
 """
 
@@ -26,7 +26,7 @@ from tools.ptx_interpreter.table import Effect
 
 COPIES = ("mov.b32", "mov.f32", "mov.u32")
 RESHUFFLE_CHANCE = 0.05  # after each turn
-SPLIT_CHANCE = 0.1  # that a block without specialised warps runs as two crews, which takes twice as long
+SPLIT_CHANCE = 0.1  # that a block without specialised warps runs as two ranges, which takes twice as long
 PATIENCE = 2000  # backward branches in one turn, after which a path may be spinning and gives way
 
 
@@ -39,7 +39,7 @@ class Path:
     blocked_at: int | None = None  # the block's count of events when its gate was last found shut
 
 
-class Crew:
+class WarpRange:
     def __init__(self, program: Program, block: Block, lanes: Lanes, step_limit: int):
         self.steps, self.block, self.steps_left = program.steps, block, step_limit
         self.paths = {0: Path(0, lanes)}
@@ -158,23 +158,23 @@ def _run_block(program: Program, block: Block, file: RegisterFile, step_limit: i
         cuts[1:1] = range(WARPGROUP, file.threads, WARPGROUP)
     elif file.threads > WARP and rng.random() < SPLIT_CHANCE:
         cuts.insert(1, rng.randrange(WARP, file.threads, WARP))
-    crews = [Crew(program, block, file.lanes(2**b - 2**a), step_limit) for a, b in itertools.pairwise(cuts)]
-    actors = [*(crew.take_turn for crew in crews), block.finish_a_copy]
+    ranges = [WarpRange(program, block, file.lanes(2**b - 2**a), step_limit) for a, b in itertools.pairwise(cuts)]
+    actors = [*(warps.take_turn for warps in ranges), block.finish_a_copy]
     rng.shuffle(actors)
     while any(actor() for actor in actors):
         if rng.random() < RESHUFFLE_CHANCE:
             rng.shuffle(actors)
     stuck = [
         f"{path.lanes.count} threads of warps {path.lanes.warps.tolist()} wait ({program.steps[position]})"
-        for crew in crews
-        for position, path in crew.paths.items()
+        for warps in ranges
+        for position, path in warps.paths.items()
     ]
     if stuck:
         raise Fault("deadlock: " + "; ".join(stuck))
     try:
         block.check_end()
     except Fault as fault:
-        raise Fault(f"{fault} ({crews[0].last_step})") from None
+        raise Fault(f"{fault} ({ranges[0].last_step})") from None
 
 
 def run_grid(

@@ -5,7 +5,7 @@ is ordered before a warp whose clock has reached the stamp. Barriers and waits p
 whether or not this run's order made it do harm, and asynchronous copies can move their data at once.
 
 A warp has two clocks. The second is what the first showed at the last `fence.proxy.async`, here or in a warp heard
-from since; the copy engine and wgmma see only those ordinary writes that it covers.
+from since; TMA and wgmma are ordered only after the ordinary reads and writes that it covers.
 
 The loops over cells are compiled, because each access must see the stamp of the one before.
 """
@@ -25,7 +25,7 @@ WRITER, TIME, LANE = 0, 1, 2  # the columns of a cell's last write
 UNWRITTEN, UNMAPPED = -1, -2  # in place of a writer
 SEVERAL, ATOMIC = 32, 33  # in place of a lane
 IN_FLIGHT = 2**31 - 1  # in place of a time: a cp.async that its thread has not waited for
-FINE, OUTSIDE, MISALIGNED, NOTHING_WROTE, AFTER_WRITE, AFTER_READ, UNFENCED, BEFORE_WAIT = range(8)
+FINE, OUTSIDE, MISALIGNED, NOTHING_WROTE, AFTER_WRITE, AFTER_READ, UNFENCED, UNFENCED_READ, BEFORE_WAIT = range(9)
 PROBLEMS = {
     OUTSIDE: "access outside shared memory",
     MISALIGNED: "misaligned access to shared memory",
@@ -33,6 +33,7 @@ PROBLEMS = {
     AFTER_WRITE: "race: no barrier, fence or wait orders this after a write by {}",
     AFTER_READ: "race: no barrier or wait orders this after a read by {}",
     UNFENCED: "race: no fence.proxy.async orders this after a write by {}",
+    UNFENCED_READ: "race: no fence.proxy.async orders this after a read by {}",
     BEFORE_WAIT: "race: no wait orders this after a cp.async by {}",
 }
 
@@ -121,6 +122,8 @@ def _engine_accesses(chunks, clock, agent, time, reader_index, warps, shift, wri
             for index in range(len(readers)):
                 if reads[index, cell] >> 6 > clock[ORDINARY, readers[index]]:
                     return AFTER_READ, address, readers[index]
+                if index < warps and reads[index, cell] >> 6 > clock[FENCED, index]:
+                    return UNFENCED_READ, address, index
             writes[cell, WRITER], writes[cell, TIME], writes[cell, LANE] = agent, time, SEVERAL
     return FINE, 0, 0
 
@@ -189,7 +192,7 @@ class SharedMemory:
         return self.bytes.view(dtype), addresses // dtype.itemsize
 
     def engine_read(self, chunks: np.ndarray, clock: np.ndarray, agent: int, time: int) -> np.ndarray:
-        """A read by the copy engine or wgmma, started by a warp with this clock."""
+        """A read by TMA or wgmma, started by a warp with this clock."""
         if agent not in self._reader_rows:
             self._reader_rows[agent] = len(self._readers)
             self._readers = np.append(self._readers, agent)

@@ -1,8 +1,8 @@
-"""Decoding: a few queries against many keys, where memory's bandwidth is all that counts.
+"""Decoding: a few queries against many keys, where only memory's bandwidth counts.
 
-A block streams its share of one head's K and V through a ring of shared tiles, several tiles ahead of the arithmetic.
-Its warps divide each tile's keys, keep a softmax each, and join them at the end. If the block had the whole sequence it
-writes the output, and otherwise a part for `merge`.
+A block streams its split of one head's K and V through shared memory, several stages ahead of the arithmetic. Its warps
+divide each tile's keys, keep a softmax each, and combine them at the end. If the split is the whole sequence, the block
+writes the output. Otherwise it writes a partial output for `merge_splits`.
 """
 
 from __future__ import annotations
@@ -16,145 +16,139 @@ from fa_numba.algorithm.params import Real
 from fa_numba.algorithm.sequences import Head, head_of
 from fa_numba.algorithm.softmax import Softmax, finish_softmax, online_softmax, start_softmax
 from fa_numba.algorithm.tile_ranges import TileRange
-from fa_numba.backends.decode import pack_gqa as packed
-from fa_numba.backends.decode.configs import WARP_ROWS, Shape
-from fa_numba.backends.decode.params import DecodingCall
+from fa_numba.backends.decode import pack_gqa
+from fa_numba.backends.decode.params import Config, Params
 from fa_numba.backends.decode.prefetch import prefetcher
-from fa_numba.backends.decode.split_kv import crew_of, is_balanced, is_served, piece_of, stretch_of, weight_of
-from fa_numba.backends.mma.configs import Variant
-from fa_numba.backends.mma.tile_io import find_pages, load_found
+from fa_numba.backends.decode.split_kv import cost_of, is_decoded, is_stream_k, range_of, split_of, workers_of
+from fa_numba.backends.mma.params import Traits
+from fa_numba.backends.mma.tile_io import find_pages, load_from_pages
 from fa_numba.dsl.numbers import LOG2_E, divided, float32, inline, int32, quotient, uint32
-from fa_numba.hardware.cp_async import await_batches, end_batch
-from fa_numba.hardware.matrices import HOPPER, Shelf
+from fa_numba.hardware.constants import HOPPER, WARP, WARP_ROWS
+from fa_numba.hardware.cp_async import commit_group, wait_for_groups
+from fa_numba.hardware.elements import Element
 from fa_numba.hardware.mma import matmul
-from fa_numba.hardware.reduction_buffer import Lockers
+from fa_numba.hardware.reduction_buffer import ReductionBuffer
+from fa_numba.hardware.smem import buffers
 from fa_numba.hardware.tiles import Tile, apply, exp2, maximum, where, zeros
-from fa_numba.hardware.warps import WARP, grid_dependency_wait, warp_number
+from fa_numba.hardware.warps import grid_dependency_wait, warp_number
 from fa_numba.runtime.program import Kernel
 
 
-def build(variant: Variant, config: Shape) -> Kernel:
-    element, (d, d_v), capability = variant
+def build(traits: Traits, config: Config) -> Kernel:
+    element, (d, d_v) = Element(traits.element, traits.capability), traits.head_dims
     block_m, block_n, key_warps, stages, resident_blocks = config
-    threads, warp_keys, lead, uses_pdl = WARP * config.warps, block_n // key_warps, stages - 1, capability >= HOPPER
-    pending, warp_features = lead - 1, 16 * math.ceil(d_v / 16 / key_warps)
-    shelf, lockers = Shelf(element, capability), Lockers(d_v)  # the lockers reuse the tiles' memory
-    queries, keys, values = (
-        shelf.matrix(block_m, d),
-        shelf.matrix(block_n, d, stages),
-        shelf.matrix(block_n, d_v, stages),
-    )
-    prefetch_stretch = prefetcher(block_n, d, d_v)
+    threads, warp_keys, uses_pdl = WARP * config.warps, block_n // key_warps, traits.capability >= HOPPER
+    lead, pending, warp_features = stages - 1, stages - 2, 16 * math.ceil(d_v / 16 / key_warps)
+    layout, reduction = config.shared_memory(traits), ReductionBuffer(d_v)
+    q_smem, k_smem, v_smem = buffers(element, layout, "q", "k", "v")
+    prefetch_first_tile = prefetcher(block_n, d, d_v)
 
     @inline
-    def attend(call: DecodingCall, head: Head, first_row: int, tile_range: TileRange, warp: int) -> None:
-        """Leaves this warp's softmax and unnormalised output in its locker."""
-        group, row_warp = call.division.group, quotient(warp, key_warps)
-        share, rows = (
-            int32(warp - row_warp * key_warps),
-            packed.rows_from(head, group, first_row + WARP_ROWS * row_warp),
-        )
-        tokens, column = Tokens(head.keys, divided(head.number, group)[0]), int32(tile_range.first * block_n)
-        stop = min(int32(column + tile_range.steps * block_n), head.keys.length)
-        pages = find_pages(keys, call.k, tokens, column, threads)
-        packed.load_queries(queries.placed(), call.q, packed.rows_from(head, group, first_row), threads).join_batch()
-        q, o = queries.placed().row_block(row_warp, WARP_ROWS), zeros(WARP_ROWS, d_v)
+    def attend(params: Params, head: Head, first_row: int, split: TileRange, warp: int) -> None:
+        """Leaves this warp's softmax and unnormalised output in the reduction buffer."""
+        group, row_warp = params.schedule.group, quotient(warp, key_warps)
+        key_warp = int32(warp - row_warp * key_warps)
+        rows = pack_gqa.packed_rows(head, group, first_row + WARP_ROWS * row_warp)
+        keys, column = Tokens(head.keys, divided(head.number, group)[0]), int32(split.first * block_n)
+        stop = min(int32(column + split.steps * block_n), head.keys.length)
+        pages = find_pages(params.k, keys, column, block_n, threads)
+        pack_gqa.load_q(q_smem.stage(), params.q, pack_gqa.packed_rows(head, group, first_row), threads).add_to_group()
+        q, o = q_smem.stage().row_block(row_warp, WARP_ROWS), zeros(WARP_ROWS, d_v)
         softmax, stage = start_softmax(o), int32(0)
 
-        for turn in range(tile_range.steps + lead):
-            if turn >= lead:
-                await_batches(keys, pending)  # the oldest tile has come, and every warp is done with the one before
-            # A turn early, and ahead of this turn's copies: loads return in order.
-            next_pages = find_pages(keys, call.k, tokens, int32(column + block_n), threads)
+        for step in range(split.steps + lead):  # the first steps only load
+            if step >= lead:
+                wait_for_groups(element, pending)  # the oldest tile has come, and all are done with the one before
+            # A step early, and ahead of this step's copies, since loads return in order.
+            next_pages = find_pages(params.k, keys, int32(column + block_n), block_n, threads)
             if column < stop:
-                new_k = load_found(keys.placed(stage), call.k, tokens, column, stop, pages, threads)
-                (new_k + load_found(values.placed(stage), call.v, tokens, column, stop, pages, threads)).join_batch()
-            end_batch(keys)
+                new_k = load_from_pages(k_smem.stage(stage), params.k, keys, column, stop, pages, threads)
+                new_v = load_from_pages(v_smem.stage(stage), params.v, keys, column, stop, pages, threads)
+                (new_k + new_v).add_to_group()
+            commit_group(element)
             column, stage = int32(column + block_n), int32(0) if stage == lead else int32(stage + 1)
-            if turn >= lead and rows.remaining > 0:
-                k, v = keys.placed(stage).row_block(share, warp_keys), values.placed(stage).row_block(share, warp_keys)
-                s = packed.logits(call.mods, rows, int32(column - stages * block_n + share * warp_keys), matmul(q, k.T))
-                softmax, weights, alpha, needs_rescale = online_softmax(softmax, s, call.softmax_scale)
+            if step >= lead and rows.remaining > 0:
+                k = k_smem.stage(stage).row_block(key_warp, warp_keys)
+                v = v_smem.stage(stage).row_block(key_warp, warp_keys)
+                first_key = int32(column - stages * block_n + key_warp * warp_keys)
+                s = pack_gqa.packed_logits(params.mods, rows, first_key, matmul(q, k.T))
+                softmax, weights, alpha, needs_rescale = online_softmax(softmax, s, params.softmax_scale)
                 if needs_rescale:
                     o = o * alpha
-                o = matmul(v.rounded(weights), v, plus=o)
+                o = matmul(weights.rounded(element), v, plus=o)
             pages = next_pages
 
-        await_batches(keys, 0)
-        lockers.put(warp, softmax.row_max, softmax.row_sum, o)
+        wait_for_groups(element, 0)
+        reduction.put(warp, softmax.row_max, softmax.row_sum, o)
 
     @inline
-    def join(first_warp: int, feature: int, softmax_scale: Real) -> tuple[Softmax, Tile]:
+    def combine(first_warp: int, feature: int, softmax_scale: Real) -> tuple[Softmax, Tile]:
         """Some features of the output, over the keys of all the warps that have these rows."""
         o = zeros(WARP_ROWS, warp_features)
-        top, row_sum = o.per_row(-math.inf), o.per_row(0)
+        row_max, row_sum = o.per_row(-math.inf), o.per_row(0)
         for other in range(key_warps):
-            top = maximum(top, lockers.vectors(first_warp + other)[0])
+            row_max = maximum(row_max, reduction.vectors(first_warp + other)[0])
         for other in range(key_warps):
-            row_max, own_total = lockers.vectors(first_warp + other)
-            alpha = exp2((row_max - where(top > -math.inf, top, 0)) * (softmax_scale * float32(LOG2_E)))
-            row_sum, o = (
-                row_sum + own_total * alpha,
-                o + lockers.tile(first_warp + other, feature, warp_features) * alpha,
-            )
-        return Softmax(top, top, top, row_sum), o
+            own_max, own_sum = reduction.vectors(first_warp + other)
+            alpha = exp2((own_max - where(row_max > -math.inf, row_max, 0)) * (softmax_scale * float32(LOG2_E)))
+            row_sum = row_sum + own_sum * alpha
+            o = o + reduction.tile(first_warp + other, feature, warp_features) * alpha
+        return Softmax(row_max, row_max, row_max, row_sum), o
 
     @inline
-    def deliver(call: DecodingCall, head: Head, first_row: int, slot: int, is_whole: bool, warp: int) -> None:
-        row_warp = quotient(warp, key_warps)
-        rows = packed.rows_from(head, call.division.group, first_row + WARP_ROWS * row_warp)
+    def epilogue(params: Params, head: Head, first_row: int, partial: int, is_whole: bool, warp: int) -> None:
+        row_warp, scale = quotient(warp, key_warps), params.softmax_scale
+        rows = pack_gqa.packed_rows(head, params.schedule.group, first_row + WARP_ROWS * row_warp)
         feature = int32((warp - row_warp * key_warps) * warp_features)
         if rows.remaining <= 0 or feature >= d_v:
             return
-        softmax, o = join(int32(row_warp * key_warps), feature, call.softmax_scale)
-        numbers, speaks_for_row = o.numbered_rows(0), (feature == 0) & (cuda.threadIdx.x & 3 == 0)
+        softmax, o = combine(int32(row_warp * key_warps), feature, scale)
+        numbers, stores_row = o.numbered_rows(0), (feature == 0) & (cuda.threadIdx.x & 3 == 0)
         if is_whole:
-            sinks = apply(packed.sink_of, call.mods.sinks, rows, numbers, call.softmax_scale)
-            factor, lse = finish_softmax(softmax, call.softmax_scale, sinks)
-            packed.store_output(call.out, rows, feature, o * factor, values)
-            if speaks_for_row and call.lse.size:
-                apply(packed.store_lse, call.lse, rows, numbers, lse)
+            factor, lse = finish_softmax(
+                softmax, scale, apply(pack_gqa.row_sink, params.mods.sinks, rows, numbers, scale)
+            )
+            pack_gqa.store_output(params.out, rows, feature, (o * factor).rounded(element))
+            if stores_row and params.lse.size:
+                apply(pack_gqa.store_lse, params.lse, rows, numbers, lse)
         else:
             row_sum = softmax.row_sum.row_sum()
-            packed.store_part(call.parts, slot, rows, feature, o)
-            if speaks_for_row:
-                apply(
-                    packed.store_statistics,
-                    call.parts,
-                    slot,
-                    rows,
-                    numbers,
-                    softmax.row_max * call.softmax_scale,
-                    row_sum,
-                )
+            pack_gqa.store_partial(params.partials, partial, rows, feature, o)
+            if stores_row:
+                apply(pack_gqa.store_softmax, params.partials, partial, rows, numbers, softmax.row_max * scale, row_sum)
 
     @cuda.jit
-    def decode(call: DecodingCall) -> None:
-        shape, division, warp = call.shape, call.division, warp_number()
-        # A team's blocks run side by side and read the same tokens, which lie together in memory.
-        pair = quotient(cuda.blockIdx.x, division.row_tiles)
-        team = quotient(pair, division.kv_heads)
-        first_row = int32((cuda.blockIdx.x - pair * division.row_tiles) * block_m)
-        first_head = int32((pair - team * division.kv_heads) * shape.group)
+    def decode(params: Params) -> None:
+        shape, schedule, warp = params.shape, params.schedule, warp_number()
+        # A worker's blocks run side by side and read the same tokens, which lie together in memory.
+        pair = quotient(cuda.blockIdx.x, schedule.row_tiles)
+        worker = quotient(pair, schedule.kv_heads)
+        first_row = int32((cuda.blockIdx.x - pair * schedule.row_tiles) * block_m)
+        first_head = int32((pair - worker * schedule.kv_heads) * shape.group)
         if uses_pdl:
-            prefetch_stretch(call, team, first_head)
-            if is_balanced(division):
+            prefetch_first_tile(params, worker, first_head)
+            if is_stream_k(schedule):
                 grid_dependency_wait()
-        stretch = stretch_of(shape, division, team, block_n)
-        sequence, start = stretch.sequence, stretch.start
-        while sequence < shape.sequences and start < stretch.begin + stretch.length:
+        work = range_of(shape, schedule, worker, block_n)
+        sequence, start = work.sequence, work.start
+        while sequence < shape.sequences and start < work.begin + work.length:
             if uses_pdl:
                 grid_dependency_wait()  # as late as can be, so that all the setting up overlaps the previous kernel
             head = head_of(shape, sequence, first_head)
-            weight = weight_of(division, head, block_n)
-            if start + weight > stretch.begin and is_served(division, head.queries.length):
-                attend(call, head, first_row, piece_of(division, head, block_n, stretch, start), warp)
+            cost = cost_of(schedule, head, block_n)
+            if start + cost > work.begin and is_decoded(schedule, head.queries.length):
+                attend(params, head, first_row, split_of(schedule, head, block_n, work, start), warp)
                 cuda.syncthreads()
-                first_team, teams = crew_of(division, stretch, start, weight)
-                deliver(call, head, first_row, int32(sequence + team), teams == 1, warp)
-                if is_balanced(division) and team == first_team and (first_head | first_row | cuda.threadIdx.x) == 0:
-                    call.crews[uint32(sequence), 0], call.crews[uint32(sequence), 1] = first_team, teams
+                first_worker, workers = workers_of(schedule, work, start, cost)
+                epilogue(params, head, first_row, int32(sequence + worker), workers == 1, warp)
+                if (
+                    is_stream_k(schedule)
+                    and worker == first_worker
+                    and (first_head | first_row | cuda.threadIdx.x) == 0
+                ):
+                    entry = params.sequence_workers[uint32(sequence)]
+                    entry[0], entry[1] = first_worker, workers
                 cuda.syncthreads()
-            sequence, start = int32(sequence + 1), int32(start + weight)
+            sequence, start = int32(sequence + 1), int32(start + cost)
 
-    return Kernel(decode, threads, max(shelf.nbytes, config.warps * lockers.bytes_each), resident_blocks, uses_pdl)
+    return Kernel(decode, threads, layout.nbytes, resident_blocks, uses_pdl)

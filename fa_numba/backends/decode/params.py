@@ -1,34 +1,58 @@
-"""The one argument of the decoding kernel and of its merge."""
+"""What the decoding kernel is compiled for, and the one argument of it and its merge. This file imports no Numba."""
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
 from fa_numba.algorithm.params import Array, Divisor, ProblemShape, Real, ScoreMods
+from fa_numba.backends.mma.params import Traits
+from fa_numba.hardware.constants import WARP_ROWS
+from fa_numba.hardware.smem_layout import SmemLayout, reduction_bytes
+
+PARTIAL_SPARE = 8  # floats after each row of a partial output: its row_max, its row_sum, and padding to a whole sector
 
 
-class Division(NamedTuple):
-    """How the work is shared out: see `shares`."""
+class Config(NamedTuple):
+    """A block has a warp for each 16 rows and each of the `key_warps` equal shares of a tile of keys."""
 
-    teams: int
-    kv_heads: int  # a team has a block for each of these and each tile of rows
+    rows: int
+    keys: int
+    key_warps: int
+    stages: int  # all but one are in flight
+    resident_blocks: int
+
+    @property
+    def warps(self) -> int:
+        return self.rows // WARP_ROWS * self.key_warps
+
+    def shared_memory(self, traits: Traits) -> SmemLayout:
+        (d, d_v), keys, stages = traits.head_dims, self.keys, self.stages
+        layout = SmemLayout(traits.element_bytes, q=(self.rows, d), k=(keys, d, stages), v=(keys, d_v, stages))
+        return layout.reuse(self.warps * reduction_bytes(d_v))
+
+
+class SplitSchedule(NamedTuple):
+    """How the keys are split among workers: see `split_kv`."""
+
+    workers: int
+    kv_heads: int  # a worker has a block for each of these and each tile of rows
     row_tiles: int
     group: Divisor  # rows for each query
     most_queries: int  # a sequence with more is left to a prefill kernel
-    splits: Divisor  # of each sequence, or 0 to balance the teams by the sequences' lengths
-    start_cost: int  # in tiles of keys, like the next
-    least_share: int
+    splits: Divisor  # of each sequence, or 0 for stream-K, which balances the workers by the sequences' lengths
+    start_cost: int  # of a sequence, in tiles of keys
+    least_range: int  # of a worker, likewise
 
 
-class DecodingCall(NamedTuple):
+class Params(NamedTuple):
     shape: ProblemShape
     mods: ScoreMods
-    softmax_scale: Real  # a logit over a score
-    division: Division
+    softmax_scale: Real  # the scale, or 1 if the score pipeline applies it
+    schedule: SplitSchedule
     q: Array
-    k: Any  # an array, or `Paged`
+    k: Any  # an array, or `PagedKv`
     v: Any
     out: Array
     lse: Array  # has no tokens if nobody wants it
-    parts: Array  # (head, query, sequence + team, feature): an unnormalised output, then its reference and its total
-    crews: Array  # (sequence, 2): the first of the teams that share a sequence, and their number, when balanced
+    partials: Array  # (head, query, sequence + worker, feature): an unnormalised output, its row_max and its row_sum
+    sequence_workers: Array  # (sequence, 2): under stream-K, the first worker that has a split of it, and how many do

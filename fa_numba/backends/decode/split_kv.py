@@ -1,8 +1,8 @@
-"""Shares the keys out among teams of blocks.
+"""Splits the keys among workers. A worker is a set of blocks, one for each key head and each tile of rows.
 
-The sequences are laid end to end on a line, each as long as its weight, and each team takes an equal stretch of it.
-The weight is a sequence's tiles of keys plus the cost of starting it, so one long sequence among short ones gets many
-teams. With a fixed number of splits, that number is every sequence's weight, and a stretch is one split.
+This is stream-K scheduling. The sequences are laid end to end, each as long as its cost, and each worker takes an equal
+range of the total. The cost is a sequence's tiles of keys plus a constant for starting it, so one long sequence among
+short ones gets many workers. With a fixed number of splits, that number is every sequence's cost, and a range is 1.
 """
 
 from __future__ import annotations
@@ -14,69 +14,73 @@ from numba import cuda
 from fa_numba.algorithm.params import ProblemShape
 from fa_numba.algorithm.sequences import Head, head_of
 from fa_numba.algorithm.tile_ranges import TileRange, tiles_in_window
-from fa_numba.backends.decode.params import Division
+from fa_numba.backends.decode.params import SplitSchedule
 from fa_numba.dsl.numbers import clamp, divided, inline, int32, quotient
-from fa_numba.hardware.gmem import sum_over_lanes, sum_up_to_lane
-from fa_numba.hardware.warps import WARP
+from fa_numba.hardware.constants import WARP
+from fa_numba.hardware.warps import sum_over_lanes, sum_up_to_lane
 
 
-class Stretch(NamedTuple):
+class WorkRange(NamedTuple):
+    """A worker's range of the total cost."""
+
     begin: int
     length: int
-    sequence: int  # no earlier sequence reaches into it
-    start: int  # of that sequence
+    sequence: int  # no earlier sequence reaches into the range
+    start: int  # where that sequence starts
 
 
 @inline
-def is_balanced(division: Division) -> bool:
-    return division.splits.value == 0
+def is_stream_k(schedule: SplitSchedule) -> bool:
+    return schedule.splits.value == 0
 
 
 @inline
-def is_served(division: Division, queries: int) -> bool:
-    return (queries > 0) & (queries <= division.most_queries)
+def is_decoded(schedule: SplitSchedule, queries: int) -> bool:
+    """Whether this kernel takes a sequence with so many queries."""
+    return (queries > 0) & (queries <= schedule.most_queries)
 
 
 @inline
-def weight_of(division: Division, head: Head, keys: int) -> int:
-    if not is_balanced(division):
-        return division.splits.value
+def cost_of(schedule: SplitSchedule, head: Head, keys: int) -> int:
+    """A sequence's cost, with tiles of `keys`."""
+    if not is_stream_k(schedule):
+        return schedule.splits.value
     steps = tiles_in_window(head.window, 0, head.window.rows, keys).steps
-    return int32(steps + division.start_cost) if is_served(division, head.queries.length) else int32(0)
+    return int32(steps + schedule.start_cost) if is_decoded(schedule, head.queries.length) else int32(0)
 
 
 @inline
-def stretch_of(shape: ProblemShape, division: Division, team: int, keys: int) -> Stretch:
-    """Each warp measures the line for itself, with a run of sequences for each lane. That saves a launch."""
-    if not is_balanced(division):
-        sequence, split = divided(team, division.splits)
-        return Stretch(team, int32(1), sequence, int32(team - split))
+def range_of(shape: ProblemShape, schedule: SplitSchedule, worker: int, keys: int) -> WorkRange:
+    """A worker's range. Each warp adds up the costs itself, with a run of sequences a lane, which saves a launch."""
+    if not is_stream_k(schedule):
+        sequence, split = divided(worker, schedule.splits)
+        return WorkRange(worker, int32(1), sequence, int32(worker - split))
     run, own = quotient(shape.sequences + WARP - 1, WARP), int32(0)
     for sequence in range(int32(cuda.laneid * run), min(int32(cuda.laneid * run + run), shape.sequences)):
-        own = int32(own + weight_of(division, head_of(shape, sequence, 0), keys))
+        own = int32(own + cost_of(schedule, head_of(shape, sequence, 0), keys))
     end, total = sum_up_to_lane(own), sum_over_lanes(own, WARP)
-    length = max(quotient(total + division.teams - 1, division.teams), division.least_share)
-    begin = int32(team * length)
+    length = max(quotient(total + schedule.workers - 1, schedule.workers), schedule.least_range)
+    begin = int32(worker * length)
     runs, start = int32(end <= begin), own if end <= begin else int32(0)
-    return Stretch(begin, length, int32(sum_over_lanes(runs, WARP) * run), sum_over_lanes(start, WARP))
+    return WorkRange(begin, length, int32(sum_over_lanes(runs, WARP) * run), sum_over_lanes(start, WARP))
 
 
 @inline
-def piece_of(division: Division, head: Head, keys: int, stretch: Stretch, start: int) -> TileRange:
-    """The tiles of keys that lie in a stretch, of the sequence that starts at `start`."""
-    tile_range, offset = tiles_in_window(head.window, 0, head.window.rows, keys), int32(stretch.begin - start)
-    first, steps = int32(offset - division.start_cost), stretch.length
-    if not is_balanced(division):
-        steps, _ = divided(tile_range.steps + division.splits.value - 1, division.splits)
+def split_of(schedule: SplitSchedule, head: Head, keys: int, work: WorkRange, start: int) -> TileRange:
+    """The tiles of keys that lie in a worker's range, of the sequence that starts at `start`."""
+    whole, offset = tiles_in_window(head.window, 0, head.window.rows, keys), int32(work.begin - start)
+    first, steps = int32(offset - schedule.start_cost), work.length
+    if not is_stream_k(schedule):
+        steps, _ = divided(whole.steps + schedule.splits.value - 1, schedule.splits)
         first = int32(offset * steps)
-    first, stop = clamp(first, 0, tile_range.steps), clamp(first + steps, 0, tile_range.steps)
-    return TileRange(int32(tile_range.first + first), int32(stop - first))
+    first, stop = clamp(first, 0, whole.steps), clamp(first + steps, 0, whole.steps)
+    return TileRange(int32(whole.first + first), int32(stop - first))
 
 
 @inline
-def crew_of(division: Division, stretch: Stretch, start: int, weight: int) -> tuple[int, int]:
-    """The first team that has part of a sequence, and how many do."""
-    if not is_balanced(division):
-        return start, weight
-    first = quotient(start, stretch.length)
-    return first, int32(quotient(start + weight - 1, stretch.length) + 1 - first)
+def workers_of(schedule: SplitSchedule, work: WorkRange, start: int, cost: int) -> tuple[int, int]:
+    """The first worker that has a split of a sequence, and how many do."""
+    if not is_stream_k(schedule):
+        return start, cost
+    first = quotient(start, work.length)
+    return first, int32(quotient(start + cost - 1, work.length) + 1 - first)

@@ -9,9 +9,10 @@ from numba import cuda
 from fa_numba.algorithm.paged_kv import cache_seqlen_of, place_of, slot_of
 from fa_numba.algorithm.params import Array, ProblemShape, Rotation
 from fa_numba.algorithm.sequences import seq_info_of
-from fa_numba.backends.helpers.configs import THREADS, WARP
+from fa_numba.backends.helpers.configs import THREADS
 from fa_numba.backends.helpers.thread_indices import lane, row_among
 from fa_numba.dsl.numbers import clamp, inline, int32, narrowed, uint32, widened
+from fa_numba.hardware.constants import WARP
 from fa_numba.hardware.warps import grid_dependency_wait
 from fa_numba.runtime.program import Kernel
 

@@ -1,4 +1,7 @@
-"""The kernel before a tensor-core backward pass. Each block takes one granule of queries."""
+"""The kernel before a tensor-core backward pass. It writes each query's LSE and D, and zeroes what dQ is summed with.
+
+A thread block takes one query block.
+"""
 
 from __future__ import annotations
 
@@ -9,24 +12,24 @@ from numba import cuda
 from fa_numba.algorithm.params import Array, ProblemShape, Real, Statistics, TileSchedule
 from fa_numba.algorithm.scheduler import query_block_at
 from fa_numba.algorithm.statistics import first_statistic
-from fa_numba.backends.helpers.configs import THREADS, WARP
+from fa_numba.backends.helpers.configs import THREADS
 from fa_numba.dsl.numbers import LOG2_E, cast_like, float32, inline, int32, uint32
-from fa_numba.dsl.values import element_bytes, precision_of
-from fa_numba.hardware.gmem import dot_of_words, load_eight, store_four_zeros, sum_over_lanes
-from fa_numba.hardware.warps import grid_dependency_wait
+from fa_numba.hardware.constants import CHUNK_BYTES, WARP
+from fa_numba.hardware.elements import Element
+from fa_numba.hardware.gmem import dot_of_words, load_chunk, store_four_zeros
+from fa_numba.hardware.warps import grid_dependency_wait, sum_over_lanes
 from fa_numba.runtime.program import Kernel
-from fa_numba.runtime.tensor import ALIGNMENT
 
 _HUGE = {32: 2.0**20, 64: 2.0**49}  # by bits; from here on, the rounding of the LSE could make a recomputed P overflow
 
 
-def build(element: str, d_v: int, query_block: int, uses_pdl: bool) -> Kernel:
-    """Write each query's LSE and D, and zero whatever the main kernel adds to."""
-    chunk = ALIGNMENT // element_bytes(element)
+def build(element_name: str, d_v: int, query_block: int, uses_pdl: bool) -> Kernel:
+    element = Element(element_name)
+    chunk = CHUNK_BYTES // element.nbytes
     lanes = min(WARP, 1 << (d_v // chunk - 1).bit_length())  # that share a row, a chunk each
-    bits = precision_of(element).bitwidth
-    huge, sums_in_chunk = _HUGE[bits], 8 * ALIGNMENT // bits
-    factor = LOG2_E if element_bytes(element) == 2 else 1.0  # see `Statistics`
+    bits = element.sum_type.bitwidth
+    huge, sums_in_chunk = _HUGE[bits], 8 * CHUNK_BYTES // bits
+    factor = 1.0 if element.is_wide else LOG2_E  # see `Statistics`
 
     @cuda.jit
     def row_statistics(
@@ -48,14 +51,14 @@ def build(element: str, d_v: int, query_block: int, uses_pdl: bool) -> Kernel:
             log_sum, dot = lse[token] if live else float32(-math.inf), float32(0)
             for skipped in range(0, d_v, lanes * chunk):
                 feature = int32(own_feature + skipped)
-                a = load_eight(out, (*token, feature), live & (feature < out.shape[3]))
-                b = load_eight(dout, (*token, feature), live & (feature < out.shape[3]))
+                a = load_chunk(out, (*token, feature), live & (feature < out.shape[3]))
+                b = load_chunk(dout, (*token, feature), live & (feature < out.shape[3]))
                 dot += dot_of_words(a, b, element)
             delta = sum_over_lanes(dot, lanes)
             if own_feature == 0 and own < query_block:
                 row, sees = (token[0], token[1], uint32(first + first_row + own)), log_sum != -math.inf
                 statistics.lse[row] = (
-                    _on_the_safe_side(log_sum * cast_like(factor, log_sum), huge) if sees else math.inf
+                    _rounded_up_if_huge(log_sum * cast_like(factor, log_sum), huge) if sees else math.inf
                 )
                 statistics.delta[row] = delta - _gradient_at(dlse, token) if sees else 0
 
@@ -71,7 +74,7 @@ def _zero_rows(sums: Array | None, index: tuple[int, int, int], rows: int, chunk
 
 
 @inline
-def _on_the_safe_side(lse: Real, huge: float) -> Real:
+def _rounded_up_if_huge(lse: Real, huge: float) -> Real:
     return lse + abs(lse) * cast_like(2 / huge, lse) if abs(lse) > huge else lse
 
 

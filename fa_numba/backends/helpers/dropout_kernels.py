@@ -6,10 +6,11 @@ from numba import cuda
 
 from fa_numba.algorithm.dropout import keeps, philox, philox_state, seed_value
 from fa_numba.algorithm.params import Array, Dropout
-from fa_numba.backends.helpers.configs import SHARE, THREADS, WARP
+from fa_numba.backends.helpers.configs import SHARE, THREADS
 from fa_numba.backends.helpers.thread_indices import own_element
 from fa_numba.dsl.numbers import int32, uint32, uint64, unravel
 from fa_numba.hardware.clock import clocks
+from fa_numba.hardware.constants import WARP
 from fa_numba.runtime.program import Kernel
 
 

@@ -1,4 +1,4 @@
-"""Fill, copy and add."""
+"""Kernels that fill, copy and add arrays."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from fa_numba.algorithm.params import Array
 from fa_numba.backends.helpers.configs import SHARE, THREADS
 from fa_numba.backends.helpers.thread_indices import own_element
 from fa_numba.dsl.numbers import by_type, narrowed, unravel, widened
+from fa_numba.hardware.elements import Element
 from fa_numba.hardware.gmem import as_word, load_four
 from fa_numba.runtime.program import Kernel
 
@@ -38,7 +39,9 @@ def build_copy() -> Kernel:
     return Kernel(copy, THREADS)
 
 
-def build_add_heads(element: str) -> Kernel:
+def build_add_heads(element_name: str) -> Kernel:
+    element = Element(element_name)
+
     @cuda.jit
     def add_heads(target: Array, source: Array, run: int) -> None:
         for turn in range(SHARE):

@@ -1,4 +1,4 @@
-"""Stands in for the GPU back ends when there is no query or no key, so that none of them has to think of it."""
+"""The GPU back end for calls with no query or no key, so that the others need not handle those."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Other views of the same memory, that a kernel walks faster."""
+"""Views with fewer axes or wider elements, which an elementwise kernel gets through faster."""
 
 from __future__ import annotations
 

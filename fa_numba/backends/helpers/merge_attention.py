@@ -8,9 +8,10 @@ from numba import cuda
 
 from fa_numba.algorithm.params import Array
 from fa_numba.algorithm.scalar_softmax import reciprocal, weight
-from fa_numba.backends.helpers.configs import PARTS, THREADS, WARP
+from fa_numba.backends.helpers.configs import PARTS, THREADS
 from fa_numba.backends.helpers.thread_indices import lane, own_row
 from fa_numba.dsl.numbers import narrowed, widened
+from fa_numba.hardware.constants import WARP
 from fa_numba.runtime.program import Kernel
 
 

@@ -16,11 +16,11 @@ from fa_numba.runtime.program import Kernel
 
 def build() -> Kernel:
     @cuda.jit
-    def clear_padding(rows: Array, value: Any, side: Sequences, sequences: int, shares: int) -> None:
+    def clear_padding(rows: Array, value: Any, seqs: Sequences, sequences: int, shares: int) -> None:
         """`shares` blocks take each batch entry."""
         batches, heads, tokens, width = rows.shape
         batch = quotient(cuda.blockIdx.x, shares)
-        start, stop = tokens_in_use(side, sequences, batches, batch)
+        start, stop = tokens_in_use(seqs, sequences, batches, batch)
         padding = tokens - (stop - start)
         first = (cuda.blockIdx.x - batch * shares) * THREADS + cuda.threadIdx.x
         for number in range(first, padding * heads * width, shares * THREADS):
@@ -32,9 +32,9 @@ def build() -> Kernel:
 
 
 @inline
-def tokens_in_use(side: Sequences, sequences: int, batches: int, batch: int) -> tuple[int, int]:
+def tokens_in_use(seqs: Sequences, sequences: int, batches: int, batch: int) -> tuple[int, int]:
     """The start and the stop of a batch entry's sequences: its own, or all that are packed into it."""
-    first, last = seq_info_of(side, batch), seq_info_of(side, batch + sequences - batches)
+    first, last = seq_info_of(seqs, batch), seq_info_of(seqs, batch + sequences - batches)
     return first.start, max(first.start, last.start + last.length)
 
 

@@ -1,6 +1,6 @@
-"""Small kernels that every GPU back end needs. Each function here adds launches to a program, and imports no Numba.
+"""Plans the helper kernels. Each function adds launches to a program, and names the module that has its kernel.
 
-A kernel lives in the module that its recipe names. The bias's gradient needs matmuls: see `portable.bias_gradient`.
+The bias's gradient needs matmuls: see `portable.plan.bias_gradient`.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from fa_numba.backends.helpers.configs import PARTS, SHARE, THREADS, WARPS
 from fa_numba.backends.helpers.flat_views import flattened, in_words
 from fa_numba.backends.planning.head_dims import head_dims_of
 from fa_numba.backends.planning.kernel_params import (
+    ceil_div,
     dropout_threshold,
     kernel_array,
     paged,
@@ -25,8 +26,9 @@ from fa_numba.backends.planning.kernel_params import (
     problem_shape_of,
     score_mods_of,
 )
+from fa_numba.backends.planning.kernel_specs import kernel_spec
 from fa_numba.problem import Append, Backward, Problem, sum_dtype_of
-from fa_numba.runtime.program import KernelSpec, Program
+from fa_numba.runtime.program import Program
 from fa_numba.runtime.tensor import RuntimeScalar, Tensor
 
 _BLOCKS_TO_FILL_A_MULTIPROCESSOR = 4
@@ -38,26 +40,25 @@ def fill(program: Program, tensor: Tensor, value: float) -> None:
 
 
 def copy(program: Program, source: Tensor, target: Tensor) -> None:
-    """`source` broadcasts to the target's shape, and is rounded to its dtype."""
+    """Copies `source`, which broadcasts to the target's shape and is rounded to its dtype."""
     pair = flattened(target, source.broadcast_to(target.shape))
     _launch_elementwise(program, "elementwise:build_copy", *(in_words(*pair) if source.dtype == target.dtype else pair))
 
 
 def add_heads(program: Program, source: Tensor, target: Tensor) -> None:
-    """Each head of a (batch, head, token, feature) target is the sum, in order, of a run of the source's heads.
+    """Sums each run of the source's heads, in order, into one head of a (batch, head, token, feature) target.
 
     The source is float32, and the target has 16-bit numbers. Their rows are whole 16-byte chunks.
     """
     (words,), run = in_words(target), source.shape[1] // target.shape[1]
-    spec = _spec("elementwise:build_add_heads", target.dtype.name)
-    program.launch(spec, math.ceil(words.size / (THREADS * SHARE)), words, source, run)
+    _launch_elementwise(program, "elementwise:build_add_heads", words, source, run, settings=(target.dtype.name,))
 
 
 def clear_padding(program: Program, problem: Problem, tensor: Tensor, *, keys: bool, value: float | Tensor = 0) -> None:
-    """Set the rows of a (batch, head, token[, feature]) result that no sequence owns, to a number or to one a head."""
+    """Fills the rows of a (batch, head, token[, feature]) result that no sequence owns. `value` may be per head."""
     shape = problem_shape_of(problem)
-    side = shape.keys if keys else shape.queries._replace(skipped=())
-    if side.offsets is None and side.lengths is None:
+    seqs = shape.keys if keys else shape.queries._replace(skipped=())
+    if seqs.offsets is None and seqs.lengths is None:
         return
     rows = tensor if tensor.ndim == 4 else tensor.expand_dims(3)
     filling: Any = value
@@ -66,12 +67,12 @@ def clear_padding(program: Program, problem: Problem, tensor: Tensor, *, keys: b
         filling = _bits(value, tensor, rows)
     batches = rows.shape[0]
     enough = _BLOCKS_TO_FILL_A_MULTIPROCESSOR * program.card.multiprocessors
-    shares = min(math.ceil(enough / max(batches, 1)), math.ceil(math.prod(rows.shape[1:]) / THREADS))
-    program.launch(_spec("padding:build"), batches * shares, rows, filling, side, shape.sequences, shares)
+    shares = min(ceil_div(enough, max(batches, 1)), ceil_div(math.prod(rows.shape[1:]), THREADS))
+    program.launch(kernel_spec("helpers.padding:build"), batches * shares, rows, filling, seqs, shape.sequences, shares)
 
 
 def sparse_tile_lists(program: Program, problem: Problem, rows: int, columns: int, *, by_keys: bool) -> Tensor | None:
-    """What `tile_ranges.walk_of` reads: for each tile of rows, the tiles of columns that a block mask leaves."""
+    """Lists, for each tile of rows, the tiles of columns that a block mask leaves. See `tile_range_of`."""
     blocks, shape = score_mods_of(problem).blocks, problem_shape_of(problem)
     if blocks is None:
         return None
@@ -82,7 +83,7 @@ def sparse_tile_lists(program: Program, problem: Problem, rows: int, columns: in
     sequences = problem.sequences if blocks.live.strides[0] or lengths_vary else 1
     heads = problem.heads if blocks.live.strides[1] else 1
     sparse_tiles = program.scratch(
-        (sequences, heads, math.ceil(n_rows / rows), 1 + math.ceil(n_columns / columns)), np.int32
+        (sequences, heads, ceil_div(n_rows, rows), 1 + ceil_div(n_columns, columns)), np.int32
     )
     _launch_by_rows(program, "sparse_tiles:build", sparse_tiles, shape, blocks, rows, columns, int(by_keys))
     return sparse_tiles.broadcast_to((problem.sequences, problem.heads, *sparse_tiles.shape[2:]))
@@ -103,23 +104,23 @@ def row_statistics(
     query_block: int,
     zeros: int | None,
 ) -> tuple[Statistics, Tensor | None]:
-    """What a tensor-core backward pass starts from, and any `zeros` for each query, with which it will sum dQ.
+    """Computes the LSE and D for a tensor-core backward pass, and so many `zeros` for each query, for summing dQ.
 
-    `arrays` are those of `StandIns.of_backward`.
+    `arrays` are those of `AlignedCopies.of_backward`.
     """
     schedule = plain_schedule(problem, query_block)
     padded, real = (schedule.batches, schedule.heads, schedule.tiles * query_block), problem.sum_dtype
     statistics = Statistics(program.scratch(padded, real), program.scratch(padded, real), query_block)
     zeroed = program.scratch((*padded, zeros), real) if zeros else None
-    settings = problem.dtype.name, head_dims_of(problem).d_v, query_block, program.card.capability >= (9, 0)
+    settings = problem.dtype.name, head_dims_of(problem).d_v, query_block, program.card.has_pdl
     inputs = arrays["out"], arrays["dout"], backward.lse, backward.dlse
-    spec = KernelSpec(f"{__package__}.backward_preprocess:build", settings)
+    spec = kernel_spec("helpers.backward_preprocess:build", *settings)
     program.launch(spec, schedule.work_tiles, problem_shape_of(problem), schedule, statistics, inputs, zeroed)
     return statistics, zeroed
 
 
 def sink_gradients(program: Program, problem: Problem, backward: Backward, deltas: Tensor | None = None) -> None:
-    """Write `backward.dsinks`, if it is asked for. A back end that has `row_deltas` already may pass them."""
+    """Writes `backward.dsinks`, if it is asked for. A back end that has `row_deltas` already may pass them."""
     if backward.dsinks is None:
         return
     deltas = deltas or row_deltas(program, problem, backward)
@@ -148,15 +149,15 @@ def mod_gradients(program: Program, problem: Problem, backward: Backward, mods: 
 
 
 def sum_to(program: Program, source: Tensor, target: Tensor) -> None:
-    """Sum, in a fixed order, over those of the four axes where the target has an extent of one."""
+    """Sums, in a fixed order, over those of the four axes where the target has an extent of one."""
     summed = [whole if kept == 1 else 1 for whole, kept in zip(source.shape, target.shape, strict=True)]
-    program.launch(_spec("reductions:build_sum"), target.size, source, target, tuple(summed))
+    program.launch(kernel_spec("helpers.reductions:build_sum"), target.size, source, target, tuple(summed))
 
 
 def plan_merge(
     program: Program, outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor, lse: Tensor | None
 ) -> None:
-    """Merge attention over disjoint sets of keys. One kernel takes a few parts at a time, with an unrounded carry."""
+    """Merges attention over disjoint sets of keys. One kernel takes a few parts at a time, with an unrounded carry."""
     real = sum_dtype_of(out.dtype)
     carry_shape = out.shape if len(outs) > PARTS else (0,) * 4
     carry = (program.scratch(carry_shape, real), program.scratch(carry_shape[:3], real))
@@ -169,7 +170,7 @@ def plan_merge(
 
 
 def plan_append(program: Program, problem: Problem, append: Append) -> Tensor:
-    """Returns the queries to attend with."""
+    """Appends to the caches. Returns the queries to attend with, which are rotated if the keys are."""
     rotary, no_table = append.rotary, placeholder(problem, np.float32, 2)
     rotation = Rotation(rotary.cos, rotary.sin, int(rotary.interleaved)) if rotary else Rotation(no_table, no_table, 0)
     q = program.scratch(problem.q.shape, problem.dtype) if rotary else problem.q
@@ -177,37 +178,35 @@ def plan_append(program: Program, problem: Problem, append: Append) -> Tensor:
     if rotary:
         heads, tokens = heads + problem.heads, max(tokens, problem.n_q)
     rows = (problem.q.shape[0], heads, tokens) if problem.sequences and problem.k.size else (0, 0, 0)
-    spec = KernelSpec(f"{__package__}.append:build", (program.card.has_pdl,))
+    spec = kernel_spec("helpers.append:build", program.card.has_pdl)
     arrays = append.k, append.v, paged(problem, problem.k), paged(problem, problem.v), problem.q, q
-    program.launch(spec, math.ceil(math.prod(rows) / WARPS), rows, problem_shape_of(problem), rotation, *arrays)
+    program.launch(spec, ceil_div(math.prod(rows), WARPS), rows, problem_shape_of(problem), rotation, *arrays)
     return q
 
 
 def plan_seed(program: Program, seed_tensor: Tensor, entropy: RuntimeScalar) -> None:
-    """Draw a 64-bit seed. A graph replays `entropy` unchanged, so the GPU's clock is mixed in."""
-    program.launch(_spec("dropout_kernels:build_seed"), 1, seed_tensor.view(np.dtype(np.uint64)), entropy)
+    """Draws a 64-bit seed. A graph replays `entropy` unchanged, so the GPU's clock is mixed in."""
+    program.launch(kernel_spec("helpers.dropout_kernels:build_seed"), 1, seed_tensor.view(np.dtype(np.uint64)), entropy)
 
 
 def plan_dropout_mask(program: Program, mask_tensor: Tensor, dropout_p: float, seed: RuntimeScalar | Tensor) -> None:
-    """Write what dropout keeps into (batch, head, query, key) booleans."""
+    """Writes what dropout keeps into (batch, head, query, key) booleans."""
     mask = mask_tensor.view(np.dtype(np.uint8))
     dropout = Dropout(seed, dropout_threshold(dropout_p), None)
     _launch_elementwise(program, "dropout_kernels:build_mask", mask, dropout)
 
 
-def _spec(builder: str, *settings: object) -> KernelSpec:
-    return KernelSpec(f"{__package__}.{builder}", settings)
-
-
-def _launch_elementwise(program: Program, builder: str, target: Tensor, *arguments: Any) -> None:
-    program.launch(_spec(builder), math.ceil(target.size / (THREADS * SHARE)), target, *arguments)
+def _launch_elementwise(program: Program, builder: str, target: Tensor, *arguments: Any, settings: Any = ()) -> None:
+    program.launch(
+        kernel_spec(f"helpers.{builder}", *settings), ceil_div(target.size, THREADS * SHARE), target, *arguments
+    )
 
 
 def _launch_by_rows(program: Program, builder: str, rows: Tensor, *arguments: Any) -> None:
-    """One warp for each index into the first three axes."""
-    program.launch(_spec(builder), math.ceil(math.prod(rows.shape[:3]) / WARPS), rows, *arguments)
+    """Launches one warp for each index into the first three axes."""
+    program.launch(kernel_spec(f"helpers.{builder}"), ceil_div(math.prod(rows.shape[:3]), WARPS), rows, *arguments)
 
 
 def _bits(value: float, tensor: Tensor, words: Tensor) -> np.generic:
-    """One of `words`, when every element of `tensor` is `value`."""
+    """The value of each of `words` when every element of `tensor` is `value`."""
     return np.full(words.dtype.itemsize // tensor.dtype.itemsize, value, tensor.dtype).view(words.dtype)[0]

@@ -9,10 +9,11 @@ from numba import cuda
 
 from fa_numba.algorithm.params import Array, Real, Sequences
 from fa_numba.algorithm.scalar_softmax import weight
-from fa_numba.backends.helpers.configs import SHARE, THREADS, WARP, WARPS
+from fa_numba.backends.helpers.configs import SHARE, THREADS, WARPS
 from fa_numba.backends.helpers.padding import tokens_in_use
-from fa_numba.backends.helpers.thread_indices import EVERY_LANE, lane, own_element, own_row
+from fa_numba.backends.helpers.thread_indices import lane, own_element, own_row
 from fa_numba.dsl.numbers import cast_like, inline, int32, narrowed, unravel, widened
+from fa_numba.hardware.constants import EVERY_LANE, WARP
 from fa_numba.runtime.program import Kernel
 
 

@@ -1,4 +1,4 @@
-"""Turns a block mask into the lists of tiles that `tile_ranges` walks. A warp makes one list."""
+"""Turns a block mask into the lists of tiles that `tile_ranges` reads. A warp makes one list."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ from fa_numba.algorithm.params import Array, BlockSparsity, ProblemShape
 from fa_numba.algorithm.score_mods import element
 from fa_numba.algorithm.sequences import Head, Window, head_of, transposed
 from fa_numba.algorithm.tile_ranges import tiles_in_window
-from fa_numba.backends.helpers.configs import THREADS, WARP
-from fa_numba.backends.helpers.thread_indices import EVERY_LANE, lane, own_row
+from fa_numba.backends.helpers.configs import THREADS
+from fa_numba.backends.helpers.thread_indices import lane, own_row
 from fa_numba.dsl.numbers import inline, int32, quotient, uint32
+from fa_numba.hardware.constants import EVERY_LANE, WARP
 from fa_numba.runtime.program import Kernel
 
 

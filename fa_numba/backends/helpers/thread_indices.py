@@ -6,10 +6,9 @@ from typing import Any
 
 from numba import cuda
 
-from fa_numba.backends.helpers.configs import SHARE, THREADS, WARP, WARPS
+from fa_numba.backends.helpers.configs import SHARE, THREADS, WARPS
 from fa_numba.dsl.numbers import inline, uint32, unravel
-
-EVERY_LANE = 0xFFFFFFFF
+from fa_numba.hardware.constants import WARP
 
 
 @inline

@@ -1,11 +1,13 @@
 """The backward pass in five matmuls, for head sizes up to 128.
 
 A block keeps 128 keys and values, with their gradients in registers, and streams Q and dO past them. It holds the
-scores transposed, so that P' and dS' are already the left operands of dV and dK. Each step's share of dQ joins
-float32 sums in global memory, in whatever order the blocks get there.
+scores transposed, so that P' and dS' are already the left operands of dV and dK. Each step's share of dQ is added to
+dq_accum in global memory, in whatever order the blocks get there.
 """
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 from fa_numba.algorithm.mainloop import Tiling, mainloop_of, tile_on
 from fa_numba.algorithm.scheduler import WorkTile
@@ -20,104 +22,127 @@ from fa_numba.algorithm.score_tiles import (
     score_gradients,
 )
 from fa_numba.algorithm.statistics import first_statistic
-from fa_numba.backends.hopper.configs import FUSED_KEYS, GROUP_ROWS, FusedShape, Variant, dq_share
-from fa_numba.backends.hopper.epilogue import deliver_gradient, send_gradient
-from fa_numba.backends.hopper.params import Call
-from fa_numba.backends.hopper.producer import Rings, SideRings, staged_bias
-from fa_numba.backends.hopper.warp_roles import GROUP_WARPS, WARP_ROWS, Crew, hopper_kernel
+from fa_numba.backends.hopper.epilogue import store_result, write_key_gradient
+from fa_numba.backends.hopper.params import FUSED_KEYS, FusedConfig, Params, Traits, dq_share
+from fa_numba.backends.hopper.producer import load_tiles, read_bias
+from fa_numba.backends.hopper.warp_roles import WarpRoles, hopper_kernel
 from fa_numba.dsl.numbers import inline
-from fa_numba.hardware.dq_accum import add_next_slot
-from fa_numba.hardware.pipeline import SharedMemory
-from fa_numba.hardware.smem import PANEL_COLUMNS, SharedTile
+from fa_numba.hardware.constants import ATOM_COLUMNS, WARP_ROWS, WARPGROUP, WARPGROUP_ROWS, WARPGROUP_WARPS
+from fa_numba.hardware.dq_accum import add_next_stage
+from fa_numba.hardware.elements import Element
+from fa_numba.hardware.named_barriers import NamedBarrier
+from fa_numba.hardware.pipeline import Pipeline, PipelineLayout
+from fa_numba.hardware.smem import Buffer
 from fa_numba.hardware.tiles import zeros
-from fa_numba.hardware.tma import publish_writes
-from fa_numba.hardware.warps import WARPGROUP, Meeting
+from fa_numba.hardware.tma import fence_async_proxy
 from fa_numba.hardware.wgmma import matmul
 from fa_numba.runtime.program import Kernel
 
-_CONSUMERS = FUSED_KEYS // GROUP_ROWS
+_CONSUMERS = FUSED_KEYS // WARPGROUP_ROWS
 
 
-def build(variant: Variant, config: FusedShape) -> Kernel:
-    element, head_dims, stages_bias, loader_registers = variant
-    (d, d_v), block_m = head_dims, config.queries
+class Smem(NamedTuple):
+    k: Pipeline
+    v: Pipeline
+    q: Pipeline  # with the LSE and D
+    dout: Pipeline
+    bias: Pipeline | None
+    epilogue: Pipeline  # for dQ in each step, and then for dV and dK
+    ds: Buffer
+
+
+def build(traits: Traits, config: FusedConfig) -> Kernel:
+    element, (d, d_v), block_m = Element(traits.element), traits.head_dims, config.queries
     tiling, score_layout = Tiling(True, FUSED_KEYS, block_m), ScoreLayout(True, WARP_ROWS, block_m, adds_pairs=True)
-    both_consumers = Meeting(1, _CONSUMERS * WARPGROUP)
+    both_consumers = NamedBarrier(1, _CONSUMERS * WARPGROUP)
     dq_queries = dq_share(d, block_m)
-    by_features = dq_queries == block_m
-    dq_floats = dq_queries * PANEL_COLUMNS
+    splits_dq_by_features, dq_floats = dq_queries == block_m, dq_queries * ATOM_COLUMNS
 
-    memory = SharedMemory()
-    keys, values = (memory.ring(SharedTile.of(element, FUSED_KEYS, width), 1, _CONSUMERS) for width in head_dims)
-    queries = memory.ring(SharedTile.of(element, block_m, d), 2, _CONSUMERS, vectors=2)
-    douts = memory.ring(SharedTile.of(element, block_m, d_v), 2, _CONSUMERS)
-    score_tile = SharedTile.of(element, block_m, FUSED_KEYS)
-    biases = memory.ring(score_tile, 2, GROUP_WARPS * _CONSUMERS) if stages_bias else None
-    result_tile = SharedTile.of(element, GROUP_ROWS, max(head_dims))
-    outbox = memory.ring(result_tile, config.outboxes, 1, dealt=_CONSUMERS, slot_bytes=4 * dq_floats)
+    layout = PipelineLayout(element)
+    smem = Smem(
+        k=layout.pipeline(FUSED_KEYS, d, 1, _CONSUMERS),
+        v=layout.pipeline(FUSED_KEYS, d_v, 1, _CONSUMERS),
+        q=layout.pipeline(block_m, d, 2, _CONSUMERS, vectors=2),
+        dout=layout.pipeline(block_m, d_v, 2, _CONSUMERS),
+        bias=layout.pipeline(block_m, FUSED_KEYS, 2, WARPGROUP_WARPS * _CONSUMERS) if traits.stages_bias else None,
+        epilogue=layout.pipeline(
+            WARPGROUP_ROWS, max(d, d_v), config.epilogue_stages, 1, owners=_CONSUMERS, least_bytes=4 * dq_floats
+        ),
+        ds=layout.buffer(block_m, FUSED_KEYS, 2),
+    )
 
     @inline
-    def consume(call: Call, rings: Rings, work: WorkTile, warp: int) -> None:
-        group = warp >> 2
-        dk, dv = zeros(WARP_ROWS, d), zeros(WARP_ROWS, d_v)
-        k, v = rings.first.resident.acquire(), rings.second.resident.acquire()
-        own_k, own_v = k.tile.row_block(group, GROUP_ROWS), v.tile.row_block(group, GROUP_ROWS)
+    def load_k_and_q(params: Params, smem: Smem, work: WorkTile) -> None:
+        load_tiles(params, tiling, work, streamed=(smem.q, params.q), resident=(smem.k, params.k), bias=smem.bias)
+
+    @inline
+    def load_v_and_dout(params: Params, smem: Smem, work: WorkTile) -> None:
+        load_tiles(params, tiling, work, streamed=(smem.dout, params.dout), resident=(smem.v, params.v), bias=None)
+
+    @inline
+    def consume(params: Params, smem: Smem, work: WorkTile, warp: int) -> None:
+        consumer, dk, dv = warp >> 2, zeros(WARP_ROWS, d), zeros(WARP_ROWS, d_v)
+        k, v = smem.k.consumer_wait(), smem.v.consumer_wait()
+        own_k, own_v = k.tile.row_block(consumer, WARPGROUP_ROWS), v.tile.row_block(consumer, WARPGROUP_ROWS)
         last = False
-        for head_in_group in range(call.shape.group):
-            loop = mainloop_of(call.shape, call.sparse_tiles, tiling, work, head_in_group)
-            context = score_context(call.mods, loop, score_layout, work.row + WARP_ROWS * warp)
+        for head_in_group in range(params.shape.group):
+            loop = mainloop_of(params.shape, params.sparse_tiles, tiling, work, head_in_group)
+            context = score_context(params.mods, loop, score_layout, work.row + WARP_ROWS * warp)
             for step in range(loop.tile_range.steps):
-                last = (head_in_group == call.shape.group - 1) & (step == loop.tile_range.steps - 1)
-                q = rings.first.streamed.acquire()
+                last = (head_in_group == params.shape.group - 1) & (step == loop.tile_range.steps - 1)
+                q = smem.q.consumer_wait()
                 kq = matmul(own_k, q.tile.T)  # S' = K Q'
-                do = rings.second.streamed.acquire()
-                vdo = matmul(own_v, do.tile.T)  # dP' = V dO'
-                bias, kept = staged_bias(rings.bias, group, block_m, True), kept_by_dropout(context, step)
+                dout = smem.dout.consumer_wait()
+                v_dout = matmul(own_v, dout.tile.T)  # dP' = V dO'
+                bias, kept = read_bias(smem.bias, consumer, True), kept_by_dropout(context, step)
                 s, capped = logits(context, step, kq.wait(newer=1), bias)
-                p = probabilities(s, call.softmax_scale, q.vector(0))
+                p = probabilities(s, params.softmax_scale, q.vector(0))
                 delta = q.vector(1)
-                dp = dropped(vdo.wait(), kept)
-                ds = score_gradients(context, step, p, dp, delta, capped, call.dbias).rounded(element)
+                dp = dropped(v_dout.wait(), kept)
+                ds = score_gradients(context, step, p, dp, delta, capped, params.dbias).rounded(element)
                 v.release(last)
 
-                all_ds = rings.exchange.next()  # dQ needs the dS of both consumers
-                all_ds.panel(group).T.write(ds)  # before dV starts, or ptxas spills
-                new_dv = matmul(dropped(p, kept).rounded(element), do.tile, plus=dv)  # dV += P' dO
-                publish_writes()
-                both_consumers.attend()
-                if by_features:  # dQ' = K' dS', half for each consumer
-                    new_dq = matmul(k.tile.panel(group).T, all_ds.T)
+                all_ds = smem.ds.next()  # dQ needs the dS of both consumers
+                all_ds.column_block(consumer, WARPGROUP_ROWS).T.warp_rows().write(ds)  # before dV, or ptxas spills
+                new_dv = matmul(dropped(p, kept).rounded(element), dout.tile, plus=dv)  # dV += P' dO
+                fence_async_proxy()  # for dS, and also for the reads of the LSE and D
+                both_consumers.sync()
+                if splits_dq_by_features:  # dQ' = K' dS', half for each consumer
+                    new_dq = matmul(k.tile.column_block(consumer, ATOM_COLUMNS).T, all_ds.T)
                 else:
-                    new_dq = matmul(k.tile.T, all_ds.row_block(group, dq_queries).T)
+                    new_dq = matmul(k.tile.T, all_ds.row_block(consumer, dq_queries).T)
                 dv = new_dv.wait(newer=1)
-                do.release()
+                dout.release()
                 new_dk = matmul(ds, q.tile, plus=dk)  # dK += dS' Q
                 dq = new_dq.wait(newer=1)
                 k.release(last)
-                slot = rings.outbox.claim(group)
-                slot.tile.write_fragment(dq)
-                slot.hand_over()
+                stage = smem.epilogue.producer_acquire(consumer)
+                stage.tile.write_accumulators(dq)
+                stage.commit_result()
                 dk = new_dk.wait()
                 q.release()
         if not last:
-            both_consumers.attend()  # no matmul has shown that every warp has seen these slots
+            both_consumers.sync()  # every warp must have seen K and V before their barriers move on a phase
             k.release()
             v.release()
-        send_gradient(call, call.second, work, warp, dropout_scaled(dv, call.mods), rings.outbox.claim(group))
-        send_gradient(call, call.first, work, warp, dk * call.scale, rings.outbox.claim(group))
+        dv, dk = dropout_scaled(dv, params.mods), dk * params.scale
+        write_key_gradient(smem.epilogue.producer_acquire(consumer), dv, params.dv_partials, params, work, warp)
+        write_key_gradient(smem.epilogue.producer_acquire(consumer), dk, params.dk_partials, params, work, warp)
 
     @inline
-    def deliver(call: Call, rings: Rings, work: WorkTile, group: int) -> None:
-        for head_in_group in range(call.shape.group):
-            loop = mainloop_of(call.shape, call.sparse_tiles, tiling, work, head_in_group)
-            batch, head, first = first_statistic(call.statistics, call.shape, loop.head)
+    def store_gradients(params: Params, smem: Smem, work: WorkTile, consumer: int) -> None:
+        for head_in_group in range(params.shape.group):
+            loop = mainloop_of(params.shape, params.sparse_tiles, tiling, work, head_in_group)
+            batch, head, first = first_statistic(params.statistics, params.shape, loop.head)
             for step in range(loop.tile_range.steps):
-                row = first + tile_on(loop, step)[0] + group * (block_m // _CONSUMERS)
-                add_next_slot(rings.outbox, group, call.dq_accum, call.dq_states, (batch, head, row), dq_floats)
-        keys, row = mainloop_of(call.shape, call.sparse_tiles, tiling, work, 0).rows, work.row + GROUP_ROWS * group
-        deliver_gradient(rings.outbox.collect(group), d_v, call.second, keys, row)
-        deliver_gradient(rings.outbox.collect(group), d, call.first, keys, row)
+                row = first + tile_on(loop, step)[0] + consumer * (block_m // _CONSUMERS)
+                add_next_stage(
+                    smem.epilogue, consumer, params.dq_accum, params.dq_states, (batch, head, row), dq_floats
+                )
+        keys = mainloop_of(params.shape, params.sparse_tiles, tiling, work, 0).rows
+        row, is_whole = work.row + WARPGROUP_ROWS * consumer, params.kv_splits == 1
+        store_result(smem.epilogue.result_wait(consumer), d_v, params.dv, keys, row, is_whole)
+        store_result(smem.epilogue.result_wait(consumer), d, params.dk, keys, row, is_whole)
 
-    rings = Rings(SideRings(keys, queries), SideRings(values, douts), biases, outbox, memory.tiles(score_tile, 2))
-    crew = Crew(consume, _CONSUMERS, deliver, _CONSUMERS, loader_registers)
-    return hopper_kernel("hopper_backward", memory, rings, tiling, crew)
+    roles = WarpRoles((load_k_and_q, load_v_and_dout), consume, store_gradients, _CONSUMERS, store_warps=_CONSUMERS)
+    return hopper_kernel("hopper_backward", traits, tiling, layout, smem, roles)

@@ -1,4 +1,4 @@
-"""dK and dV for heads so wide that a consumer's registers hold only one of them.
+"""`backward_dkv` for heads so wide that a consumer's registers hold only one of dK and dV.
 
 Two consumers share 64 keys, and each does two of a step's four matmuls:
 
@@ -9,6 +9,8 @@ Two consumers share 64 keys, and each does two of a step's four matmuls:
 """
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 from fa_numba.algorithm.mainloop import Tiling, mainloop_of
 from fa_numba.algorithm.scheduler import WorkTile
@@ -22,95 +24,97 @@ from fa_numba.algorithm.score_tiles import (
     score_context,
     through_cap,
 )
-from fa_numba.backends.hopper.configs import GROUP_ROWS, Sweep, Variant
-from fa_numba.backends.hopper.epilogue import deliver_gradient, send_gradient
-from fa_numba.backends.hopper.params import Call
-from fa_numba.backends.hopper.producer import Rings, SideRings
-from fa_numba.backends.hopper.warp_roles import GROUP_WARPS, WARP_ROWS, Crew, hopper_kernel
+from fa_numba.backends.hopper.backward_dkv import key_producers
+from fa_numba.backends.hopper.epilogue import store_result, write_key_gradient
+from fa_numba.backends.hopper.params import Params, Traits, TwoPassConfig
+from fa_numba.backends.hopper.warp_roles import WarpRoles, hopper_kernel
 from fa_numba.dsl.numbers import inline
-from fa_numba.hardware.pipeline import SharedMemory
-from fa_numba.hardware.smem import SharedTile
+from fa_numba.hardware.constants import WARP_ROWS, WARPGROUP_ROWS, WARPGROUP_WARPS
+from fa_numba.hardware.elements import Element
+from fa_numba.hardware.pipeline import Pipeline, PipelineLayout
 from fa_numba.hardware.tiles import zeros
 from fa_numba.hardware.wgmma import matmul
 from fa_numba.runtime.program import Kernel
 
 
-def build(variant: Variant, sweep: Sweep) -> Kernel:
-    element, head_dims, _, loader_registers = variant
-    (d, d_v), block_m = head_dims, sweep.columns
-    tiling, score_layout = Tiling(True, GROUP_ROWS, block_m), ScoreLayout(True, WARP_ROWS, block_m)
+class Smem(NamedTuple):
+    k: Pipeline  # dV leaves through its stage
+    v: Pipeline  # and dK through this one
+    q: Pipeline  # with the LSE and D
+    dout: Pipeline
+    p: Pipeline
 
-    memory = SharedMemory()
-    result_bytes = SharedTile.of(
-        element, GROUP_ROWS, max(head_dims)
-    ).nbytes  # dV leaves through K's slot, dK through V's
-    keys, values = (
-        memory.ring(SharedTile.of(element, GROUP_ROWS, w), 1, 1, slot_bytes=result_bytes) for w in head_dims
+
+def build(traits: Traits, config: TwoPassConfig) -> Kernel:
+    element, (d, d_v), block_m = Element(traits.element), traits.head_dims, config.columns
+    tiling, score_layout = Tiling(True, WARPGROUP_ROWS, block_m), ScoreLayout(True, WARP_ROWS, block_m)
+    layout = PipelineLayout(element)
+    result_bytes = layout.tile_bytes(WARPGROUP_ROWS, max(d, d_v))
+    smem = Smem(
+        k=layout.pipeline(WARPGROUP_ROWS, d, 1, 1, least_bytes=result_bytes),
+        v=layout.pipeline(WARPGROUP_ROWS, d_v, 1, 1, least_bytes=result_bytes),
+        q=layout.pipeline(block_m, d, 2, 2 * WARPGROUP_WARPS, vectors=2),
+        dout=layout.pipeline(block_m, d_v, 2, 2),
+        p=layout.pipeline(block_m, 2 * WARPGROUP_ROWS, 2, WARPGROUP_WARPS),  # twice as wide, for float32
     )
-    queries = memory.ring(SharedTile.of(element, block_m, d), sweep.stages[0], 2 * GROUP_WARPS, vectors=2)
-    douts = memory.ring(SharedTile.of(element, block_m, d_v), sweep.stages[1], 2)
-    passed = memory.ring(SharedTile.of(element, block_m, 2 * GROUP_ROWS), 2, GROUP_WARPS)  # twice as wide, for float32
 
     @inline
-    def sum_dv(call: Call, rings: Rings, work: WorkTile, warp: int) -> None:
-        dv = zeros(WARP_ROWS, d_v)
-        k = rings.first.resident.acquire()
-        for head_in_group in range(call.shape.group):
-            loop = mainloop_of(call.shape, call.sparse_tiles, tiling, work, head_in_group)
-            context = score_context(call.mods, loop, score_layout, work.row + WARP_ROWS * warp)
+    def sum_dv(params: Params, smem: Smem, work: WorkTile, warp: int) -> None:
+        dv, k = zeros(WARP_ROWS, d_v), smem.k.consumer_wait()
+        for head_in_group in range(params.shape.group):
+            loop = mainloop_of(params.shape, params.sparse_tiles, tiling, work, head_in_group)
+            context = score_context(params.mods, loop, score_layout, work.row + WARP_ROWS * warp)
             for step in range(loop.tile_range.steps):
-                q = rings.first.streamed.acquire()
+                q = smem.q.consumer_wait()
                 kq = matmul(k.tile, q.tile.T)
                 kept, lse = kept_by_dropout(context, step), q.vector(0)
                 s, capped = logits(context, step, kq.wait(), None)
-                q.release_by_warp()
-                p = probabilities(s, call.softmax_scale, lse)
-                do = rings.second.streamed.acquire()
-                new_dv = matmul(dropped(p, kept).rounded(element), do.tile, plus=dv)
-                slot = rings.outbox.claim()
-                slot.tile.write_fragment(through_cap(context, p, capped))
-                slot.hand_over()
+                q.release_after_reads()
+                p = probabilities(s, params.softmax_scale, lse)
+                dout = smem.dout.consumer_wait()
+                new_dv = matmul(dropped(p, kept).rounded(element), dout.tile, plus=dv)
+                stage = smem.p.producer_acquire()
+                stage.tile.write_accumulators(through_cap(context, p, capped))
+                stage.commit_result()
                 dv = new_dv.wait()
-                do.release()
-        send_gradient(call, call.second, work, warp, dropout_scaled(dv, call.mods), k)
+                dout.release()
+        write_key_gradient(k, dropout_scaled(dv, params.mods), params.dv_partials, params, work, warp)
 
     @inline
-    def sum_dk(call: Call, rings: Rings, work: WorkTile, warp: int) -> None:
-        dk = zeros(WARP_ROWS, d)
-        v = rings.second.resident.acquire()
-        for head_in_group in range(call.shape.group):
-            loop = mainloop_of(call.shape, call.sparse_tiles, tiling, work, head_in_group)
-            context = score_context(call.mods, loop, score_layout, work.row + WARP_ROWS * warp)
+    def sum_dk(params: Params, smem: Smem, work: WorkTile, warp: int) -> None:
+        dk, v = zeros(WARP_ROWS, d), smem.v.consumer_wait()
+        for head_in_group in range(params.shape.group):
+            loop = mainloop_of(params.shape, params.sparse_tiles, tiling, work, head_in_group)
+            context = score_context(params.mods, loop, score_layout, work.row + WARP_ROWS * warp)
             for step in range(loop.tile_range.steps):
-                do = rings.second.streamed.acquire()
-                vdo = matmul(v.tile, do.tile.T)
-                q = rings.first.streamed.acquire()
+                dout = smem.dout.consumer_wait()
+                v_dout = matmul(v.tile, dout.tile.T)
+                q = smem.q.consumer_wait()
                 kept, delta = kept_by_dropout(context, step), q.vector(1)
-                slot = rings.outbox.collect()
-                p = slot.tile.read_fragment(block_m)
-                slot.release_by_warp()
-                dp = dropped(vdo.wait(), kept)
-                do.release()
-                ds = p * (dropout_scaled(dp, call.mods) - delta)
+                stage = smem.p.result_wait()
+                p = stage.tile.read_accumulators(block_m)
+                stage.release_by_warp()
+                dp = dropped(v_dout.wait(), kept)
+                dout.release()
+                ds = p * (dropout_scaled(dp, params.mods) - delta)
                 dk = matmul(ds.rounded(element), q.tile, plus=dk).wait()
-                q.release_by_warp()
-        send_gradient(call, call.first, work, warp, dk * call.scale, v)
+                q.release_after_reads()
+        write_key_gradient(v, dk * params.scale, params.dk_partials, params, work, warp)
 
     @inline
-    def consume(call: Call, rings: Rings, work: WorkTile, warp: int) -> None:
-        if warp < GROUP_WARPS:
-            sum_dv(call, rings, work, warp)
+    def consume(params: Params, smem: Smem, work: WorkTile, warp: int) -> None:
+        if warp < WARPGROUP_WARPS:
+            sum_dv(params, smem, work, warp)
         else:
-            sum_dk(call, rings, work, warp - GROUP_WARPS)
+            sum_dk(params, smem, work, warp - WARPGROUP_WARPS)
 
     @inline
-    def deliver(call: Call, rings: Rings, work: WorkTile, courier: int) -> None:
-        rows = mainloop_of(call.shape, call.sparse_tiles, tiling, work, 0).rows
-        if courier == 0:
-            deliver_gradient(rings.first.resident.collect(), d_v, call.second, rows, work.row)
+    def store_gradients(params: Params, smem: Smem, work: WorkTile, store_warp: int) -> None:
+        keys = mainloop_of(params.shape, params.sparse_tiles, tiling, work, 0).rows
+        if store_warp == 0:
+            store_result(smem.k.result_wait(), d_v, params.dv, keys, work.row, params.kv_splits == 1)
         else:
-            deliver_gradient(rings.second.resident.collect(), d, call.first, rows, work.row)
+            store_result(smem.v.result_wait(), d, params.dk, keys, work.row, params.kv_splits == 1)
 
-    rings = Rings(SideRings(keys, queries), SideRings(values, douts), outbox=passed)
-    crew = Crew(consume, 2, deliver, 2, loader_registers)
-    return hopper_kernel("hopper_backward_paired", memory, rings, tiling, crew)
+    roles = WarpRoles(key_producers(tiling), consume, store_gradients, store_warps=2)
+    return hopper_kernel("hopper_backward_paired", traits, tiling, layout, smem, roles)

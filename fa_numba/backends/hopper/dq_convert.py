@@ -1,4 +1,4 @@
-"""The kernel after the fused one. Each block takes one granule of queries."""
+"""The kernel after the fused one. It turns dq_accum, which is transposed and in register order, into rows of dQ."""
 
 from __future__ import annotations
 
@@ -8,49 +8,44 @@ from fa_numba.algorithm.mainloop import Tokens
 from fa_numba.algorithm.params import Array, ProblemShape, Real, Statistics, TileSchedule
 from fa_numba.algorithm.scheduler import query_block_at
 from fa_numba.algorithm.statistics import first_statistic
-from fa_numba.backends.hopper.configs import dq_share
-from fa_numba.backends.hopper.params import Source
-from fa_numba.backends.hopper.producer import store_rows
-from fa_numba.hardware.dq_accum import read_sums
-from fa_numba.hardware.pipeline import Layout, SharedMemory
-from fa_numba.hardware.smem import SharedTile
-from fa_numba.hardware.tma import publish_writes
-from fa_numba.hardware.warps import WARPGROUP, grid_dependency_wait
+from fa_numba.backends.hopper.params import TmaArray, dq_share
+from fa_numba.backends.hopper.producer import corner_of
+from fa_numba.hardware.constants import ATOM_COLUMNS, WARPGROUP
+from fa_numba.hardware.dq_accum import read_stage_sums
+from fa_numba.hardware.elements import Element
+from fa_numba.hardware.pipeline import PipelineLayout
+from fa_numba.hardware.tma import fence_async_proxy, store_tile
+from fa_numba.hardware.warps import grid_dependency_wait
 from fa_numba.runtime.program import Kernel
 
-_THREADS = 2 * WARPGROUP
 
-
-def build(element: str, d: int, query_block: int) -> Kernel:
-    """Turn the fused kernel's sums, which are transposed and in register order, into rows of dQ."""
-    queries = dq_share(d, query_block)
-    by_features = queries == query_block
-    memory = SharedMemory()
-    layout = Layout(memory.tiles(SharedTile.of(element, query_block, d), 1))
+def build(element_name: str, d: int, query_block: int) -> Kernel:
+    element, queries = Element(element_name), dq_share(d, query_block)
+    splits_by_features, layout = queries == query_block, PipelineLayout(element)
+    dq_smem = layout.buffer(query_block, d)
 
     @cuda.jit
     def hopper_dq(
         shape: ProblemShape,
         schedule: TileSchedule,
         statistics: Statistics,
-        sums: Array,
+        dq_accum: Array,
         states: Array,
         scale: Real,
-        dq: Source,
+        dq: TmaArray,
     ) -> None:
-        tile = layout.open().next()
         grid_dependency_wait()
         head, row = query_block_at(schedule, shape, cuda.blockIdx.x, query_block)
         if row >= head.queries.length:
             return
         batch, number, first = first_statistic(statistics, shape, head)
-        group = cuda.threadIdx.x >> 7
-        fragment = read_sums(sums, states, (batch, number, first + row + group * (query_block // 2)), queries)
-        share = tile.panel(group) if by_features else tile.row_block(group, queries)
-        share.T.write((fragment * scale).rounded(element))
-        publish_writes()
+        half, tile = cuda.threadIdx.x >> 7, dq_smem.stage()
+        sums = read_stage_sums(dq_accum, states, (batch, number, first + row + half * (query_block // 2)), queries)
+        share = tile.column_block(half, ATOM_COLUMNS) if splits_by_features else tile.row_block(half, queries)
+        share.T.warp_rows().write((sums * scale).rounded(element))
+        fence_async_proxy()
         cuda.syncthreads()
         if cuda.threadIdx.x == 0:
-            store_rows(tile, dq, Tokens(head.queries, number), row)
+            store_tile(tile, dq.tensor_map, corner_of(dq, Tokens(head.queries, number), row))
 
-    return Kernel(hopper_dq, _THREADS, memory.nbytes, resident_blocks=4, uses_pdl=True)
+    return Kernel(hopper_dq, 2 * WARPGROUP, layout.nbytes, resident_blocks=4, uses_pdl=True)

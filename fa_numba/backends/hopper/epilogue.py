@@ -1,57 +1,64 @@
-"""How the gradient of a resident tile leaves a backward kernel.
+"""How results leave a kernel: a consumer rounds them into a stage, and a store warp writes that out by TMA.
 
-Usually a consumer rounds it into a slot, which a courier stores. Where several jobs share a key head, each has only a
-part of dK and dV. Parts may cancel or overflow, so the consumer itself stores them, in float32.
+Where a key head is split among several work tiles, each has only a part of dK and dV. Parts may cancel or overflow, so
+the consumer stores them itself, in float32, and `helpers.add_heads` sums them.
 """
 
 from __future__ import annotations
+
+from typing import Any
 
 from fa_numba.algorithm.mainloop import Tokens
 from fa_numba.algorithm.params import Array
 from fa_numba.algorithm.scheduler import WorkTile
 from fa_numba.algorithm.sequences import SeqInfo, seq_info_of
-from fa_numba.backends.hopper.params import Call, Side
-from fa_numba.backends.hopper.producer import store_rows
-from fa_numba.backends.hopper.warp_roles import WARP_ROWS
+from fa_numba.backends.hopper.params import Params, TmaArray
+from fa_numba.backends.hopper.producer import corner_of
 from fa_numba.dsl.numbers import inline, int32
-from fa_numba.dsl.structs import intrinsic, scalar
+from fa_numba.dsl.structs import intrinsic
 from fa_numba.dsl.values import extent_of, i32
-from fa_numba.hardware import cp_async
-from fa_numba.hardware.matrices import Fragments
-from fa_numba.hardware.pipeline import Slot
-from fa_numba.hardware.smem import SharedTile
+from fa_numba.hardware.constants import WARP_ROWS
+from fa_numba.hardware.elements import FLOAT32
+from fa_numba.hardware.gmem import rows_from, store_rows
+from fa_numba.hardware.pipeline import Stage
 from fa_numba.hardware.tiles import Tile
+from fa_numba.hardware.tma import store_tile
+
+
+@intrinsic
+def write_result(stage: Stage, result: Tile) -> None:
+    """A consumer leaves its 64 rows of a result in a stage."""
+    _write(stage, result)
+    stage.commit_result()
 
 
 @inline
-def send_gradient(call: Call, side: Side, work: WorkTile, warp: int, gradient: Tile, slot: Slot) -> None:
-    """For dK or dV. `warp` counts the warps that share the job's keys."""
-    if side.parts.size:
-        keys = seq_info_of(call.shape.keys, work.sequence)
-        _store_part(side.parts, keys, work.head, int32(work.row + WARP_ROWS * warp), gradient)
+def write_key_gradient(
+    stage: Stage, gradient: Tile, partials: Array, params: Params, work: WorkTile, warp: int
+) -> None:
+    """`write_result` for dK or dV. `warp` counts among the warps that share the work tile's keys."""
+    if partials.size:
+        keys = seq_info_of(params.shape.keys, work.sequence)
+        _store_partial(partials, keys, work.head, int32(work.row + WARP_ROWS * warp), gradient)
     else:
-        _write(slot, gradient)
-    slot.hand_over()
+        _write(stage, gradient)
+    stage.commit_result()
 
 
 @intrinsic
-def deliver_gradient(slot: Slot, width: int, side: Side, tokens: Tokens, row: int) -> None:
-    scalar(_deliver, slot, slot.tile_of_width(width), side, tokens, row)
-
-
-@inline
-def _deliver(slot: Slot, tile: SharedTile, side: Side, tokens: Tokens, row: int) -> None:
-    if not side.parts.size:
-        store_rows(tile, side.result, tokens, row)
-    slot.free()
+def store_result(stage: Stage, columns: int, target: TmaArray, tokens: Tokens, row: Any, when: Any = None) -> None:
+    """A store warp writes a stage's result to the `target`, from a sequence's `row` on, and releases the stage."""
+    store_tile(stage.tile_of_width(columns), target.tensor_map, corner_of(target, tokens, row), when)
+    stage.release_by_thread()
 
 
 @intrinsic
-def _write(slot: Slot, gradient: Tile) -> None:
-    slot.tile_of_width(gradient.columns).write(gradient.rounded(slot.tile.element))
+def _write(stage: Stage, result: Tile) -> None:
+    tile = stage.tile_of_width(result.columns)
+    tile.warp_rows().write(result.rounded(tile.element))
 
 
 @intrinsic
-def _store_part(parts: Array, keys: SeqInfo, head: int, row: int, gradient: Tile) -> None:
-    addresses = cp_async.rows_from(parts, (keys.batch, head, keys.start + row))
-    cp_async.store_rows(Fragments.of_float32(gradient), addresses, i32(keys.length - row), extent_of(parts, 3))
+def _store_partial(partials: Array, keys: SeqInfo, head: int, row: int, gradient: Tile) -> None:
+    addresses = rows_from(partials, (keys.batch, head, keys.start + row))
+    store_rows(gradient.rounded(FLOAT32), addresses, i32(keys.length - row), extent_of(partials, 3))

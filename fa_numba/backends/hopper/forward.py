@@ -1,6 +1,11 @@
-"""The forward pass: O = softmax(Q K') V, for a tile of queries, streaming the keys and values past it."""
+"""The forward pass: O = softmax(Q K') V. A block keeps a tile of queries, and streams the keys and values past it.
+
+Each consumer has 64 of the queries. Its softmax runs beside its own P V, and beside the other consumers' matmuls.
+"""
 
 from __future__ import annotations
+
+from typing import Any, NamedTuple
 
 from fa_numba.algorithm.mainloop import Tiling, mainloop_of, steps_needed
 from fa_numba.algorithm.scheduler import WorkTile
@@ -14,117 +19,124 @@ from fa_numba.algorithm.score_tiles import (
     logits,
     score_context,
 )
-from fa_numba.algorithm.softmax import Softmax, finish_softmax, online_softmax, start_softmax
-from fa_numba.backends.hopper.configs import GROUP_ROWS, ForwardShape, Variant
-from fa_numba.backends.hopper.params import Call
-from fa_numba.backends.hopper.producer import Rings, SideRings, deliver_tile, staged_bias
-from fa_numba.backends.hopper.warp_roles import GROUP_WARPS, WARP_ROWS, Crew, hopper_kernel
+from fa_numba.algorithm.softmax import finish_softmax, online_softmax, start_softmax
+from fa_numba.backends.hopper.epilogue import store_result, write_result
+from fa_numba.backends.hopper.params import ForwardConfig, Params, Traits
+from fa_numba.backends.hopper.producer import load_tiles, read_bias
+from fa_numba.backends.hopper.warp_roles import WarpRoles, hopper_kernel
 from fa_numba.dsl.numbers import inline
+from fa_numba.hardware.constants import HOPPER_SHARED_BYTES, WARP_ROWS, WARPGROUP, WARPGROUP_ROWS, WARPGROUP_WARPS
+from fa_numba.hardware.elements import Element
 from fa_numba.hardware.gmem import store_column_vector
-from fa_numba.hardware.pipeline import SharedMemory
+from fa_numba.hardware.named_barriers import NamedBarrier, PingPong
+from fa_numba.hardware.pipeline import Pipeline, PipelineLayout
 from fa_numba.hardware.smem import SharedTile
-from fa_numba.hardware.tiles import Tile, zeros
-from fa_numba.hardware.warps import WARPGROUP, Meeting, Turns
+from fa_numba.hardware.tiles import zeros
 from fa_numba.hardware.wgmma import matmul
 from fa_numba.runtime.program import Kernel
 
 
-def build(variant: Variant, config: ForwardShape) -> Kernel:
-    element, head_dims, stages_bias, loader_registers = variant
-    (d, d_v), consumers, block_n = head_dims, config.consumers, config.keys
-    tiling, score_layout = Tiling(False, GROUP_ROWS * consumers, block_n), ScoreLayout(False, WARP_ROWS, block_n)
-    turns, own_warps = Turns(1, consumers), Meeting(1 + consumers, WARPGROUP)
+class Smem(NamedTuple):
+    q: Pipeline  # O leaves through its stages
+    k: Pipeline
+    v: Pipeline
+    bias: Pipeline | None
 
-    memory = SharedMemory()
-    q_tile, bias_tile = SharedTile.of(element, GROUP_ROWS, d), SharedTile.of(element, tiling.rows, block_n)
-    out_bytes = SharedTile.of(element, GROUP_ROWS, d_v).nbytes  # O leaves through Q's slot
-    queries = memory.ring(q_tile, config.q_stages, 1, dealt=consumers, slot_bytes=out_bytes)
-    keys = memory.ring(SharedTile.of(element, block_n, d), config.stages, consumers)
-    values = memory.ring(SharedTile.of(element, block_n, d_v), config.stages, consumers)
-    biases = memory.ring(bias_tile, 2, GROUP_WARPS * consumers) if stages_bias else None
+
+def build(traits: Traits, config: ForwardConfig) -> Kernel:
+    element, (d, d_v), (consumers, block_n, stages) = Element(traits.element), traits.head_dims, config
+    tiling, score_layout = Tiling(False, config.queries, block_n), ScoreLayout(False, WARP_ROWS, block_n)
+    ping_pong, own_warps = PingPong(1, consumers), NamedBarrier(1 + consumers, WARPGROUP)
+
+    layout = PipelineLayout(element)
+    k_smem, v_smem = layout.pipeline(block_n, d, stages, consumers), layout.pipeline(block_n, d_v, stages, consumers)
+    bias_smem = layout.pipeline(config.queries, block_n, 2, WARPGROUP_WARPS * consumers) if traits.stages_bias else None
+    # With two stages, the next work tile's Q arrives while this one's O leaves.
+    q_bytes = layout.tile_bytes(WARPGROUP_ROWS, max(d, d_v))
+    q_stages = 2 if layout.nbytes + 2 * consumers * q_bytes <= HOPPER_SHARED_BYTES else 1
+    q_smem = layout.pipeline(WARPGROUP_ROWS, d, q_stages, 1, owners=consumers, least_bytes=q_bytes)
 
     @inline
-    def attend(
-        call: Call, rings: Rings, context: ScoreContext, q: SharedTile, group: int, steps: int
-    ) -> tuple[Tile, Softmax]:
-        """The unnormalised output. Each step starts its own Q K' and the previous step's P V together."""
-        keys, values = rings.first.streamed, rings.second.streamed
-        o = zeros(WARP_ROWS, d_v)
+    def load_q_and_k(params: Params, smem: Smem, work: WorkTile) -> None:
+        load_tiles(params, tiling, work, streamed=(smem.k, params.k), resident=(smem.q, params.q), bias=smem.bias)
+
+    @inline
+    def load_v(params: Params, smem: Smem, work: WorkTile) -> None:
+        load_tiles(params, tiling, work, streamed=(smem.v, params.v), resident=None, bias=None)
+
+    @inline
+    def attend(params: Params, smem: Smem, context: ScoreContext, q: SharedTile, consumer: int, steps: int) -> Any:
+        """The unnormalised output and its softmax. Each step starts its Q K' and the previous step's P V together."""
+        o, scale = zeros(WARP_ROWS, d_v), params.softmax_scale
         softmax = start_softmax(o)
         if steps == 0:
             return o, softmax
 
-        k = keys.acquire()
+        k = smem.k.consumer_wait()
         qk = matmul(q, k.tile.T)
-        bias, kept = staged_bias(rings.bias, group, block_n, False), kept_by_dropout(context, 0)
+        bias, kept = read_bias(smem.bias, consumer, False), kept_by_dropout(context, 0)
         s = qk.wait()
         k.release()
-        softmax, weights, _, _ = online_softmax(softmax, logits(context, 0, s, bias)[0], call.softmax_scale)
+        softmax, weights, _, _ = online_softmax(softmax, logits(context, 0, s, bias)[0], scale)
         p = dropped(weights, kept).rounded(element)
 
         for step in range(1, steps):
-            k = keys.acquire()
-            turns.take(group)
+            k = smem.k.consumer_wait()
+            ping_pong.take(consumer)
             qk = matmul(q, k.tile.T)
-            v = values.acquire()
+            v = smem.v.consumer_wait()
             pv = matmul(p, v.tile, plus=o)
-            turns.pass_on(group)
-            bias, kept = staged_bias(rings.bias, group, block_n, False), kept_by_dropout(context, step)
+            ping_pong.pass_on(consumer)
+            bias, kept = read_bias(smem.bias, consumer, False), kept_by_dropout(context, step)
             s = qk.wait(newer=1)
             k.release()
-            softmax, weights, alpha, needs_rescale = online_softmax(
-                softmax, logits(context, step, s, bias)[0], call.softmax_scale
-            )
+            softmax, weights, alpha, needs_rescale = online_softmax(softmax, logits(context, step, s, bias)[0], scale)
             o = pv.wait()
             v.release()
             p = dropped(weights, kept).rounded(element)
             if needs_rescale:
                 o = o * alpha
 
-        v = values.acquire()
+        v = smem.v.consumer_wait()
         o = matmul(p, v.tile, plus=o).wait()
         v.release()
         return o, softmax
 
     @inline
-    def sit_out(rings: Rings, group: int, step: int) -> None:
-        """Pass on a step's tiles, which only the other consumers need."""
-        k = rings.first.streamed.acquire()
+    def drain(smem: Smem, consumer: int, step: int) -> None:
+        """Releases a step's tiles, which only the other consumers need."""
+        k = smem.k.consumer_wait()
         if step > 0:
-            turns.take(group)
-            turns.pass_on(group)
-        staged_bias(rings.bias, group, block_n, False)
-        own_warps.attend(group)  # all four must have seen a slot before one of them frees it
+            ping_pong.take(consumer)
+            ping_pong.pass_on(consumer)
+        read_bias(smem.bias, consumer, False)
+        own_warps.sync(consumer)  # all four warps must have seen a stage before one of them releases it
         k.release()
-        v = rings.second.streamed.acquire()
-        own_warps.attend(group)
+        v = smem.v.consumer_wait()
+        own_warps.sync(consumer)
         v.release()
 
     @inline
-    def consume(call: Call, rings: Rings, work: WorkTile, warp: int) -> None:
-        loop = mainloop_of(call.shape, call.sparse_tiles, tiling, work, 0)
-        context = score_context(call.mods, loop, score_layout, work.row + WARP_ROWS * warp)
-        group = warp >> 2
-        steps = steps_needed(loop, work.row + GROUP_ROWS * group, GROUP_ROWS)
-        q = rings.first.resident.acquire(group)
-        o, softmax = attend(call, rings, context, q.tile, group, steps)
+    def consume(params: Params, smem: Smem, work: WorkTile, warp: int) -> None:
+        loop, consumer = mainloop_of(params.shape, params.sparse_tiles, tiling, work, 0), warp >> 2
+        context = score_context(params.mods, loop, score_layout, work.row + WARP_ROWS * warp)
+        steps = steps_needed(loop, work.row + WARPGROUP_ROWS * consumer, WARPGROUP_ROWS)
+        q = smem.q.consumer_wait(consumer)
+        o, softmax = attend(params, smem, context, q.tile, consumer, steps)
         for step in range(steps, loop.tile_range.steps):
-            sit_out(rings, group, step)
-        factor, lse = finish_softmax(
-            softmax, call.softmax_scale, sink_of(call.mods.sinks, loop.head, call.softmax_scale)
-        )
-        q.tile_of_width(d_v).write((o * dropout_scaled(factor, call.mods)).rounded(element))
-        q.hand_over()
-        if call.lse.size:
+            drain(smem, consumer, step)
+        sink = sink_of(params.mods.sinks, loop.head, params.softmax_scale)
+        factor, lse = finish_softmax(softmax, params.softmax_scale, sink)
+        write_result(q, o * dropout_scaled(factor, params.mods))
+        if params.lse.size:
             seq = loop.rows.seq
-            store_column_vector(call.lse, (seq.batch, work.head, seq.start), lse, context.row, seq.length)
+            store_column_vector(params.lse, (seq.batch, work.head, seq.start), lse, context.row, seq.length)
 
     @inline
-    def deliver(call: Call, rings: Rings, work: WorkTile, _: int) -> None:
-        rows = mainloop_of(call.shape, call.sparse_tiles, tiling, work, 0).rows
-        for group in range(consumers):
-            deliver_tile(rings.first.resident.collect(), d_v, call.first.result, rows, work.row + GROUP_ROWS * group)
+    def store_out(params: Params, smem: Smem, work: WorkTile, _: int) -> None:
+        queries = mainloop_of(params.shape, params.sparse_tiles, tiling, work, 0).rows
+        for consumer in range(consumers):
+            store_result(smem.q.result_wait(), d_v, params.out, queries, work.row + WARPGROUP_ROWS * consumer)
 
-    rings = Rings(SideRings(queries, keys), SideRings(None, values), biases)
-    crew = Crew(consume, consumers, deliver, 1, loader_registers, turns)
-    return hopper_kernel("hopper_forward", memory, rings, tiling, crew)
+    roles = WarpRoles((load_q_and_k, load_v), consume, store_out, consumers, ping_pong=ping_pong)
+    return hopper_kernel("hopper_forward", traits, tiling, layout, Smem(q_smem, k_smem, v_smem, bias_smem), roles)

@@ -1,17 +1,62 @@
-"""The one argument of a Hopper kernel."""
+"""What a Hopper kernel is compiled for, and its one argument. This file imports no Numba."""
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
 from fa_numba.algorithm.params import Array, ProblemShape, Real, ScoreMods, Statistics, TileSchedule
+from fa_numba.backends.planning.head_dims import HeadDims
+from fa_numba.hardware.constants import ATOM_COLUMNS, WARPGROUP_ROWS
 
 Unused = Any  # None, in a kernel that has no use for the field
-RAGGED_ROWS = 2**30  # see `sources.source`
+
+FUSED_KEYS = 2 * WARPGROUP_ROWS  # in a work tile of the fused backward kernel
+RAGGED_ROWS = 2**30  # see `tensor_maps.tma_array`
 
 
-class Source(NamedTuple):
-    """An array as the copy engine sees it. A step is 0 along an axis that is broadcast."""
+class Traits(NamedTuple):
+    """What every kernel is compiled for, besides its config and the options that are on."""
+
+    element: str
+    head_dims: HeadDims
+    stages_bias: bool  # whether TMA brings the bias to shared memory
+    producer_registers: int  # the consumers share the rest
+
+
+class ForwardConfig(NamedTuple):
+    consumers: int  # warpgroups, with 64 queries each
+    keys: int
+    stages: int  # of K and of V
+
+    @property
+    def queries(self) -> int:
+        return WARPGROUP_ROWS * self.consumers
+
+
+class FusedConfig(NamedTuple):
+    queries: int
+    epilogue_stages: int  # for each consumer; a second gains 2% on short sequences
+
+
+class TwoPassConfig(NamedTuple):
+    """One kernel of the two-pass backward. Its rows are keys, or for dQ queries."""
+
+    kernel: str  # "dkv", "paired" or "dq"
+    columns: int
+    v_stages: int = 2  # of the dQ kernel
+
+    @property
+    def rows(self) -> int:
+        return WARPGROUP_ROWS if self.kernel == "paired" else 2 * WARPGROUP_ROWS
+
+
+def dq_share(d: int, queries: int) -> int:
+    """How many of a fused step's queries are in a consumer's part of dQ, which is 64 features wide."""
+    return queries if d > ATOM_COLUMNS else queries // 2
+
+
+class TmaArray(NamedTuple):
+    """An array as TMA sees it. A step is 0 along an axis that is broadcast."""
 
     tensor_map: Any
     head_step: int
@@ -19,29 +64,28 @@ class Source(NamedTuple):
     ragged: int | None  # RAGGED_ROWS, when tiles must stop at the end of their sequence
 
 
-class Side(NamedTuple):
-    """A kernel multiplies a resident tile by a stream of tiles, on one side or on two."""
-
-    resident: Source | None
-    streamed: Source
-    result: Source | None  # has the rows of the resident tile
-    sharing: int  # jobs' heads for each resident head
-    parts: Array | Unused  # unless it is empty, it takes the result in float32: see `gradients`
-
-
-class Call(NamedTuple):
+class Params(NamedTuple):
     shape: ProblemShape
     mods: ScoreMods
-    softmax_scale: Real  # a logit over a score: the scale, unless the score pipeline applies it
+    softmax_scale: Real  # the scale, or 1 if the score pipeline applies it
     scale: Real
     schedule: TileSchedule
-    counter: Array  # hands out jobs of uneven size; if it is empty, they go round the blocks
+    counter: Array  # see `hardware.tile_counter`. It is empty if there is a block for each work tile
     sparse_tiles: Array | None
-    first: Side
-    second: Side
-    bias: Source | None  # if it is staged in shared memory
-    statistics: Statistics | Unused
+    q: TmaArray
+    k: TmaArray
+    v: TmaArray
+    bias: TmaArray | None = None  # if it is staged
+    out: TmaArray | Unused = None
     lse: Array | Unused = None  # has no tokens if nobody wants it
-    dq_accum: Array | Unused = None
-    dq_states: Array | Unused = None  # see `hardware.sums`
+    dout: TmaArray | Unused = None
+    statistics: Statistics | Unused = None
+    dq: TmaArray | Unused = None
+    dk: TmaArray | Unused = None
+    dv: TmaArray | Unused = None
+    kv_splits: int | Unused = None  # how many of the schedule's heads share a key head: see `epilogue`
+    dk_partials: Array | Unused = None  # empty, unless several do
+    dv_partials: Array | Unused = None
+    dq_accum: Array | Unused = None  # see `hardware.dq_accum`
+    dq_states: Array | Unused = None
     dbias: Array | Unused = None

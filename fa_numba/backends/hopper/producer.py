@@ -1,110 +1,105 @@
-"""How tiles travel between global memory and a kernel's rings."""
+"""A producer warp's loop: TMA loads of one resident operand and one streamed operand, for one work tile."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from fa_numba.algorithm.mainloop import Mainloop, Tiling, Tokens, heads_per_work_tile, mainloop_of, tile_on
 from fa_numba.algorithm.scheduler import WorkTile
 from fa_numba.algorithm.statistics import first_statistic
-from fa_numba.backends.hopper.configs import GROUP_ROWS
-from fa_numba.backends.hopper.params import Call, Side, Source, Unused
+from fa_numba.backends.hopper.params import Params, TmaArray
 from fa_numba.dsl.numbers import inline, quotient
 from fa_numba.dsl.structs import intrinsic, scalar
+from fa_numba.hardware.constants import WARPGROUP_ROWS
 from fa_numba.hardware.gmem import element_address
-from fa_numba.hardware.pipeline import Buffers, Ring, Slot
-from fa_numba.hardware.smem import SharedTile
+from fa_numba.hardware.pipeline import Pipeline
 from fa_numba.hardware.tiles import Fragment
-from fa_numba.hardware.tma import store_tile
 
-
-class SideRings(NamedTuple):
-    resident: Ring | Unused
-    streamed: Ring
-
-
-class Rings(NamedTuple):
-    first: SideRings
-    second: SideRings
-    bias: Ring | None = None
-    outbox: Ring | Unused = None
-    exchange: Buffers | Unused = None
+Operand = tuple[Pipeline, TmaArray]  # where its tiles go, and where they come from
 
 
 @inline
-def feed(call: Call, side: Side, rings: SideRings, bias: Ring | None, tiling: Tiling, work: WorkTile) -> None:
-    """The resident tile comes after the first streamed one, since the previous job frees its slot last."""
+def load_tiles(
+    params: Params, tiling: Tiling, work: WorkTile, streamed: Operand, resident: Operand | None, bias: Pipeline | None
+) -> None:
+    """Loads the resident tile after the first streamed one, since the previous work tile releases its stage last."""
     started = False
-    for head_in_group in range(heads_per_work_tile(call.shape, tiling)):
-        loop = mainloop_of(call.shape, call.sparse_tiles, tiling, work, head_in_group)
+    for head_in_group in range(heads_per_work_tile(params.shape, tiling)):
+        loop = mainloop_of(params.shape, params.sparse_tiles, tiling, work, head_in_group)
         for step in range(loop.tile_range.steps):
             column, _ = tile_on(loop, step)
-            _load_streamed(rings.streamed, side.streamed, call, loop, column)
+            _load_streamed(streamed, params, loop, column)
             if not started:
-                own = Tokens(loop.rows.seq, quotient(work.head, side.sharing))
-                _load_resident(rings.resident, side.resident, own, work.row)
+                _load_resident(resident, Tokens(loop.rows.seq, _resident_head(work.head, params.kv_splits)), work.row)
                 started = True
-            _load_bias(bias, call.bias, loop, (column, work.row) if tiling.by_keys else (work.row, column))
+            _load_bias(bias, params.bias, loop, (column, work.row) if tiling.by_keys else (work.row, column))
     if not started:
-        _skip_resident(rings.resident)
-
-
-def _corner(source: Source, tokens: Tokens, row: Any, column: Any = 0) -> tuple[Any, ...]:
-    seq, head = tokens.seq, source.head_step * tokens.head
-    batch = source.batch_step * seq.batch
-    if source.ragged is None:
-        return batch, head, row, column
-    return head, source.ragged, batch + seq.start + seq.length, source.ragged - seq.length + row, column
+        _skip_resident(resident)
 
 
 @intrinsic
-def _load_streamed(ring: Ring, source: Source, call: Call, loop: Mainloop, column: Any) -> None:
-    vectors = []
-    if ring.note_bytes and call.statistics is not None:
-        batch, head, first = scalar(first_statistic, call.statistics, call.shape, loop.head)
-        arrays = call.statistics.lse, call.statistics.delta
-        vectors = [element_address(array, (batch, head, first + column)) for array in arrays]
-    ring.claim().load(source.tensor_map, _corner(source, loop.columns, column), vectors)
+def corner_of(array: TmaArray, tokens: Tokens, row: Any) -> tuple[Any, ...]:
+    """The TMA coordinates of the tile that starts at a sequence's `row`. See `tensor_maps.tma_array`."""
+    seq, head = tokens.seq, array.head_step * tokens.head
+    batch = array.batch_step * seq.batch
+    if array.ragged is None:
+        return batch, head, row, 0
+    return head, array.ragged, batch + seq.start + seq.length, array.ragged - seq.length + row, 0
+
+
+@inline
+def _resident_head(head: int, kv_splits: int | None) -> int:
+    if kv_splits is None:
+        return head
+    return quotient(head, kv_splits)
 
 
 @intrinsic
-def _load_resident(ring: Ring | None, source: Source, tokens: Tokens, row: Any) -> None:
-    if ring is not None:
-        for part in range(ring.dealt):
-            ring.claim().load(source.tensor_map, _corner(source, tokens, row + GROUP_ROWS * part))
+def _load_streamed(streamed: Operand, params: Params, loop: Mainloop, column: Any) -> None:
+    """A pipeline with room for vectors also gets the LSE and D of the tile's queries."""
+    (pipeline, array), vectors = streamed, []
+    if pipeline.metadata_bytes:
+        batch, head, first = scalar(first_statistic, params.statistics, params.shape, loop.head)
+        statistics = params.statistics.lse, params.statistics.delta
+        vectors = [element_address(each, (batch, head, first + column)) for each in statistics]
+    pipeline.producer_acquire().load(array.tensor_map, corner_of(array, loop.columns, column), vectors)
 
 
 @intrinsic
-def _skip_resident(ring: Ring | None) -> None:
-    if ring is not None:
-        for _ in range(ring.dealt):
-            ring.claim().skip()
+def _load_resident(resident: Operand | None, tokens: Tokens, row: Any) -> None:
+    if resident is not None:
+        pipeline, array = resident
+        for owner in range(pipeline.owners):
+            pipeline.producer_acquire().load(array.tensor_map, corner_of(array, tokens, row + WARPGROUP_ROWS * owner))
 
 
 @intrinsic
-def _load_bias(ring: Ring | None, source: Source, loop: Mainloop, corner: tuple[Any, Any]) -> None:
-    if ring is not None:
-        batch, head = source.batch_step * loop.head.sequence, source.head_step * loop.head.number
-        ring.claim().load(source.tensor_map, (batch, head, *corner))
+def _skip_resident(resident: Operand | None) -> None:
+    """Passes on the stages unloaded. The consumers have no steps, but still write results there."""
+    if resident is not None:
+        pipeline, _ = resident
+        for _ in range(pipeline.owners):
+            pipeline.producer_acquire().commit()
 
 
 @intrinsic
-def staged_bias(ring: Ring | None, group: Any, columns: int, by_keys: bool) -> Fragment | None:
-    """This warp's part of the next tile of the bias, if the kernel stages it."""
-    if ring is None:
+def _load_bias(pipeline: Pipeline | None, array: TmaArray, loop: Mainloop, corner: tuple[Any, Any]) -> None:
+    if pipeline is not None:
+        batch, head = array.batch_step * loop.head.sequence, array.head_step * loop.head.number
+        pipeline.producer_acquire().load(array.tensor_map, (batch, head, *corner))
+
+
+@intrinsic
+def read_bias(pipeline: Pipeline | None, consumer: Any, by_keys: bool) -> Fragment | None:
+    """A consumer warp takes its rows of the next tile of the bias, if the kernel stages it."""
+    if pipeline is None:
         return None
-    slot = ring.acquire()
-    bias = (slot.tile.panel(group).T if by_keys else slot.tile.row_block(group, GROUP_ROWS)).read(columns)
-    slot.release_by_warp()
+    stage = pipeline.consumer_wait()
+    own = (
+        stage.tile.column_block(consumer, WARPGROUP_ROWS).T
+        if by_keys
+        else stage.tile.row_block(consumer, WARPGROUP_ROWS)
+    )
+    bias = own.warp_rows().read()
+    stage.release_after_reads()
     return bias
-
-
-@intrinsic
-def deliver_tile(slot: Slot, width: int, target: Source, tokens: Tokens, row: Any) -> None:
-    store_rows(slot.tile_of_width(width), target, tokens, row)
-    slot.free()
-
-
-@intrinsic
-def store_rows(tile: SharedTile, target: Source, tokens: Tokens, row: Any) -> None:
-    store_tile(tile, target.tensor_map, _corner(target, tokens, row))

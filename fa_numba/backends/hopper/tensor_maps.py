@@ -1,12 +1,12 @@
-"""Describe arrays to the copy engine."""
+"""Describes arrays to TMA."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from fa_numba.backends.hopper.configs import PANEL
-from fa_numba.backends.hopper.params import RAGGED_ROWS, Source
+from fa_numba.backends.hopper.params import RAGGED_ROWS, TmaArray
 from fa_numba.backends.planning.kernel_params import problem_shape_of
+from fa_numba.hardware.constants import ATOM_COLUMNS
 from fa_numba.problem import Problem
 from fa_numba.runtime.tensor import ALIGNMENT, Tensor, TensorMap
 
@@ -17,12 +17,12 @@ _ROW_LIMIT = 2**31 - 2**16  # coordinates are signed 32-bit numbers
 def is_ragged(problem: Problem, keys: bool) -> bool:
     """Whether the sequences' keys, or their queries, may end before the array does."""
     shape = problem_shape_of(problem)
-    side = shape.keys if keys else shape.queries
-    return side.offsets is not None or side.lengths is not None or (keys and problem.cache is not None)
+    seqs = shape.keys if keys else shape.queries
+    return seqs.offsets is not None or seqs.lengths is not None or (keys and problem.cache is not None)
 
 
 def can_describe(tensor: Tensor, *, ragged: bool = False) -> bool:
-    """Whether the copy engine can reach a (batch, head, token, feature) tensor where it is."""
+    """Whether TMA can reach a (batch, head, token, feature) tensor where it is."""
     (batches, _, tokens, _), (batch_stride, head_stride, token_stride, _) = tensor.shape, _strides(tensor)
     if not (tensor.has_aligned_rows and 0 < token_stride < 2**34):
         return False
@@ -33,20 +33,20 @@ def can_describe(tensor: Tensor, *, ragged: bool = False) -> bool:
     )
 
 
-def stages_bias(problem: Problem) -> bool:
-    """Whether the bias is a full matrix that the copy engine can bring. Any other is read score by score."""
+def staged_bias_array(problem: Problem, queries: int) -> TmaArray | None:
+    """The bias, if it is a full matrix that TMA can load. Any other is read score by score."""
     bias = problem.bias
     if bias is None or bias.dtype != problem.dtype or bias.shape[2:] != (problem.n_q, problem.n_k):
-        return False
-    return can_describe(bias)
+        return None
+    return tma_array(bias, queries) if can_describe(bias) else None
 
 
-def source(tensor: Tensor, rows: int, *, ragged: bool = False) -> Source:
-    """For tiles of `rows` tokens."""
+def tma_array(tensor: Tensor, rows: int, *, ragged: bool = False) -> TmaArray:
+    """A (batch, head, token, feature) tensor, for tiles of `rows` tokens."""
     (batches, heads, tokens, features), (batch_stride, head_stride, token_stride, _) = tensor.shape, _strides(tensor)
     head_axis = (heads, head_stride) if head_stride else (1, ALIGNMENT)
     if ragged:
-        # A tile must stop at its sequence's end, but the engine clips only at an axis's end. So the token axis is
+        # A tile must stop at its sequence's end, but TMA clips only at an axis's end. So the token axis is
         # given RAGGED_ROWS rows, a sequence is addressed as the last of those, and two more axes move that place to
         # where the sequence really ends: one forwards by whole tokens, and one that wraps around 2**64 to go back.
         rewind = (RAGGED_ROWS + 1, 2**64 // RAGGED_ROWS - token_stride)
@@ -56,13 +56,13 @@ def source(tensor: Tensor, rows: int, *, ragged: bool = False) -> Source:
         axes = [(batches, batch_stride) if batch_stride else (1, ALIGNMENT), head_axis, (tokens, token_stride)]
         batch_step = int(batch_stride > 0)
     shape, strides = zip(*axes, (features, tensor.dtype.itemsize), strict=True)
-    box = (*[1] * (len(axes) - 1), rows, PANEL)
+    box = (*[1] * (len(axes) - 1), rows, ATOM_COLUMNS)
     tensor_map = TensorMap(replace(tensor, shape=shape, strides=strides), box)
-    return Source(tensor_map, int(head_stride > 0), batch_step, RAGGED_ROWS if ragged else None)
+    return TmaArray(tensor_map, int(head_stride > 0), batch_step, RAGGED_ROWS if ragged else None)
 
 
 def _strides(tensor: Tensor) -> tuple[int, ...]:
-    """An axis of one element has no stride of its own."""
+    """The strides, with values that TMA accepts for the axes of one element."""
     unused = (0, 0, ALIGNMENT, tensor.dtype.itemsize)
     return tuple(
         own if extent > 1 else other for extent, own, other in zip(tensor.shape, tensor.strides, unused, strict=True)

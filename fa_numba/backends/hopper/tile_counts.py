@@ -1,4 +1,4 @@
-"""Totals over the tiles that a kernel visits, from which a back end predicts its traffic."""
+"""Counts the tiles that a kernel visits, from which `traffic` predicts its bytes."""
 
 from __future__ import annotations
 
@@ -12,21 +12,21 @@ from fa_numba.runtime.tensor import Tensor
 
 
 class Visits(NamedTuple):
-    """For one query head. A ragged tile counts only its real rows."""
+    """The counts for one query head. A ragged tile counts only its real rows."""
 
     work_tiles: int  # tiles of rows that have a step
     steps: int  # tiles of scores
-    resident: int  # rows, in those jobs
+    resident: int  # rows, in those work tiles
     streamed: int  # columns, over all steps
 
 
 def is_predictable(problem: Problem) -> bool:
-    """Lengths and block masks decide on the device which tiles are visited. Reads of other arrays are not modelled."""
+    """Whether no option is an array. Some arrays decide which tiles are visited, and reading any is not modelled."""
     return not any(isinstance(value, Tensor) for name, value in vars(problem).items() if name not in ("q", "k", "v"))
 
 
 def visits_of(problem: Problem, rows: int, columns: int, *, by_keys: bool) -> Visits:
-    """What `tile_ranges.tiles_in_band` gives a kernel, for all tiles of rows at once."""
+    """What `tile_ranges.tiles_in_window` gives a kernel, for all tiles of rows at once."""
     shape = problem_shape_of(problem)
     shift = (problem.n_k - problem.n_q) * shape.bottom_right
     n_rows, n_columns, lowest, highest = problem.n_q, problem.n_k, shift - shape.left, shift + shape.right

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from itertools import chain
 
 from fa_numba.backends.hopper import configs
-from fa_numba.backends.hopper.tensor_maps import stages_bias
+from fa_numba.backends.hopper.params import FUSED_KEYS, TwoPassConfig
 from fa_numba.backends.hopper.tile_counts import is_predictable, visits_of
 from fa_numba.backends.planning.head_dims import head_dims_of
 from fa_numba.backends.planning.report import Report
 from fa_numba.problem import Problem
 from fa_numba.runtime.device import Card
 
-Moved = tuple[int, int]  # bytes read and written, for one key head and its query heads
+Traffic = tuple[int, int]  # bytes read and written, for one key head and its query heads
 
 LANES_IN_ROW = 4  # of a register tile; each reads the row's statistics for itself
 STATE_READERS = 256  # the threads that convert a tile of dQ; each reads the state of its sums
@@ -22,19 +22,19 @@ _STATISTICS = 2 * _FLOAT  # a query's LSE and D
 
 
 def forward_report(problem: Problem) -> Report:
-    config = configs.forward_shape(problem, stages_bias(problem))
-    rows = configs.GROUP_ROWS * config.consumers
+    config = configs.forward_config(problem)
+    rows = config.queries
     return _report(problem, rows, config.keys, _forward(problem, rows, config.keys))
 
 
 def backward_report(whole: Problem, card: Card, deterministic: bool) -> Report:
-    problem = configs.with_enough_key_heads(whole, card)
+    problem = configs.with_split_key_heads(whole, card)
     gradients = problem.n_k * sum(_row_bytes(problem))  # dK and dV serve the whole group
     written = (0, gradients * _FLOAT // problem.dtype.itemsize if problem.kv_heads > whole.kv_heads else gradients)
-    if fused := None if deterministic else configs.fused_shape(problem):
-        return _report(problem, fused.queries, configs.FUSED_KEYS, chain([written], _fused(problem, fused.queries)))
-    by_keys, by_queries = configs.sweeps(problem)
-    return _report(problem, by_keys.columns, by_keys.rows, chain([written], _split(problem, by_keys, by_queries)))
+    if fused := None if deterministic else configs.fused_config(problem):
+        return _report(problem, fused.queries, FUSED_KEYS, chain([written], _fused(problem, fused.queries)))
+    by_keys, by_queries = configs.two_pass_configs(problem)
+    return _report(problem, by_keys.columns, by_keys.rows, chain([written], _two_pass(problem, by_keys, by_queries)))
 
 
 def lse_readers(problem: Problem) -> int:
@@ -42,56 +42,56 @@ def lse_readers(problem: Problem) -> int:
     return 1 << (head_dims_of(problem).d_v // 8 - 1).bit_length()
 
 
-def _report(problem: Problem, queries: int, keys: int, kernels: Iterator[Moved]) -> Report:
+def _report(problem: Problem, queries: int, keys: int, kernels: Iterator[Traffic]) -> Report:
     if not is_predictable(problem):
         return Report(queries, keys)
     heads = problem.sequences * problem.kv_heads
     return Report(queries, keys, *(heads * sum(counts) for counts in zip(*kernels, strict=True)))
 
 
-def _forward(problem: Problem, rows: int, keys: int) -> Iterator[Moved]:
+def _forward(problem: Problem, rows: int, keys: int) -> Iterator[Traffic]:
     (q, v), visits = _row_bytes(problem), visits_of(problem, rows, keys, by_keys=False)
     yield _in_group(problem, visits.resident * q + visits.streamed * (q + v), problem.n_q * (v + _FLOAT))
 
 
-def _fused(problem: Problem, queries: int) -> Iterator[Moved]:
+def _fused(problem: Problem, queries: int) -> Iterator[Traffic]:
     q, _ = _row_bytes(problem)
     sums = queries * configs.padded(problem.d) * _FLOAT  # of one tile, which is never clipped
     tiles = -(-problem.n_q // queries)
-    steps = visits_of(problem, configs.FUSED_KEYS, queries, by_keys=True).steps
+    steps = visits_of(problem, FUSED_KEYS, queries, by_keys=True).steps
     yield _statistics(problem, queries)
     yield _in_group(problem, 0, tiles * queries * _FLOAT)  # the same kernel zeroes the states of the sums
-    yield from _by_keys(problem, configs.FUSED_KEYS, queries)
+    yield from _by_keys(problem, FUSED_KEYS, queries)
     yield _in_group(problem, 0, steps * sums)
     yield _in_group(problem, tiles * (sums + STATE_READERS * _FLOAT), problem.n_q * q)
 
 
-def _split(problem: Problem, by_keys: configs.Sweep, by_queries: configs.Sweep) -> Iterator[Moved]:
+def _two_pass(problem: Problem, by_keys: TwoPassConfig, by_queries: TwoPassConfig) -> Iterator[Traffic]:
     yield _statistics(problem, by_keys.columns)
     yield from _by_keys(problem, by_keys.rows, by_keys.columns)
     yield _by_queries(problem, by_queries.rows, by_queries.columns)
 
 
-def _statistics(problem: Problem, query_block: int) -> Moved:
+def _statistics(problem: Problem, query_block: int) -> Traffic:
     _, v = _row_bytes(problem)
     lse = _FLOAT * lse_readers(problem)
     return _in_group(problem, problem.n_q * (2 * v + lse), -(-problem.n_q // query_block) * query_block * _STATISTICS)
 
 
-def _by_keys(problem: Problem, keys: int, queries: int) -> Iterator[Moved]:
+def _by_keys(problem: Problem, keys: int, queries: int) -> Iterator[Traffic]:
     """The resident tiles serve the whole group, and each query head streams past them."""
     (k, v), visits = _row_bytes(problem), visits_of(problem, keys, queries, by_keys=True)
     yield visits.resident * (k + v), 0
     yield _in_group(problem, visits.streamed * (k + v) + visits.steps * queries * _STATISTICS, 0)
 
 
-def _by_queries(problem: Problem, queries: int, keys: int) -> Moved:
+def _by_queries(problem: Problem, queries: int, keys: int) -> Traffic:
     (q, v), visits = _row_bytes(problem), visits_of(problem, queries, keys, by_keys=False)
     statistics = visits.work_tiles * queries * LANES_IN_ROW * _STATISTICS
     return _in_group(problem, (visits.resident + visits.streamed) * (q + v) + statistics, problem.n_q * q)
 
 
-def _in_group(problem: Problem, read: int, written: int) -> Moved:
+def _in_group(problem: Problem, read: int, written: int) -> Traffic:
     group = problem.heads // problem.kv_heads
     return group * read, group * written
 

@@ -1,6 +1,6 @@
-"""The forward pass: O = softmax(Q K') V, for a tile of queries, streaming the keys and values past it.
+"""The forward pass: O = softmax(Q K') V. A block keeps a tile of queries, and streams the keys and values past it.
 
-Warps share the queries out, so the softmax needs nothing from another warp. There is one buffer for K and one for V:
+Each warp has its own queries, so the softmax needs nothing from another warp. There is one buffer for K and one for V:
 each is filled while the other is multiplied.
 """
 
@@ -13,64 +13,55 @@ from fa_numba.algorithm.scheduler import work_tile_at
 from fa_numba.algorithm.score_mods import sink_of
 from fa_numba.algorithm.score_tiles import ScoreLayout, dropout_scaled, dropped, kept_by_dropout, logits, score_context
 from fa_numba.algorithm.softmax import exponentiate, finish_softmax, start_softmax, update_max
-from fa_numba.backends.mma.configs import ForwardShape, Variant
-from fa_numba.backends.mma.params import ForwardCall
+from fa_numba.backends.mma.params import ForwardConfig, ForwardParams, Traits
 from fa_numba.backends.mma.tile_io import column_at, load_tokens, store_tokens
+from fa_numba.hardware.constants import WARP
+from fa_numba.hardware.elements import Element
 from fa_numba.hardware.gmem import store_column_vector
-from fa_numba.hardware.matrices import Shelf
 from fa_numba.hardware.mma import matmul
+from fa_numba.hardware.smem import buffers
 from fa_numba.hardware.tiles import zeros
-from fa_numba.hardware.warps import WARP, warp_number
+from fa_numba.hardware.warps import warp_number
 from fa_numba.runtime.program import Kernel
 
 
-def build(variant: Variant, config: ForwardShape) -> Kernel:
-    element, (d, d_v), capability = variant
-    block_m, block_n, warp_rows, holds_q = config.queries, config.keys, config.queries // config.warps, config.holds_q
-    tiling, score_layout, threads = (
-        Tiling(False, block_m, block_n),
-        ScoreLayout(False, warp_rows, block_n),
-        WARP * config.warps,
-    )
-    shelf = Shelf(element, capability)
-    queries, keys, values = shelf.matrix(block_m, d), shelf.matrix(block_n, d), shelf.matrix(block_n, d_v)
+def build(traits: Traits, config: ForwardConfig) -> Kernel:
+    element, d_v = Element(traits.element, traits.capability), traits.head_dims.d_v
+    block_m, block_n, warps, resident_blocks, holds_q = config
+    warp_rows, threads, layout = block_m // warps, WARP * warps, config.shared_memory(traits)
+    tiling, score_layout = Tiling(False, block_m, block_n), ScoreLayout(False, warp_rows, block_n)
+    q_smem, k_smem, v_smem = buffers(element, layout, "q", "k", "v")
 
     @cuda.jit
-    def mma_forward(call: ForwardCall) -> None:
-        work = work_tile_at(call.schedule, call.shape.queries, call.shape.sequences, cuda.blockIdx.x, block_m)
-        loop = mainloop_of(call.shape, call.sparse_tiles, tiling, work, 0)
+    def mma_forward(params: ForwardParams) -> None:
+        work = work_tile_at(params.schedule, params.shape.queries, params.shape.sequences, cuda.blockIdx.x, block_m)
+        loop = mainloop_of(params.shape, params.sparse_tiles, tiling, work, 0)
         if work.row >= loop.rows.seq.length:
             return
-        warp, all_q, k, v = warp_number(), queries.placed(), keys.placed(), values.placed()
-        context = score_context(call.mods, loop, score_layout, work.row + warp_rows * warp)
-        new_q = load_tokens(all_q, call.q, loop.rows, work.row, threads)
-        (new_q + load_tokens(k, call.k, loop.columns, column_at(loop, 0), threads)).wait()
+        warp, all_q, k, v, scale = warp_number(), q_smem.stage(), k_smem.stage(), v_smem.stage(), params.softmax_scale
+        context = score_context(params.mods, loop, score_layout, work.row + warp_rows * warp)
+        new_q = load_tokens(all_q, params.q, loop.rows, work.row, threads)
+        (new_q + load_tokens(k, params.k, loop.columns, column_at(loop, 0), threads)).wait()
         q = all_q.row_block(warp, warp_rows).read() if holds_q else all_q.row_block(warp, warp_rows)
         o = zeros(warp_rows, d_v, element)
         softmax = start_softmax(o)
 
         for step in range(loop.tile_range.steps):
-            new_v = load_tokens(v, call.v, loop.columns, column_at(loop, step), threads)
+            new_v = load_tokens(v, params.v, loop.columns, column_at(loop, step), threads)
             s = matmul(q, k.T)
             new_v.wait()
-            new_k = load_tokens(k, call.k, loop.columns, column_at(loop, step + 1), threads)
-            softmax, s, shift, alpha, needs_rescale = update_max(
-                softmax, logits(context, step, s, None)[0], call.softmax_scale
-            )
+            new_k = load_tokens(k, params.k, loop.columns, column_at(loop, step + 1), threads)
+            softmax, s, shift, alpha, needs_rescale = update_max(softmax, logits(context, step, s, None)[0], scale)
             if needs_rescale:
                 o = o * alpha
-            softmax, weights = exponentiate(
-                softmax, s, shift, call.softmax_scale
-            )  # after the branch, to run beside P V
-            o = matmul(v.rounded(dropped(weights, kept_by_dropout(context, step))), v, plus=o)
+            softmax, weights = exponentiate(softmax, s, shift, scale)  # after the branch, to run beside P V
+            o = matmul(dropped(weights, kept_by_dropout(context, step)).rounded(element), v, plus=o)
             new_k.wait()
 
-        factor, lse = finish_softmax(
-            softmax, call.softmax_scale, sink_of(call.mods.sinks, loop.head, call.softmax_scale)
-        )
-        store_tokens(v.rounded(o * dropout_scaled(factor, call.mods)), call.out, loop.rows, context.row)
-        if call.lse.size:
+        factor, lse = finish_softmax(softmax, scale, sink_of(params.mods.sinks, loop.head, scale))
+        store_tokens((o * dropout_scaled(factor, params.mods)).rounded(element), params.out, loop.rows, context.row)
+        if params.lse.size:
             seq = loop.rows.seq
-            store_column_vector(call.lse, (seq.batch, work.head, seq.start), lse, context.row, seq.length)
+            store_column_vector(params.lse, (seq.batch, work.head, seq.start), lse, context.row, seq.length)
 
-    return Kernel(mma_forward, threads, shelf.nbytes, config.resident_blocks)
+    return Kernel(mma_forward, threads, layout.nbytes, resident_blocks)

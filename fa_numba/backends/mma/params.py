@@ -1,16 +1,85 @@
-"""The one argument of a kernel."""
+"""What an mma kernel is compiled for, its shared memory, and its one argument. This file imports no Numba."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
 from fa_numba.algorithm.params import Array, ProblemShape, Real, ScoreMods, Statistics, TileSchedule
+from fa_numba.backends.planning.head_dims import HeadDims
+from fa_numba.hardware.smem_layout import SmemLayout
 
 
-class ForwardCall(NamedTuple):
+class Traits(NamedTuple):
+    """What every kernel is compiled for, besides its config and the options that are on."""
+
+    element: str
+    element_bytes: int
+    head_dims: HeadDims
+    capability: tuple[int, int]
+
+
+class ForwardConfig(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    resident_blocks: int
+    holds_q: bool = False  # in registers
+
+    def shared_memory(self, traits: Traits) -> SmemLayout:
+        d, d_v = traits.head_dims
+        return SmemLayout(traits.element_bytes, q=(self.queries, d), k=(self.keys, d), v=(self.keys, d_v))
+
+
+class BackwardConfig(NamedTuple):
+    """One kernel of the backward pass. Its rows are keys, unless it makes dQ alone."""
+
+    rows: int
+    columns: int
+    warps: int
+    resident_blocks: int
+    stages: int  # of the streamed tiles
+    holds_rows: bool = False  # in registers
+    gradients: str = ""  # some of "qkv"
+
+    @property
+    def by_keys(self) -> bool:
+        return self.gradients != "q"
+
+    @property
+    def adds_dq(self) -> bool:
+        return self.by_keys and "q" in self.gradients
+
+    def shared_memory(self, traits: Traits) -> SmemLayout:
+        (d, d_v), size, rows, columns, stages = (
+            traits.head_dims,
+            traits.element_bytes,
+            self.rows,
+            self.columns,
+            self.stages,
+        )
+        if not self.by_keys:
+            return SmemLayout(size, q=(rows, d), dout=(rows, d_v), k=(columns, d, stages), v=(columns, d_v, stages))
+        return SmemLayout(
+            size,
+            k=(rows, d),
+            v=(rows, d_v, int("k" in self.gradients)),
+            q=(columns, d, stages),
+            dout=(columns, d_v, stages),
+            ds=(rows, columns, stages * self.adds_dq),
+            statistics=(1, 2 * columns * max(size, 4) // size, stages),  # the LSE and D, in the type of sums
+        )
+
+    def dq_shares(self, d: int) -> list[tuple[int, int]]:
+        """The (queries, features) that a warp's share of a step's dQ can have. The first, the squarest, is best."""
+        cuts = [(down, self.warps // down) for down in (1, 2, 4, 8) if down <= self.warps]
+        even = [(down, across) for down, across in cuts if self.columns % (16 * down) == d % (16 * across) == 0]
+        return sorted(((self.columns // down, d // across) for down, across in even), key=sum)
+
+
+class ForwardParams(NamedTuple):
     shape: ProblemShape
     mods: ScoreMods
-    softmax_scale: Real  # a logit over a score: the scale, unless the score pipeline applies it
+    softmax_scale: Real  # the scale, or 1 if the score pipeline applies it
     schedule: TileSchedule
     sparse_tiles: Array | None
     q: Array
@@ -20,23 +89,20 @@ class ForwardCall(NamedTuple):
     lse: Array  # has no tokens if nobody wants it
 
 
-class Side(NamedTuple):
-    """The backward pass multiplies a resident tile by a stream of tiles, on each of two sides."""
-
-    resident: Array
-    streamed: Array
-    result: Array  # has the rows of the resident tile; unused if the sweep has no such gradient
-
-
-class BackwardCall(NamedTuple):
+class BackwardParams(NamedTuple):
     shape: ProblemShape
     mods: ScoreMods
     softmax_scale: Real
     schedule: TileSchedule
     sparse_tiles: Array | None
     scale: Real
-    first: Side
-    second: Side
     statistics: Statistics
     dq_accum: Array | None
     dbias: Array | None
+    q: Array
+    k: Array
+    v: Array
+    dout: Array
+    dq: Array
+    dk: Array
+    dv: Array

@@ -9,45 +9,49 @@ from fa_numba.algorithm.paged_kv import in_pool, look_up
 from fa_numba.algorithm.params import Array
 from fa_numba.dsl.numbers import inline, int32
 from fa_numba.dsl.structs import Fields, intrinsic, scalar
-from fa_numba.dsl.values import address_of, element_bytes, extent_of, i32
-from fa_numba.hardware.cp_async import Loading, load_matrix, own_rows, rows_from, store_rows
-from fa_numba.hardware.matrices import Fragments, Matrix
+from fa_numba.dsl.values import address_of, extent_of, i32
+from fa_numba.hardware.cp_async import PendingCopies, load_rows, own_rows
+from fa_numba.hardware.gmem import rows_from, store_rows
+from fa_numba.hardware.smem import SharedTile
+from fa_numba.hardware.tiles import Fragment
 
 
 @inline
 def column_at(loop: Mainloop, step: int) -> int:
-    """Past the last step, it is the sequence's end: loading from there reads nothing."""
+    """The first column of a step's tile. Past the last step it is the sequence's end, from which nothing is read."""
     column, _ = tile_on(loop, min(int32(step), int32(loop.tile_range.steps - 1)))
     return column if int32(step) < loop.tile_range.steps else loop.columns.seq.length
 
 
 @intrinsic
-def load_tokens(tile: Matrix, array: Array, tokens: Tokens, first: Any, threads: int) -> Loading:
-    pages = find_pages(tile, array, tokens, first, threads)
-    return load_found(tile, array, tokens, first, tokens.seq.length, pages, threads)
+def load_tokens(tile: SharedTile, array: Array, tokens: Tokens, first: Any, threads: int) -> PendingCopies:
+    pages = find_pages(array, tokens, first, tile.rows, threads)
+    return load_from_pages(tile, array, tokens, first, tokens.seq.length, pages, threads)
 
 
 @intrinsic
-def find_pages(tile: Matrix, array: Array, tokens: Tokens, first: Any, threads: int) -> Any:
-    """If the array is `Paged`: the page, and the row in it, of each token that this thread will load."""
+def find_pages(array: Array, tokens: Tokens, first: Any, rows: int, threads: int) -> Any:
+    """The page and the row of each token that this thread will load. None, unless the array is `PagedKv`."""
     if not isinstance(array, Fields):
         return None
-    return tuple(scalar(look_up, array, tokens.seq.batch, row + first) for row in own_rows(tile, threads).values())
+    return tuple(scalar(look_up, array, tokens.seq.batch, row + first) for row in own_rows(rows, threads).values())
 
 
 @intrinsic
-def load_found(tile: Matrix, array: Array, tokens: Tokens, first: Any, stop: Any, pages: Any, threads: int) -> Loading:
-    """The tokens from `first` to `stop`, with what `find_pages` found."""
+def load_from_pages(
+    tile: SharedTile, array: Array, tokens: Tokens, first: Any, stop: Any, pages: Any, threads: int
+) -> PendingCopies:
+    """Starts to load the tokens from `first` to `stop`, with what `find_pages` found."""
     if pages is None:
         rows = rows_from(array, (tokens.seq.batch, tokens.head, tokens.seq.start + first))
-        return load_matrix(tile, rows, stop - first, extent_of(array, 3), threads)
+        return load_rows(tile, rows, stop - first, extent_of(array, 3), threads)
     addresses = [address_of(array.pool, scalar(in_pool, array, page), tokens.head, row) for page, row in pages]
-    by_ahead = dict(zip(own_rows(tile, threads), addresses, strict=True))
-    return load_matrix(tile, lambda _, ahead: by_ahead[ahead], stop - first, extent_of(array.pool, 3), threads)
+    by_ahead = dict(zip(own_rows(tile.rows, threads), addresses, strict=True))
+    return load_rows(tile, lambda _, ahead: by_ahead[ahead], stop - first, extent_of(array.pool, 3), threads)
 
 
 @intrinsic
-def store_tokens(tile: Fragments, array: Array, tokens: Tokens, first: Any, feature: Any = 0) -> None:
+def store_tokens(tile: Fragment, array: Array, tokens: Tokens, first: Any, feature: Any = 0) -> None:
     seq, rows = tokens.seq, rows_from(array, (tokens.seq.batch, tokens.head, tokens.seq.start + first))
-    skipped = i32(feature) * element_bytes(tile.element)
+    skipped = i32(feature) * tile.element.nbytes
     store_rows(tile, lambda *row: rows(*row) + skipped, seq.length - first, extent_of(array, 3) - feature)

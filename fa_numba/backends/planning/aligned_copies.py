@@ -1,4 +1,4 @@
-"""Tensor-core kernels move whole 16-byte chunks. Where an array does not allow that, a copy stands in for it."""
+"""Aligned copies of the arrays that a tensor-core kernel cannot move in whole 16-byte chunks."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from fa_numba.runtime.tensor import ALIGNMENT, Tensor
 
 @dataclass
 class AlignedCopies:
-    """`keys` says whether a tensor's tokens are keys or queries."""
+    """Plans the copies of one pass. In each method, `keys` says whether a tensor's tokens are keys or queries."""
 
     program: Program
     problem: Problem
@@ -34,6 +34,7 @@ class AlignedCopies:
         return aligned
 
     def writable(self, name: str, tensor: Tensor, *, keys: bool, clears_padding: bool = True) -> Tensor:
+        """The tensor, or a copy that the kernels can write and `finish` copies back."""
         target = tensor
         if not self._suits(tensor, name, keys):
             target = self._new_copy(tensor)
@@ -43,7 +44,7 @@ class AlignedCopies:
         return target
 
     def lse(self, forward: Forward, *, clears_padding: bool = True) -> Tensor:
-        """An LSE that nobody wants has no tokens, so that one kernel serves both kinds of call."""
+        """Where a kernel writes the LSE. If nobody wants it, it is empty, so that one kernel serves both calls."""
         problem = self.problem
         if forward.lse is None:
             return placeholder(problem, problem.sum_dtype, 3)
@@ -52,7 +53,7 @@ class AlignedCopies:
         return forward.lse
 
     def of_backward(self, backward: Backward) -> dict[str, Tensor]:
-        """Its inputs and its gradients, by name."""
+        """The backward pass's inputs and gradients, by name."""
         problem = self.problem
         inputs = {"q": problem.q, "k": problem.k, "v": problem.v, "out": backward.out, "dout": backward.dout}
         gradients = {"dq": backward.dq, "dk": backward.dk, "dv": backward.dv}
@@ -76,6 +77,7 @@ class AlignedCopies:
         return sums.broadcast_to(scores)
 
     def finish(self) -> None:
+        """Copies the results to where the caller wants them."""
         for aligned, tensor in self.pending:
             helpers.copy(self.program, aligned, tensor)
 

@@ -1,4 +1,4 @@
-"""What the tensor-core back ends choose their tile shapes by."""
+"""The head sizes that the tensor-core kernels are compiled for."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ class HeadDims(NamedTuple):
 
 
 def head_dims_of(problem: Problem) -> HeadDims:
-    """Few widths, so that odd head sizes share their kernels with the tuned ones."""
+    """Rounds up to one of a few sizes, so that odd head sizes share their kernels with the tuned ones."""
     return HeadDims(
         *(
             next(width for width in (64, 96, 128, 192, MAX_HEAD_DIM) if size <= width)

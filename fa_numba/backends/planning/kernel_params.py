@@ -1,4 +1,4 @@
-"""A problem in the form that kernels take."""
+"""Turns a problem into the parameters of `algorithm.params`."""
 
 from __future__ import annotations
 
@@ -32,14 +32,18 @@ from fa_numba.tracing.graph import Graph
 _MASKING_BIAS = -1e9
 _LEAST_FOLDED_SCALE = 1e-30
 _DROPOUT_LEVELS = 2**16
-# Of streamed data. A section's first jobs read all of it from DRAM, so small sections spread that load.
-_SECTION_BYTES = 8 * 2**20
-_LAST_SECTION_BYTES = 24 * 2**20  # about half of an H100's L2 cache
+# Of streamed data. A group's first work tiles read all of it from DRAM, so small groups spread that load.
+_L2_GROUP_BYTES = 8 * 2**20
+_LAST_L2_GROUP_BYTES = 24 * 2**20  # about half of an H100's L2 cache
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
 
 
 def problem_shape_of(problem: Problem) -> ProblemShape:
     widest = problem.n_q + problem.n_k
-    left, right = (widest if side is None else min(side, widest) for side in (problem.left, problem.right))
+    left, right = (widest if seqs is None else min(seqs, widest) for seqs in (problem.left, problem.right))
     queries = Sequences(
         problem.n_q, problem.cu_seqlens_q, problem.seqlens_q, (problem.skipped,) * bool(problem.skipped)
     )
@@ -56,7 +60,7 @@ def paged(problem: Problem, keys_or_values: Tensor) -> Tensor | PagedKv:
 
 
 def divisor_of(value: int) -> Divisor:
-    """Exact for dividends under 2**31. Dividing by zero gives zero."""
+    """A divisor that is exact for dividends under 2**31. Dividing by zero gives zero."""
     shift = 31 + (value - 1).bit_length()
     return Divisor(value, cast(np.uint32, value and 2**shift // value + 1), shift)
 
@@ -108,13 +112,13 @@ def kernel_array(argument: Any) -> Any:
 
 
 def tile_score_mods_of(problem: Problem) -> tuple[ScoreMods, Real]:
-    """The scoring for `score_tiles`, and what its scores must still be multiplied by.
+    """The mods for `score_tiles`, and the softmax scale, which its scores must still be multiplied by.
 
     A scale alone is left to the softmax, which folds it into its exponent. That needs it to keep the scores' order.
     """
     mods = score_mods_of(problem)
     changes_values = has_mods_besides(mods, "scale", "mask", "blocks", "sinks", "dropout")
-    if mods.scale >= _LEAST_FOLDED_SCALE and not changes_values:
+    if problem.scale >= _LEAST_FOLDED_SCALE and not changes_values:
         return mods._replace(scale=None), mods.scale
     return mods, problem.sum_dtype.type(1)
 
@@ -125,7 +129,7 @@ def has_score_mods(problem: Problem) -> bool:
 
 
 def bias_floor(dtype: np.dtype) -> float:
-    """As the dtype holds it: bfloat16 rounds -1e9 upwards."""
+    """The largest bias that masks, as the dtype holds it: bfloat16 rounds -1e9 upwards."""
     return float(dtype.type(np.finfo(dtype).min if dtype == np.float16 else _MASKING_BIAS))
 
 
@@ -133,25 +137,25 @@ def dropout_threshold(dropout_p: float) -> int:
     return min(round(dropout_p * _DROPOUT_LEVELS), _DROPOUT_LEVELS - 1)
 
 
-def tile_count(side: Sequences, sequences: int, rows: int) -> int:
-    """How many tiles of `rows` one head has room for. See `work_order.first_slot`."""
-    return -(-side.tokens // rows) if side.offsets is None else side.tokens // rows + sequences
+def tile_count(seqs: Sequences, sequences: int, rows: int) -> int:
+    """How many tiles of `rows` one head has room for. See `scheduler.first_tile`."""
+    return ceil_div(seqs.tokens, rows) if seqs.offsets is None else seqs.tokens // rows + sequences
 
 
 def schedule_of(problem: Problem, rows: int, *, by_keys: bool) -> TileSchedule:
-    """Longest jobs first, among as many heads as share the L2 cache. A job is `rows` queries, or keys."""
+    """Longest work tiles first, among as many heads as fit the L2 cache. A work tile is `rows` queries, or keys."""
     shape = problem_shape_of(problem)
-    heads, side = (problem.kv_heads, shape.keys) if by_keys else (problem.heads, shape.queries)
-    batches, tiles = problem.q.shape[0], tile_count(side, problem.sequences, rows)
+    heads, seqs = (problem.kv_heads, shape.keys) if by_keys else (problem.heads, shape.queries)
+    batches, tiles = problem.q.shape[0], tile_count(seqs, problem.sequences, rows)
     # With a bias that the batch shares, each part of it is then read from memory once.
     batch_first = problem.bias is not None and problem.bias.shape[0] < batches and problem.bias.shape[2] > 1
     l2_group = last_size = batches if batch_first else 1
     if has_uneven_work(problem):
         streamed = 2 * problem.n_q * shape.group if by_keys else problem.n_k / shape.group
         nbytes = max(l2_group * streamed * (problem.d + problem.d_v) * problem.dtype.itemsize, 1)
-        sizes = (l2_group * max(1, int(room / nbytes)) for room in (_SECTION_BYTES, _LAST_SECTION_BYTES))
+        sizes = (l2_group * max(1, int(room / nbytes)) for room in (_L2_GROUP_BYTES, _LAST_L2_GROUP_BYTES))
         l2_group, last_size = (min(size, max(heads * batches, 1)) for size in sizes)
-    last = -(-(heads * batches - last_size) // l2_group) * l2_group
+    last = ceil_div(heads * batches - last_size, l2_group) * l2_group
     backwards = problem.right is None if by_keys else problem.right is not None
     return TileSchedule(
         heads * batches * tiles, heads, batches, tiles, l2_group, last, int(backwards), int(batch_first)
@@ -159,13 +163,14 @@ def schedule_of(problem: Problem, rows: int, *, by_keys: bool) -> TileSchedule:
 
 
 def plain_schedule(problem: Problem, rows: int) -> TileSchedule:
-    """For short kernels, whose jobs of `rows` queries are all alike."""
+    """A schedule for short kernels, whose work tiles of `rows` queries all cost the same."""
     batches, tiles = problem.q.shape[0], tile_count(problem_shape_of(problem).queries, problem.sequences, rows)
     pairs = batches * problem.heads
     return TileSchedule(pairs * tiles, problem.heads, batches, tiles, problem.heads, pairs - problem.heads, 0, 0)
 
 
 def has_uneven_work(problem: Problem) -> bool:
+    """Whether work tiles can differ in their number of steps."""
     uneven = (
         problem.left,
         problem.right,

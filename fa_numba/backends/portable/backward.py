@@ -12,18 +12,18 @@ from fa_numba.algorithm.params import Array, ProblemShape, ScoreMods, TileSchedu
 from fa_numba.algorithm.scheduler import work_tile_at
 from fa_numba.algorithm.sequences import head_of, seq_info_of, transposed
 from fa_numba.algorithm.tile_ranges import tile_at, tile_range_of
-from fa_numba.backends.portable.configs import ACROSS, COLUMNS, Tiles
+from fa_numba.backends.portable.configs import ACROSS, COLUMNS, TileConfig
 from fa_numba.backends.portable.elements import own_place, rows_of, softmax_gradient
 from fa_numba.backends.portable.matmul import clear_panels, products, store
 from fa_numba.backends.portable.mod_gradients import no_pending_sums
 from fa_numba.runtime.program import Kernel
 
 
-def build_dq(tiles: Tiles, panels: int) -> Kernel:
+def build_dq(config: TileConfig, panels: int) -> Kernel:
     """A block owns a tile of queries, and visits the keys that they see."""
-    real, rows, scores_shape, slices_shape = tiles.real, tiles.rows, tiles.scores, tiles.slices
-    lanes, down, dq_shape = tiles.threads // rows, tiles.threads // ACROSS, (panels, *tiles.own)
-    multiply, add_product = products(tiles)
+    real, rows, scores_shape, slices_shape = config.real, config.rows, config.scores, config.slices
+    lanes, down, dq_shape = config.threads // rows, config.threads // ACROSS, (panels, *config.own)
+    multiply, add_product = products(config)
 
     @cuda.jit
     def portable_dq(
@@ -68,18 +68,18 @@ def build_dq(tiles: Tiles, panels: int) -> Kernel:
         dmod_args.flush()
         store(rows_of(dq, head.queries, number, i), dQ, mods.scale, down)
 
-    return Kernel(portable_dq, tiles.threads, resident_blocks=tiles.resident_blocks)
+    return Kernel(portable_dq, config.threads, resident_blocks=config.resident_blocks)
 
 
-def build_dkv(tiles: Tiles, key_panels: int, value_panels: int) -> Kernel:
+def build_dkv(config: TileConfig, key_panels: int, value_panels: int) -> Kernel:
     """A block owns a tile of keys, and visits the queries that see them, in each head of their group.
 
     Its tiles have a row for each key: they are Sᵀ, Pᵀ, dPᵀ and dSᵀ.
     """
-    real, rows, scores_shape, slices_shape = tiles.real, tiles.rows, tiles.scores, tiles.slices
-    lanes, down = tiles.threads // rows, tiles.threads // ACROSS
-    dk_shape, dv_shape = (key_panels, *tiles.own), (value_panels, *tiles.own)
-    multiply, add_product = products(tiles)
+    real, rows, scores_shape, slices_shape = config.real, config.rows, config.scores, config.slices
+    lanes, down = config.threads // rows, config.threads // ACROSS
+    dk_shape, dv_shape = (key_panels, *config.own), (value_panels, *config.own)
+    multiply, add_product = products(config)
 
     @cuda.jit
     def portable_dkv(
@@ -127,4 +127,4 @@ def build_dkv(tiles: Tiles, key_panels: int, value_panels: int) -> Kernel:
         store(rows_of(dk, keys, kv_number, j), dK, mods.scale, down)
         store(rows_of(dv, keys, kv_number, j), dV, real(1), down)
 
-    return Kernel(portable_dkv, tiles.threads, resident_blocks=tiles.resident_blocks)
+    return Kernel(portable_dkv, config.threads, resident_blocks=config.resident_blocks)

@@ -1,4 +1,4 @@
-"""Tile shapes. Each fits the 48 KB of static shared memory that every GPU has, and keeps its sums in registers."""
+"""Tile configs. Each fits the 48 KB of static shared memory that every GPU has, and keeps its sums in registers."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ MAX_HEAD_SIZE = 512
 
 # (rows, threads, resident blocks): by the precision and the number of results that a kernel accumulates, and then by
 # the most panels in the widest of them. They were chosen for their registers, and have not been tuned by timing.
-_SHAPES = {
+_CONFIGS = {
     ("float32", 1): {2: (64, 256, 2), 4: (64, 256, 1), 8: (32, 256, 1)},
     ("float32", 2): {1: (64, 256, 2), 2: (64, 256, 1), 4: (32, 256, 1), 8: (16, 256, 1)},
     ("float64", 1): {2: (32, 128, 2), 4: (32, 256, 1), 8: (16, 256, 1)},
@@ -22,7 +22,7 @@ _SHAPES = {
 }
 
 
-class Tiles(NamedTuple):
+class TileConfig(NamedTuple):
     """A block of `threads` works on `rows` x COLUMNS scores at a time, in numbers of the type `precision`."""
 
     precision: str
@@ -58,6 +58,6 @@ def panels(features: int) -> int:
     return math.ceil(features / COLUMNS)
 
 
-def tiles_for(real: np.dtype, *accumulated_features: int) -> Tiles:
-    shapes, widest = _SHAPES[real.name, len(accumulated_features)], panels(max(accumulated_features))
-    return Tiles(real.name, *next(shape for most, shape in shapes.items() if widest <= most))
+def config_for(real: np.dtype, *accumulated_features: int) -> TileConfig:
+    shapes, widest = _CONFIGS[real.name, len(accumulated_features)], panels(max(accumulated_features))
+    return TileConfig(real.name, *next(shape for most, shape in shapes.items() if widest <= most))

@@ -8,17 +8,17 @@ from fa_numba.algorithm.dropout import philox_state_of
 from fa_numba.algorithm.params import Array, ProblemShape, ScoreMods
 from fa_numba.algorithm.sequences import Head, head_of
 from fa_numba.algorithm.tile_ranges import tile_at, tile_range_of
-from fa_numba.backends.portable.configs import ACROSS, COLUMNS, Tiles
+from fa_numba.backends.portable.configs import ACROSS, COLUMNS, TileConfig
 from fa_numba.backends.portable.elements import own_place, rows_of, softmax_gradient
 from fa_numba.backends.portable.matmul import add_tile, clear_panels, products, store
 from fa_numba.dsl.numbers import inline, int32, unravel
 from fa_numba.runtime.program import Kernel
 
 
-def build(tiles: Tiles) -> Kernel:
-    real, rows, scores_shape, slices_shape = tiles.real, tiles.rows, tiles.scores, tiles.slices
-    lanes, down, sum_shape = tiles.threads // rows, tiles.threads // ACROSS, (1, *tiles.own)
-    multiply, _ = products(tiles)
+def build(config: TileConfig) -> Kernel:
+    real, rows, scores_shape, slices_shape = config.real, config.rows, config.scores, config.slices
+    lanes, down, sum_shape = config.threads // rows, config.threads // ACROSS, (1, *config.own)
+    multiply, _ = products(config)
 
     @cuda.jit
     def portable_dbias(
@@ -61,12 +61,12 @@ def build(tiles: Tiles) -> Kernel:
                 add_tile(total, dS, down)
         store(sums[own[0], own[1], int32(own[2]) * rows :, int32(own[3]) * COLUMNS :], total, real(1), down)
 
-    return Kernel(portable_dbias, tiles.threads, resident_blocks=tiles.resident_blocks)
+    return Kernel(portable_dbias, config.threads, resident_blocks=config.resident_blocks)
 
 
 @inline
 def _is_visited(sparse_tiles: Array | None, head: Head, i: int, j: int, rows: int) -> bool:
-    """Whether the queries from `i` on meet the keys from `j` on in their walk, which is in ascending order."""
+    """Whether the queries from `i` on meet the keys from `j` on in their tile range, which is in ascending order."""
     tile_range = tile_range_of(sparse_tiles, head, head.window, i, rows, COLUMNS)
     low, high = 0, tile_range.steps
     while low < high:

@@ -16,8 +16,7 @@ from fa_numba.algorithm.score_mods import biased_score, capped, sparsity_masked,
 from fa_numba.algorithm.sequences import Head, SeqInfo, visible_columns
 from fa_numba.algorithm.user_mods import inputs_at, through_score_mod, user_masked, user_modified
 from fa_numba.dsl.numbers import by_type, cast_like, inline, int32, quotient, uint32
-
-_EVERY_LANE = 0xFFFFFFFF
+from fa_numba.hardware.constants import EVERY_LANE
 
 
 @cuda.jit(device=True, inline="always")  # before typing, as a typed function may not return a view
@@ -65,7 +64,7 @@ def own_place(lanes: int) -> tuple[int, int]:
 def row_max(value: Real, lanes: int) -> Real:
     for bit in range(5):
         if 1 << bit < lanes:
-            value = max(value, cuda.shfl_xor_sync(_EVERY_LANE, value, 1 << bit))
+            value = max(value, cuda.shfl_xor_sync(EVERY_LANE, value, 1 << bit))
     return value
 
 
@@ -73,7 +72,7 @@ def row_max(value: Real, lanes: int) -> Real:
 def row_sum(value: Real, lanes: int) -> Real:
     for bit in range(5):
         if 1 << bit < lanes:
-            value += cuda.shfl_xor_sync(_EVERY_LANE, value, 1 << bit)
+            value += cuda.shfl_xor_sync(EVERY_LANE, value, 1 << bit)
     return value
 
 

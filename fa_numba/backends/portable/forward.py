@@ -20,7 +20,7 @@ from fa_numba.algorithm.scheduler import work_tile_at
 from fa_numba.algorithm.score_mods import sink_of
 from fa_numba.algorithm.sequences import head_of
 from fa_numba.algorithm.tile_ranges import tile_at, tile_range_of
-from fa_numba.backends.portable.configs import ACROSS, COLUMNS, Tiles
+from fa_numba.backends.portable.configs import ACROSS, COLUMNS, TileConfig
 from fa_numba.backends.portable.elements import (
     after_dropout,
     own_place,
@@ -34,14 +34,14 @@ from fa_numba.backends.portable.matmul import clear_panels, products, scale_rows
 from fa_numba.runtime.program import Kernel
 
 
-def build_paged(tiles: Tiles, panels: int) -> Kernel:
-    return build(tiles, panels, paged_rows_of)
+def build_paged(config: TileConfig, panels: int) -> Kernel:
+    return build(config, panels, paged_rows_of)
 
 
-def build(tiles: Tiles, panels: int, keys_of: Callable[..., Array] = rows_of) -> Kernel:
-    real, rows, scores_shape, slices_shape = tiles.real, tiles.rows, tiles.scores, tiles.slices
-    lanes, down, output_shape = tiles.threads // rows, tiles.threads // ACROSS, (panels, *tiles.own)
-    multiply, add_product = products(tiles)
+def build(config: TileConfig, panels: int, keys_of: Callable[..., Array] = rows_of) -> Kernel:
+    real, rows, scores_shape, slices_shape = config.real, config.rows, config.scores, config.slices
+    lanes, down, output_shape = config.threads // rows, config.threads // ACROSS, (panels, *config.own)
+    multiply, add_product = products(config)
 
     @cuda.jit
     def portable_forward(
@@ -102,4 +102,4 @@ def build(tiles: Tiles, panels: int, keys_of: Callable[..., Array] = rows_of) ->
         scale_rows(O, factors)
         store(rows_of(out, head.queries, number, i), O, real(1), down)
 
-    return Kernel(portable_forward, tiles.threads, resident_blocks=tiles.resident_blocks)
+    return Kernel(portable_forward, config.threads, resident_blocks=config.resident_blocks)

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from numba import cuda
 
 from fa_numba.algorithm.params import Array, Real
-from fa_numba.backends.portable.configs import ACROSS, COLUMNS, DEPTH, Tiles
+from fa_numba.backends.portable.configs import ACROSS, COLUMNS, DEPTH, TileConfig
 from fa_numba.backends.portable.elements import element_of
 from fa_numba.dsl.numbers import inline, int32, narrowed, uint32, widened
 
@@ -26,11 +26,11 @@ def own_corner() -> tuple[int, int]:
     return uint32(cuda.threadIdx.x) // ACROSS, uint32(cuda.threadIdx.x) % ACROSS
 
 
-def products(tiles: Tiles) -> tuple[Callable[..., None], Callable[..., None]]:
-    """`multiply` and `add_product` for one tile shape. Their `slices` is a shared array of the shape `Tiles.slices`."""
-    real, rows, own, down = tiles.real, tiles.rows, tiles.own, tiles.threads // ACROSS
+def products(config: TileConfig) -> tuple[Callable[..., None], Callable[..., None]]:
+    """`multiply` and `add_product` for one config. Their `slices` is a shared array of the shape `config.slices`."""
+    real, rows, own, down = config.real, config.rows, config.own, config.threads // ACROSS
     left_part, right_part, right_part_transposed = (own[0], 1), (COLUMNS // down, 1), (DEPTH // down, own[1])
-    wide = tiles.wide
+    wide = config.wide
     left_operands, right_operands = (own[0], wide), (own[1], wide)
 
     @inline
@@ -55,7 +55,7 @@ def products(tiles: Tiles) -> tuple[Callable[..., None], Callable[..., None]]:
     def multiply(S: Array, A: Array, B: Array, slices: Array) -> None:
         """S = A Bᵀ, for the first rows of A and B in global memory. S is in shared memory, and ready on return.
 
-        Where A or B runs out of rows, its last row stands in. The caller masks those scores.
+        Where A or B runs out of rows, its last row is repeated. The caller masks those scores.
         """
         y, x = own_corner()
         total = cuda.local.array(own, real)

@@ -1,7 +1,4 @@
-"""FlashAttention in ordinary Numba CUDA, for any GPU and any dtype. Read `forward.py` first.
-
-This file plans the launches, and imports no Numba.
-"""
+"""Which portable kernels a problem takes, and with what arguments."""
 
 from __future__ import annotations
 
@@ -9,12 +6,13 @@ import math
 
 from fa_numba.algorithm.params import ScoreMods
 from fa_numba.backends.helpers import plan as helpers
-from fa_numba.backends.planning.kernel_params import paged, problem_shape_of, schedule_of, score_mods_of
+from fa_numba.backends.planning.kernel_params import ceil_div, paged, problem_shape_of, schedule_of, score_mods_of
+from fa_numba.backends.planning.kernel_specs import kernel_spec
 from fa_numba.backends.planning.report import Report
-from fa_numba.backends.portable.configs import COLUMNS, MAX_HEAD_SIZE, panels, tiles_for
+from fa_numba.backends.portable.configs import COLUMNS, MAX_HEAD_SIZE, config_for, panels
 from fa_numba.problem import Backward, Forward, Problem
 from fa_numba.runtime.device import Card
-from fa_numba.runtime.program import KernelSpec, Program
+from fa_numba.runtime.program import Program
 from fa_numba.runtime.tensor import Tensor
 
 
@@ -26,8 +24,8 @@ def unsupported_reason(problem: Problem, card: Card) -> str | None:
 
 def describe(problem: Problem, card: Card, *, backward: bool, deterministic: bool) -> Report:
     if backward:
-        return Report(COLUMNS, tiles_for(problem.sum_dtype, problem.d, problem.d_v).rows)
-    return Report(tiles_for(problem.sum_dtype, problem.d_v).rows, COLUMNS)
+        return Report(COLUMNS, config_for(problem.sum_dtype, problem.d, problem.d_v).rows)
+    return Report(config_for(problem.sum_dtype, problem.d_v).rows, COLUMNS)
 
 
 def plan_forward(program: Program, problem: Problem, forward: Forward) -> None:
@@ -39,7 +37,7 @@ def plan_forward(program: Program, problem: Problem, forward: Forward) -> None:
 
 
 def plan_backward(program: Program, problem: Problem, backward: Backward) -> None:
-    """One pass for dQ and one for dK and dV, so that no two blocks add to the same result."""
+    """Launches one kernel for dQ and one for dK and dV, so that no two blocks add to the same result."""
     deltas = helpers.row_deltas(program, problem, backward)
     saved, mods = (backward.dout, backward.lse, deltas), score_mods_of(problem)
     with helpers.mod_gradients(program, problem, backward, mods) as summing:
@@ -53,27 +51,27 @@ def plan_backward(program: Program, problem: Problem, backward: Backward) -> Non
 
 
 def bias_gradient(program: Program, problem: Problem, backward: Backward, deltas: Tensor | None = None) -> None:
-    """Write `backward.dbias`, if it is asked for. Any back end may call this, with its `row_deltas` if it has them."""
+    """Writes `backward.dbias`, if it is asked for. Any back end may call this, with its `row_deltas` if it has them."""
     if (dbias := backward.dbias) is None:
         return
-    tiles = tiles_for(problem.sum_dtype, COLUMNS)
+    config = config_for(problem.sum_dtype, COLUMNS)
     # A bias that lacks a token axis has too few tiles to fill a GPU. So each head keeps its own sums, with that axis
     # folded onto one tile, and a second kernel adds these up.
     sums = dbias
     if dbias.shape[2] < problem.n_q:
-        sums = program.scratch((*backward.lse.shape[:2], min(tiles.rows, problem.n_q), problem.n_k), problem.sum_dtype)
+        sums = program.scratch((*backward.lse.shape[:2], min(config.rows, problem.n_q), problem.n_k), problem.sum_dtype)
     elif dbias.shape[3] < problem.n_k:
         sums = program.scratch((*backward.lse.shape, min(COLUMNS, problem.n_k)), problem.sum_dtype)
 
     def in_tiles(batches: int, heads: int, queries: int, keys: int) -> tuple[int, ...]:
-        return batches, heads, math.ceil(queries / tiles.rows), math.ceil(keys / COLUMNS)
+        return batches, heads, ceil_div(queries, config.rows), ceil_div(keys, COLUMNS)
 
     grid, whole = in_tiles(*sums.shape), in_tiles(problem.sequences, problem.heads, problem.n_q, problem.n_k)
     repeats = tuple(every // own for every, own in zip(whole, grid, strict=True))
     saved = (backward.dout, backward.lse, deltas or helpers.row_deltas(program, problem, backward))
-    sparse_tiles = helpers.sparse_tile_lists(program, problem, tiles.rows, COLUMNS, by_keys=False)
+    sparse_tiles = helpers.sparse_tile_lists(program, problem, config.rows, COLUMNS, by_keys=False)
     rules = (problem_shape_of(problem), score_mods_of(problem), sparse_tiles)
-    spec = KernelSpec(f"{__package__}.dbias:build", (tiles,))
+    spec = kernel_spec("portable.dbias:build", config)
     program.launch(spec, math.prod(grid), *rules, problem.q, problem.k, problem.v, *saved, sums, grid, repeats)
     if sums is not dbias:
         helpers.sum_to(program, sums, dbias)
@@ -88,12 +86,12 @@ def _launch(
     *tensors: Tensor | None,
     by_keys: bool,
 ) -> None:
-    """A block for each tile of queries, or of keys. It accumulates results of these numbers of `features`."""
-    tiles = tiles_for(problem.sum_dtype, *features)
-    schedule = schedule_of(problem, tiles.rows, by_keys=by_keys)
-    sparse_tiles = helpers.sparse_tile_lists(program, problem, tiles.rows, COLUMNS, by_keys=by_keys)
+    """Launches a block for each tile of queries, or of keys, to sum results of these numbers of `features`."""
+    config = config_for(problem.sum_dtype, *features)
+    schedule = schedule_of(problem, config.rows, by_keys=by_keys)
+    sparse_tiles = helpers.sparse_tile_lists(program, problem, config.rows, COLUMNS, by_keys=by_keys)
     rules = (problem_shape_of(problem), mods, schedule, sparse_tiles)
-    spec = KernelSpec(f"{__package__}.{builder}", (tiles, *map(panels, features)))
+    spec = kernel_spec(f"portable.{builder}", config, *map(panels, features))
     program.launch(
         spec, schedule.work_tiles, *rules, problem.q, paged(problem, problem.k), paged(problem, problem.v), *tensors
     )

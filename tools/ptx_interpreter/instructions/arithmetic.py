@@ -133,6 +133,7 @@ FLOAT: dict[str, Callable] = {
     "max": _extreme(np.fmax, np.bitwise_and),
     "min.NaN": _extreme(np.minimum, np.bitwise_or),
     "max.NaN": _extreme(np.maximum, np.bitwise_and),
+    "min.xorsign.abs": lambda a, b: np.copysign(np.fmin(abs(a), abs(b)), np.copysign(1, a) * np.copysign(1, b)),
     "copysign": lambda sign, size: np.copysign(size, sign),
     "rcp": np.reciprocal,
     "sqrt": np.sqrt,

@@ -56,7 +56,7 @@ def _arrival(op: Operands, operands: range, waits: bool, vote: Callable | None =
     return arrive
 
 
-def _meeting(op: Operands, reduction: str | None = None, *_: str) -> Callable:
+def _enter_barrier(op: Operands, reduction: str | None = None, *_: str) -> Callable:
     """A gate that enters warps at a named barrier when it first sees them, and lets them through once it opens."""
     operands = range(1, len(op.first) - 1) if reduction else range(len(op.first))
     arrive, assembled = _arrival(op, operands, True, reduction and op.source(-1, "pred")), living_warp(op)
@@ -72,7 +72,7 @@ def _meeting(op: Operands, reduction: str | None = None, *_: str) -> Callable:
     return gate
 
 
-@instruction(rf"{NAMED}.sync(?:.aligned)?", gate=_meeting)
+@instruction(rf"{NAMED}.sync(?:.aligned)?", gate=_enter_barrier)
 def leave_barrier(op: Operands) -> Callable:
     def run(block, lanes):
         block.entered &= ~lanes.bits
@@ -80,7 +80,7 @@ def leave_barrier(op: Operands) -> Callable:
     return run
 
 
-@instruction(rf"{NAMED}.red.(popc|and|or)(?:.aligned)?.(u32|pred)", gate=_meeting)
+@instruction(rf"{NAMED}.red.(popc|and|or)(?:.aligned)?.(u32|pred)", gate=_enter_barrier)
 def reduce_at_barrier(op: Operands, reduction: str, kind: str) -> Callable:
     leave, write, function = leave_barrier(op), op.target(0, kind), {"popc": sum, "and": all, "or": any}[reduction]
 
@@ -172,6 +172,7 @@ def wait(op: Operands) -> Callable:
         for group, barrier, over in phases(block, lanes):
             if over:
                 block.shared.acquire(group.warps, barrier.released)
+                block.note_wait(barrier, group.warps)
             write(group, np.array([[over]]))
 
     return run

@@ -36,6 +36,7 @@ def test_attention_decodes_few_queries_over_many_keys(target, case):
     assert target.kind == "gpu" or "decode" in launched(target)
 
 
+@pytest.mark.quick
 def test_backward_pass_follows_a_decoded_forward_pass(target):
     target.check(**Case(2, 600, heads=4, kv_heads=2, causal=True).inputs())
 
@@ -59,7 +60,7 @@ def test_attention_does_not_decode_otherwise(target, case):
 )
 def test_kernels_of_a_step(target, case, kernels):
     check(target, **case.inputs())
-    assert [name for name in launched(target) if name not in ("clear_padding", "hopper_counter")] == kernels
+    assert [name for name in launched(target) if name != "clear_padding"] == kernels
 
 
 @interpreted

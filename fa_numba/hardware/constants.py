@@ -1,0 +1,13 @@
+"""Sizes that the hardware fixes."""
+
+AMPERE, HOPPER = (8, 0), (9, 0)  # compute capabilities
+
+WARP, WARPGROUP = 32, 128  # threads
+WARPGROUP_WARPS = WARPGROUP // WARP
+WARP_ROWS, WARPGROUP_ROWS = 16, 64  # of a matmul's result
+EVERY_LANE = 0xFFFFFFFF
+
+CHUNK_BYTES = 16  # the widest load
+SWIZZLE_BYTES = 128  # the width of a swizzle atom: see `smem`
+ATOM_COLUMNS = SWIZZLE_BYTES // 2  # of 16-bit numbers
+HOPPER_SHARED_BYTES = 227 * 1024  # for one block

@@ -1,0 +1,53 @@
+"""On every architecture, each config that planning can choose builds a kernel that fits. Nothing is compiled."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from fa_numba.backends.decode import configs as decode_configs
+from fa_numba.backends.decode import forward as decode_forward
+from fa_numba.backends.mma import backward_dkv, backward_dq, configs, forward, plan
+from fa_numba.problem import Problem
+from fa_numba.runtime.tensor import Tensor
+from tests.cards import CARDS
+from tests.decoding.steps import Step, check
+from tests.targets import FLOATS, Interpreted
+
+SIZES = (64, 96, 128, 192, 256)
+
+
+def problems(card):
+    for dtype, d, d_v, softcap, group in itertools.product(FLOATS, SIZES, SIZES, (None, 5.0), (1, 32, 64)):
+        shapes = (1, group, 1, d), (1, 1, 900, d), (1, 1, 900, d_v)
+        problem = Problem(*(Tensor.compact("x", np.dtype(dtype), shape) for shape in shapes), 1.0, softcap=softcap)
+        if not plan.unsupported_reason(problem, card):
+            yield problem
+
+
+@pytest.mark.parametrize("name", CARDS)
+def test_every_config_fits(name):
+    card, chosen = CARDS[name], set()
+    for problem in problems(card):
+        traits = configs.traits_of(problem, card)
+        chosen.add((forward, traits, configs.forward_config(problem, card)))
+        for deterministic in (False, True):
+            for config in configs.backward_configs(problem, card, deterministic=deterministic):
+                chosen.add((backward_dkv if config.by_keys else backward_dq, traits, config))
+        if problem.dtype != np.float64 and (config := decode_configs.config_for(problem, card)):
+            chosen.add((decode_forward, traits, config))
+    assert {module for module, *_ in chosen} == {forward, backward_dkv, backward_dq, decode_forward}
+    reserved = 1024 * (card.capability >= (8, 0))
+    for module, traits, config in chosen:
+        kernel = module.build(traits, config)
+        assert kernel.resident_blocks * (kernel.shared_bytes + reserved) <= card.shared_bytes + reserved, (
+            traits,
+            config,
+        )
+
+
+@pytest.mark.interpreted
+def test_decoding_on_a_t4_with_a_reduction_buffer_larger_than_its_tiles():
+    with Interpreted(None, CARDS["sm_75"]).opened() as target:
+        check(target, **Step(levels=(70,), appended=0, heads=32, kv_heads=1, d=64, d_v=256).inputs())
+        assert "decode" in [launch.name for launch in target.device.launches]

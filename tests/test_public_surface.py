@@ -1,0 +1,140 @@
+"""Every name that a release has documented. Add to these lists, and never take from them."""
+
+import importlib
+import inspect
+
+import numpy as np
+import pytest
+import typer
+
+import fa_numba
+from fa_numba.cli import app
+from fa_numba.frontend.options import BACKWARD_OPTIONS, CACHE_OPTIONS, FORWARD_OPTIONS
+from tests.cases import Case
+from tests.kernels import compiled_kernels
+
+pytestmark = pytest.mark.quick
+
+# Each module's names. A function's leading parameters are in order, and those after a * are found by name.
+NAMES = {
+    "fa_numba": {
+        "__version__": "",
+        "attention": "q k v",
+        "attention_backward": "dout q k v out lse * dlse",
+        "attention_vjp": "q k v",
+        "attention_with_kvcache": "q k_cache v_cache",
+        "merge_attention": "outs lses * layout",
+        "dropout_mask": "shape dropout_p seed",
+        "explain": "q k v",
+        "BlockMask": "blocks block_size",
+    },
+    "fa_numba.reference": {
+        "attention": "q k v",
+        "attention_backward": "dout q k v * dlse",
+        "attention_with_kvcache": "q k_cache v_cache",
+    },
+    "fa_numba.integrations.torch": {
+        "attention": "q k v",
+        "attention_with_kvcache": "q k_cache v_cache",
+        "scaled_dot_product_attention": "query key value attn_mask dropout_p is_causal * scale enable_gqa",
+    },
+    "fa_numba.integrations.flash_attn": {
+        "flash_attn_func": "q k v dropout_p softmax_scale causal window_size softcap alibi_slopes deterministic",
+        "flash_attn_kvpacked_func": "q kv",
+        "flash_attn_qkvpacked_func": "qkv",
+        "flash_attn_varlen_func": "q k v cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k",
+        "flash_attn_varlen_kvpacked_func": "q kv cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k",
+        "flash_attn_varlen_qkvpacked_func": "qkv cu_seqlens max_seqlen",
+        "flash_attn_with_kvcache": "q k_cache v_cache k v rotary_cos rotary_sin cache_seqlens",
+    },
+    "fa_numba.integrations.distributed": {
+        "ring_attention": "q k v * group",
+        "shard": "tensor dim * group",
+        "unshard": "tensor dim * group",
+    },
+    "fa_numba.integrations.transformers": {"register": ""},
+    "simulator": {
+        **dict.fromkeys(("GPUS", "SCHEDULES", "Machine", "Run", "Table", "Verdict"), ""),
+        **dict.fromkeys(("ScheduleError", "SramTooSmall", "TooLarge"), ""),
+        "simulate": "schedule * n d sram n_k d_v causal window block_mask density splits blocks inputs tile_by_tile",
+        "sweep": "schedules * n d sram density n_k d_v causal window block_mask splits blocks progress",
+        "verify": "schedule * blocks band",
+        "closed_form": "run",
+        "save": "table path",
+        "load": "path",
+        "plot": "table",
+        "plot_tensors": "table * at",
+        "plot_tiles": "runs",
+        "words": "size dtype",
+    },
+}
+SHARED = "layout scale causal window softcap alibi_slopes sinks cu_seqlens_q max_seqlen_q return_lse backend"
+FORWARD = f"{SHARED} align bias mask block_mask dropout_p seed cu_seqlens_k max_seqlen_k seqlens_q seqlens_k"
+BACKWARD = f"{FORWARD} deterministic bias_grad"
+CACHE = (
+    f"{SHARED} cache_seqlens k v page_table cache_batch_idx cache_leftpad rotary_cos rotary_sin rotary_interleaved "
+    "num_splits"
+)
+FLAGS = {
+    "demo": "",
+    "doctor": "",
+    "sweep": "--schedule -s --n --d --sram --density --dtype --n-k --d-v --causal --window --splits --blocks "
+    "--output -o --plot --kind --at",
+    "plot": "--output -o --kind --at --dtype",
+    "verify": "--schedule -s --blocks --band",
+}
+KERNELS = {  # as profilers show them
+    "hopper": "hopper_forward row_statistics hopper_backward hopper_dq",
+    "mma": "mma_forward row_statistics mma_backward_dqkv mma_dq",
+    "portable": "portable_forward row_deltas portable_dq portable_dkv",
+}
+
+
+def missing(names, thing):
+    return [name for name in names.split() if not hasattr(thing, name)]
+
+
+@pytest.mark.parametrize("module", NAMES)
+def test_names_and_parameters(module):
+    if ".integrations." in module:
+        pytest.importorskip("transformers" if module.endswith("transformers") else "torch")
+    for name, parameters in NAMES[module].items():
+        thing = getattr(importlib.import_module(module), name)
+        if parameters:
+            found = list(inspect.signature(thing).parameters)
+            in_order, _, by_name = parameters.partition("*")
+            assert found[: len(in_order.split())] == in_order.split() and set(by_name.split()) <= set(found), name
+
+
+def test_options():
+    for released, present in ((FORWARD, FORWARD_OPTIONS), (BACKWARD, BACKWARD_OPTIONS), (CACHE, CACHE_OPTIONS)):
+        assert set(released.split()) <= set(present)
+
+
+def test_fields_of_results():
+    q = np.ones((3, 4), np.float32)
+    out, backward = fa_numba.attention_vjp(q, q, q)
+    plan = fa_numba.explain(q, q, q)
+    assert not missing("seed", backward) + missing("dq dk dv dbias dsinks", backward(out))
+    assert not missing("backend device refusals decodes forward backward", plan)
+    assert not missing("query_tile key_tile flops bytes_read bytes_written workspace_bytes copies", plan.forward)
+
+
+def test_fields_of_the_simulator():
+    import simulator
+
+    run = simulator.simulate("flash2", n=64, d=8, sram=1024)
+    assert not missing("schedule reads writes by_tensor peak hbm_peak flops blocks outputs traffic in_bytes", run)
+    assert not missing("inputs allocate load store tile free mask query_blocks key_blocks blocks", simulator.Machine)
+    assert not missing("varies points schedules series slope", simulator.sweep(["flash2"], n=64, d=8, sram=[512, 1024]))
+
+
+@pytest.mark.parametrize("command", FLAGS)
+def test_flags(command):
+    parameters = typer.main.get_command(app).commands[command].params
+    assert set(FLAGS[command].split()) <= {flag for parameter in parameters for flag in parameter.opts}
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+def test_kernel_names(backend):
+    assert [binary.name for binary in compiled_kernels(backend, Case())] == KERNELS[backend].split()
