@@ -12,7 +12,7 @@ from PIL import Image
 
 import simulator
 from simulator import Machine, Run
-from simulator.model.loops import Block
+from simulator.model.blocks import Block
 from simulator.plots.canvas import colours_for, new_figure
 from simulator.schedules.steps import empty_statistics, online_softmax, scores
 

@@ -5,7 +5,8 @@ from typing import Annotated
 import typer
 
 from fa_numba import __version__
-from fa_numba.cli import demo, doctor, simulate
+from fa_numba.cli import demo, doctor
+from fa_numba.cli.simulating import estimate, paper, search, sweep, verify
 
 app = typer.Typer(
     help="FlashAttention in Python, and a simulator of its memory traffic.",
@@ -30,6 +31,9 @@ def _options(
 
 app.command()(demo.demo)
 app.command()(doctor.doctor)
-app.command()(simulate.sweep)
-app.command()(simulate.plot)
-app.command()(simulate.verify)
+app.command()(sweep.sweep)
+app.command()(sweep.plot)
+app.command()(verify.verify)
+app.command()(estimate.estimate)
+app.command()(search.search)
+app.command()(paper.paper)

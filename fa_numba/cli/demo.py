@@ -14,7 +14,7 @@ from rich.table import Table
 
 import fa_numba
 from fa_numba.cli import plain
-from fa_numba.cli.simulate import demo_sweep
+from fa_numba.cli.simulating.sweep import demo_sweep
 from fa_numba.runtime.toolkit import MissingCudaError, find_nvvm, find_ptxas, import_cupy
 
 Arrays = tuple[Any, ...]

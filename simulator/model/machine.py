@@ -8,16 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simulator.errors import ScheduleError
+from simulator.model.blocks import KEYS, QUERIES, Band, Block, active, count_blocks
 from simulator.model.inputs import input_shape, input_values
-from simulator.model.loops import Block, ExecutionMode, Loops, active, count_blocks
-from simulator.model.masks import KEYS, QUERIES
+from simulator.model.loops import ExecutionMode, Loops
 from simulator.model.memory import Allocation, Memory
 from simulator.model.problem import Problem, whole_number
 from simulator.model.tile import Shape, Tile, resident_values
+from simulator.model.trace import Trace
 
 
 class Tiling(NamedTuple):
-    """Rows in a block, as (queries, keys): of an outer loop, and of a loop inside one over the other side."""
+    """Block sizes as (query rows, key rows), for outer loops (resident) and for inner loops (streamed)."""
 
     resident: tuple[int, int]
     streamed: tuple[int, int]
@@ -37,12 +38,13 @@ class Tensor:
 
     name: str
     shape: tuple[int, ...]
-    _lease: Allocation = field(repr=False)
+    _allocation: Allocation = field(repr=False)
     _values: Any = field(repr=False)
+    _zeroed: bool = field(default=False, repr=False)
 
 
 class Machine:
-    """A schedule is a function of one of these. Tiles and tensors made in a loop's iteration are freed at its end."""
+    """The argument of a schedule. Tiles and tensors made in a loop's iteration are freed at its end."""
 
     def __init__(
         self,
@@ -53,6 +55,7 @@ class Machine:
         enforce: bool,
         inputs: dict[str, np.ndarray] | None = None,
         visits: list[Visit] | None = None,
+        trace: Trace | None = None,
     ) -> None:
         self.n, self.n_k, self.d, self.d_v = problem.n, problem.n_k, problem.d, problem.d_v
         self.sram, self.splits = problem.sram, problem.splits
@@ -60,7 +63,8 @@ class Machine:
         self.key_rows = tiling.streamed[KEYS]
         self._problem, self._tiling, self._inputs, self._visits = problem, tiling, inputs, visits
         self._memory = Memory(problem.sram if enforce else None, computes=inputs is not None)
-        self._loops = Loops(self._memory, mode)
+        self._loops, self._trace = Loops(self._memory, mode, trace), trace
+        self._memory.on_allocation = trace.note_occupancy if trace and trace.occupancy else None
         self._given: dict[str, Tensor] = {}
         self._allocated: dict[str, Tensor] = {}
         self._first_tile: tuple[int, int] | None = None
@@ -73,23 +77,25 @@ class Machine:
             if name not in self._given:
                 shape = input_shape(name, self._problem)
                 values = None if self._inputs is None else input_values(name, self._problem, self._inputs)
-                allocation = self._memory.allocation(self._memory.hbm, math.prod(shape), scoped=False)
+                allocation = self._memory.allocate(self._memory.hbm, math.prod(shape), scoped=False)
                 self._given[name] = Tensor(name, shape, allocation, values)
         return tuple(self._given[name] for name in names)
 
-    def allocate(self, name: str, *shape: int) -> Tensor:
-        """A new tensor of one, two or three axes. It holds NaN until stored to, so a missing store shows."""
+    def allocate(self, name: str, *shape: int, zeroed: bool = False) -> Tensor:
+        """A new tensor of one, two or three axes. It holds NaN until stored to, so a missing store shows.
+
+        A `zeroed` one starts at 0 with no traffic, like an accumulator whose first addition a kernel makes as a store.
+        """
         if not isinstance(name, str) or not name.isidentifier():
             raise ScheduleError(f"a tensor's name must be an identifier, such as 'out', got {name!r}")
-        if name in self._given or (name in self._allocated and self._allocated[name]._lease.held):
+        if name in self._given or (name in self._allocated and self._allocated[name]._allocation.held):
             raise ScheduleError(f"HBM already holds a tensor named {name!r}")
         if not 1 <= len(shape) <= 3:
             raise ScheduleError(f"{name} must have one, two or three axes, got shape {shape}")
         shape = tuple(whole_number(f"an axis of {name}", size) for size in shape)
-        allocation = self._memory.allocation(self._memory.hbm, math.prod(shape))
-        self._allocated[name] = Tensor(
-            name, shape, allocation, np.full(shape, np.nan) if self._memory.computes else None
-        )
+        allocation = self._memory.allocate(self._memory.hbm, math.prod(shape))
+        values = np.full(shape, 0.0 if zeroed else np.nan) if self._memory.computes else None
+        self._allocated[name] = Tensor(name, shape, allocation, values, zeroed)
         return self._allocated[name]
 
     # Transfers
@@ -98,7 +104,10 @@ class Machine:
         """Copies one block per leading axis into SRAM. Axes left out come whole; a 1-D tensor gives a column."""
         shape, region = _locate(tensor, blocks)
         self._memory.tally["reads", tensor.name] += shape[0] * shape[1]
-        return Tile(self._memory, shape, None if region is None else region.copy())
+        if self._trace:
+            self._trace.add_transfer("load", tensor, blocks, self._loops.open)
+        allocation = self._memory.allocate(self._memory.sram, shape[0] * shape[1], loaded=True)
+        return Tile(self._memory, shape, None if region is None else region.copy(), allocation)
 
     def store(self, tile: Tile, tensor: Tensor, *blocks: Block, add: bool = False) -> None:
         """Copies a tile to HBM. With `add`, HBM adds it to what is there, as for a GPU's atomics: still one write."""
@@ -107,6 +116,8 @@ class Machine:
         if shape != tile.shape:
             raise ScheduleError(f"cannot store a tile of shape {tile.shape} in a {shape} part of {tensor.name}")
         self._memory.tally["writes", tensor.name] += shape[0] * shape[1]
+        if self._trace:
+            self._trace.add_transfer("add" if add else "store", tensor, blocks, self._loops.open)
         if region is not None:
             region[...] = region + values if add else values
 
@@ -118,11 +129,11 @@ class Machine:
         return Tile(self._memory, shape, np.full(shape, float(fill)) if self._memory.computes else None)
 
     def free(self, *held: Tile | Tensor) -> None:
-        """Gives room back before the iteration ends."""
+        """Frees tiles or tensors before their iteration ends."""
         for item in held:
             if not isinstance(item, Tile | Tensor):
                 raise ScheduleError(f"only tiles and tensors can be freed, not a {type(item).__name__}")
-            item._lease.release()
+            item._allocation.release()
 
     def mask(self, scores: Tile, queries: Block, keys: Block) -> None:
         """Sets the scores that are not visible to minus infinity. Masks take no room and no traffic."""
@@ -134,41 +145,56 @@ class Machine:
 
     # Loops
 
-    def query_blocks(self, keys: Block | None = None, *, skip: bool = True) -> Iterator[Block]:
-        """The resident blocks of queries; or, given a block of keys, the streamed blocks that see any of it."""
-        return self._blocks_along(QUERIES, keys, skip, None)
+    def query_blocks(self, keys: Block | None = None, *, skip: bool = True, rows: int | None = None) -> Iterator[Block]:
+        """Loops over the resident blocks of queries; or, given a block of keys, the streamed blocks that see any of it.
+
+        `rows` sets the size of this loop's blocks, in place of the block rule.
+        """
+        return self._blocks_along(QUERIES, keys, skip, None, rows)
 
     def key_blocks(
-        self, queries: Block | None = None, *, skip: bool = True, within: Block | None = None
+        self, queries: Block | None = None, *, skip: bool = True, within: Block | None = None, rows: int | None = None
     ) -> Iterator[Block]:
         """As `query_blocks`, for keys. `within` keeps the blocks that start in that range of keys."""
-        return self._blocks_along(KEYS, queries, skip, within)
+        return self._blocks_along(KEYS, queries, skip, within, rows)
 
     def blocks(self, length: int, size: int) -> Iterator[Block]:
         """Any other loop: `length` rows or columns, `size` at a time."""
         return self._loops.over(whole_number("length", length), whole_number("size", size))
 
-    def _blocks_along(self, axis: int, outer: Block | None, skip: bool, within: Block | None) -> Iterator[Block]:
-        mask = self._problem.mask
-        length, size = mask.shape[axis], (self._tiling.resident if outer is None else self._tiling.streamed)[axis]
-        numbers = [range(count_blocks(length, size))]
-        if outer is not None:
-            if active(outer)._length != mask.shape[1 - axis]:
-                raise ScheduleError("key_blocks takes a block of queries, and query_blocks a block of keys")
-            tile = (outer._size, size) if axis == KEYS else (size, outer._size)
-            self._first_tile = self._first_tile or tile
-            if skip and not mask.hides_nothing:
-                numbers = mask.tiles_along(axis, outer.start, outer.stop, tile)
+    def _blocks_along(
+        self, axis: int, outer: Block | None, skip: bool, within: Block | None, rows: int | None
+    ) -> Iterator[Block]:
+        mask, sizes = self._problem.mask, self._tiling.resident if outer is None else self._tiling.streamed
+        length, size = mask.shape[axis], sizes[axis] if rows is None else whole_number("rows", rows)
+        allowed = range(count_blocks(length, size))
         if within is not None:
-            first, end = count_blocks(active(within).start, size), count_blocks(within.stop, size)
-            numbers = [range(max(run.start, first), min(run.stop, end)) for run in numbers]
-        blocks = self._loops.over(length, size, numbers)
-        return blocks if outer is None or self._visits is None else self._noting(blocks, axis, outer, self._visits)
+            allowed = allowed[count_blocks(active(within).start, size) : count_blocks(within.stop, size)]
+        if outer is None:
+            return self._loops.over(length, size, [allowed], axis)
 
-    def _noting(self, blocks: Iterator[Block], axis: int, outer: Block, visits: list[Visit]) -> Iterator[Block]:
+        if active(outer)._length != mask.shape[1 - axis]:
+            raise ScheduleError("key_blocks takes a block of queries, and query_blocks a block of keys")
+        tile = (outer._size, size) if axis == KEYS else (size, outer._size)
+        self._first_tile = self._first_tile or tile
+        band = Band(length, size, *(mask.offsets_along(axis) if skip else (None, None)), allowed)
+        if self._trace:
+            self._trace.set_band(band)
+        numbers = [allowed]
+        if band.varies:
+            outer._bands.add(band)
+            numbers = [range(*band.bounds(outer._span.start, outer._span.stop))]
+        if skip and (grid := mask.grid_for(tile)):
+            numbers = grid.live_tiles(axis, slice(outer.start, outer.stop), size, numbers[0])
+        blocks = self._loops.over(length, size, numbers, axis)
+        return blocks if self._visits is None else self._recording_visits(blocks, axis, outer, self._visits)
+
+    def _recording_visits(
+        self, blocks: Iterator[Block], axis: int, outer: Block, visits: list[Visit]
+    ) -> Iterator[Block]:
         for block in blocks:
             queries, keys = (outer, block) if axis == KEYS else (block, outer)
-            visits.append(Visit(self._loops.outermost, queries._span, keys._span))
+            visits.append(Visit(self._loops.passes, queries._span, keys._span))
             yield block
 
 
@@ -176,7 +202,7 @@ def _locate(tensor: Tensor, blocks: tuple[Block, ...]) -> tuple[Shape, Any]:
     """The shape of the part that the blocks select, and a 2-D view of it if the tensor has values."""
     if not isinstance(tensor, Tensor):
         raise ScheduleError(f"expected a tensor in HBM, got a {type(tensor).__name__}")
-    if not tensor._lease.held:
+    if not tensor._allocation.held:
         raise ScheduleError(f"{tensor.name} is no longer in HBM: it was freed, or the iteration that made it has ended")
     sizes, values = list(tensor.shape), tensor._values
     if len(blocks) > len(sizes):

@@ -5,16 +5,27 @@ from functools import lru_cache
 
 import numpy as np
 
-from simulator.model.loops import count_blocks
+from simulator.model.blocks import KEYS, QUERIES, count_blocks
 
-QUERIES, KEYS = 0, 1  # the axes of the score matrix
-_DRAWN_GRID_SIDE = 64
+_RANDOM_GRID_SIDE = 64
 
 
 @dataclass(frozen=True, eq=False)
 class BlockGrid:
     live: np.ndarray
     block_size: tuple[int, int]
+
+    def live_tiles(self, axis: int, rows: slice, size: int, among: range) -> list[range]:
+        """The numbers of the tiles of `size` along `axis` that share a live block with `rows` of the other axis."""
+        across, along = self.block_size[1 - axis], self.block_size[axis]
+        grid = self.live if axis == KEYS else self.live.T
+        live = grid[rows.start // across : count_blocks(rows.stop, across)].any(axis=0)
+        edges = np.flatnonzero(np.diff(live, prepend=False, append=False)) * along
+        first, runs = among.start, []
+        for start, stop in edges.reshape(-1, 2).tolist():
+            runs.append(range(max(first, start // size), min(among.stop, count_blocks(stop, size))))
+            first = max(first, runs[-1].stop)  # a tile that spans two runs is visited once
+        return runs
 
 
 @dataclass(frozen=True)
@@ -25,7 +36,7 @@ class Mask:
     lowest: int | None = None
     highest: int | None = None
     grid: BlockGrid | None = None
-    density: float = 1.0  # under 1, a grid is drawn to match the tiles of whichever loop asks
+    density: float = 1.0  # under 1, a random grid is generated for each loop's tile size
 
     @property
     def hides_nothing(self) -> bool:
@@ -43,38 +54,19 @@ class Mask:
         return seen
 
     def grid_for(self, tile: tuple[int, int]) -> BlockGrid | None:
-        return self.grid if self.density == 1 else _draw_grid(self.shape, tile, self.density)
+        return self.grid if self.density == 1 else _random_grid(self.shape, tile, self.density)
 
-    def tiles_along(self, axis: int, start: int, stop: int, tile: tuple[int, int]) -> list[range]:
-        """The numbers of the tiles along `axis` that rows start:stop of the other axis have to visit."""
-        behind, ahead = self.lowest, self.highest
-        if axis == QUERIES:
-            behind, ahead = (None if offset is None else -offset for offset in (ahead, behind))
-        first = 0 if behind is None else max(0, start + behind)
-        end = self.shape[axis] if ahead is None else min(self.shape[axis], stop + ahead)
-        if first >= end:
-            return []
-        size = tile[axis]
-        first, end = first // size, count_blocks(end, size)
-        grid = self.grid_for(tile)
-        if grid is None:
-            return [range(first, end)]
-
-        across, along = grid.block_size[1 - axis], grid.block_size[axis]
-        rows = grid.live if axis == KEYS else grid.live.T
-        live = rows[start // across : count_blocks(stop, across)].any(axis=0)
-        edges = np.flatnonzero(np.diff(live, prepend=False, append=False)) * along
-        runs = []
-        for run_start, run_stop in edges.reshape(-1, 2).tolist():
-            runs.append(range(max(first, run_start // size), min(end, count_blocks(run_stop, size))))
-            first = max(first, runs[-1].stop)  # a tile that spans two runs is visited once
-        return runs
+    def offsets_along(self, axis: int) -> tuple[int | None, int | None]:
+        """The least and greatest offset from a row of the other axis to the rows along `axis` that it meets."""
+        if axis == KEYS:
+            return self.lowest, self.highest
+        return None if self.highest is None else -self.highest, None if self.lowest is None else -self.lowest
 
 
 @lru_cache(maxsize=8)
-def _draw_grid(shape: tuple[int, int], tile: tuple[int, int], density: float) -> BlockGrid:
+def _random_grid(shape: tuple[int, int], tile: tuple[int, int], density: float) -> BlockGrid:
     """A scattered, repeatable pattern whose blocks are whole tiles, as the paper's Proposition 4 assumes."""
-    height, width = (size * count_blocks(n, size * _DRAWN_GRID_SIDE) for n, size in zip(shape, tile, strict=True))
+    height, width = (size * count_blocks(n, size * _RANDOM_GRID_SIDE) for n, size in zip(shape, tile, strict=True))
     rows, columns = count_blocks(shape[QUERIES], height), count_blocks(shape[KEYS], width)
     # A shuffled cyclic band: all rows and columns get nearly the same share, so ragged edges do not bias it.
     shuffle = np.random.RandomState(0).permutation  # the generator whose stream NumPy has frozen

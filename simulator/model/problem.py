@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from simulator.errors import TooLarge
-from simulator.model.loops import count_blocks
+from simulator.model.blocks import count_blocks
 from simulator.model.masks import BlockGrid, Mask
 
 MAX_SIZE = 2**40
@@ -36,6 +36,12 @@ def whole_number(name: str, value: Any, least: int = 1) -> int:
     if number > MAX_SIZE:
         raise TooLarge(f"{name} is {number:,}, and the limit is {MAX_SIZE:,}")
     return number
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
 
 
 def pair(name: str, value: Any, form: str) -> tuple[Any, Any]:
@@ -83,8 +89,7 @@ def check_window(window: Any) -> Window:
 
 
 def check_mask(n: int, n_k: int, causal: Any, window: Any, block_mask: Any, density: Any) -> Mask:
-    if not isinstance(causal, bool | np.bool_):
-        raise TypeError(f"causal must be True or False, got {causal!r}")
+    flag("causal", causal)
     if isinstance(density, bool) or not isinstance(density, Real):
         raise TypeError(f"density must be a number, got {density!r}")
     if not 0 < float(density) <= 1:

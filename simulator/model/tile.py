@@ -21,19 +21,19 @@ class Tile(NDArrayOperatorsMixin):
     none.
     """
 
-    __slots__ = ("_lease", "_memory", "_values", "shape")
+    __slots__ = ("_allocation", "_memory", "_values", "shape")
 
     def __init__(self, memory: Memory, shape: Shape, values: Any = None, allocation: Allocation | None = None) -> None:
         self.shape = shape
         self._memory = memory
         self._values = values
-        self._lease = allocation or memory.allocation(memory.sram, shape[0] * shape[1])
+        self._allocation = allocation or memory.allocate(memory.sram, shape[0] * shape[1])
 
     @property
     def T(self) -> Tile:
-        """The same words, read the other way."""
+        """The transpose, as a view that takes no room."""
         values = resident_values(self)
-        return Tile(self._memory, self.shape[::-1], None if values is None else values.T, self._lease)
+        return Tile(self._memory, self.shape[::-1], None if values is None else values.T, self._allocation)
 
     def row_max(self) -> Tile:
         return self._reduce_rows(np.maximum)
@@ -59,6 +59,7 @@ class Tile(NDArrayOperatorsMixin):
     def exp_minus(self, shift: Tile) -> None:
         """self = exp(self - shift), where a masked entry gives 0 even if its whole row is masked."""
         mine, theirs = self._update_from(shift, flops=2)
+        self._memory.tally["exponentials"] += self.shape[0] * self.shape[1]
         if mine is not None:
             mine[...] = np.where(mine == -np.inf, 0.0, np.exp(mine - theirs))
 
@@ -90,6 +91,8 @@ class Tile(NDArrayOperatorsMixin):
             shape = _broadcast([x.shape for x in (*operands, target) if isinstance(x, Tile)])
             values = ufunc(*arguments) if self._memory.computes else None
             self._memory.tally["flops"] += shape[0] * shape[1]
+            if ufunc in (np.exp, np.exp2):
+                self._memory.tally["exponentials"] += shape[0] * shape[1]
         if target is None:
             return Tile(self._memory, shape, values)
         destination = resident_values(target)
@@ -105,7 +108,7 @@ class Tile(NDArrayOperatorsMixin):
         raise ScheduleError("a schedule cannot branch on a tile: it has no values when the machine only counts")
 
     def __repr__(self) -> str:
-        return f"<Tile {self.shape[0]} x {self.shape[1]}{'' if self._lease.held else ', evicted'}>"
+        return f"<Tile {self.shape[0]} x {self.shape[1]}{'' if self._allocation.held else ', evicted'}>"
 
     def _charge(self, flops_per_word: int) -> None:
         self._memory.tally["flops"] += flops_per_word * self.shape[0] * self.shape[1]
@@ -124,10 +127,10 @@ class Tile(NDArrayOperatorsMixin):
 
 
 def resident_values(tile: object) -> Any:
-    """The one gate to a tile's values: it must be in SRAM now."""
+    """Returns a tile's values, or None when only counting. Raises unless the tile is in SRAM."""
     if not isinstance(tile, Tile):
         raise ScheduleError(f"only tiles in SRAM can be computed on, not a {type(tile).__name__}: load it first")
-    if not tile._lease.held:
+    if not tile._allocation.held:
         raise ScheduleError(
             f"a {tile.shape[0]} x {tile.shape[1]} tile is no longer in SRAM: it was freed, or the iteration that made "
             "it has ended. To carry a value across iterations, make its tile before the loop and update it in place"
@@ -140,7 +143,10 @@ def _multiply(left: Tile, right: Tile) -> tuple[Shape, Any]:
     (rows, inner), (right_inner, columns) = left.shape, right.shape
     if inner != right_inner:
         raise ScheduleError(f"cannot multiply tiles of shapes {left.shape} and {right.shape}")
-    left._memory.tally["flops"] += 2 * rows * inner * columns
+    tally, flops = left._memory.tally, 2 * rows * inner * columns
+    tally["flops"] += flops
+    tally["matmul_flops"] += flops
+    tally["left_operand_words"] += rows * inner * left._allocation.loaded
     return (rows, columns), None if a is None else a @ b
 
 

@@ -1,22 +1,24 @@
-"""Which tensors the traffic is made of."""
+"""Plots each tensor's share of the traffic."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from simulator.plots.canvas import colours_for, new_figure, require_counts
-from simulator.storage.table import AXES, Point, Table, describe_setting, number, swept_values
+from simulator.display import number, printable
+from simulator.plots.canvas import AS_TEXT, add_legend, axes_for, colours_for, figure_of, require_counts
+from simulator.storage.table import AXES, Point, Table, describe_setting, swept_values
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 
-def plot_tensors(table: Table, at: float | None = None) -> Figure:
+def plot_tensors(table: Table, at: float | str | None = None, *, ax: Axes | None = None) -> Figure:
     """Each schedule's traffic split by tensor, at one swept value: by default the middle one."""
     points = points_at(table, at)
     colours = colours_for(list(dict.fromkeys(name for point in points for name in point.by_tensor)))
-    figure = new_figure(9.5, 1.9 + 0.5 * len(points))
-    axes = figure.add_subplot(xlim=(0, 100), xlabel="share of the schedule's traffic (%); hatched parts are writes")
+    axes = axes_for(ax, 9.5, 1.9 + 0.5 * len(points))
+    axes.set(xlim=(0, 100), xlabel="share of the schedule's traffic (%); hatched parts are writes")
     value = getattr(points[0], table.varies)
     axes.set_title(f"Traffic by tensor: {AXES[table.varies]} = {number(value)}, {describe_setting(table)}")
     handles = {}
@@ -30,15 +32,15 @@ def plot_tensors(table: Table, at: float | None = None) -> Figure:
                 box = {"facecolor": "white", "edgecolor": "none", "pad": 1.5}
                 axes.text(left + (reads + writes) / 2, row, name, ha="center", va="center", bbox=box)
             left += reads + writes
-    axes.set_yticks(range(len(points)), [f"{point.schedule}\n{point.traffic:,} words" for point in points])
+    axes.set_yticks(range(len(points)), [f"{printable(p.schedule)}\n{p.total:,} {p.unit}" for p in points], **AS_TEXT)
     axes.invert_yaxis()
-    figure.legend(
-        handles.values(), handles.keys(), loc="outside lower center", ncols=9 if len(handles) < 10 else 7, frameon=False
-    )
-    return figure
+    entries = [(bar, name) for name, bar in handles.items()]
+    place = "outside lower center" if ax is None else "best"
+    add_legend(ax or figure_of(axes), entries, loc=place, ncols=9 if len(handles) < 10 else 7)
+    return figure_of(axes)
 
 
-def points_at(table: Table, at: float | None) -> list[Point]:
+def points_at(table: Table, at: float | str | None) -> list[Point]:
     """The counted points at a swept value. The default is the middle of those where most schedules were counted."""
     require_counts(table)
     counted = {x: [p for p in table if getattr(p, table.varies) == x and p.traffic] for x in swept_values(table)}

@@ -1,14 +1,17 @@
-"""The order in which schedules visit and skip the tiles of the score matrix."""
+"""Plots the order in which schedules visit and skip the tiles of the score matrix."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
+from simulator.display import printable
 from simulator.errors import TooLarge
-from simulator.model.loops import ExecutionMode, count_blocks
+from simulator.model.blocks import count_blocks
+from simulator.model.loops import ExecutionMode
 from simulator.model.machine import Visit
-from simulator.plots.canvas import new_figure
+from simulator.plots.canvas import AS_TEXT, axes_for, figure_of, new_figure
 from simulator.running.runs import Run, execute
 
 if TYPE_CHECKING:
@@ -23,7 +26,7 @@ _MOST_OUTLINED = 48
 _Box = tuple[int, int, int, int]  # first query, end of queries, first key, end of keys
 
 
-def plot_tiles(*runs: Run) -> Figure:
+def plot_tiles(*runs: Run, ax: Axes | Iterable[Axes] | None = None) -> Figure:
     """One panel for each pass of each run over the scores, with the tiles coloured in order and skipped ones grey."""
     if not runs or not all(isinstance(run, Run) for run in runs):
         raise TypeError("plot_tiles takes one or more results of simulator.simulate")
@@ -32,20 +35,30 @@ def plot_tiles(*runs: Run) -> Figure:
         passes = _passes(run)
         titles = [run.schedule + (f", pass {count + 1}" if len(passes) > 1 else "") for count in range(len(passes))]
         panels += [(title, run, boxes) for title, boxes in zip(titles, passes, strict=True)]
-    rows = count_blocks(len(panels), _MOST_COLUMNS)
-    columns = count_blocks(len(panels), rows)
-    figure = new_figure(3 * columns + 0.9, 3.2 * rows)
-    for place, (title, run, boxes) in enumerate(panels, 1):
-        axes = figure.add_subplot(rows, columns, place, xlabel="keys", ylabel="queries", facecolor="0.88")
-        axes.set_title(f"{title}: {len(boxes):,} tiles", fontsize="medium")
+    all_axes = _axes_for(len(panels), ax)
+    for axes, (title, run, boxes) in zip(all_axes, panels, strict=True):
+        axes.set(xlabel="keys", ylabel="queries", facecolor="0.88")
+        axes.set_title(f"{printable(title)}: {len(boxes):,} tiles", fontsize="medium", **AS_TEXT)
         tiles = _draw(axes, boxes, *run._setup.problem.mask.shape)
-    bar = figure.colorbar(tiles, ax=figure.axes, label="order of visit; grey is skipped", aspect=25)
+    bar = axes.figure.colorbar(tiles, ax=all_axes, label="order of visit; grey is skipped", aspect=25)
     bar.set_ticks([0, 1], labels=["first", "last"])
-    return figure
+    return figure_of(axes)
+
+
+def _axes_for(panels: int, ax: Axes | Iterable[Axes] | None) -> list[Axes]:
+    if ax is None:
+        rows = count_blocks(panels, _MOST_COLUMNS)
+        columns = count_blocks(panels, rows)
+        figure = new_figure(3 * columns + 0.9, 3.2 * rows)
+        return [figure.add_subplot(rows, columns, place + 1) for place in range(panels)]
+    given = [axes_for(axes, 0, 0) for axes in (ax if isinstance(ax, Iterable) else [ax])]
+    if len(given) != panels:
+        raise ValueError(f"ax must have {panels} axes, one for each pass of each run, got {len(given)}")
+    return given
 
 
 def _passes(run: Run) -> list[list[_Box]]:
-    steps = execute(run._setup, ExecutionMode.RUNS, enforce=False)._memory.tally["steps"]
+    steps = execute(run._setup, ExecutionMode.EXTRAPOLATE, enforce=False)._memory.tally["steps"]
     if steps > MAX_DRAWN_STEPS:
         raise TooLarge(
             f"{run.schedule} takes {steps:,} steps, and a picture's limit is {MAX_DRAWN_STEPS:,}: "

@@ -1,4 +1,4 @@
-"""How many rows go in a block. "fit" finds out by trying sizes on the machine, so it works for any schedule."""
+"""Chooses block sizes. "fit" tries sizes on the machine, so it works for any schedule."""
 
 import re
 from bisect import bisect_left
@@ -70,7 +70,7 @@ def _fit(schedule: Schedule, problem: Problem) -> Tiling:
 
     smallest = peak()
     if smallest > problem.sram:
-        # With more room a schedule may take a leaner path, so its peak here is only an upper bound.
+        # With more room a schedule may take a path that holds less, so its peak here is only an upper bound.
         sizes = range(problem.sram + 1, smallest)
         least = sizes.start + bisect_left(sizes, True, key=lambda sram: peak(sram=sram) <= sram)
         raise too_small(schedule, problem, least, "fit")

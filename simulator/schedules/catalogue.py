@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from difflib import get_close_matches
 
-from simulator.model.loops import count_blocks
+from simulator.model.blocks import count_blocks
 from simulator.model.machine import Machine
-from simulator.schedules.backward import flash1_backward, flash2_backward, two_pass_backward
+from simulator.schedules.backward import atomic_backward, flash1_backward, flash2_backward, two_pass_backward
 from simulator.schedules.forward import flash1, flash2, rabe_staats, split_kv
 from simulator.schedules.materialised import small_cache, standard, standard_backward
 
@@ -30,7 +30,7 @@ class Schedule:
     program: Program
     paper_blocks: Callable[[int, int], tuple[int, int]] = _flash_attention_blocks
     streamed_rows: int | None = None  # under "fit", in place of d // 8
-    # Where no block stays resident there is none to favour: "fit" grows both, with this many keys to a query.
+    # For schedules that keep no block resident: "fit" then grows both sides, with this many keys for each query.
     keys_per_query: int | None = None
 
 
@@ -48,6 +48,7 @@ _BUILT_IN = {
         Schedule("flash1-backward", flash1_backward),
         Schedule("flash2-backward", flash2_backward),
         Schedule("two-pass-backward", two_pass_backward),
+        Schedule("atomic-backward", atomic_backward),
     )
 }
 SCHEDULES = tuple(_BUILT_IN)

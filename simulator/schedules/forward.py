@@ -7,7 +7,7 @@ from itertools import starmap
 
 import numpy as np
 
-from simulator.model.loops import Block, count_blocks
+from simulator.model.blocks import Block, count_blocks
 from simulator.model.machine import Machine, Tensor
 from simulator.model.tile import Tile
 from simulator.schedules.steps import empty_statistics, fill, log_sum_exp, online_softmax, scores

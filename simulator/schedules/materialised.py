@@ -3,6 +3,7 @@
 # ruff: noqa: E741 - O is the papers' symbol
 
 from simulator.model.machine import Machine, Tensor
+from simulator.schedules.backward import allocate_gradients
 from simulator.schedules.steps import empty_statistics, log_sum_exp, online_softmax, score_gradient, scores
 
 
@@ -23,7 +24,7 @@ def standard(machine: Machine) -> None:
 def standard_backward(machine: Machine) -> None:
     """FlashAttention's Algorithm 3, tiled likewise. It reads the P that the forward pass kept."""
     Q, K, V, P, dO = machine.inputs("q", "k", "v", "probs", "dout")
-    dQ, dK, dV = (machine.allocate("d" + tensor.name, *tensor.shape) for tensor in (Q, K, V))
+    dQ, dK, dV = allocate_gradients(machine, Q, K, V)
     dP, dS = machine.allocate("dprobs", *P.shape), machine.allocate("dscores", *P.shape)
     _transposed_product(machine, P, dO, dV)
     for i in machine.query_blocks():

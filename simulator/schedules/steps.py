@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from simulator.model.loops import Block
+from simulator.model.blocks import Block
 from simulator.model.machine import Machine, Tensor
 from simulator.model.tile import Tile
 
@@ -22,7 +22,7 @@ def empty_statistics(machine: Machine, i: Block) -> tuple[Tile, Tile]:
 
 
 def online_softmax(machine: Machine, S: Tile, maximum: Tile, total: Tile, accumulator: Tile | None = None) -> Tile:
-    """Takes S into the running maximum and sum, and rescales the accumulator. Returns exp(S - maximum), in S's room."""
+    """Updates the running maximum and sum with S, and rescales the accumulator. Overwrites S with exp(S - maximum)."""
     new_maximum = S.row_max()
     np.maximum(new_maximum, maximum, out=new_maximum)  # type: ignore[call-overload]
     maximum.exp_minus(new_maximum)  # for a moment, the factor that rescales everything summed so far
@@ -39,14 +39,14 @@ def online_softmax(machine: Machine, S: Tile, maximum: Tile, total: Tile, accumu
 
 
 def log_sum_exp(maximum: Tile, total: Tile) -> Tile:
-    """maximum + log(total), in the room of `total`."""
+    """Overwrites `total` with maximum + log(total), and returns it."""
     np.log(total, out=total)  # type: ignore[call-overload]
     total += maximum
     return total
 
 
 def score_gradient(machine: Machine, P: Tile, dP: Tile, Di: Tile) -> Tile:
-    """dS = scale * P * (dP - D), in the room of dP."""
+    """Overwrites dP with dS = scale * P * (dP - D), and returns it."""
     dP -= Di
     dP *= P
     dP *= machine.scale

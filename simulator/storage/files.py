@@ -12,16 +12,25 @@ from typing import Any
 
 from simulator.running.block_rules import rule_from_name, rule_name
 from simulator.running.runs import Traffic
+from simulator.storage.atomic import replace_file
 from simulator.storage.spreadsheets import decode, find_table, read_number
-from simulator.storage.table import AXES, Point, Table
+from simulator.storage.table import AXES, UNITS, Point, Table
+from simulator.units import word_bytes
 
 FORMAT = "fa-numba-sweep"
-VERSION = 1
+VERSION = 2
 SUFFIXES = (".csv", ".json")
 MAX_FILE_BYTES = 64 * 2**20
 
 _FIELDS = {field.name: field for field in fields(Point)}
-_SIZES = ("n", "n_k", "d", "d_v", "sram", "splits")
+_SIZES = ("n", "n_k", "d", "d_v", "sram", "splits", "batch", "heads")
+_SINCE_VERSION_2 = ("batch", "heads", "dtype", "unit")
+_TEXTS = ("schedule", "note")
+# Text that no spreadsheet takes for a formula, a number, a date or a truth value, and that loses nothing to stripping.
+_PLAIN_TEXT = re.compile(
+    r"(?!(true|false|inf|nan|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)\w*\W*\d+)$)[a-z_][ -~]*(?<! )",
+    re.I | re.A,
+)
 _COUNTS = ("reads", "writes", "peak", "hbm_peak", "flops")
 _FLAGS = {"0": False, "false": False, "no": False, "1": True, "true": True, "yes": True}
 
@@ -29,13 +38,13 @@ Cells = dict[str, str]
 
 
 def save(table: Table, path: str | PathLike[str]) -> None:
-    """Writes CSV or JSON, by the file's ending."""
+    """Writes CSV or JSON, by the file's ending. If that fails, a file that was there is left as it was."""
     if not isinstance(table, Table):
         raise TypeError(f"save takes a sweep's table and then a path, got a {type(table).__name__}")
     path = Path(path)
     if path.suffix.lower() not in SUFFIXES:
         raise ValueError(f"cannot tell the format of {path}: end its name in .csv or .json")
-    path.write_text(_as_csv(table) if path.suffix.lower() == ".csv" else _as_json(table), "utf-8", newline="")
+    replace_file(path, (_as_csv(table) if path.suffix.lower() == ".csv" else _as_json(table)).encode())
 
 
 def load(path: str | PathLike[str]) -> Table:
@@ -60,13 +69,23 @@ def _as_json(table: Table) -> str:
 
 
 def _as_csv(table: Table) -> str:
-    # The format is in every row, where sorting and filtering cannot lose it, and last, so that a cut row shows.
+    # Every row names the format, so sorting or filtering cannot lose it. It comes last, so a truncated row lacks it.
     stamp = {"varies": table.varies, "format": FORMAT, "version": VERSION}
     text = io.StringIO()
     writer = csv.DictWriter(text, [*_FIELDS, *stamp], lineterminator="\n")
     writer.writeheader()
-    writer.writerows({name: _as_cell(getattr(point, name)) for name in _FIELDS} | stamp for point in table)
+    writer.writerows(_as_cells(vars(point), VERSION) | stamp for point in table)
     return text.getvalue()
+
+
+def _as_cells(point: dict[str, Any], version: int) -> Cells:
+    """Since version 2, a name or note that is not plain text is written as a JSON string, quotes included."""
+    cells = {name: _as_cell(value) for name, value in point.items()}
+    for name in _TEXTS if version >= 2 else ():
+        text = point.get(name)
+        if isinstance(text, str) and (text or name == "schedule") and not _PLAIN_TEXT.fullmatch(text):
+            cells[name] = json.dumps(text)
+    return cells
 
 
 def _as_cell(value: Any) -> str:
@@ -87,11 +106,11 @@ def _read_json(text: str) -> Table:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ValueError(f'it is JSON, but not a sweep: it lacks "format": "{FORMAT}"')
     stamp = {name: _as_cell(document.get(name)) for name in ("varies", "format", "version")}
-    _check_stamp(stamp, ",")
+    version = _check_stamp(stamp, ",")
     points = document.get("points")
     if not isinstance(points, list) or not all(isinstance(point, dict) for point in points):
         raise ValueError('"points" is not a list of objects')
-    rows = [{name: _as_cell(value) for name, value in point.items()} | stamp for point in points]
+    rows = [_as_cells(point, version) | stamp for point in points]
     return _read_rows([(f"point {number}", row) for number, row in enumerate(rows, 1)], ",")
 
 
@@ -103,7 +122,8 @@ def _read_csv(text: str) -> Table:
     return _read_rows([(f"line {line}", cells) for line, cells in rows], separator)
 
 
-def _check_stamp(cells: Cells, separator: str) -> None:
+def _check_stamp(cells: Cells, separator: str) -> int:
+    """Checks the columns format, version and varies, and returns the version."""
     if cells["format"].lower() != FORMAT or not cells["version"]:
         raise ValueError(f"it lacks the format {FORMAT} or a version: it is cut short, or is not one of the points")
     version = _read_cell("version", cells["version"], separator)
@@ -111,6 +131,7 @@ def _check_stamp(cells: Cells, separator: str) -> None:
         raise ValueError(f"it has version {version}, and this release reads up to {VERSION}: upgrade fa-numba")
     if cells.get("varies") not in AXES:
         raise ValueError(f"varies must be one of {', '.join(AXES)}, got {cells.get('varies')!r}")
+    return version
 
 
 def _read_rows(rows: list[tuple[str, Cells]], separator: str) -> Table:
@@ -120,8 +141,7 @@ def _read_rows(rows: list[tuple[str, Cells]], separator: str) -> Table:
     points: dict[tuple[str, float], Point] = {}
     for place, cells in rows:
         try:
-            _check_stamp(cells, separator)
-            point = _read_point(cells, separator)
+            point = _read_point(cells, separator, _check_stamp(cells, separator))
             _check_same_sweep(point, next(iter(points.values()), point), varies)
             if points.setdefault((point.schedule, getattr(point, varies)), point) != point:
                 raise ValueError(f"{point.schedule} already has other counts at {varies} = {getattr(point, varies)}")
@@ -132,17 +152,26 @@ def _read_rows(rows: list[tuple[str, Cells]], separator: str) -> Table:
 
 def _check_same_sweep(point: Point, first: Point, varies: str) -> None:
     free = {varies, {"n": "n_k", "d": "d_v"}.get(varies)}
-    for name in (*_SIZES, "density", "causal", "window_left", "window_right", "has_block_mask", "block_rule"):
+    masks = "density", "causal", "window_left", "window_right", "has_block_mask"
+    for name in (*_SIZES, *masks, "block_rule", "dtype", "unit"):
         if name not in free and getattr(point, name) != getattr(first, name):
             raise ValueError(f"{name} is {getattr(point, name)} after {getattr(first, name)}, but only {varies} varies")
 
 
-def _read_point(cells: Cells, separator: str) -> Point:
-    values = {}
+def _read_point(cells: Cells, separator: str, version: int) -> Point:
+    values: dict[str, Any] = {}
     for name, field in _FIELDS.items():
-        if cells.get(name):
+        if version < 2 and name in _SINCE_VERSION_2:
+            continue  # a column of that name is the user's own
+        if version >= 2 and name in _TEXTS and cells.get(name, "").startswith('"'):
+            values[name] = _read_quoted(name, cells[name])
+        elif cells.get(name):
             values[name] = _read_cell(name, cells[name], separator)
-        elif name not in cells or (field.default is MISSING and field.default_factory is MISSING):
+        elif (
+            name not in cells
+            or name in _SINCE_VERSION_2
+            or (field.default is MISSING and field.default_factory is MISSING)
+        ):
             raise ValueError(f"{name} is missing")
     if not values.keys() & {*_COUNTS, "by_tensor"}:
         if "note" not in values:
@@ -161,12 +190,26 @@ def _read_point(cells: Cells, separator: str) -> Point:
     return Point(**values)
 
 
+def _read_quoted(name: str, cell: str) -> str:
+    try:
+        return json.loads(cell)
+    except json.JSONDecodeError:
+        raise ValueError(f"{name}: {cell!r} starts with a quote, but is not a JSON string") from None
+
+
 def _read_cell(name: str, cell: str, separator: str) -> Any:
     try:
         if name == "block_rule":
             return rule_name(rule_from_name(cell.lower()))
-        if name in ("schedule", "note"):
+        if name in _TEXTS:
             return cell
+        if name == "dtype":
+            word_bytes(cell.lower())
+            return cell.lower()
+        if name == "unit":
+            if cell.lower() not in UNITS:
+                raise ValueError(f"{cell!r} is neither words nor bytes")
+            return cell.lower()
         if name == "by_tensor":
             return dict(map(_read_tensor, cell.split()))
         if name in ("causal", "has_block_mask"):
@@ -183,7 +226,7 @@ def _read_cell(name: str, cell: str, separator: str) -> Any:
 
 
 def _read_tensor(entry: str) -> tuple[str, Traffic]:
-    match = re.fullmatch(r"(\w+)=(\d+)(?:\.0)?/(\d+)(?:\.0)?", entry)
+    match = re.fullmatch(r"([^=]+)=(\d+)(?:\.0)?/(\d+)(?:\.0)?", entry)
     if not match:
         raise ValueError(f"{entry!r} is not tensor=reads/writes")
     return match[1], Traffic(int(match[2]), int(match[3]))

@@ -1,32 +1,30 @@
 """Text and CSV as editors and spreadsheets save them: other encodings, separators and ways to write a number."""
 
-import codecs
 import csv
 import io
+import math
 import re
 from collections.abc import Iterator
 from decimal import Decimal
+
+from charset_normalizer import from_bytes
 
 _GROUPED = r"[1-9]\d{0,2}(?:%s\d{3})+"
 
 
 def decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
+    """The text of a file in one of the encodings that spreadsheets write. Latin-1 accepts any bytes."""
+    return str(from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252", "latin_1"], threshold=math.inf).best())
 
 
-def find_table(text: str, landmarks: set[str]) -> tuple[str, Iterator[tuple[int, dict[str, str]]]] | None:
-    """The separator and the numbered rows under the first header that has all the landmarks, if there is one."""
+def find_table(text: str, columns: set[str]) -> tuple[str, Iterator[tuple[int, dict[str, str]]]] | None:
+    """Finds the first header that has all of `columns`. Returns its separator and the numbered rows under it."""
     for separator in ",;\t|":
         reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
         lines = ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
         try:
             for _, cells in lines:
-                if landmarks <= set(_column_names(cells)):
+                if columns <= set(_column_names(cells)):
                     return separator, _rows(list(lines), _column_names(cells))
         except csv.Error:
             continue
@@ -50,7 +48,7 @@ def _rows(lines: list[tuple[int, list[str]]], header: list[str]) -> Iterator[tup
 
 
 def read_number(cell: str, separator: str, *, whole: bool) -> Decimal:
-    """Keeps the digits as written, so that the result's exponent tells how far a spreadsheet has rounded it."""
+    """Parses a number, keeping its digits as written: the result's exponent shows how far it was rounded."""
     text = re.sub(r"[\s'\u2019]", "", cell)
     if text.endswith("%") and not whole:
         return read_number(text[:-1], separator, whole=False) / 100

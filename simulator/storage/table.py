@@ -2,16 +2,24 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
+from simulator.display import Displayed, Report, number
 from simulator.running.runs import Traffic
 from simulator.theory.fits import fit_exponents
+from simulator.units import word_bytes
 
-AXES = {"sram": "M", "n": "N", "d": "d", "density": "density"}  # what can vary, and its symbol
+AXES = {"sram": "M", "n": "N", "d": "d", "density": "density", "block_rule": "blocks"}  # what can vary: its symbol
+UNITS = ("words", "bytes")
+BEST = ("best", "best-backward")  # in place of a schedule, these name the first result of a search
 
 
 @dataclass(frozen=True, kw_only=True)
 class Point:
-    """One schedule at one setting. If it could not be counted, `note` says why and the counts are None."""
+    """One schedule at one setting. Counts are words, for one head.
+
+    If it could not be counted, they are None and `note` says why. For a search, `note` names the schedule found.
+    """
 
     schedule: str
     n: int
@@ -36,15 +44,24 @@ class Point:
     by_tensor: dict[str, Traffic] = field(default_factory=dict)
     least_sram: int | None = None
     note: str = ""
+    batch: int = 1
+    heads: int = 1
+    dtype: str = "float16"
+    unit: str = "words"
 
     @property
     def traffic(self) -> int | None:
         return None if self.reads is None or self.writes is None else self.reads + self.writes
 
+    @property
+    def total(self) -> int | None:
+        """The traffic of all the batch's heads, in `unit`. Tables and plots show this."""
+        return None if self.traffic is None else self.traffic * scale_of(self)
+
 
 @dataclass(frozen=True)
-class Table:
-    """The points of a sweep along `varies`, which is "sram", "n", "d" or "density". Print it, or iterate over it."""
+class Table(Displayed):
+    """The points of a sweep along `varies`, which is a key of AXES. Print it, or iterate over it."""
 
     varies: str
     points: tuple[Point, ...]
@@ -59,20 +76,23 @@ class Table:
     def schedules(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(point.schedule for point in self))
 
-    def series(self, schedule: str) -> tuple[list[float], list[int]]:
-        """The swept values at which a schedule was counted, in rising order, and its traffic at each."""
+    def series(self, schedule: str) -> tuple[list[Any], list[int]]:
+        """The swept values at which a schedule was counted, in order, and its total traffic at each."""
         if schedule not in self.schedules:
             raise ValueError(f"the table has no schedule {schedule!r}; it has {', '.join(self.schedules)}")
-        counted = sorted((getattr(p, self.varies), p.traffic) for p in self if p.schedule == schedule and p.traffic)
-        return [value for value, _ in counted], [traffic for _, traffic in counted]
+        totals = {getattr(p, self.varies): p.total for p in self if p.schedule == schedule and p.total}
+        values = [value for value in swept_values(self) if value in totals]
+        return values, [totals[value] for value in values]
 
     def slope(self, schedule: str) -> float | None:
-        """The fitted log-log slope of a schedule's traffic, or None with fewer than two points to fit."""
+        """The fitted log-log slope of a schedule's traffic. None along blocks, or with fewer than two points."""
         low, high = fitted_range(self)
         inside = {value: traffic for value, traffic in zip(*self.series(schedule), strict=True) if low <= value <= high}
-        return fit_exponents([list(inside)], list(inside.values()))[0] if len(inside) > 1 else None
+        if self.varies == "block_rule" or len(inside) < 2:
+            return None
+        return fit_exponents([list(inside)], list(inside.values()))[0]
 
-    def __str__(self) -> str:
+    def _report(self) -> Report:
         cells = {(getattr(point, self.varies), point.schedule): _cell(point) for point in self}
         rows = [[AXES[self.varies], *self.schedules]]
         rows += [[number(x), *(cells.get((x, name), "") for name in self.schedules)] for x in swept_values(self)]
@@ -81,17 +101,26 @@ class Table:
         if any(slope is not None for slope in slopes):
             rows.append(["slope", *("" if slope is None else f"{slope:z.2f}" for slope in slopes)])
             notes.append(describe_fit(self))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
-        return "\n".join([f"HBM reads + writes in words; {describe_setting(self)}", *lines, *notes])
+        return Report(f"HBM reads + writes in {self.points[0].unit}; {describe_setting(self)}", rows, notes)
 
 
-def swept_values(table: Table) -> list[float]:
-    return sorted({getattr(point, table.varies) for point in table})
+def scale_of(point: Point) -> int:
+    """What one head's words are multiplied by, to give the amounts that are shown."""
+    return point.batch * point.heads * (word_bytes(point.dtype) if point.unit == "bytes" else 1)
+
+
+def swept_values(table: Table) -> list[Any]:
+    """Numbers in rising order, or block rules in the order given."""
+    values = dict.fromkeys(getattr(point, table.varies) for point in table)
+    return list(values) if table.varies == "block_rule" else sorted(values)
 
 
 def fitted_range(table: Table) -> tuple[float, float]:
-    """For M, where the law should hold, if three points lie there: lower, the streamed rows matter; higher, Nd does."""
+    """The swept values between which slopes are fitted.
+
+    For M this is where the law should hold, if three points lie there. At a smaller M the streamed rows take much of
+    the SRAM, and at a larger one the Nd term takes much of the traffic.
+    """
     values, first = swept_values(table), table.points[0]
     if table.varies == "sram":
         inputs = min(first.n, first.n_k) * first.d
@@ -118,13 +147,12 @@ def describe_setting(table: Table) -> str:
         f"window ({first.window_left}, {first.window_right})": (first.window_left, first.window_right) != (None, None),
         "block mask": first.has_block_mask,
         f"density {first.density:g}": first.density != 1 and table.varies != "density",
-        f"{first.block_rule} blocks": first.block_rule != "fit",
+        f"{first.block_rule} blocks": first.block_rule != "fit" and table.varies != "block_rule",
+        f"batch {first.batch}": first.batch != 1,
+        f"{first.heads} heads": first.heads != 1,
+        first.dtype: first.unit == "bytes",
     }
     return ", ".join(parts + [text for text, applies in details.items() if applies])
-
-
-def number(value: float) -> str:
-    return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
 
 
 def overflows(point: Point) -> bool:
@@ -134,4 +162,4 @@ def overflows(point: Point) -> bool:
 def _cell(point: Point) -> str:
     if point.traffic is None:
         return "too large" if point.least_sram is None else f"needs M>={point.least_sram:,}"
-    return f"{point.traffic:,}" + (f" (peak {(point.peak or 0) / point.sram:.2f} M)" if overflows(point) else "")
+    return f"{point.total:,}" + (f" (peak {(point.peak or 0) / point.sram:.2f} M)" if overflows(point) else "")

@@ -54,7 +54,7 @@ _LARGE = Grid(n=(2**21, 2**22, 2**23), d=(32, 64, 128), sram=(2**19, 2**20, 2**2
 
 FLASH = Law("N^2 d^2 / M", lambda at: (at.n * at.d) ** 2 / at.sram, _LARGE, {"n": 2, "d": 2, "sram": -1})
 _QUADRATIC = Law("N^2", lambda at: at.n**2, _LARGE, {"n": 2, "d": 0, "sram": 0})
-_STANDARD = Law(  # from N << d to N >> d, so that each term has its turn; a sum has no exponents to fit
+_STANDARD = Law(  # from N << d to N >> d, so that each term dominates somewhere; a sum has no exponents to fit
     "Nd + N^2", lambda at: at.n * at.d + at.n**2, Grid(n=(2**4, 2**8, 2**12, 2**16), d=(32, 512), sram=(2**24,)), {}
 )
 _SPARSE = Law(
@@ -72,7 +72,7 @@ _SMALL_CACHE = Law(
 
 
 def _band(resident: float, streamed: float) -> tuple[float, float]:
-    """The leading constant is SRAM per resident row times traffic per streamed row, both in units of d."""
+    """The allowed constants. The leading one is SRAM per resident row times traffic per streamed row, in units of d."""
     return resident * streamed, resident * streamed * HEADROOM
 
 
@@ -87,6 +87,7 @@ CLAIMS = (
     Claim("tall", FLASH, _band(2, 2)),
     Claim("flash1-backward", FLASH, _band(4 + 2 * _SCORES, 5)),
     Claim("flash2-backward", FLASH, _band(4 + 2 * _SCORES, 4)),
+    Claim("atomic-backward", FLASH, _band(4 + 2 * _SCORES, 3)),
     Claim("two-pass-backward", FLASH, _band((4 + 2 * _SCORES) + (3 + 2 * _SCORES), 2)),
     # Passes over an N x N matrix: 4 forward and 7 backward, or 5 and 9 where a row of it exceeds M.
     # Passes over an N x d matrix: 4 forward and 8 backward.

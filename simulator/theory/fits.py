@@ -6,9 +6,7 @@ import numpy as np
 
 
 def fit_exponents(variables: Sequence[Sequence[float]], traffic: Sequence[float]) -> tuple[float, ...]:
-    """Least squares on the logarithms, with nothing subtracted: traffic = c * x1**e1 * x2**e2 ... gives e1, e2, ..."""
-    from scipy.linalg import lstsq  # slow to import, and most runs fit nothing
-
+    """Fits traffic = c * x1**e1 * x2**e2 ... by least squares on the logarithms, and returns e1, e2, ..."""
     logs = np.log(np.array(variables, float)).T
-    solution = lstsq(np.column_stack([logs, np.ones(len(logs))]), np.log(np.array(traffic, float)))[0]
+    solution = np.linalg.lstsq(np.column_stack([logs, np.ones(len(logs))]), np.log(np.array(traffic, float)))[0]
     return tuple(solution[:-1].tolist())

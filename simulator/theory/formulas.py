@@ -1,4 +1,4 @@
-"""Closed forms and bounds. They share no loop or tile range with the machine, so that they can check its counts."""
+"""Closed forms for the built-in schedules' traffic. They share no code with the machine, so they can check it."""
 
 from typing import NamedTuple
 
@@ -57,21 +57,11 @@ def closed_form(run: Run) -> Traffic:
             return Traffic(n_k * w + Y * (2 * w + 2), (Y + n) * d + 2 * n_k * w)
         case "flash2-backward":
             return Traffic(2 * n * d_v + n_k * w + Y * (w + d + 2), n + (Y + n) * d + n_k * w)
+        case "atomic-backward":
+            return Traffic(2 * n * d_v + n_k * w + Y * (w + 2) + n * d, n + (Y + n) * d + n_k * w)
         case "two-pass-backward":
             return Traffic(2 * n * d_v + (n_k + X) * w + (n + Y) * (w + 2), n + n_k * w + n * d)
     raise AssertionError(f"{schedule.name} has no closed form")
-
-
-def compulsory_traffic(n: int, n_k: int, d: int, d_v: int, *, backward: bool = False) -> int:
-    """Every input read once and every result written once."""
-    qkv = n * d + n_k * (d + d_v)
-    return (2 * qkv if backward else qkv) + n * d_v
-
-
-def forward_lower_bound(n: int, n_k: int, d: int, d_v: int, sram: int) -> float:
-    """Assumes no mask, ordinary dot products and each score computed once. docs/io-analysis.md has the argument."""
-    scores_per_segment = max(sram**2 / (d + d_v) ** 2, 2 * sram)
-    return max(compulsory_traffic(n, n_k, d, d_v), n * n_k * sram / scores_per_segment - sram - n * d_v)
 
 
 def _ceil(numerator: int, denominator: int) -> int:

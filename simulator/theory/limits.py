@@ -1,10 +1,10 @@
-"""Where the law stops, measured like the law itself."""
+"""Measures where the N^2 d^2 / M law stops holding."""
 
 from typing import NamedTuple
 
 from simulator.running.runs import simulate
 from simulator.running.sweeps import sweep
-from simulator.theory.formulas import compulsory_traffic
+from simulator.theory.bounds import compulsory_traffic
 
 _N, _D = 65_536, 64
 

@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 import simulator
 from fa_numba.cli.commands import app
-from fa_numba.cli.simulate import demo_sweep
+from fa_numba.cli.simulating.sweep import demo_sweep
 
 PNG = b"\x89PNG"
 
@@ -64,6 +64,8 @@ def test_verify_can_fail():
         ("--sram 5000,228KiB,T4 --dtype float32", "sram", [5000, 16_384, 58_368], 5000),
         ("--sram 2000..8000:3", "sram", [2000, 4000, 8000], 2000),
         ("--n 256..1000", "n", [256, 512, 1000], 116_736),
+        ("--n 1k..4K", "n", [1024, 2048, 4096], 116_736),
+        ("--blocks 32..64x16,paper", "block_rule", ["32x16", "64x16", "paper"], 116_736),
         ("--d 16,32 --sram A100", "d", [16, 32], 83_968),
         ("--density 0.25..1", "density", [0.25, 0.5, 1], 116_736),
     ],
@@ -166,7 +168,17 @@ def test_a_terminal_gets_a_progress_bar():
         ("sweep --sram 50,000", "commas separate values"),
         ("sweep --sram 9000..100", "a range rises"),
         ("sweep --sram 100..9000:1", "2 to 10,000 points"),
-        ("sweep --n 4k", "--n takes whole numbers"),
+        ("sweep --n 4q", "--n takes whole numbers"),
+        ("estimate --gpu H10", "no GPU 'H10'. Did you mean H100"),
+        ("estimate --n 0", "n must be at least 1"),
+        ("estimate -s flash3", "no schedule 'flash3'"),
+        ("estimate --blocks fit", "--blocks takes query rows"),
+        ("estimate --l2 50", "--l2 takes bytes"),
+        ("estimate --n 1k,2k --l2 1MB,2MB", "varies one thing"),
+        ("estimate --plot a.png", "needs several values"),
+        ("search --plot a.png", "needs several sizes"),
+        ("search --sram 2", "no schedule fits"),
+        ("paper -o figure.txt", "must end in .png or .svg or .pdf"),
         ("sweep --n 64,128 --d 8,16", "varies one thing"),
         ("sweep --density 2", "at most 1"),
         ("sweep --window 5", "LEFT,RIGHT"),
@@ -180,6 +192,31 @@ def test_a_terminal_gets_a_progress_bar():
 )
 def test_bad_requests(command, message):
     assert message in run(command, exit_code=2)
+
+
+def test_estimate_passes_its_options_on(tmp_path):
+    options = {"n": 2048, "n_k": 4096, "d": 64, "d_v": 32, "batch": 2, "heads": 6, "kv_heads": 3, "window": (1024, 0)}
+    expected = simulator.estimate(gpu="A100", **options, backward=True, blocks=(32, 64))
+    shape = "--n 2k --n-k 4k --d 64 --d-v 32 --batch 2 --heads 6 --kv-heads 3 --window 1k,0"
+    assert run(f"estimate --gpu a100 {shape} --backward --blocks 32x64") == f"{expected}\n"
+    assert run("estimate -s flash2,standard --l2 1MiB..4MiB --plot l2.pdf").count("2,097,152") == 2
+    assert (tmp_path / "l2.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_search_lists_the_best_and_draws_the_envelope(tmp_path):
+    best = simulator.search(n=1024, d=16, sram=3000, backward=True)[:2]
+    printed = run("search --n 1k --d 16 --sram 3000 --backward --top 2")
+    assert [line.split()[-4] for line in printed.splitlines()[2:-1]] == [f"{one.traffic:,}" for one in best]
+    assert "best at sram = 64: scores stored" in run("search --n 1k --d 16 --sram 64,4000 --plot best.svg")
+    assert "best: slope" in (tmp_path / "best.svg").read_text()
+
+
+def test_paper_prints_its_figures_beside_ours(tmp_path):
+    rows = [line.split() for line in run("paper").splitlines()]
+    # Worked out by hand: 18 N^2 + 12 Nd words, and 12 and 14 N^2 d FLOPs, for each of 1,024 heads.
+    assert ["HBM", "R/W", "(GB)", "40.3", f"{(18 * 2**20 + 12 * 2**16) * 2048 / 1e9:.1f}", "4.4", "4.6"] in rows
+    assert ["GFLOPs", "66.6", f"{12 * 2**36 / 1e9:.1f}", "75.2", f"{14 * 2**36 / 1e9:.1f}"] in rows
+    assert (tmp_path / "figure-2.png").read_bytes().startswith(PNG)
 
 
 def test_demo_sweep(tmp_path, capsys):

@@ -1,13 +1,18 @@
-"""Saved sweeps. The samples are what version 1 wrote: never regenerate them."""
+"""Saved sweeps. The samples are what each version wrote: never regenerate them."""
 
 import csv
 import io
 import json
+import subprocess
+import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
-from simulator import load, save, sweep
+from simulator import Table, load, save, sweep
 
 SAMPLES = Path(__file__).parent / "samples"
 CSV, JSON = ((SAMPLES / f"sweep-v1.{ending}").read_text() for ending in ("csv", "json"))
@@ -50,7 +55,8 @@ def test_version_1_still_opens(ending):
     [
         {"sram": [10, 5000], "window": (None, 0), "n_k": 300, "d_v": 8, "blocks": (16, 8)},
         {"n": [100, 200], "causal": True, "blocks": "paper"},
-        {"d": [8, 16]},
+        {"d": [8, 16], "batch": 3, "heads": 5, "dtype": "float32", "unit": "bytes"},
+        {"blocks": [(16, 8), "fit", (8, 8)]},
         {"density": [1e-5, 1 / 3, 1]},
     ],
 )
@@ -60,7 +66,87 @@ def test_round_trip(tmp_path, ending, options):
     assert load(tmp_path / f"sweep.{ending}") == table
 
 
+@pytest.mark.parametrize("ending", ["csv", "json"])
+def test_version_2_still_opens(ending):
+    table = load(SAMPLES / f"sweep-v2.{ending}")
+    assert (table.varies, table.schedules) == ("block_rule", ("flash2", "=é"))
+    assert table.series("flash2") == (["32x16", "64x16"], [2 * 3 * 4 * words for words in (73_984, 41_216)])
+
+
+@pytest.mark.quick
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(name=st.text(st.characters(exclude_categories=()), max_size=6), ending=st.sampled_from(["csv", "json"]))
+@example("=1+1", "csv")
+@example(" padded\r\n", "csv")
+@example(" padded\r\n", "json")
+@example('"quoted"', "json")
+@example("007", "csv")
+@example("MARCH1", "csv")
+@example("", "csv")
+def test_any_name_comes_back_unchanged_and_is_text_to_a_spreadsheet(tmp_path_factory, table, name, ending):
+    named = Table("sram", (replace(table.points[0], schedule=name, note=name),))
+    path = tmp_path_factory.getbasetemp() / f"named.{ending}"
+    save(named, path)
+    assert load(path) == named
+    if ending == "csv":
+        (row,) = csv.DictReader(io.StringIO(path.read_text("utf-8")))
+        assert row["schedule"][0] == '"' or row["schedule"][0].isidentifier()
+        assert row["schedule"] != "MARCH1"
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [
+        (name, encoding)
+        for name in ("é", "größe €", "Ångström")
+        for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1252")
+    ]
+    + [(name, "utf-8") for name in ("注意力", "внимание", "λ→ß§¶×", '"quoted"')],
+)
+def test_version_1_names_keep_their_letters(load_bytes, name, encoding):
+    data = saved_again(lambda cell: name if cell == "standard" else cell).encode(encoding)
+    assert load_bytes(data).schedules == (name, "flash2")
+
+
+FULL_DISK = """
+import resource, signal, sys, simulator
+table = simulator.load(sys.argv[1])
+figure = simulator.plot(table)
+signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))
+for write in (lambda: simulator.save(table, "keep.csv"), lambda: figure.savefig("keep.svg")):
+    try:
+        write()
+    except OSError as error:
+        print(error.filename)
+"""
+
+
+def test_a_failed_write_keeps_the_old_file_and_names_it(tmp_path, monkeypatch, pytestconfig):
+    pytest.importorskip("resource")
+    monkeypatch.setenv("PYTHONPATH", str(pytestconfig.rootpath))
+    for name in ("keep.csv", "keep.svg"):
+        (tmp_path / name).write_text("old")
+    printed = subprocess.check_output([sys.executable, "-c", FULL_DISK, SAMPLES / "sweep-v1.csv"], cwd=tmp_path)
+    assert printed.split() == [b"keep.csv", b"keep.svg"]
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"keep.csv": "old", "keep.svg": "old"}
+
+
+def test_saving_keeps_a_link_and_the_permissions(table, tmp_path):
+    target, link = tmp_path / "target.csv", tmp_path / "link.csv"
+    target.touch(0o600)
+    link.symlink_to(target)
+    save(table, link)
+    assert (link.is_symlink(), target.stat().st_mode & 0o777, load(target)) == (True, 0o600, table)
+
+
 RESAVED = {
+    "another code page": ("注意、力\n" + saved_again()).encode("shift_jis"),
+    "big-endian": b"\xfe\xff" + saved_again().encode("utf-16-be"),
+    "spaces that do not break": saved_again(numbers(lambda x: f"{x:,}".replace(",", "\xa0"))).encode("cp1252"),
+    "a column of the user's that version 2 also has": saved_again(
+        change_rows=lambda rows: [[*r, "unit"] for r in rows]
+    ),
     "windows": saved_again().encode("utf-8-sig"),
     "unicode text": saved_again(delimiter="\t").encode("utf-16"),
     "old mac": saved_again(lineterminator="\r"),
@@ -100,7 +186,8 @@ DAMAGED = {
     "not a list of objects": [JSON.replace('"points": [', '"points": [3,')],
     "line 7: .*cut short": [CSV[:-2], CSV[:-60]],
     "no points": [CSV.splitlines()[0]],
-    "version 2, .*upgrade": [CSV.replace("sweep,1", "sweep,2"), JSON.replace('"version": 1', '"version": 2')],
+    "version 3, .*upgrade": [CSV.replace("sweep,1", "sweep,3"), JSON.replace('"version": 1', '"version": 3')],
+    "batch is missing": [CSV.replace("sweep,1", "sweep,2")],
     "reads is 18975031297, but by_tensor adds up": [text.replace("18975031296", "18975031297") for text in (CSV, JSON)],
     "line 7: reads: '#REF!' is not a number": [CSV.replace("18975031296", "#REF!")],
     "line 7: reads is missing": [CSV.replace("18975031296", "")],

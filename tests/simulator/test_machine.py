@@ -156,6 +156,31 @@ def test_unlike_iterations_are_not_taken_as_a_run(reloads, extra):
     assert simulate(schedule, **SMALL).reads == 16 * (10 + extra)
 
 
+@pytest.mark.parametrize(
+    "loads",
+    [
+        lambda machine, i, j, count: 1 + (count == 0),
+        lambda machine, i, j, count: 1 + count % 2,
+        lambda machine, i, j, count: 1 + (j.start == 52),
+        lambda machine, i, j, count: 1 + (count > 4 and i.start == 100) + count % 2,
+        lambda machine, i, j, count: sum(1 for _ in machine.key_blocks(i)),
+        lambda machine, i, j, count: sum(1 for _ in machine.query_blocks(j)),
+    ],
+    ids=["first", "alternate", "one key block", "one query block", "quadratic", "nested"],
+)
+@pytest.mark.parametrize("window", [(None, 0), (24, 0)])
+def test_irregular_inner_loops_under_a_mask_are_counted_exactly(loads, window):
+    def schedule(machine):
+        (K,) = machine.inputs("k")
+        for i in machine.query_blocks():
+            for count, j in enumerate(machine.key_blocks(i)):
+                for _ in range(loads(machine, i, j, count)):
+                    machine.free(machine.load(K, j))
+
+    options = SMALL | {"n": 122, "window": window}
+    assert simulate(schedule, **options) == simulate(schedule, **options, tile_by_tile=True)
+
+
 def test_break_frees_the_iteration():
     def schedule(machine):
         for _ in machine.query_blocks():

@@ -8,39 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from simulator import SCHEDULES, SramTooSmall, closed_form, simulate
-
-
-def visibility(n, n_k, causal=False, window=None, block_mask=None):
-    position, key = np.arange(n)[:, None] + n_k - n, np.arange(n_k)
-    left, right = window or (None, None)
-    seen = np.ones((n, n_k), bool)
-    if causal:
-        seen &= key <= position
-    if left is not None:
-        seen &= key >= position - left
-    if right is not None:
-        seen &= key <= position + right
-    if block_mask is not None:
-        blocks, (height, width) = block_mask
-        seen &= blocks.repeat(height, 0).repeat(width, 1)[:n, :n_k]
-    return seen
-
-
-def plain_attention(q, k, v, dout, seen):
-    scale = q.shape[1] ** -0.5
-    scores = np.where(seen, q @ k.T * scale, -np.inf)
-    lse = np.logaddexp.reduce(scores, axis=1)
-    probs = np.exp(scores - np.where(seen.any(1), lse, 0)[:, None])
-    dprobs = dout @ v.T
-    dscores = probs * (dprobs - (probs * dprobs).sum(1, keepdims=True)) * scale
-    return {"out": probs @ v, "lse": lse, "dq": dscores @ k, "dk": dscores.T @ q, "dv": probs.T @ dout}
-
-
-def assert_computes(run, inputs, **masks):
-    expected = plain_attention(**inputs, seen=visibility(len(inputs["q"]), len(inputs["k"]), **masks))
-    names = ["dq", "dk", "dv"] if "backward" in run.schedule else ["out", *({"lse"} & set(run.outputs))]
-    for name in names:
-        np.testing.assert_allclose(run.outputs[name], expected[name], rtol=1e-10, atol=1e-11, equal_nan=False)
+from tests.simulator.plain import assert_computes
 
 
 @st.composite
@@ -76,6 +44,18 @@ def test_long_runs_of_tiles_count_as_going_tile_by_tile(schedule, mask):
     options = {"n": 101, "n_k": 131, "d": 24, "d_v": 20, "sram": 2000, "blocks": (9, 7), **mask}
     run = simulate(schedule, **options)
     assert run == simulate(schedule, **options, tile_by_tile=True)
+    assert closed_form(run) == (run.reads, run.writes)
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@settings(max_examples=15, deadline=None, derandomize=True)
+@given(
+    sizes=st.tuples(st.integers(100, 3000), st.integers(100, 3000)),
+    blocks=st.tuples(st.integers(3, 40), st.integers(3, 40)),
+    window=st.tuples(*[st.none() | st.integers(0, 600)] * 2),
+)
+def test_sampling_the_outer_blocks_under_a_mask_is_exact(schedule, sizes, blocks, window):
+    run = simulate(schedule, n=sizes[0], n_k=sizes[1], d=8, sram=10**5, blocks=blocks, window=window)
     assert closed_form(run) == (run.reads, run.writes)
 
 

@@ -1,9 +1,15 @@
 """Sweeps, sizes of SRAM, and what the figures show."""
 
+import io
+from xml.etree import ElementTree
+
+import matplotlib
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 
 from simulator import TooLarge, plot, plot_tensors, plot_tiles, simulate, sweep, words
+from simulator.schedules.forward import flash2
 
 
 def legend(figure):
@@ -52,6 +58,8 @@ def test_each_axis_has_its_slope(axis, values, slope):
         ({"sram": [1000, -5]}, ValueError, "sram must be at least 1"),
         ({"sram": range(1, 10**12)}, TooLarge, "the limit is 10,000"),
         ({"schedules": ["tall", "tall"]}, ValueError, "two schedules are named"),
+        ({"unit": "GB"}, ValueError, "'words' or 'bytes'"),
+        ({"schedules": "best", "density": 0.5}, ValueError, "needs a block_mask"),
         ({"schedules": []}, ValueError, "empty"),
     ],
 )
@@ -88,13 +96,63 @@ def test_the_main_plot_draws_the_counts_over_their_floors(table):
     assert (standard, flash2) == (table.series("standard")[1], table.series("flash2")[1])
     assert compulsory == [4 * 2**18 * 64] * 4
     assert bound[-1] == pytest.approx(4 * 2**36 * 64**2 / 2**17, rel=0.01)
-    assert "each score once" in legend(figure)
+    assert list(axes.lines[4].get_ydata()) == [2**36 * 64**2 / sram for sram in (1024, 2**15, 2**16, 2**17)]
+    assert {text.get_text(): text.xy[0] for text in axes.texts}["H100"] == 116_736
+    assert "proof sketch" in legend(figure)
     assert "d ≤ M ≤ Nd" in legend(figure)
 
 
-@pytest.mark.parametrize(("schedule", "options"), [("flash2", {"causal": True}), ("flash2-backward", {})])
-def test_the_bound_is_left_out_where_its_assumptions_fail(schedule, options):
-    assert "lower bound" not in legend(plot(sweep(schedule, n=512, d=16, sram=[2000, 4000], **options)))
+def test_the_bound_is_left_out_under_a_mask():
+    assert "lower bound" not in legend(plot(sweep("flash2", n=512, d=16, sram=[2000, 4000], causal=True)))
+
+
+def test_a_sweep_of_blocks_keeps_their_order():
+    rules = [(128, 16), (32, 16), "fit"]
+    table = sweep("flash2", n=512, d=16, sram=9000, blocks=rules)
+    traffic = [simulate("flash2", n=512, d=16, sram=9000, blocks=rule).traffic for rule in rules]
+    assert (table.series("flash2"), table.slope("flash2")) == ((["128x16", "32x16", "fit"], traffic), None)
+    assert list(plot(table).axes[0].lines[0].get_ydata()) == traffic
+    assert sweep("flash2", n=512, d=16, sram=9000, blocks=[32, 16]).series("flash2") == ([9000], traffic[1:2])
+
+
+def test_bytes_batch_and_heads_scale_what_is_shown():
+    table = sweep("flash2", n=512, d=16, sram=["T4", "H100"], batch=3, heads=5, dtype="float32", unit="bytes")
+    totals = [60 * simulate("flash2", n=512, d=16, sram=sram).traffic for sram in (16_384, 58_368)]
+    flash2, compulsory = plot(table).axes[0].lines[:2]
+    assert (list(flash2.get_ydata()), compulsory.get_ydata()[0]) == (totals, 60 * 4 * 512 * 16)
+    assert "in bytes; N = 512, d = 16, batch 3, 5 heads, float32" in str(table)
+    assert f"<td>{totals[0]:,}</td>" in table._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("name", "shown"), [("_mine", "_mine"), ("$x_1_2$", "$x_1_2$"), ("<b>&", "<b>&"), ("a\x01\n", r"a\x01\n")]
+)
+def test_a_name_stays_text(name, shown):
+    def schedule(machine):
+        flash2(machine)
+
+    schedule.__name__ = name
+    options = {"n": 32, "d": 8, "sram": 2000, "blocks": (16, 16)}
+    table = sweep(schedule, **options)
+    documents = [table._repr_html_()]
+    for figure in (plot(table), plot_tensors(table), plot_tiles(simulate(schedule, **options))):
+        with matplotlib.rc_context({"svg.fonttype": "none"}):
+            figure.savefig(svg := io.StringIO(), format="svg")
+        documents.append(svg.getvalue())
+    for document in documents:
+        assert any(text.startswith(shown) for text in ElementTree.fromstring(document).itertext())
+    assert shown in str(table)
+
+
+def test_plots_draw_on_given_axes_and_show_in_a_notebook(table):
+    figure = Figure()
+    traffic, tensors, tiles = figure.subplots(1, 3)
+    run = simulate("flash2", n=32, d=8, sram=2000, blocks=(16, 16))
+    assert plot(table, ax=traffic) is plot_tensors(table, ax=tensors) is plot_tiles(run, ax=tiles) is figure
+    assert (bool(traffic.get_legend()), bool(tensors.patches), len(tiles.collections[0].get_paths())) == (True, True, 4)
+    with pytest.raises(ValueError, match="must have 2 axes"):
+        plot_tiles(run, run, ax=tiles)
+    assert plot_tiles(run)._repr_png_().startswith(b"\x89PNG")
 
 
 def test_a_sparse_sweep_has_no_compulsory_floor_since_it_may_skip_inputs():

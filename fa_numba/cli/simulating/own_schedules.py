@@ -10,8 +10,13 @@ from pathlib import Path
 _MODULE = "<schedules>"
 
 
+def schedules_named(options: list[str]) -> list[str | Callable[..., object]]:
+    """The schedules of a repeated option, each of whose values may be a list with commas."""
+    return [schedule_named(name.strip()) for listed in options for name in listed.split(",")]
+
+
 def schedule_named(name: str) -> str | Callable[..., object]:
-    """The function, or the name itself if it is not that of a file."""
+    """Loads the function that file.py:function names. Any other name is returned as it is."""
     if name.endswith(".py"):
         raise ValueError(f"name the function too, as in {name}:my_schedule")
     file, _, function = name.rpartition(":")
@@ -32,7 +37,7 @@ def schedule_named(name: str) -> str | Callable[..., object]:
 
 
 def place_of(error: Exception) -> str | None:
-    """The user's own line that an error passed through last, if there is one."""
+    """The last line of the user's own file in an error's traceback, if there is one."""
     places = [
         f"{frame.f_code.co_filename}, line {line}"
         for frame, line in traceback.walk_tb(error.__traceback__)

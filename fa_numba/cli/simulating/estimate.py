@@ -1,0 +1,70 @@
+"""The command `estimate`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fa_numba.cli.simulating import arguments
+from fa_numba.cli.simulating.arguments import DEFAULT_GPU, one_value, values
+from fa_numba.cli.simulating.console import check_destination, progress_bar, reporting_errors, write_image
+from fa_numba.cli.simulating.own_schedules import schedules_named
+
+
+def estimate(
+    gpu: Annotated[str, typer.Option(help="A GPU's name, such as A100 or RTX4090.")] = DEFAULT_GPU,
+    n: Annotated[str, typer.Option(help="Sequence length, such as 4096 or 4k; or a list or range.")] = "8192",
+    d: Annotated[int, typer.Option(help="Head dimension.")] = 128,
+    batch: arguments.BatchOption = 1,
+    heads: arguments.HeadsOption = 1,
+    kv_heads: Annotated[int | None, typer.Option(help="Heads of K and V.", show_default="heads")] = None,
+    n_k: arguments.KeysOption = None,
+    d_v: arguments.ValueSizeOption = None,
+    causal: arguments.CausalOption = False,
+    window: arguments.WindowOption = None,
+    dtype: Annotated[str, typer.Option(help="bfloat16 or float16.")] = "bfloat16",
+    backward: arguments.BackwardOption = False,
+    schedules: Annotated[
+        list[str] | None,
+        typer.Option("--schedule", "-s", help="Names, or file.py:function.", show_default="that of our kernels"),
+    ] = None,
+    blocks: Annotated[str | None, typer.Option(help="Query rows x key rows.", show_default="the fastest")] = None,
+    l2: Annotated[str | None, typer.Option(help="Another size of L2, such as 16MiB; or a list or range.")] = None,
+    image: Annotated[Path | None, typer.Option("--plot", help="Draw traffic against --n or --l2.")] = None,
+) -> None:
+    """Estimate a batch's traffic at the L2 cache and at DRAM, its FLOPs and its time on a GPU."""
+    import simulator
+    from simulator.gpu.comparison import Comparison
+
+    with reporting_errors():
+        check_destination(image)
+        card = simulator.Gpu.named(gpu)
+        lengths, caches = (_as_list(x) for x in (values("n", n), card.l2_bytes if l2 is None else values("l2", l2)))
+        if min(len(lengths), len(caches)) > 1:
+            raise ValueError("an estimate varies one thing, but --n and --l2 are lists")
+        if image is not None and len(lengths) == len(caches):
+            raise ValueError("--plot needs several values of --n or of --l2, such as --n 4k..256k")
+        chosen: list[Any] = schedules_named(schedules) if schedules else [None]
+        tile = None if blocks is None else one_value("blocks", blocks)
+        if isinstance(tile, str):
+            raise ValueError(f"--blocks takes query rows x key rows such as 128x64, got {blocks!r}")
+        options = {"d": d, "batch": batch, "heads": heads, "kv_heads": kv_heads, "dtype": dtype, "blocks": tile}
+        options |= arguments.mask_and_keys(n_k, d_v, causal, window) | {"backward": backward}
+        requests = [
+            options | {"schedule": schedule, "n": length, "gpu": simulator.Gpu.named(gpu, l2_bytes=cache)}
+            for schedule in chosen
+            for length in lengths
+            for cache in caches
+        ]
+        estimates = []
+        with progress_bar("Estimating") as progress:
+            for request in requests:
+                estimates.append(simulator.estimate(**request))  # type: ignore[arg-type]
+                progress(len(estimates), len(requests))
+        typer.echo(estimates[0] if len(estimates) == 1 else Comparison(estimates))
+        if image is not None:
+            write_image(simulator.plot_estimates(estimates), image)
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(dict.fromkeys(value)) if isinstance(value, list) else [value]

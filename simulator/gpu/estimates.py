@@ -1,0 +1,170 @@
+"""What a batch of attention costs on a GPU: bytes at each level of memory, FLOPs and time."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from simulator.display import Displayed, Report, with_prefix
+from simulator.errors import TooLarge
+from simulator.gpu.cards import Gpu
+from simulator.gpu.kernels import WORD_BYTES, Heads
+from simulator.gpu.l2 import DramBytes
+from simulator.gpu.tiling import Launch, launches
+from simulator.gpu.timing import streaming_time
+from simulator.model.problem import Problem, Window, check_mask, check_sizes, check_window, flag, pair, whole_number
+from simulator.running.runs import DEFAULT_SPLITS
+from simulator.schedules.catalogue import ScheduleLike, find_schedule, is_built_in
+
+MAX_LENGTH = 2**22
+_DTYPES = ("float16", "bfloat16")
+_WIDEST_FUSED = 128  # with wider heads, dK and dV leave no registers for dQ
+
+
+class KernelCost(NamedTuple):
+    """The cost of one of the schedule's passes."""
+
+    writes: str  # the names of the tensors
+    blocks: tuple[int, int] | None
+    flops: int
+    l2_read_bytes: int
+    l2_write_bytes: int
+    dram_read_bytes: int
+    dram_write_bytes: int
+    seconds: float
+    bound: str
+
+
+@dataclass(frozen=True)
+class Estimate(Displayed):
+    """Totals over all kernels. `blocks` are those of the first that loops over scores, and `bound` the slowest's."""
+
+    gpu: Gpu = field(repr=False)
+    schedule: str
+    setting: dict[str, Any] = field(repr=False)  # the sizes and masks that were asked for
+    blocks: tuple[int, int]
+    flops: int  # of the matrix products that are executed, masked parts of tiles included
+    l2_read_bytes: int
+    l2_write_bytes: int
+    dram_read_bytes: int
+    dram_write_bytes: int
+    seconds: float
+    bound: str
+    kernels: tuple[KernelCost, ...] = field(repr=False)
+
+    def _report(self) -> Report:
+        rows = [["kernel that writes", *COLUMNS], *([kernel.writes, *cells_of(kernel)] for kernel in self.kernels)]
+        if len(self.kernels) > 1:
+            rows.append(["total", *cells_of(self)])
+        title = f"{self.schedule} on the {self.gpu.name}: {describe(self.setting)}"
+        return Report(title, rows, caveats(self.gpu), names_first=True)
+
+
+COLUMNS = ("blocks", "work", "L2 read", "L2 written", "DRAM read", "DRAM written", "time", "bound by")
+_BYTES = ("l2_read_bytes", "l2_write_bytes", "dram_read_bytes", "dram_write_bytes")
+
+
+def cells_of(cost: KernelCost | Estimate) -> list[str]:
+    blocks = "{} x {}".format(*cost.blocks) if cost.blocks else "-"
+    moved = [with_prefix(getattr(cost, name), "B") for name in _BYTES]
+    return [
+        blocks,
+        with_prefix(cost.flops, "FLOP") if cost.flops else "-",
+        *moved,
+        with_prefix(cost.seconds, "s"),
+        cost.bound,
+    ]
+
+
+def caveats(gpu: Gpu) -> list[str]:
+    return [] if gpu.is_validated else ["The model was checked against hardware only for the H100 preset."]
+
+
+def describe(setting: dict[str, Any]) -> str:
+    """The setting as text, without the values that are defaults."""
+    defaults = {"kv_heads": setting.get("heads"), "n_k": setting.get("n"), "d_v": setting.get("d")}
+    defaults |= {"causal": False, "window": (None, None)}
+    shown = {name: value for name, value in setting.items() if value != defaults.get(name)}
+    return ", ".join(name if value is True else f"{name} = {value}" for name, value in shown.items())
+
+
+def estimate(
+    *,
+    gpu: str | Gpu = "H100",
+    n: int,
+    d: int,
+    batch: int = 1,
+    heads: int = 1,
+    kv_heads: int | None = None,
+    n_k: int | None = None,
+    d_v: int | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+    dtype: str = "bfloat16",
+    backward: bool = False,
+    schedule: ScheduleLike | None = None,
+    blocks: tuple[int, int] | None = None,
+) -> Estimate:
+    """Executes a schedule for one head, and plays its work tiles for all heads on a model of the GPU.
+
+    By default the schedule is the one that fa_numba's kernels use, and the blocks are the fastest that fit the GPU.
+    """
+    if not isinstance(gpu, str | Gpu):
+        raise TypeError(f"gpu must be a name such as 'H100' or a simulator.Gpu, got {gpu!r}")
+    card = Gpu.named(gpu) if isinstance(gpu, str) else gpu
+    if dtype not in _DTYPES:
+        raise ValueError(f"dtype must be {' or '.join(_DTYPES)}, got {dtype!r}: the GPUs' figures are for 16 bits")
+    all_heads = _check_heads(batch, heads, heads if kv_heads is None else kv_heads)
+    n, n_k, d, d_v = check_sizes({"n": n, "n_k": n_k, "d": d, "d_v": d_v}, None)
+    if max(n, n_k) > MAX_LENGTH:
+        raise TooLarge(f"{'n' if n >= n_k else 'n_k'} is {max(n, n_k):,}, and the limit is {MAX_LENGTH:,}")
+    mask = check_mask(n, n_k, causal, window, None, 1)
+    problem = Problem(n, n_k, d, d_v, card.shared_bytes // WORD_BYTES, DEFAULT_SPLITS, mask)
+    if blocks is not None:
+        query_rows, key_rows = pair("blocks", blocks, "(query rows, key rows)")
+        blocks = whole_number("blocks' query rows", query_rows), whole_number("blocks' key rows", key_rows)
+    found = find_schedule(_schedule_for(schedule, flag("backward", backward), max(d, d_v)))
+
+    kernels = [cost for launch in launches(found, problem, all_heads, card, blocks) for cost in _costs(launch, card)]
+    sizes = {"n": n, "n_k": n_k, "d": d, "d_v": d_v, "causal": bool(causal), "window": check_window(window)}
+    return Estimate(
+        gpu=card,
+        schedule=found.name,
+        setting=dict(zip(("batch", "heads", "kv_heads"), all_heads, strict=True)) | sizes,
+        blocks=next(kernel.blocks for kernel in kernels if kernel.blocks),
+        bound=max(kernels, key=lambda kernel: kernel.seconds).bound,
+        kernels=tuple(kernels),
+        **{name: sum(getattr(kernel, name) for kernel in kernels) for name in ("flops", *_BYTES, "seconds")},
+    )
+
+
+def _check_heads(batch: Any, heads: Any, kv_heads: Any) -> Heads:
+    checked = Heads(whole_number("batch", batch), whole_number("heads", heads), whole_number("kv_heads", kv_heads))
+    if checked.query_heads % checked.kv_heads:
+        raise ValueError(f"heads must be a multiple of kv_heads, got {heads} and {kv_heads}")
+    whole_number("batch * heads", checked.batch * checked.query_heads)
+    return checked
+
+
+def _schedule_for(schedule: ScheduleLike | None, backward: bool, widest: int) -> ScheduleLike:
+    """With `backward`, a built-in forward schedule stands for its backward pass."""
+    if schedule is None:
+        return "flash2" if not backward else "atomic-backward" if widest <= _WIDEST_FUSED else "two-pass-backward"
+    found = find_schedule(schedule)
+    if backward and is_built_in(found) and not found.name.endswith("backward"):
+        if found.name not in ("standard", "flash1", "flash2"):
+            raise ValueError(f"{found.name} is a forward schedule, and has no backward pass")
+        return f"{found.name}-backward"
+    return found
+
+
+def _costs(launch: Launch, gpu: Gpu) -> list[KernelCost]:
+    """The launch's cost, and that of the kernel which adds its parts of dK and dV, if it makes any."""
+    kernel, one = launch.kernel, launch.kernel.trace
+    written = ", ".join(name for name, use in one.uses.items() if use.actions != {"load"})
+    blocks = one.band and ((one.band.size, one.size) if kernel.by_keys else (one.size, one.band.size))
+    totals = (kernel.count("matmul_flops"), kernel.l2_bytes("reads"), kernel.l2_bytes("writes"))
+    counts = [kernel.units * round(per_tile.sum()) for per_tile in totals] + [round(moved) for moved in launch.dram]
+    costs = [KernelCost(written, blocks, *counts, *launch.time)]  # type: ignore[call-arg, arg-type]
+    if any(parts := DramBytes(*kernel.summed_parts_bytes())):
+        moved = [round(amount) for amount in parts] * 2
+        costs.append(KernelCost("sums of parts", None, 0, *moved, *streaming_time(parts, gpu)))  # type: ignore[call-arg, arg-type]
+    return costs

@@ -1,0 +1,117 @@
+"""Executes a schedule with each tile shape that the GPU can hold, and keeps the fastest for each pass."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from simulator.gpu.cards import Gpu
+from simulator.gpu.kernels import Heads, Kernel, overflow, tensor_widths
+from simulator.gpu.l2 import DramBytes, compulsory_bytes, dram_bytes
+from simulator.gpu.timing import Time, is_tiled, kernel_time, work_tile_cycles
+from simulator.model.loops import ExecutionMode
+from simulator.model.machine import Tiling
+from simulator.model.masks import Mask
+from simulator.model.problem import Problem
+from simulator.model.trace import Pass, Trace
+from simulator.running.runs import Setup, execute
+from simulator.schedules.catalogue import Schedule
+
+_RESIDENT_ROWS = (32, 64, 128, 192, 256)
+_STREAMED_ROWS = (256, 128, 96, 80, 64, 48, 32, 16)
+_WIDEST_TRIED = 3  # of the streamed sizes that fit; narrower ones only add steps
+_REPLAYS = 2  # tile shapes for each pass that are replayed through the L2 cache, at most
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    dram: DramBytes
+    time: Time
+
+
+def launches(
+    schedule: Schedule, problem: Problem, heads: Heads, gpu: Gpu, blocks: tuple[int, int] | None
+) -> list[Launch]:
+    """A launch for each pass. `blocks` fixes the tile of the first pass over the scores."""
+    planner = _Planner(schedule, problem, heads, gpu)
+    passes = planner.passes(Tiling((64, 64), (64, 64)), ExecutionMode.PROBE)
+    main = next((number for number, one in enumerate(passes) if one.band), None)
+    if main is None:
+        raise ValueError(f"{schedule.name} has no loop over tiles of the scores")
+    given = None if blocks is None else planner.given(main, Tiling(blocks, blocks))
+    chosen = {
+        number: _fastest([given] if given and number == main else list(planner.candidates(number)), gpu)
+        for number, one in enumerate(passes)
+        if one.band
+    }
+    # A pass without an inner loop moves the same bytes with any tile.
+    others = planner.kernels(planner.any_tiling())
+    return [chosen.get(number) or _fastest([kernel], gpu) for number, kernel in enumerate(others)]
+
+
+class _Planner:
+    def __init__(self, schedule: Schedule, problem: Problem, heads: Heads, gpu: Gpu) -> None:
+        self._schedule, self._problem, self._heads, self._gpu = schedule, problem, heads, gpu
+        self._executed: dict[tuple[Tiling, ExecutionMode], list[Pass]] = {}
+
+    def passes(self, tiling: Tiling, mode: ExecutionMode) -> list[Pass]:
+        if (tiling, mode) not in self._executed:
+            # A probe runs the first blocks only, and a mask could hide their inner loops.
+            problem = (
+                replace(self._problem, mask=Mask(self._problem.mask.shape))
+                if mode is ExecutionMode.PROBE
+                else self._problem
+            )
+            trace = Trace(self._schedule.name, occupancy=mode is ExecutionMode.PROBE)
+            execute(Setup(self._schedule, problem, tiling), mode, enforce=False, trace=trace)
+            self._executed[tiling, mode] = trace.passes
+        return self._executed[tiling, mode]
+
+    def kernels(self, tiling: Tiling) -> list[Kernel]:
+        passes = self.passes(tiling, ExecutionMode.EXTRAPOLATE)
+        return [Kernel(one, tensor_widths(passes), self._heads, self._gpu.multiprocessors) for one in passes]
+
+    def any_tiling(self) -> Tiling:
+        """One that has already been executed."""
+        return next(tiling for tiling, mode in self._executed if mode is ExecutionMode.EXTRAPOLATE)
+
+    def given(self, number: int, tiling: Tiling) -> Kernel:
+        if reason := self._overflow(number, tiling):
+            raise ValueError("{} in blocks of {} x {} needs {}".format(self._schedule.name, *tiling.resident, reason))
+        return self.kernels(tiling)[number]
+
+    def candidates(self, number: int) -> Iterator[Kernel]:
+        found = False
+        step = min(self._gpu.matmul_rows, 64)
+        for rows in (rows for rows in _RESIDENT_ROWS if rows % step == 0):
+            tilings = [Tiling((rows, rows), (streamed, streamed)) for streamed in _STREAMED_ROWS]
+            widest = next((place for place, tiling in enumerate(tilings) if not self._overflow(number, tiling)), None)
+            if widest is None:
+                break
+            found = True
+            yield from (self.kernels(tiling)[number] for tiling in tilings[widest : widest + _WIDEST_TRIED])
+        if not found:
+            raise ValueError(
+                f"{self._schedule.name} does not fit at d = {self._problem.d}: even {rows} resident and "
+                f"{_STREAMED_ROWS[-1]} streamed rows need {self._overflow(number, tilings[-1])}"
+            )
+
+    def _overflow(self, number: int, tiling: Tiling) -> str | None:
+        return overflow(self.passes(tiling, ExecutionMode.PROBE)[number], self._gpu)
+
+
+def _fastest(kernels: list[Kernel], gpu: Gpu) -> Launch:
+    """Ranks the kernels as if the L2 cache held everything, and replays the best until none of the others can win."""
+    hopeful = [Launch(kernel, dram := compulsory_bytes(kernel), kernel_time(kernel, dram, gpu)) for kernel in kernels]
+    hopeful.sort(key=_rank)
+    replayed: list[Launch] = []
+    for kernel, dram, time in hopeful[:_REPLAYS]:
+        if replayed and time.seconds >= replayed[-1].time.seconds:
+            break
+        if is_tiled(kernel):
+            dram = dram_bytes(kernel, work_tile_cycles(kernel, gpu), gpu)
+        replayed.append(Launch(kernel, dram, kernel_time(kernel, dram, gpu)))
+    return min(replayed, key=_rank)
+
+
+def _rank(launch: Launch) -> tuple[float, float]:
+    return launch.time.seconds, launch.kernel.units * launch.kernel.l2_bytes("reads").sum()
