@@ -14,7 +14,9 @@ import simulator
 from simulator import Machine, Run
 from simulator.model.blocks import Block
 from simulator.plots.canvas import colours_for, new_figure
+from simulator.plots.paper import plot_figure_2
 from simulator.schedules.steps import empty_statistics, online_softmax, scores
+from simulator.theory.paper import reconstruct
 
 FORWARD = ("standard", "flash1", "flash2", "tall", "small-cache")
 COLOURS = colours_for(FORWARD)
@@ -26,11 +28,11 @@ def as_fraction(tick: float, _: float) -> str:
 
 
 def softmax_run(row: np.ndarray, *, online: bool, block: int) -> tuple[Run, list[list[int]]]:
-    """Softmax of one row in HBM, and where each pass over it read."""
+    """Runs a softmax of one row in HBM. Returns the run, and the positions that each pass read."""
     passes: list[list[int]] = []
 
     def schedule(machine: Machine) -> None:
-        (x,) = machine.inputs("q")  # one query's features stand in for the row
+        (x,) = machine.inputs("q")  # the row is stored as one query's features
         y = machine.allocate("softmax", *x.shape)
         passes.clear()
 
@@ -64,13 +66,13 @@ def softmax_passes() -> Figure:
     row = np.random.default_rng(0).normal(size=length)
     figure = new_figure(8, 3.8)
     variants = {"Safe": ["maximum", "sum", "normalise and write"], "Online": ["maximum and sum", "normalise and write"]}
-    for axes, (name, jobs) in zip(figure.subplots(2, sharex=True), variants.items(), strict=True):
+    for axes, (name, labels) in zip(figure.subplots(2, sharex=True), variants.items(), strict=True):
         run, passes = softmax_run(row, online=name == "Online", block=block)
         loads = 0
-        for job, starts in zip(jobs, passes, strict=True):
-            colour = COLOURS["standard" if "write" in job else "flash1"]
+        for label, starts in zip(labels, passes, strict=True):
+            colour = COLOURS["standard" if "write" in label else "flash1"]
             axes.bar(range(loads + 1, loads + len(starts) + 1), block, bottom=starts, width=0.9, color=colour)
-            axes.text(loads + 0.6, length - 40, job, va="top")
+            axes.text(loads + 0.6, length - 40, label, va="top")
             loads += len(starts)
         axes.set_title(f"{name} softmax: {len(passes)} passes, {run.reads:,} words read, {run.writes:,} written")
         axes.set(ylabel="place in the row", yticks=[0, length // 2, length], ylim=(0, length))
@@ -171,6 +173,15 @@ def traffic() -> Figure:
     return simulator.plot(simulator.sweep(FORWARD, n=65_536, d=64, sram=[2**power for power in range(6, 25)]))
 
 
+def best_schedule() -> Figure:
+    names = ["standard", "flash1", "flash2", "small-cache", "best"]
+    return simulator.plot(simulator.sweep(names, n=65_536, d=64, sram=[2**power for power in range(6, 25)]))
+
+
+def paper_figure_2() -> Figure:
+    return plot_figure_2(reconstruct())
+
+
 def traffic_by_tensor() -> Figure:
     return simulator.plot_tensors(simulator.sweep(["standard", "flash1", "flash2"], n=8192, d=64, sram=H100))
 
@@ -193,17 +204,23 @@ FIGURES: tuple[Callable[[], Figure], ...] = (
     traffic_by_tensor,
     tile_order,
     paper_overflow,
+    best_schedule,
+    paper_figure_2,
 )
 
 
 def main(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for draw in FIGURES:
-        path = folder / f"{draw.__name__.replace('_', '-')}.png"
-        draw().savefig(path, dpi=110)
-        with Image.open(path) as image:  # a palette keeps the file small
-            image.convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE).save(path, optimize=True)
-        print(f"Wrote {path}")
+        save_small(draw(), folder / f"{draw.__name__.replace('_', '-')}.png")
+
+
+def save_small(figure: Figure, path: Path) -> None:
+    """Saves a PNG with a palette, which keeps the file small."""
+    figure.savefig(path, dpi=110)
+    with Image.open(path) as image:
+        image.convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE).save(path, optimize=True)
+    print(f"Wrote {path}")
 
 
 if __name__ == "__main__":

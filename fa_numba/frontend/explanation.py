@@ -38,7 +38,18 @@ class Explanation:
     decodes: bool = False  # whether the decoding kernel takes the forward pass
 
     def __str__(self) -> str:
-        rows: dict[str, Callable[[Pass], str]] = {
+        heading, rows, copies = self._parts()
+        return "\n".join([*heading, *("{:21}{:>14}{:>14}".format(*row) for row in rows), *copies])
+
+    def _repr_html_(self) -> str:
+        from simulator.display import Report  # only a notebook needs it
+
+        (title, *reasons), rows, copies = self._parts()
+        return Report(title, rows, [*reasons, *copies]).html()
+
+    def _parts(self) -> tuple[list[str], list[tuple[str, str, str]], list[str]]:
+        """The lines above the table, its rows, and the lines below it."""
+        cells: dict[str, Callable[[Pass], str]] = {
             "tile (queries x keys)": lambda one: f"{one.query_tile} x {one.key_tile}",
             "work": lambda one: _amount(one.flops, "FLOP"),
             "read": lambda one: _amount(one.bytes_read, "B"),
@@ -47,11 +58,10 @@ class Explanation:
         }
         lines = [f"{self.backend} on {self.device}", *(f"not {name}: {reason}" for name, reason in self.refusals)]
         lines += ["few queries and many keys: the forward pass runs on mma's decoding kernel"] * self.decodes
-        lines.append(f"{'':21}{'forward':>14}{'backward':>14}")
-        lines += [f"{label:21}{cell(self.forward):>14}{cell(self.backward):>14}" for label, cell in rows.items()]
+        rows = [(label, cell(self.forward), cell(self.backward)) for label, cell in cells.items()]
         passes = {"forward": self.forward, "backward": self.backward}
         copies = [f"{name} copies {copy}" for name, one in passes.items() for copy in one.copies]
-        return "\n".join(lines + (copies or ["no copies"]))
+        return lines, [("", "forward", "backward"), *rows], copies or ["no copies"]
 
 
 def explanation_of(call: Call) -> Explanation:

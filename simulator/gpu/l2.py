@@ -12,14 +12,14 @@ import numpy as np
 from simulator.errors import TooLarge
 from simulator.gpu.cards import Gpu
 from simulator.gpu.kernels import Kernel
-from simulator.gpu.scheduler import Timeline, timeline
+from simulator.gpu.scheduler import Timeline, group_sizes, timeline
 from simulator.model.blocks import count_blocks
 from simulator.model.trace import Use
 
 _MOST_SAMPLES, _FEWEST_SAMPLES = 128, 32  # followed blocks that fit in the cache at once
 _USUAL_ACCESSES, MAX_ACCESSES = 500_000, 20_000_000
 _USUAL_WORK_TILES = 20_000
-_LEAST_UNITS = 4  # the first starts on an idle GPU, so it is unlike the others
+_LEAST_PERIODS = 4  # of the order of work tiles; the first starts on an idle GPU, so it is unlike the others
 
 
 class DramBytes(NamedTuple):
@@ -67,7 +67,8 @@ def _refetched_rows(kernel: Kernel, cycles: np.ndarray, capacity: float) -> floa
         return 0.0
     rows = band.length / len(band.allowed)  # in a streamed block, on average
     blocks_held = capacity / (rows * kernel.row_bytes())
-    least_units = min(kernel.units, _LEAST_UNITS * (kernel.multiprocessors if kernel.is_serial else 1))
+    period, last_group = group_sizes(kernel)
+    least_units = min(kernel.units, _LEAST_PERIODS * period + last_group)
     stride = max(blocks_held / _MOST_SAMPLES, min(least_units * steps / _USUAL_ACCESSES, blocks_held / _FEWEST_SAMPLES))
     stride = max(1, round(stride)) | 1  # odd, so that it does not pick the same blocks of every head
     affordable = min(_USUAL_ACCESSES * stride // steps, _USUAL_WORK_TILES // kernel.tiles_per_unit)
@@ -85,7 +86,9 @@ def _refetched_rows(kernel: Kernel, cycles: np.ndarray, capacity: float) -> floa
     passing = np.diff(_total_by(time, tiles, unshared), prepend=0)
     refetched = _refetches(address, stride * rows * kernel.row_bytes(), passing, capacity)
     by_unit = np.bincount(tiles.unit[tile], refetched, units)
-    return float(stride * rows * (by_unit.sum() + (kernel.units - units) * by_unit[units // 2 :].mean()))
+    regular = by_unit[: units - last_group] if units > last_group else by_unit
+    typical = regular[len(regular) // 4 :].mean()
+    return float(stride * rows * (by_unit.sum() + (kernel.units - units) * typical))
 
 
 def _accesses(kernel: Kernel, tiles: Timeline, stride: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -119,7 +122,7 @@ def _refetches(addresses: np.ndarray, size: float, passing: np.ndarray, capacity
     previous = np.full(len(addresses), -1)
     previous[order[1:]] = np.where(addresses[order[1:]] == addresses[order[:-1]], order[:-1], -1)
     # The cache holds the bytes of the accesses from `oldest` on. A hit moves its block's bytes to the new access.
-    held, used, oldest, misses = (passing + size).tolist(), 0.0, 0, []
+    held, before, used, oldest, misses = (passing + size).tolist(), passing.tolist(), 0.0, 0, []
     for access, earlier in enumerate(previous.tolist()):
         used += held[access]
         if earlier >= oldest:
@@ -127,7 +130,7 @@ def _refetches(addresses: np.ndarray, size: float, passing: np.ndarray, capacity
             used -= size
         elif earlier >= 0:
             misses.append(access)
-        while used > capacity and oldest < access:
+        while used - before[oldest] > capacity and oldest < access:
             used -= held[oldest]
             oldest += 1
     refetched = np.zeros(len(addresses))

@@ -38,12 +38,19 @@ def work_order(kernel: Kernel, units: int) -> tuple[np.ndarray, np.ndarray]:
     band = kernel.trace.band
     if band is None or not band.varies or kernel.is_serial:
         return unit, rank
-    row_bytes = WORD_BYTES * sum(
-        use.shape[1] for use in kernel.streamed.values() if len(use.shape) == 2 and "load" in use.actions
-    )
-    # A unit by keys also streams its float32 dQ, which doubles its bytes. Units by queries share their group's K and V.
-    unit_bytes = band.length * row_bytes * (2 * kernel.heads_per_unit if kernel.by_keys else 1 / kernel.group)
-    size, last_size = (min(max(1, int(room / max(unit_bytes, 1))), units) for room in (_GROUP_BYTES, _LAST_GROUP_BYTES))
+    size, last_size = (min(size, units) for size in group_sizes(kernel))
     order = np.lexsort((unit, rank, np.minimum(unit // size, -(-(units - last_size) // size))))
     grows = band.behind is None if kernel.by_keys else band.ahead is not None  # whether later blocks have more steps
     return unit[order], kernel.tiles_per_unit - 1 - rank[order] if grows else rank[order]
+
+
+def group_sizes(kernel: Kernel) -> tuple[int, int]:
+    """How many units have their work tiles interleaved: in each group, and in the last if that is larger."""
+    band = kernel.trace.band
+    if band is None or not band.varies or kernel.is_serial:
+        return kernel.multiprocessors if kernel.is_serial else 1, 0
+    matrices = [use for use in kernel.streamed.values() if len(use.shape) == 2 and "load" in use.actions]
+    head_bytes = band.length * WORD_BYTES * sum(use.shape[1] for use in matrices)
+    # A unit by keys also streams its float32 dQ, which doubles its bytes. Units by queries share their group's K and V.
+    unit_bytes = max(1, head_bytes * (2 * kernel.heads_per_unit if kernel.by_keys else 1 / kernel.group))
+    return max(1, int(_GROUP_BYTES / unit_bytes)), max(1, int(_LAST_GROUP_BYTES / unit_bytes))

@@ -24,17 +24,18 @@ def run_command(line):
     print(result.stdout, end="")
 
 
-@pytest.mark.parametrize("page", ["simulator.md", "io-analysis.md"])
+@pytest.mark.parametrize("page", ["simulator.md", "estimates.md", "io-analysis.md"])
 def test_examples(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     text = (DOCS / page).read_text("utf-8")
     namespace, printed = {}, None
     examples = re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL)
     assert examples
-    for language, body in examples:
+    for (language, body), (next_language, _) in zip(examples, [*examples[1:], (None, None)], strict=True):
         if language == "text":
             assert body == printed
-        elif language == "sh":
+            continue
+        if language == "sh":
             for line in body.splitlines():
                 run_command(line)
         else:
@@ -42,12 +43,13 @@ def test_examples(page, tmp_path, monkeypatch, capsys):
             if named := re.match(r"# (\w+\.py)\n", body):
                 Path(named[1]).write_text(body)
         printed = capsys.readouterr().out
+        assert language == "sh" or not printed or next_language == "text", "the page must show what its code prints"
     for figure in re.findall(r"\((figures/.+?)\)", text):
         assert (tmp_path / figure).exists() or figure == "figures/counters.png"  # which needs a GPU
 
 
 def test_the_reference_names_the_whole_interface():
-    text = (DOCS / "simulator.md").read_text("utf-8")
+    text = "".join((DOCS / page).read_text("utf-8") for page in ("simulator.md", "estimates.md"))
     assert [name for name in (*simulator.__all__, *simulator.SCHEDULES, *simulator.GPUS) if name not in text] == []
 
 

@@ -49,7 +49,7 @@ def test_the_best_lies_between_the_lower_bound_and_every_built_in_schedule(sizes
         ({"d": 256, "sram": 1024}, "scores stored, d cut", "small-cache", 1.6),
         ({"d": 32, "d_v": 512, "sram": 2**16}, "queries resident, scores recomputed", "tall", 3),
         ({"d": 64, "n_k": 77, "sram": 12_000}, "all keys resident", "tall", 1.5),
-        ({"d": 64, "sram": 2**11, "backward": True}, "dS stored", "atomic-backward", 1.1),
+        ({"d": 64, "sram": 2**11, "backward": True}, "P and dS stored", "atomic-backward", 1.1),
     ],
 )
 def test_it_finds_what_the_built_in_schedules_miss(options, winner, built_in, gain):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
+import fa_numba
 from simulator import TooLarge, plot, plot_tensors, plot_tiles, simulate, sweep, words
 from simulator.schedules.forward import flash2
 
@@ -142,6 +143,11 @@ def test_a_name_stays_text(name, shown):
     for document in documents:
         assert any(text.startswith(shown) for text in ElementTree.fromstring(document).itertext())
     assert shown in str(table)
+
+
+def test_an_explanation_shows_as_a_table_too():
+    q = np.zeros((1, 100, 2, 8), np.float32)
+    assert "<tr><td>work</td><td>640 kFLOP</td><td>1.6 MFLOP</td></tr>" in fa_numba.explain(q, q, q)._repr_html_()
 
 
 def test_plots_draw_on_given_axes_and_show_in_a_notebook(table):
