@@ -17,6 +17,7 @@ import numpy as np
 
 _VARIABLE = re.compile(r"\bv\d+\b")
 _NAMES = {"ceil": math.ceil, "floor": math.floor, "inf": math.inf, "nan": math.nan, "np": np}
+_NEUTRAL: dict[Any, int] = {operator.add: 0, operator.sub: 0, operator.mul: 1, operator.floordiv: 1}
 
 
 class Step(NamedTuple):
@@ -75,26 +76,34 @@ class Trace:
         return names["traced"]
 
 
-def _arithmetic(template: str, function: Callable[..., Any], *, reflected: bool = False, neutral: Any = None) -> Any:
-    """A method of `Symbol`. With an integer operand equal to `neutral`, the operation is left out."""
+def _arithmetic(template: str, function: Callable[..., Any], *, reflected: bool = False) -> Any:
+    """A method of `Symbol`."""
 
     def method(self: Symbol, *others: Any) -> Any:
-        if not all(isinstance(other, Symbol | int | float | np.number) for other in others):
+        if not all(isinstance(other, _NUMBERS) for other in others):
             return NotImplemented
         operands = [_simplest(operand) for operand in ((*others, self) if reflected else (self, *others))]
-        example = function(*map(example_of, operands))
-        if not any(isinstance(operand, Symbol) for operand in operands):
+        if function in (operator.add, operator.mul) and not isinstance(operands[0], Symbol):
+            operands.reverse()
+        first, last, example = operands[0], operands[-1], function(*map(example_of, operands))
+        if not isinstance(first, Symbol) and not isinstance(last, Symbol):
             return example
-        if others and type(other := _simplest(others[0])) is int and other == neutral:
-            return self
-        return self.trace.compute(template.format(*(_operand(self.trace, operand) for operand in operands)), example)
+        is_by_constant = type(last) is type(example) is int
+        if is_by_constant and last == _NEUTRAL.get(function):
+            return first
+        if is_by_constant and function is operator.mod and first.factor % last == 0:
+            return 0
+        result = self.trace.compute(template.format(*(_operand(self.trace, each) for each in operands)), example)
+        if is_by_constant and function is operator.mul:
+            result.factor = first.factor * last
+        return result
 
     return method
 
 
 def _comparison(sign: str, function: Callable[[Any, Any], Any]) -> Any:
     def method(self: Symbol, other: Any) -> Any:
-        if not isinstance(other, Symbol | int | float | np.number):
+        if not isinstance(other, _NUMBERS):
             return NotImplemented
         left, right = _simplest(self), _simplest(other)
         holds = bool(function(example_of(left), example_of(right)))
@@ -111,12 +120,13 @@ def _comparison(sign: str, function: Callable[[Any, Any], Any]) -> Any:
 class Symbol:
     """A number that a generated function computes."""
 
-    __slots__ = ("equal_to", "example", "trace", "variable")
+    __slots__ = ("equal_to", "example", "factor", "trace", "variable")
     __array_ufunc__ = None  # so that NumPy's scalars leave arithmetic with a symbol to it
 
     def __init__(self, trace: Trace, variable: str, example: Any):
         self.trace, self.variable, self.example = trace, variable, example
         self.equal_to: Any = None  # a constant or another symbol, once a guard has shown that
+        self.factor = 1  # of which it is known to be a multiple
 
     def pinned(self) -> Any:
         """The example's value, under a guard that every call has it."""
@@ -153,11 +163,11 @@ class Symbol:
     __eq__, __ne__ = _comparison("==", operator.eq), _comparison("!=", operator.ne)
     __lt__, __le__ = _comparison("<", operator.lt), _comparison("<=", operator.le)
     __gt__, __ge__ = _comparison(">", operator.gt), _comparison(">=", operator.ge)
-    __add__ = __radd__ = _arithmetic("{} + {}", operator.add, neutral=0)
-    __mul__ = __rmul__ = _arithmetic("{} * {}", operator.mul, neutral=1)
+    __add__ = __radd__ = _arithmetic("{} + {}", operator.add)
+    __mul__ = __rmul__ = _arithmetic("{} * {}", operator.mul)
     __and__ = __rand__ = _arithmetic("{} & {}", operator.and_)
     __or__ = __ror__ = _arithmetic("{} | {}", operator.or_)
-    __sub__ = _arithmetic("{} - {}", operator.sub, neutral=0)
+    __sub__ = _arithmetic("{} - {}", operator.sub)
     __rsub__ = _arithmetic("{} - {}", operator.sub, reflected=True)
     __floordiv__ = _arithmetic("{} // {}", operator.floordiv)
     __rfloordiv__ = _arithmetic("{} // {}", operator.floordiv, reflected=True)
@@ -174,6 +184,9 @@ class Symbol:
     __ceil__, __floor__ = _arithmetic("ceil({})", math.ceil), _arithmetic("floor({})", math.floor)
     __round__ = _arithmetic("round({})", lambda number: round(number))
     bit_length = _arithmetic("{}.bit_length()", int.bit_length)
+
+
+_NUMBERS = (Symbol, int, float, np.number)
 
 
 def cast(kind: Callable[[Any], Any], number: Any) -> Any:
