@@ -3,8 +3,10 @@
 import gc
 import math
 import random
+import struct
 import sys
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pytest
@@ -32,9 +34,12 @@ SIZES = {
 }
 
 
-class View(NamedTuple):
+@dataclass
+class View:
     device: Any
-    description: tuple
+    shape: tuple
+    strides: tuple
+    dtype: np.dtype
 
 
 DEVICE_OF[View] = lambda view: view.device
@@ -50,10 +55,10 @@ class Notebook:
 
     def array(self, *shape, dtype="float16", gap=0):
         strides = Tensor.compact("", np.dtype(dtype), (*shape[:-1], shape[-1] + gap)).strides
-        return View(self, (shape, strides, np.dtype(dtype), 0))
+        return View(self, shape, strides, np.dtype(dtype))
 
     def describe(self, view):
-        return 4096, view.description
+        return 4096, (view.shape, view.strides, view.dtype, 0)
 
     def tensor_map_encoder(self, dtype, box):
         return lambda *layout: repr((dtype, box, layout)).encode()
@@ -84,6 +89,7 @@ def call_of(device, planner, features, batch, n_q, n_k, kv_heads, group, gap, le
         k, v = (new(*((999, 16) if "pages" in features else (batch, n_k)), kv_heads, d, gap=own) for own in (gap, 0))
         arrays = {"q": q, "k_cache": k, "v_cache": v}
     appended, table = new(entries, tokens * n_q, kv_heads, d), new(n_k + 16, 8)
+    ids = new(batch, n_k, dtype="int32")
     choices = {
         "causal": {"causal": True, "return_lse": True},
         "window": {"window": (left, 3)},
@@ -98,30 +104,21 @@ def call_of(device, planner, features, batch, n_q, n_k, kv_heads, group, gap, le
         "append": {"k": appended, "v": appended, "cache_seqlens": lengths, "rotary_cos": table, "rotary_sin": table},
         "pages": {"page_table": new(batch, n_k // 16, dtype="int32")},
         "out": {"out": new(entries, tokens * n_q, heads, d, gap=gap)},
-        "mod": {"mask_mod": lambda b, h, p, j, ids: ids[b, p] == ids[b, j], "mod_args": None},
+        "mod": {"mask_mod": lambda b, h, p, j, ids: ids[b, p] == ids[b, j], "mod_args": {"ids": ids}},
         "odd": {},
     }
-    choices["mod"]["mod_args"] = {"ids": ShapedView(device, new(batch, n_k, dtype="int32").description)}
     choices |= {name: {"backend": name} for name in ("mma", "portable")}
     return bind(arrays, {name: value for feature in features.split() for name, value in choices[feature].items()})
 
 
-class ShapedView(View):
-    shape, dtype = property(lambda view: view.description[0]), property(lambda view: view.description[2])
-    ndim = property(lambda view: len(view.shape))
-
-
-DEVICE_OF[ShapedView] = DEVICE_OF[View]
-
-
 def outcome(make_plan, planner, call):
     """What a plan allocates and launches, or the error that refuses it."""
+    call.device.launches = []
     try:
         results, workspace_bytes, launch = make_plan(planner, call)
-    except (ValueError, TypeError) as error:
+        launch(tuple(2**40 * (1 + number) for number in range(len(call.values) + len(results) + 1)), 0)
+    except (ValueError, struct.error) as error:  # the second, at sizes that no GPU could allocate
         return repr(error)
-    call.device.launches = []
-    launch(tuple(2**40 * (1 + number) for number in range(len(call.values) + len(results) + 1)), 0)
     return results, workspace_bytes, call.device.launches
 
 
@@ -201,7 +198,7 @@ def test_a_warm_trace_still_refuses_bad_sizes():
         ({"q": new(3, 9, 4, 64)}, "same batch size"),
         ({"q": new(2, 9, 5, 64)}, "multiple of k's"),
         ({"q": new(2, 2**29, 4, 64)}, "at most"),
-        ({"q": good["q"]._replace(description=((2, 9, 4, 64), (4608, 513, 128, 2), np.dtype("f2"), 0))}, "multiples"),
+        ({"q": replace(good["q"], strides=(4608, 513, 128, 2))}, "multiples"),
     ):
         with pytest.raises(ValueError, match=message):
             fa_numba.attention(**good | changes)

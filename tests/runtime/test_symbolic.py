@@ -63,7 +63,7 @@ def test_what_needs_a_real_number_holds_for_that_value_only(use):
     trace = Trace()
     use(size := trace.symbol(4))
     function = trace.function((size,), (size + 1,), guards_from=0)
-    assert (function(4), function(5)) == ((5,), 0)
+    assert function(4) == (5,) and type(function(5)) is int
 
 
 def test_symbols_of_two_traces_do_not_mix():

@@ -84,7 +84,7 @@ def plan_backward(program: Program, problem: Problem, backward: Backward) -> Non
         }
         _launch(program, split, "backward_fused", fused, (FUSED_KEYS, queries), operands)
         schedule, dq = plain_schedule(problem, queries), _tma_arrays(problem, arrays, dq=queries)["dq"]
-        arguments = problem_shape_of(problem), schedule, statistics, dq_accum, dq_states, float(problem.scale), dq
+        arguments = problem_shape_of(problem), schedule, statistics, dq_accum, dq_states, problem.scale, dq
         program.launch(
             kernel_spec("hopper.dq_convert:build", problem.dtype.name, d, queries), schedule.work_tiles, *arguments
         )
@@ -110,7 +110,7 @@ def _launch(
     schedule = schedule_of(problem, tile[0], by_keys=by_keys)
     has_counter = schedule.work_tiles > multiprocessors
     counter = program.scratch((1,), np.int64) if has_counter else placeholder(problem, np.int64, 1)
-    scores = *tile_score_mods_of(problem), float(problem.scale)
+    scores = *tile_score_mods_of(problem), problem.scale
     params = Params(problem_shape_of(problem), *scores, schedule, counter, sparse_tiles, **operands)
     spec = kernel_spec(f"hopper.{kernel}:build", configs.traits_of(problem, params.bias is not None), config)
     program.launch(spec, multiprocessors if has_counter else schedule.work_tiles, params)

@@ -20,6 +20,7 @@ from fa_numba.backends.planning.report import Report
 from fa_numba.problem import Backward, Forward, Problem
 from fa_numba.runtime.device import Card
 from fa_numba.runtime.program import Program
+from fa_numba.runtime.symbolic import cast
 from fa_numba.runtime.tensor import Tensor
 
 _LEAST_QUERY_BLOCK = 64  # queries; fewer would leave a block of the statistics kernel too little to do
@@ -85,7 +86,7 @@ def plan_backward(program: Program, problem: Problem, backward: Backward) -> Non
     dq_width = traits.head_dims.d if kernels[0].adds_dq else None
     statistics, dq_accum = helpers.row_statistics(program, problem, backward, arrays, query_block, dq_width)
     scale, operands = (
-        problem.sum_dtype.type(problem.scale),
+        cast(problem.sum_dtype.type, problem.scale),
         [arrays[name] for name in ("q", "k", "v", "dout", "dq", "dk", "dv")],
     )
     for config in kernels:

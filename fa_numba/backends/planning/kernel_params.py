@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -78,7 +80,7 @@ def _cached(problem: Problem, cache: Cache) -> KvCache:
 
 
 def score_mods_of(problem: Problem) -> ScoreMods:
-    real = problem.sum_dtype.type
+    real = partial(cast, problem.sum_dtype.type)
     scores = (problem.sequences, problem.heads, problem.n_q, problem.n_k)
     bias = mask = blocks = dropout = None
     if problem.bias is not None:
@@ -153,7 +155,7 @@ def schedule_of(problem: Problem, rows: int, *, by_keys: bool) -> TileSchedule:
     if has_uneven_work(problem):
         streamed = 2 * problem.n_q * shape.group if by_keys else problem.n_k / shape.group
         nbytes = max(l2_group * streamed * (problem.d + problem.d_v) * problem.dtype.itemsize, 1)
-        sizes = (l2_group * max(1, int(room / nbytes)) for room in (_L2_GROUP_BYTES, _LAST_L2_GROUP_BYTES))
+        sizes = (l2_group * max(1, math.floor(room / nbytes)) for room in (_L2_GROUP_BYTES, _LAST_L2_GROUP_BYTES))
         l2_group, last_size = (min(size, max(heads * batches, 1)) for size in sizes)
     last = ceil_div(heads * batches - last_size, l2_group) * l2_group
     backwards = problem.right is None if by_keys else problem.right is not None
