@@ -53,7 +53,10 @@ class Executable:
             if (launches := packed.get(values)) is None:
                 if len(packed) >= _KEPT_ADDRESSES:
                     packed.clear()
-                launches = packed[values] = (self._pack or self._load())(sizes, values)
+                try:
+                    launches = packed[values] = (self._pack or self._load())(sizes, values)
+                except struct.error as error:
+                    raise ValueError("this call has 2**31 or more tiles or sequences; split its batch") from error
             for launcher, blocks, parameters in launches:
                 launcher(blocks, parameters, stream)
 
@@ -85,8 +88,14 @@ class Executable:
 def _without_symbols(launch: Launch) -> Launch:
     """The launch as the compiler needs it. The settings pick the kernel, so any symbol among them is pinned."""
     spec = map_leaves(lambda leaf: leaf.pinned() if isinstance(leaf, Symbol) else leaf, launch.spec)
-    arguments = map_leaves(example_of, launch.arguments)
+    arguments = map_leaves(_zero_for_number, launch.arguments)
     return Launch(spec, example_of(launch.blocks), arguments, bool(launch.one_block_per_sm))
+
+
+def _zero_for_number(leaf: Any) -> Any:
+    """Only a number's type picks the kernel."""
+    leaf = example_of(leaf)
+    return type(leaf)(0) if isinstance(leaf, int | float) else leaf
 
 
 def _parameters_of(arguments: tuple[Any, ...], values: dict[str, Any], device: Device) -> tuple[list[int], Apply]:
@@ -108,7 +117,7 @@ def _parameters_of(arguments: tuple[Any, ...], values: dict[str, Any], device: D
             case RuntimeScalar(name):
                 fields.append(("Q", values[name]))
             case _:
-                fields.append((_format_of(as_scalar(example_of(leaf)).dtype), leaf))
+                fields.append((_format_of(as_scalar(_zero_for_number(leaf)).dtype), leaf))
     widths = [struct.calcsize(f"<{code}") for code, _ in fields]
     pack = struct.Struct("<" + "".join(code for code, _ in fields)).pack
     packed = Apply(pack, tuple(value for _, value in fields if value is not None))

@@ -3,7 +3,6 @@
 import gc
 import math
 import random
-import struct
 import sys
 from dataclasses import dataclass, replace
 from typing import Any
@@ -40,6 +39,7 @@ class View:
     shape: tuple
     strides: tuple
     dtype: np.dtype
+    ndim = property(lambda view: len(view.shape))
 
 
 DEVICE_OF[View] = lambda view: view.device
@@ -117,7 +117,7 @@ def outcome(make_plan, planner, call):
     try:
         results, workspace_bytes, launch = make_plan(planner, call)
         launch(tuple(2**40 * (1 + number) for number in range(len(call.values) + len(results) + 1)), 0)
-    except (ValueError, struct.error) as error:  # the second, at sizes that no GPU could allocate
+    except ValueError as error:
         return repr(error)
     return results, workspace_bytes, call.device.launches
 
@@ -202,6 +202,14 @@ def test_a_warm_trace_still_refuses_bad_sizes():
     ):
         with pytest.raises(ValueError, match=message):
             fa_numba.attention(**good | changes)
+
+
+def test_a_call_too_large_for_the_kernels_launches_nothing_and_spoils_no_trace():
+    device = Notebook(CARDS["H100"])
+    huge, large = (bind(dict.fromkeys("qkv", device.array(batch, 2, 2, 64)), {}) for batch in (2**31, 2**20))
+    assert "split its batch" in outcome(traced, planners.forward, huge) and not device.launches
+    assert outcome(traced, planners.forward, large) == outcome(afresh, planners.forward, large)
+    assert device.launches and path_of(planners.forward, huge) is path_of(planners.forward, large)
 
 
 def test_memory_stays_flat_over_100_000_shapes():
