@@ -16,7 +16,7 @@ from fa_numba.runtime import kernel_cache
 from fa_numba.runtime.executable import Executable
 from fa_numba.runtime.program import Program
 from fa_numba.runtime.tensor import Tensor
-from fa_numba.runtime.toolkit import INSTALL, MissingCudaError, find_nvvm, find_ptxas, import_cupy
+from fa_numba.runtime.toolkit import INSTALL, REINSTALL, MissingCudaError, find_nvvm, find_ptxas, import_cupy
 
 
 def doctor() -> None:
@@ -30,6 +30,7 @@ def doctor() -> None:
 
 
 def _report(subject: str, check: Callable[[], str]) -> bool:
+    """Runs a check, and prints its finding or its problem and remedy. Returns whether it passed."""
     try:
         finding = check()
     except MissingCudaError as error:
@@ -70,7 +71,7 @@ def _driver() -> str:
     (major, minor), needed = cuda_version(), _ptxas_version()[0]
     if major < needed:
         problem = f"It runs CUDA {major}.{minor}, but the compiler makes code for CUDA {needed}."
-        raise MissingCudaError(problem, "Update the driver, or install 'fa-numba[cu12]' in a new environment.")
+        raise MissingCudaError(problem, f"Update the driver, or use CUDA 12. {REINSTALL.format(extra='cu12')}")
     return f"CUDA {major}.{minor}"
 
 

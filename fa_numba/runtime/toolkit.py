@@ -10,7 +10,8 @@ from types import ModuleType
 
 from cuda import pathfinder
 
-INSTALL = "Run `pip install 'fa-numba[cu13]'`, or `pip install 'fa-numba[cu12]'` if the driver is older than 580."
+INSTALL = "In a clone of fa-numba, run `pip install '.[cu13]'`, or `'.[cu12]'` if the driver is older than 580."
+REINSTALL = "In a new environment and a clone of fa-numba, run `pip install '.[{extra}]'`."
 _OLDEST_IN_CUDA_12 = (5, 0)
 
 
@@ -48,8 +49,8 @@ def check_compiles_for(capability: tuple[int, int]) -> None:
     if capability < _OLDEST_IN_CUDA_12:
         raise MissingCudaError(problem, "Neither CUDA 12 nor 13 supports this GPU; pass NumPy arrays to use the CPU.")
     if capability < min(targets):
-        raise MissingCudaError(problem, "Run `pip install 'fa-numba[cu12]'` in a new environment.")
-    raise MissingCudaError(problem, "Run `pip install 'fa-numba[cu13]'` in a new environment, for the newest compiler.")
+        raise MissingCudaError(problem, REINSTALL.format(extra="cu12"))
+    raise MissingCudaError(problem, f"It needs the newest compiler. {REINSTALL.format(extra='cu13')}")
 
 
 @cache

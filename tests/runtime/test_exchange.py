@@ -97,7 +97,7 @@ def test_a_tensor_that_is_no_plain_array_points_to_the_integration(place):
 
 def test_without_cupy_a_gpu_call_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
-    with pytest.raises(MissingCudaError, match=r"CuPy.*pip install 'fa-numba\[cu13\]'"):
+    with pytest.raises(MissingCudaError, match=r"CuPy.*pip install '\.\[cu13\]'"):
         fa_numba.attention(Foreign(), Foreign(), Foreign())
 
 

@@ -11,6 +11,7 @@ from fa_numba.integrations.transformers.mask_options import MaskOptions
 from fa_numba.integrations.transformers.masks import LazyMask
 
 _NOT_WITH_OFFSETS = ("bias", "mask", "seqlens_k")
+_WRONGLY_MARKED_CAUSAL = ("BridgeTowerSelfAttention",)  # on image tokens; eager attention never reads the mark
 
 
 def attend(
@@ -69,7 +70,8 @@ def _mask_options(
     """Returns the layer's mask as options of `attention`."""
     n_q, n_k = q.shape[1], k.shape[1]
     if mask is None:  # then the layer says whether it is causal, as it does for sdpa
-        is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        if is_causal is None:
+            is_causal = getattr(module, "is_causal", True) and type(module).__name__ not in _WRONGLY_MARKED_CAUSAL
         return MaskOptions({"causal": True, "align": "top_left"} if is_causal and n_q > 1 else {})
     if isinstance(mask, LazyMask):
         keywords, keys_in_use = mask.options

@@ -14,8 +14,8 @@ from fa_numba.integrations.transformers.mask_options import MaskOptions, MaskReq
 
 # DeepSeek V4 extends its mask over its compressed keys only if that is a `torch.Tensor`.
 _NEEDS_TENSOR = ("deepseek_v4",)
-# These negate their mask as if it were boolean, so they are right under sdpa and wrong under eager attention.
-_NEEDS_BOOLEANS = ("nemotron_asr_streaming_encoder", "parakeet_encoder")
+# This encoder negates its mask as if it were boolean, so it is right under sdpa and wrong under eager attention.
+_NEEDS_BOOLEANS = ("nemotron_asr_streaming_encoder",)
 _ALL = slice(None)
 
 
