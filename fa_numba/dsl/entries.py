@@ -14,6 +14,8 @@ import numpy as np
 from llvmlite import ir
 from numba import from_dtype, njit, types
 from numba.core import cgutils
+from numba.core.codegen import JITCodeLibrary, JITCPUCodegen
+from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 
@@ -28,9 +30,23 @@ def llvm_ir_of(entry: Callable[..., None]) -> tuple[str, str]:
 
     By Numba's convention the symbol takes two more pointers first, for its result and for an exception.
     """
+    _skip_numbas_machine_code()
     compiled = njit(types.void(_WORDS, _WORDS, _WORDS), **CPU_OPTIONS)(entry)
     (result,) = compiled.overloads.values()
+    with global_compiler_lock:
+        result.library.finalize()  # links the functions that it calls
     return result.library.get_llvm_str(), result.fndesc.mangled_name
+
+
+def _skip_numbas_machine_code() -> None:
+    """Numba would optimise and assemble each small function, and again inside each caller: half of its time, unused.
+
+    These steps are private. If Numba renames one, compiling gets slower and stays right.
+    """
+    for step in ("_optimize_functions", "_optimize_final_module", "_finalize_specific"):
+        setattr(JITCodeLibrary, step, lambda *_: None)
+    JITCodeLibrary.get_pointer_to_function = lambda *_: 0
+    JITCPUCodegen.set_env = lambda *_: None
 
 
 def unpacker(outline: Any) -> Any:

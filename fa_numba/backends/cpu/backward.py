@@ -34,7 +34,8 @@ from fa_numba.backends.cpu.params import GRADIENTS, BackwardBuffers, BackwardOpe
 from fa_numba.dsl.entries import call
 from fa_numba.dsl.numbers import float64, inline, uint32
 from fa_numba.dsl.pointers import load_acquire, pointer_like, present, store_release, yield_core
-from fa_numba.dsl.vectors import lanes_of, load, matmul, multiply_add, replaced, smaller, splat, store, transpose
+from fa_numba.dsl.vector_matmuls import matmul, transpose
+from fa_numba.dsl.vectors import lanes_of, load, multiply_add, replaced, smaller, splat, store
 
 _FINISHED = 2**62  # a job's progress, past every key
 

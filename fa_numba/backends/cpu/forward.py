@@ -28,7 +28,8 @@ from fa_numba.backends.cpu.jobs import (
 from fa_numba.backends.cpu.params import Buffer, ForwardBuffers, Inputs, Operand
 from fa_numba.dsl.numbers import float64, inline, uint32
 from fa_numba.dsl.pointers import present
-from fa_numba.dsl.vectors import lanes_of, larger, load, matmul, multiply_add, replaced, splat, store, transpose
+from fa_numba.dsl.vector_matmuls import matmul, transpose
+from fa_numba.dsl.vectors import lanes_of, larger, load, multiply_add, replaced, splat, store
 
 _SUMMED_APART = 8  # weights. Added one by one to a large sum, each would cost the LSE a rounding
 

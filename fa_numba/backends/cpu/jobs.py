@@ -14,7 +14,8 @@ from fa_numba.backends.cpu.params import LOGITS, Buffer, Inputs, Operand, ScoreT
 from fa_numba.dsl.entries import call
 from fa_numba.dsl.numbers import inline, int32, quotient, uint32
 from fa_numba.dsl.pointers import fetch_add, load_acquire, present, read_rows, write_rows
-from fa_numba.dsl.vectors import lanes_of, load, matmul, only_lanes, splat, store
+from fa_numba.dsl.vector_matmuls import matmul
+from fa_numba.dsl.vectors import lanes_of, load, only_lanes, splat, store
 from fa_numba.runtime.cpu.threads import CLAIMED, FINISHED, JOBS, STOPPED
 
 

@@ -66,11 +66,16 @@ def _shape_of(steps: Steps, problem: Problem) -> ProblemShape:
     """Its type depends only on whether there is a cache."""
 
     def optional_indices(side: Sequences) -> Sequences:
-        return Sequences(side.tokens, optional_array(side.offsets, INDEX, 1), optional_array(side.lengths, INDEX, 1))
+        return side._replace(
+            offsets=optional_array(side.offsets, INDEX, 1), lengths=optional_array(side.lengths, INDEX, 1)
+        )
 
     shape = problem_shape_of(problem)
     shape = shape._replace(queries=optional_indices(shape.queries), keys=optional_indices(shape.keys))
-    if problem.cache is None or isinstance(shape.cache.seqlens, Tensor):
+    if problem.cache is None:
+        return shape
+    shape = shape._replace(queries=shape.queries._replace(skipped=(problem.skipped,)))
+    if isinstance(shape.cache.seqlens, Tensor):
         return shape
     # One length for all. It is out of range only where every sequence is idle.
     name = steps.bind(lambda memory: np.array(min(memory.get("cache_seqlens", problem.n_k), problem.n_k), INDEX))

@@ -36,7 +36,7 @@ class Callee(NamedTuple):
 class Tiling(NamedTuple):
     """A job is some queries of some heads that share their keys. It meets the keys a tile at a time."""
 
-    schedule: TileSchedule  # whose heads count the jobs' sets of heads
+    schedule: TileSchedule | None  # whose heads count the jobs' sets of heads. Decoding has `Splits` instead
     queries: int
     heads: int
     keys: int
@@ -72,6 +72,26 @@ class ForwardBuffers(NamedTuple):
     v: Buffer
     scores: Buffer  # (key, lane)
     rows: Buffer  # (lane, feature), on the way to or from an array
+    spare: Buffer
+
+
+class Splits(NamedTuple):
+    """How decoding cuts each sequence's keys. That depends on nothing but the sequence, so neither do its results."""
+
+    most: int
+    fewest_keys: int
+    partials: Any  # (split, query, sequence, head, feature)
+    finished: Any  # the splits of each key head of each sequence
+
+
+class DecodeBuffers(NamedTuple):
+    q: Buffer  # (row, feature), times the scale
+    o: Buffer  # (row, feature)
+    row_max: Buffer  # (row,)
+    row_sum: Buffer  # (row, lane)
+    k: Buffer  # (key, feature)
+    v: Buffer
+    scores: Buffer  # (row, key)
     spare: Buffer
 
 

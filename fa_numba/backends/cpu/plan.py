@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,13 @@ import numpy as np
 from fa_numba.backends.cpu import support
 from fa_numba.backends.cpu.cache import rotate_queries, run_append
 from fa_numba.backends.cpu.kernel_params import inputs_of, operand_of, optional_array, optional_operand, precision_of
-from fa_numba.backends.cpu.params import BackwardOperands, Order
+from fa_numba.backends.cpu.params import BackwardOperands, Order, Splits, Tiling
 from fa_numba.backends.cpu.steps import Memory, Steps
 from fa_numba.backends.cpu.tiling import (
+    DECODE_KEY_TILE,
+    KEY_TILE,
     backward_buffers,
+    decode_buffers,
     forward_buffers,
     key_tile_of,
     lanes_of,
@@ -26,7 +30,11 @@ from fa_numba.runtime.cpu.threads import thread_count
 from fa_numba.runtime.program import KernelSpec
 from fa_numba.runtime.tensor import Tensor
 
-_FORWARD, _BACKWARD = (KernelSpec(f"fa_numba.backends.cpu.{name}:build") for name in ("forward", "backward"))
+_FORWARD, _DECODE, _BACKWARD = (
+    KernelSpec(f"fa_numba.backends.cpu.{name}:build") for name in ("forward", "decode", "backward")
+)
+_JOBS_PER_SEQUENCE, _FEWEST_SPLIT_KEYS = 64, 512  # in decoding
+_ROWS_PER_READ = 6  # reading a key takes about as long as its products with this many queries
 _SECONDS_PER_PRODUCT = 3e-11  # of one core, roughly
 _NOMINAL_THREADS = 16  # that a deterministic pass is cut for, since the cuts decide the order of its sums
 
@@ -36,12 +44,41 @@ def plan_forward(steps: Steps, problem: Problem, forward: Forward) -> None:
         steps.add(_fill_padding, problem, forward)
     if not _has_queries(problem):
         return
+    few, results = _few_queries(problem), (operand_of(forward.out), optional_operand(forward.lse))
+    if few:
+        _plan_decode(steps, problem, few, results)
+    if few < problem.n_q:
+        _plan_tiles(steps, replace(problem, skipped=few), results)
+
+
+def _few_queries(problem: Problem) -> int:
+    """Sequences with up to this many go to the decoding kernel."""
+    few = min(problem.n_q, lanes_of(precision_of(problem)) // 2)
+    if problem.cache is not None and problem.cu_seqlens_q is not None:  # prompts and single tokens in one batch
+        return few
+    has_many_keys = problem.cache is not None or problem.n_k > KEY_TILE
+    return few if few == problem.n_q and has_many_keys and problem.block_mask is None else 0
+
+
+def _plan_tiles(steps: Steps, problem: Problem, results: tuple[Any, ...]) -> None:
     real = precision_of(problem)
     tiling = tiling_of(problem, real, thread_count())
     inputs = inputs_of(steps, problem, tiling)
-    results = operand_of(forward.out), optional_operand(forward.lse)
     buffers = forward_buffers(tiling, inputs.pitch, real)
     steps.launch(_FORWARD, tiling.schedule.work_tiles, _seconds(problem), inputs, *results, buffers)
+
+
+def _plan_decode(steps: Steps, problem: Problem, queries: int, results: tuple[Any, ...]) -> None:
+    real, pairs = precision_of(problem), problem.sequences * problem.kv_heads
+    tiling = Tiling(None, queries, problem.heads // problem.kv_heads, DECODE_KEY_TILE, problem.kv_heads)
+    inputs = inputs_of(steps, problem, tiling)
+    most = min(-(-_JOBS_PER_SEQUENCE // problem.kv_heads), problem.n_k // _FEWEST_SPLIT_KEYS + 1)
+    partials = steps.empty((most, queries, problem.sequences, problem.heads, inputs.pitch + 2), real)
+    finished = steps.zeros((pairs,), np.int64)
+    splits = Splits(most, _FEWEST_SPLIT_KEYS, Pointer(partials, real), Pointer(finished, finished.dtype))
+    rows = queries * tiling.heads + _ROWS_PER_READ
+    seconds = pairs * rows * (problem.n_k + 32) * (problem.d + problem.d_v) * _SECONDS_PER_PRODUCT
+    steps.launch(_DECODE, pairs * most, seconds, inputs, *results, splits, decode_buffers(tiling, inputs.pitch, real))
 
 
 def _fill_padding(problem: Problem, forward: Forward, memory: Memory) -> None:

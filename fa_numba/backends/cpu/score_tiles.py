@@ -15,7 +15,8 @@ from fa_numba.backends.cpu.params import LOGITS, Buffer, Operand, ScoreOptions, 
 from fa_numba.dsl.entries import received
 from fa_numba.dsl.numbers import cast_like, inline, int32, uint32
 from fa_numba.dsl.pointers import pointer_like, present, read_rows
-from fa_numba.dsl.vectors import lanes_of, load, store, transpose
+from fa_numba.dsl.vector_matmuls import transpose
+from fa_numba.dsl.vectors import lanes_of, load, store
 
 
 def build(unpack: Any) -> Callable[..., None]:

@@ -54,6 +54,9 @@ class Steps:
     def zeros(self, shape: Sequence[int], dtype: Any) -> Tensor:
         return Tensor.compact(self.bind(lambda _: np.zeros(shape, dtype)), np.dtype(dtype), shape)
 
+    def empty(self, shape: Sequence[int], dtype: Any) -> Tensor:
+        return Tensor.compact(self.bind(lambda _: np.empty(shape, dtype)), np.dtype(dtype), shape)
+
     def converted(self, tensor: Tensor, dtype: np.dtype) -> Tensor:
         """An aligned copy of a small array, in the dtype that kernels take."""
         name = self.bind(lambda memory: memory.view(tensor).astype(dtype, order="C"))

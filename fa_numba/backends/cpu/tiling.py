@@ -5,13 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 from fa_numba.algorithm.params import Sequences, TileSchedule
-from fa_numba.backends.cpu.params import SPARE_TILES, BackwardBuffers, ForwardBuffers, Tiling
+from fa_numba.backends.cpu.params import SPARE_TILES, BackwardBuffers, DecodeBuffers, ForwardBuffers, Tiling
 from fa_numba.backends.planning.kernel_params import tile_count
 from fa_numba.dsl.processor import processor
 from fa_numba.problem import Problem
 from fa_numba.runtime.cpu.arguments import CACHE_LINE, Scratch
 
 KEY_TILE = 96
+DECODE_KEY_TILE = 32
 _JOB_BYTES = 2**17  # of a job's queries. With its other buffers they should stay in the L2 cache
 _MOST_JOB_ROWS, _FEWEST_JOB_ROWS = 256, 64  # with fewer, copying the keys would take a tenth of a job's time
 _JOBS_PER_THREAD = 4
@@ -62,6 +63,14 @@ def forward_buffers(tiling: Tiling, pitch: int, real: np.dtype) -> ForwardBuffer
     by_query, statistics, by_key = Scratch(real, rows * pitch), Scratch(real, rows), Scratch(real, keys * pitch)
     scores, spare = Scratch(real, keys * lanes), Scratch(real, SPARE_TILES * keys * lanes)
     return ForwardBuffers(by_query, by_query, statistics, statistics, by_key, by_key, scores, _rows(pitch, real), spare)
+
+
+def decode_buffers(tiling: Tiling, pitch: int, real: np.dtype) -> DecodeBuffers:
+    rows, keys, lanes = tiling.queries * tiling.heads + _SLACK, tiling.keys, lanes_of(real)
+    by_row, statistics = Scratch(real, rows * pitch), Scratch(real, rows * lanes)
+    by_key, scores = Scratch(real, keys * pitch), Scratch(real, rows * keys)
+    spare = Scratch(real, SPARE_TILES * (keys + _SLACK) * lanes)
+    return DecodeBuffers(by_row, by_row, statistics, statistics, by_key, by_key, scores, spare)
 
 
 def backward_buffers(tiling: Tiling, pitch: int, real: np.dtype) -> BackwardBuffers:
