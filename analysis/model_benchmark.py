@@ -12,6 +12,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -19,12 +20,15 @@ from typing import Annotated, Any, NamedTuple
 import torch
 import transformers
 import typer
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from analysis.timing import host_microseconds
 from fa_numba.integrations import torch as ours
 from fa_numba.integrations.flash_attn import flash_attn_func
 
 IMPLEMENTATIONS = ("fa_numba", "sdpa")
+# PyTorch prefers cuDNN on an H100, and cuDNN builds a plan for each new length. These back ends need none.
+_PINNED, _PINNED_BACKENDS = "sdpa without cuDNN", [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 Figures = Iterator[tuple[str, dict[str, Any]]]  # what was measured, and its value for each implementation
 _QUARTILES = ("lower quartile", "median", "upper quartile")
 
@@ -66,7 +70,7 @@ class Setup(NamedTuple):
 
 
 def training(setup: Setup) -> Figures:
-    """Two copies of one model take turns at the same batches, in alternating order, so both meet the card as warm."""
+    """Two copies of one model take turns at the same batches, in alternating order, so neither gets a cooler card."""
     models = {name: setup.model(name).train() for name in IMPLEMENTATIONS}
     optimisers = {name: torch.optim.AdamW(model.parameters(), 5e-5, fused=True) for name, model in models.items()}
 
@@ -98,20 +102,21 @@ def training(setup: Setup) -> Figures:
 
 
 def generation(setup: Setup) -> Figures:
-    """Greedy, with the default cache. The first run meets each length anew, and later ones find plans for them all."""
+    """Greedy, with the default cache. The first run meets each length for the first time, and later runs again."""
     model = setup.model("sdpa").eval()
     for batch, tokens in ((1, setup.tokens), (8, setup.tokens // 4)):
         text = setup.text(batch, tokens)
         real = (torch.arange(tokens) >= torch.arange(batch)[:, None] * (tokens // 16)).long().to(setup.device)
         generate = partial(model.generate, text * real, attention_mask=real, do_sample=False)
-        prefills, totals = ({name: [] for name in IMPLEMENTATIONS} for _ in range(2))  # type: ignore[var-annotated]
+        prefills, totals = ({name: [] for name in (*IMPLEMENTATIONS, _PINNED)} for _ in range(2))  # type: ignore[var-annotated]
         for turn in range(4):
-            for name in _in_turn(turn):
-                model.set_attn_implementation(name)
-                if not turn:
-                    generate(max_new_tokens=2)  # compiles
-                prefills[name].append(1e3 * _timed(partial(generate, max_new_tokens=1))[0])
-                totals[name].append(1e3 * _timed(partial(generate, max_new_tokens=1 + setup.new_tokens))[0])
+            for name in _in_turn(turn, _PINNED):
+                model.set_attn_implementation(name.split()[0])
+                with sdpa_kernel(_PINNED_BACKENDS) if name == _PINNED else nullcontext():
+                    if not turn:
+                        generate(max_new_tokens=2)  # compiles
+                    prefills[name].append(1e3 * _timed(partial(generate, max_new_tokens=1))[0])
+                    totals[name].append(1e3 * _timed(partial(generate, max_new_tokens=1 + setup.new_tokens))[0])
         label = f"{batch} x {tokens} tokens{', padded on the left' * (batch > 1)}"
         prefill = {name: statistics.median(own) for name, own in prefills.items()}
         yield f"{label}: prefill, ms", prefill
@@ -121,7 +126,7 @@ def generation(setup: Setup) -> Figures:
 
 
 def host(setup: Setup) -> Figures:
-    """The GPU keeps up with these inputs, yet they take every launch that a model's do, and lie in memory alike."""
+    """Host times of a repeated call. The inputs are small enough for the GPU to keep up, and lie as a model's do."""
     for tracked in (False, True):
         inputs = torch.randn(3, 5, 128, setup.heads, 128, device=setup.device, dtype=torch.bfloat16)
         q, k, v = (tensor.requires_grad_(tracked) for tensor in inputs.unbind())
@@ -168,7 +173,7 @@ def measure(setup: Setup, parts: list[str]) -> tuple[dict[str, Any], list[str]]:
 
 
 def _compile_kernels(setup: Setup) -> None:
-    """Side by side, into the disk cache. A kernel that fails here fails again in its part, which reports it."""
+    """Fills the disk cache from several processes. A kernel that fails here fails again in its part, which reports it."""
     calls = [(queries, padded, False) for queries in (1, setup.tokens) for padded in (False, True)]
     calls.append((setup.tokens, False, True))
     with ProcessPoolExecutor(len(calls), multiprocessing.get_context("spawn")) as pool:
@@ -186,8 +191,9 @@ def _rehearse(setup: Setup, queries: int, padded: bool, tracked: bool) -> None:
         out.backward(out.detach())
 
 
-def _in_turn(number: int) -> tuple[str, ...]:
-    return IMPLEMENTATIONS[:: -1 if number % 2 else 1]
+def _in_turn(number: int, *others: str) -> tuple[str, ...]:
+    """The implementations, in an order that alternates."""
+    return (*IMPLEMENTATIONS, *others)[:: -1 if number % 2 else 1]
 
 
 def _timed(run: Callable[[], Any]) -> tuple[float, Any]:
