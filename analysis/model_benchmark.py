@@ -173,7 +173,7 @@ def measure(setup: Setup, parts: list[str]) -> tuple[dict[str, Any], list[str]]:
 
 
 def _compile_kernels(setup: Setup) -> None:
-    """Fills the disk cache from several processes. A kernel that fails here fails again in its part, which reports it."""
+    """Fills the disk cache from several processes. A failure here happens again in its part, which reports it."""
     calls = [(queries, padded, False) for queries in (1, setup.tokens) for padded in (False, True)]
     calls.append((setup.tokens, False, True))
     with ProcessPoolExecutor(len(calls), multiprocessing.get_context("spawn")) as pool:

@@ -95,7 +95,7 @@ def attention_backward(
 
 
 class Pullback:
-    """`backward(dout, dlse=None)` returns the gradients. `seed` is the one that the forward pass used."""
+    """The `backward(dout, dlse=None)` that `attention_vjp` returns. `seed` is the one that the forward pass used."""
 
     def __init__(self, arrays: tuple[Any, ...], options: dict[str, Any]):
         self._arrays, self._options = arrays, options

@@ -1,4 +1,4 @@
-"""One frozen description of a call, made once its arguments have been checked. Back ends read nothing else."""
+"""A checked call, as the back ends see it."""
 
 from __future__ import annotations
 
@@ -20,12 +20,10 @@ def sum_dtype_of(dtype: np.dtype) -> np.dtype:
 
 @dataclass(frozen=True)
 class Cache:
-    """Says that a problem's k and v are caches, whose first axis counts slots or pages. Indices are int32 or int64."""
+    """The int32 or int64 indices of a call whose k and v are caches. A cache's first axis counts slots or pages."""
 
-    seqlens: (
-        Tensor | RuntimeScalar | None
-    )  # (sequences,), or one for all: the tokens held before the call. None when full
-    appended: int  # tokens for each sequence. Packed sequences append as many as they have queries, unless this is 0
+    seqlens: Tensor | RuntimeScalar | None  # the tokens held before the call, by sequence or for all. None when full
+    appended: int  # tokens for each sequence. If it is not 0, a packed sequence appends as many as it has queries
     page_table: Tensor | None  # (sequences, most pages)
     batch_idx: Tensor | None  # (sequences,)
     leftpad: Tensor | None  # (sequences,)
@@ -41,7 +39,7 @@ class Rotary:
 
 @dataclass(frozen=True)
 class Append:
-    """What a call adds to its caches before it attends to them, with the axes of `Problem`."""
+    """The new tokens that a call writes to its caches before it attends, with the axes of `Problem`."""
 
     k: Tensor
     v: Tensor
@@ -50,7 +48,7 @@ class Append:
 
 @dataclass(frozen=True)
 class Problem:
-    """Whatever the caller's layout, q, k and v have the axes (batch, head, token, feature).
+    """The inputs and options of a call. In any layout, q, k and v here have the axes (batch, head, token, feature).
 
     Packed sequences have a batch axis of one. Any tensor may have any strides.
     """
@@ -107,7 +105,7 @@ class Problem:
 
     @property
     def n_k(self) -> int:
-        """For a cache, its capacity."""
+        """The number of keys, or a cache's capacity."""
         return self.k.shape[2] * (1 if self.page_table is None else self.page_table.shape[1])
 
     @property

@@ -56,7 +56,7 @@ _devices: dict[int, CupyDevice] = {}
 
 
 def cupy_device(index: int) -> CupyDevice:
-    """Always the same object for one GPU, even when two threads ask at once."""
+    """The device of GPU `index`. It is always the same object, even when two threads ask at once."""
     return _devices.get(index) or _devices.setdefault(index, CupyDevice(index))
 
 

@@ -18,7 +18,7 @@ _GET_DRIVER = "Install NVIDIA's driver, check that `nvidia-smi` lists a GPU, and
 
 
 def checked(result: tuple[Any, ...]) -> Any:
-    """The value that a driver function returned after its status, if any."""
+    """Raises if a driver function failed, and otherwise returns its last result."""
     if result[0]:
         raise RuntimeError(f"the CUDA driver reports {result[0].name}")
     return result[-1]
@@ -105,7 +105,7 @@ class DriverDevice:
 
 @contextmanager
 def _allowed_during_capture() -> Iterator[None]:
-    """Loading a module allocates, which a graph capture in a strict mode would take for a mistake."""
+    """Relaxes this thread's capture mode. Loading a module allocates, which a strict graph capture forbids."""
     mode = checked(cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
     try:
         yield

@@ -39,14 +39,14 @@ def source_digests(builder: str, compiler: str) -> list[tuple[str, str]]:
 
 
 def is_unchanged(builder: str, compiler: str) -> bool:
-    """False once the source has been edited under this process, which may then hold either version of it."""
+    """Whether the source is as this process first saw it. If not, the process may have imported either version."""
     sources = _sources(builder, compiler).values()
     return all(source.path.is_file() and source.path.read_bytes() == source.text for source in sources)
 
 
 @cache
 def _sources(builder: str, compiler: str) -> dict[str, _Source]:
-    """Follows the imports without running them, which would load Numba."""
+    """The sources of the builder, the compiler and their imports. They are parsed, as importing would load Numba."""
     first = builder.partition(":")[0]
     if _path_of(first) is None:
         raise ModuleNotFoundError(f"no module holds the kernel {builder}")
@@ -78,7 +78,7 @@ def _read(module: str) -> _Source | None:
 
 
 def _strip_docstrings(node: Any) -> Iterator[ast.stmt]:
-    """Removes them from a tree, and yields all its other statements."""
+    """Removes a tree's docstrings, and yields all its other statements."""
     if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node, False) is not None:
         del node.body[0]
     for block in ("body", "orelse", "finalbody", "handlers", "cases"):
@@ -99,6 +99,6 @@ def _path_of(module: str) -> Path | None:
 
 @cache
 def _tools() -> str:
-    """The size of ptxas tells apart system toolkits, which have no version here, and costs less than running it."""
+    """The tools' versions. A system toolkit has no package version, so the size of ptxas stands in for one."""
     versions = [found.version for name in _DISTRIBUTIONS for found in metadata.distributions(name=name)]
     return repr((sys.version_info[:2], versions, Path(find_ptxas()).stat().st_size))

@@ -1,4 +1,4 @@
-"""Takes in arrays of any library, without a copy."""
+"""Finds the device of any library's array, and views the array there without a copy."""
 
 from __future__ import annotations
 

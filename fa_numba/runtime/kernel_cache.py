@@ -1,4 +1,4 @@
-"""Compiled kernels, kept in memory and on disk. Whatever is wrong with the disk costs a recompile and no more."""
+"""Compiled kernels, kept in memory and on disk. A disk error or a damaged entry only causes a recompile."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from fa_numba.runtime.program import KernelSpec, Launch
 from fa_numba.runtime.toolkit import check_compiles_for, find_nvvm
 
 SUFFIX = ".kernel"
-_PATIENCE = 30.0  # seconds spent waiting for another process to compile the same kernel
+_LOCK_TIMEOUT = 30.0  # seconds spent waiting for another process to compile the same kernel
 
 Entry = tuple[Any, bytes]  # a description that JSON can hold, and machine code
 
@@ -87,7 +87,7 @@ def stored(identity: str, builder: str, compiler: str, make: Callable[[], Entry]
     path = folder() / (hashlib.sha256(identity.encode()).hexdigest()[:40] + SUFFIX)
     entry = None if recompile else _read(path)
     if entry is None:
-        with _turn_to_compile(path):
+        with _compile_lock(path):
             entry = None if recompile else _read(path)
             if entry is None:
                 with compiling(builder, path.parent):
@@ -145,7 +145,7 @@ def _write(path: Path, entry: Entry) -> None:
 
 
 @contextmanager
-def _turn_to_compile(path: Path) -> Iterator[None]:
+def _compile_lock(path: Path) -> Iterator[None]:
     """Waits a while for whoever is compiling the same kernel. This only saves work, so it may fail."""
     lock = path.with_suffix(".lock")
     with ExitStack() as cleanup:
@@ -160,11 +160,11 @@ def _turn_to_compile(path: Path) -> Iterator[None]:
 
 
 def _acquire(descriptor: int) -> None:
-    """The system releases the lock when its file is closed, or its process dies."""
+    """Takes a file lock, or gives up after a time. The system releases it when the file or the process closes."""
     if sys.platform != "win32":
         import fcntl
 
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _LOCK_TIMEOUT
         while time.monotonic() < deadline:
             with suppress(BlockingIOError):
                 return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

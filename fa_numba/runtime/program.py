@@ -1,4 +1,4 @@
-"""A plan for one shape of call: what to allocate and what to launch. Making one compiles and runs nothing."""
+"""The workspace and the launches of one call, as a planner lists them. Making a program compiles and runs nothing."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class Program:
     copies: list[str] = field(default_factory=list)  # each array that is copied, and why
 
     def scratch(self, shape: Sequence[int], dtype: Any) -> Tensor:
-        """Uninitialised memory that lasts for the call. All of it comes from one allocation."""
+        """Reserves an uninitialised part of the workspace, which lasts for the call."""
         tensor = replace(Tensor.compact(WORKSPACE, np.dtype(dtype), shape), offset=self.workspace_bytes)
         self.workspace_bytes += -(-tensor.nbytes // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
         return tensor
@@ -60,7 +60,7 @@ class Program:
 
     @contextmanager
     def only_if(self, needed: bool) -> Iterator[None]:
-        """For launches that only some sizes need. They are compiled either way, so that a new size compiles nothing."""
+        """Drops the launches in the block unless `needed`. They still compile, so that a new size never has to."""
         first = len(self.launches)
         yield
         if not needed:

@@ -1,4 +1,4 @@
-"""Views of memory that name no address, so that a plan made from them serves every call of the same shape."""
+"""Arrays as planners see them: with a name in place of an address, so that one plan serves many calls."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-ALIGNMENT = 16  # bytes: the widest load, and what the copy engine asks for
+ALIGNMENT = 16  # bytes: the widest load, and what TMA needs
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Tensor:
 
 @dataclass(frozen=True)
 class TensorMap:
-    """Asks the copy engine to move boxes of a tensor to and from shared memory, with the 128-byte swizzle.
+    """A TMA descriptor, which moves boxes of a tensor to and from shared memory with the 128-byte swizzle.
 
     `box` has an extent for each axis of the tensor, whose last axis is contiguous. Elements outside the tensor read
     as zero and are not written. Addresses wrap at 64 bits.

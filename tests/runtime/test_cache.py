@@ -207,7 +207,7 @@ def test_a_lock_that_is_never_released_only_delays(project, monkeypatch):
     fcntl = pytest.importorskip("fcntl")
     project.fetch()
     (entry,) = project.cache.iterdir()
-    monkeypatch.setattr(kernel_cache, "_PATIENCE", 0.1)
+    monkeypatch.setattr(kernel_cache, "_LOCK_TIMEOUT", 0.1)
     with entry.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         project.fetch(recompile=True)

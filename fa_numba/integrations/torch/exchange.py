@@ -1,4 +1,4 @@
-"""Tensors as the core takes them, without a copy: on a GPU through a `Device` of PyTorch's, and otherwise as NumPy."""
+"""Hands tensors to the core without a copy: CUDA tensors through a `Device`, and CPU tensors as NumPy views."""
 
 from __future__ import annotations
 

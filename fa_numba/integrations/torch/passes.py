@@ -1,6 +1,6 @@
-"""The core's passes on tensors, outside autograd.
+"""Runs the core's passes on tensors, outside autograd.
 
-A call is its tensors by name, q first, and its other options by name. So are its results.
+A call is a dict of tensors, with q first, and a dict of settings. Its results are a dict of tensors too.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ def merge(outs: list[torch.Tensor], lses: list[torch.Tensor]) -> list[torch.Tens
 
 
 def tokens_first(tensors: Tensors, settings: Settings) -> tuple[Tensors, Settings]:
-    """The setting "transposed" says that inputs and results are heads-first views of tensors that lie tokens first."""
+    """Rewrites a call that has the setting "transposed" as a call in the layout "bshd"."""
     return swapped(tensors), {name: value for name, value in settings.items() if name != "transposed"}
 
 
