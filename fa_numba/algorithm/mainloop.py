@@ -55,7 +55,7 @@ def mainloop_of(
     rows, columns, window = Tokens(head.queries, head.number), Tokens(head.keys, head.kv_number), head.window
     if tiling.by_keys:
         rows, columns, window = Tokens(head.keys, work.head), rows, transposed(window)
-    tile_range = tile_range_of(sparse_tiles, head, window, work.row, tiling.rows, tiling.columns)
+    tile_range = tile_range_of(sparse_tiles, head, rows.seq, window, work.row, tiling.rows, tiling.columns)
     return Mainloop(head, rows, columns, window, tile_range, sparse_tiles, tiling.columns)
 
 
@@ -78,4 +78,4 @@ def steps_needed(loop: Mainloop, row: int, rows: int) -> int:
 def _steps_until(sparse_tiles: Array | None, tile_range: TileRange, tile: int) -> int:
     if sparse_tiles is None:
         return int32(tile - tile_range.first)
-    return tile_range.steps
+    return tile_range.steps if sparse_tiles.size else int32(tile - tile_range.first)

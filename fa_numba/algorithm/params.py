@@ -69,7 +69,7 @@ class ProblemShape(NamedTuple):
 
 
 class BlockSparsity(NamedTuple):
-    """A block mask."""
+    """A block mask, or the states of a dense array's blocks."""
 
     live: Array  # (batch, head, query block, key block)
     queries: int  # in a block
@@ -101,6 +101,14 @@ class UserFunction(NamedTuple):
     traced: Any  # a `runtime.constants.constant` that holds a `Traced`
     arguments: tuple[Any, ...]  # arrays and the bits of numbers, in the order of `graph.arguments`
     gradients: tuple[Array | None, ...] = ()  # float64 sums for the wanted ones, in the kernel that adds to them
+
+
+class MaskSummaries(NamedTuple):
+    """A `mask_mod`, and the extremes of its one-sided parts as (sequence, head, tile, part and end)."""
+
+    mask_mod: UserFunction
+    queries: Array
+    keys: Array
 
 
 class ScoreMods(NamedTuple):

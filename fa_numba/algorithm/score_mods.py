@@ -22,19 +22,18 @@ def biased_score(mods: ScoreMods, head: Head, product: Real, i: int, j: int) -> 
 
 @inline
 def after_cap(mods: ScoreMods, head: Head, score: Real, i: int, j: int, slope: Real | None, bias: Real | None) -> Real:
-    """The steps that every score takes after the soft cap. A new variant goes here.
+    """The steps between the soft cap and a user's `score_mod`.
 
     `slope` is from `slope_of`. `bias` is the bias's element if the kernel has loaded it already.
     """
     score = with_alibi(score, slope, head.shift, i, j)
-    score = with_bias(score, mods.bias, bias, head, i, j)
-    return masked(score, mods.mask, head, i, j)
+    return with_bias(score, mods.bias, bias, head, i, j)
 
 
 @inline
 def sparsity_masked(mods: ScoreMods, head: Head, score: Real, i: int, j: int) -> Real:
     """The masks that `tile_ranges` skips tiles by. A tiled kernel applies them only to partial tiles."""
-    return block_masked(score, mods.blocks, head, i, j)
+    return block_masked(masked(score, mods.mask, head, i, j), mods.blocks, head, i, j)
 
 
 @inline

@@ -11,12 +11,15 @@ from typing import Any, NamedTuple
 
 from fa_numba.algorithm import dropout, score_mods
 from fa_numba.algorithm.mainloop import Mainloop, tile_on
+from fa_numba.algorithm.mod_gradients import add_mod_gradients
 from fa_numba.algorithm.params import Real, ScoreMods, has_mods_besides
 from fa_numba.algorithm.sequences import Head, Window, cuts, renumbered, visible_columns
+from fa_numba.algorithm.user_mods import inputs_at, through_score_mod, user_masked, user_modified_tile
 from fa_numba.dsl.numbers import LOG2_E, cast_like, float32, inline, int32
 from fa_numba.dsl.structs import Struct, intrinsic, scalar
+from fa_numba.dsl.values import i32, select
 from fa_numba.hardware.atomic_add import add_tile
-from fa_numba.hardware.tiles import Fragment, PredicateMask, Tile, absolute, apply, exp2
+from fa_numba.hardware.tiles import Fragment, PredicateMask, Tile, absolute, apply, broadcast, exp2
 
 _SMALL_TANH = 0.5
 # A minimax fit of tanh(t) / t - 1 in powers of t**2, good to float32 rounding for |t| <= _SMALL_TANH.
@@ -37,6 +40,18 @@ class ScoreLayout(Struct):
         numbers = Tile.row_numbers(row, self.rows), Tile.column_numbers(column, self.columns)
         return numbers[::-1] if self.by_keys else numbers
 
+    def corners(self, row: Any, column: Any) -> tuple[Any, ...]:
+        """The first and the last query, and the first and the last key."""
+        rows, columns = (i32(row), i32(row) + self.rows - 1), (i32(column), i32(column) + self.columns - 1)
+        return (*columns, *rows) if self.by_keys else (*rows, *columns)
+
+
+class SavedScores(NamedTuple):
+    """The scores that the backward pass needs for slopes. Those that it does not use take no registers."""
+
+    capped: Tile
+    biased: Tile  # as `score_mod` got them
+
 
 class ScoreContext(NamedTuple):
     """All that a warp needs to turn its products into logits during one mainloop."""
@@ -56,30 +71,41 @@ def score_context(mods: ScoreMods, loop: Mainloop, layout: ScoreLayout, row: int
 
 
 @inline
-def logits(context: ScoreContext, step: int, products: Tile, bias: Fragment | None) -> tuple[Tile, Tile]:
-    """A step's logits, which are -inf where hidden, and its scores as they left the soft cap.
+def logits(context: ScoreContext, step: int, products: Tile, bias: Fragment | None) -> tuple[Tile, SavedScores]:
+    """A step's logits, which are -inf where hidden, and its scores from earlier in the pipeline.
 
     `bias` is given if the kernel has staged it. Where `mods.scale` is None, the softmax applies the scale.
     """
     head, window, (column, is_partial) = context.loop.head, context.loop.window, tile_on(context.loop, step)
     i, j = context.layout.positions(context.row, column)
-    s, capped = modified_scores(context.mods, head, head.number, i, j, products, is_partial, context.slope, bias)
+    mods, corners = context.mods, context.layout.corners(context.row, column)
+    s, saved = modified_scores(mods, head, head.number, i, j, corners, products, is_partial, context.slope, bias)
     overhangs = _hides_spare_rows(context) and context.row + s.rows > window.rows
     if overhangs or cuts(window, context.row, s.rows, column, s.columns):
         s = inside_window(s, window, s.numbered_rows(context.row), column)
-    return s, capped
+    return s, saved
 
 
 @inline
 def modified_scores(
-    mods: ScoreMods, head: Head, number: Any, i: Tile, j: Tile, products: Tile, is_partial: bool, slope: Any, bias: Any
-) -> tuple[Tile, Tile]:
-    """`logits` before the window. The head's `number` and its `slope` are column vectors if the rows differ in them."""
+    mods: ScoreMods,
+    head: Head,
+    number: Any,
+    i: Tile,
+    j: Tile,
+    corners: Any,
+    products: Tile,
+    is_partial: bool,
+    slope: Any,
+    bias: Any,
+) -> tuple[Tile, SavedScores]:
+    """`logits` before the window. If the rows differ in their head, its `number` and `slope` are column vectors."""
     capped = _capped(products, mods.scale, mods.softcap)
-    s = _after_cap(mods, head, number, capped, i, j, slope, bias)
+    biased, inputs = _after_cap(mods, head, number, capped, i, j, slope, bias), inputs_at(head, number, i, j)
+    s = user_modified_tile(mods, mods.score_mod, biased, inputs, head, corners)
     if is_partial:
-        s = _sparsity_masked(mods, head, number, s, i, j)
-    return s, capped
+        s = user_masked(mods, _sparsity_masked(mods, head, number, s, i, j), inputs)
+    return s, SavedScores(capped, biased)
 
 
 @inline
@@ -116,14 +142,14 @@ def _capped(products: Tile, scale: Real | None, softcap: Real | None) -> Tile:
 
 @intrinsic
 def _after_cap(mods: ScoreMods, head: Head, number: Any, s: Tile, i: Tile, j: Tile, slope: Any, bias: Any) -> Tile:
-    if not has_mods_besides(mods, "scale", "softcap", "blocks", "sinks", "dropout"):  # only to compile sooner
+    if mods.alibi_slopes is None and mods.bias is None:  # only to compile sooner
         return s
     return apply(score_mods.after_cap, mods, heads_of(head, number), s, i, j, slope, bias and bias.widened())
 
 
 @intrinsic
 def _sparsity_masked(mods: ScoreMods, head: Head, number: Any, s: Tile, i: Tile, j: Tile) -> Tile:
-    if not has_mods_besides(mods, "scale", "softcap", "alibi_slopes", "bias", "sinks", "dropout"):
+    if mods.mask is None and mods.blocks is None:
         return s
     return apply(score_mods.sparsity_masked, mods, heads_of(head, number), s, i, j)
 
@@ -169,23 +195,61 @@ def fine_probabilities(s: Tile, softmax_scale: Real, lse: Tile) -> Tile:
     return exp2((s * softmax_scale - lse) * cast_like(LOG2_E, softmax_scale))
 
 
-@intrinsic
-def score_gradients(context: ScoreContext, step: Any, p: Tile, dp: Tile, delta: Tile, capped: Tile, dbias: Any) -> Tile:
-    """dS = P (dP - D), carried back through the soft cap. On the way it is added to `dbias`, if that is an array."""
+@inline
+def score_gradients(
+    context: ScoreContext, step: int, p: Tile, dp: Tile, delta: Tile, saved: SavedScores, dbias: Any
+) -> Tile:
+    """dS = P (dP - D), carried back through the pipeline. On the way it is added to the gradients that are wanted."""
     difference = dropout_scaled(dp, context.mods) - delta
+    add_mod_gradients(*_for_mod_gradients(context, step, p, difference, saved))
+    return _through_pipeline(context, step, p, difference, saved, dbias)
+
+
+@intrinsic
+def _for_mod_gradients(context: ScoreContext, step: Any, p: Tile, difference: Tile, saved: SavedScores) -> Any:
+    function, layout = context.mods.score_mod, context.layout
+    if function is None or not tuple(function.gradients):
+        return (None,) * 6
+    dlogits = p * difference
+    if not layout.by_keys:  # the D of a query past the end may be anything
+        dlogits = broadcast(lambda p, dlogit: select(p.equals(0), p, dlogit), p, dlogits)
+    corners = layout.corners(context.row, _column(context, step))
+    return function, dlogits, saved.biased, _inputs(context, step), context.loop.head, corners
+
+
+@intrinsic
+def _through_pipeline(
+    context: ScoreContext, step: Any, p: Tile, difference: Tile, saved: SavedScores, dbias: Any
+) -> Tile:
+    p = _through_score_mod(context, step, p, saved)
     if dbias is not None:
         loop, corner = context.loop, (context.row, _column(context, step))
         limits = loop.rows.seq.length, loop.columns.seq.length
         head, layout = (loop.head.sequence, loop.head.number), context.layout
         add_tile(dbias, head, p * difference, corner, limits, layout.by_keys, layout.adds_pairs)
-    return through_cap(context, p, capped) * difference
+    return _through_cap(context, p, saved) * difference
 
 
 @intrinsic
-def through_cap(context: ScoreContext, p: Tile, capped: Tile) -> Tile:
-    """P times the soft cap's derivative."""
+def times_slopes(context: ScoreContext, step: Any, p: Tile, saved: SavedScores) -> Tile:
+    """P times the logits' derivatives by the scores."""
+    return _through_cap(context, _through_score_mod(context, step, p, saved), saved)
+
+
+def _through_score_mod(context: ScoreContext, step: Any, p: Tile, saved: SavedScores) -> Tile:
+    if context.mods.score_mod is None:
+        return p
+    return through_score_mod(context.mods, p, saved.biased, _inputs(context, step))
+
+
+def _through_cap(context: ScoreContext, p: Tile, saved: SavedScores) -> Tile:
     softcap = context.mods.softcap
-    return p if softcap is None else apply(score_mods.through_cap, p, capped, softcap)
+    return p if softcap is None else apply(score_mods.through_cap, p, saved.capped, softcap)
+
+
+def _inputs(context: ScoreContext, step: Any) -> Any:
+    head = context.loop.head
+    return inputs_at(head, head.number, *context.layout.positions(context.row, _column(context, step)))
 
 
 def _column(context: ScoreContext, step: Any) -> Any:

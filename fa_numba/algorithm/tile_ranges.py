@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from fa_numba.algorithm.params import Array
-from fa_numba.algorithm.sequences import Head, Window
+from fa_numba.algorithm.sequences import Head, SeqInfo, Window
 from fa_numba.dsl.numbers import inline, int32, quotient, uint32
 
 
@@ -28,16 +28,20 @@ def tiles_in_window(window: Window, row: int, rows: int, columns: int) -> TileRa
 
 @inline
 def tile_range_of(
-    sparse_tiles: Array | None, head: Head, window: Window, row: int, rows: int, columns: int
+    sparse_tiles: Array | None, head: Head, seq: SeqInfo, window: Window, row: int, rows: int, columns: int
 ) -> TileRange:
-    """The tiles that the `rows` from `row` on must visit. `window` is the head's, or its transpose.
+    """The tiles that the `rows` from `row` on must visit. `seq` is the rows', and `window` has them as its rows.
 
     `sparse_tiles` exists with a sparse mask. `sparse_tiles[sequence, head, row tile]` holds a count, and then that
-    many entries: twice a tile's number, plus one if the tile is partial, which means that the mask hides some of it.
+    many entries: twice a tile's number, plus one if the tile is partial, which means that the mask may hide some of it.
+    The row tiles of packed sequences are numbered as the scheduler numbers them. In a call too small to be worth
+    listing, the array is empty, and every tile is partial.
     """
     if sparse_tiles is None:
         return tiles_in_window(window, row, rows, columns)
-    tile = quotient(row, rows)
+    if not sparse_tiles.size or int32(row) >= window.rows:
+        return tiles_in_window(window, row, rows, columns)
+    tile = int32(quotient(seq.start, rows) + head.sequence - seq.batch + quotient(row, rows))
     return TileRange(tile, sparse_tiles[uint32(head.sequence), uint32(head.number), uint32(tile), 0])
 
 
@@ -46,5 +50,7 @@ def tile_at(sparse_tiles: Array | None, head: Head, tile_range: TileRange, step:
     """The first column of a step's tile, and whether that tile is partial."""
     if sparse_tiles is None:
         return int32((tile_range.first + step) * columns), False
-    entry = sparse_tiles[uint32(head.sequence), uint32(head.number), uint32(tile_range.first), uint32(step + 1)]
+    entry = int32(2 * (tile_range.first + step) + 1)
+    if sparse_tiles.size:
+        entry = sparse_tiles[uint32(head.sequence), uint32(head.number), uint32(tile_range.first), uint32(step + 1)]
     return int32((entry >> 1) * columns), entry & 1 == 1

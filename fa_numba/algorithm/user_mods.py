@@ -5,16 +5,21 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Mapping
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 from fa_numba.algorithm.params import Traced
 from fa_numba.dsl.gpu_expressions import NodeEmitter
+from fa_numba.dsl.numbers import inline
 from fa_numba.dsl.structs import intrinsic
-from fa_numba.dsl.values import i32, select
+from fa_numba.dsl.values import Value, cast, i32, select
 from fa_numba.hardware.tiles import Tile, broadcast
+from fa_numba.tracing.bounds import tile_bounds
+from fa_numba.tracing.dependence import constant_along_diagonals, position_terms
 from fa_numba.tracing.derivatives import score_slope
-from fa_numba.tracing.graph import Graph, evaluate
+from fa_numba.tracing.graph import Graph, Node, evaluate
+
+_SLOW = frozenset(("load", "log2", "exp2", "tanh", "sin", "cos", "sqrt"))
 
 
 def traced_of(function: Any) -> Traced:
@@ -22,17 +27,41 @@ def traced_of(function: Any) -> Traced:
     return function.traced.type.instance_class.value
 
 
-def evaluated(function: Any, graph: Graph, inputs: Mapping[str, Any]) -> list[Any]:
-    """The outputs of a function's graph, or of one derived from it. A node is a tile only along the axes it needs."""
+def emitter_of(function: Any, graph: Graph, precision: str | None = None, *, exact: bool = False) -> NodeEmitter:
     traced = traced_of(function)
     arguments = dict(zip(traced.graph.arguments, function.arguments, strict=True))
-    emitter = NodeEmitter(graph, arguments, traced.precision, traced.approximate)
-    return evaluate(graph, lambda node, *operands: each(partial(emitter, node), *operands), inputs)
+    return NodeEmitter(graph, arguments, precision or traced.precision, traced.approximate and not exact)
+
+
+def evaluated(function: Any, graph: Graph, inputs: Mapping[str, Any]) -> list[Any]:
+    """The outputs of a function's graph, or of one derived from it. A node is a tile only along the axes it needs."""
+    emitter = emitter_of(function, graph)
+    has_plain_rows = not isinstance(inputs["h"], Tile)  # decoding packs several heads into a tile's rows
+    diagonal = {node for node, is_so in zip(graph.nodes, constant_along_diagonals(graph), strict=True) if is_so}
+
+    def compute(node: Node, *operands: Any) -> Any:
+        return (_each_diagonal if has_plain_rows and node in diagonal else each)(partial(emitter, node), *operands)
+
+    return evaluate(graph, compute, inputs)
 
 
 def each(function: Any, *operands: Any) -> Any:
     """Applies a function of numbers to operands of which any may be tiles."""
     return broadcast(function, *operands) if any(isinstance(one, Tile) for one in operands) else function(*operands)
+
+
+def _each_diagonal(function: Any, *operands: Any) -> Any:
+    """As `each`, but once for a lane's elements that lie on one diagonal. That is about half as often."""
+    if not any(isinstance(one, Tile) for one in operands):
+        return function(*operands)
+    results: dict[tuple[int, int], Value] = {}
+
+    def shared(r: int, c: int, own: Any) -> Value:
+        diagonal = c // 2 - r, c % 2
+        return results[diagonal] if diagonal in results else results.setdefault(diagonal, function(*own))
+
+    rows = broadcast(lambda *own: own, *operands).values
+    return Tile(tuple(tuple(shared(r, c, own) for c, own in enumerate(row)) for r, row in enumerate(rows)))
 
 
 @intrinsic
@@ -46,13 +75,58 @@ def named(inputs: Any, score: Any = None) -> dict[str, Any]:
     return dict(zip("bhpj", inputs, strict=True), score=score)
 
 
+def corner_inputs(head: Any, corners: Any) -> dict[str, Any]:
+    """The inputs of `tile_bounds`, from a tile's first and last query and its first and last key."""
+    first_i, last_i, first_j, last_j = map(i32, corners)
+    ends = {"p.low": first_i + head.shift, "p.high": last_i + head.shift, "j.low": first_j, "j.high": last_j}
+    return {"b": head.sequence, "h": head.number, **ends}
+
+
+def uniform_terms_of(function: Any, graph: Graph, head: Any, corners: Any) -> tuple[Any, tuple[Value, ...]]:
+    """Whether each of the graph's `position_terms` has one value all over a tile, and those values."""
+    terms, _ = position_terms(graph)
+    if not terms.outputs:
+        return False, ()
+    bounds = tile_bounds(terms, summarise=False).bounds
+    emitter = emitter_of(function, bounds, exact=True)
+    ends = evaluate(bounds, emitter, corner_inputs(head, corners))
+    values = (cast(low, emitter.types[terms.nodes[n].kind]) for low, n in zip(ends[::2], terms.outputs, strict=True))
+    return reduce(operator.and_, map(Value.equals, ends[::2], ends[1::2])), tuple(values)
+
+
+def with_terms(graph: Graph, inputs: dict[str, Any], terms: Any) -> tuple[Graph, dict[str, Any]]:
+    """The graph that is left once `uniform_terms_of` has found `terms`, and its inputs. Otherwise `terms` is None."""
+    if terms is None:
+        return graph, inputs
+    return position_terms(graph)[1], inputs | {f"term{n}": value for n, value in enumerate(terms)}
+
+
+@inline
+def user_modified_tile(mods: Any, function: Any, s: Tile, inputs: Any, head: Any, corners: Any) -> Tile:
+    """`user_modified` on a warp's tile. Far from the diagonal, a table of relative positions is read only once."""
+    if function is None:
+        return s
+    is_uniform, terms = _uniform_terms(function, head, corners)
+    if is_uniform:
+        return user_modified(mods, s, inputs, terms)
+    return user_modified(mods, s, inputs)
+
+
 @intrinsic
-def user_modified(mods: Any, score: Any, inputs: Any) -> Any:
-    """The score after `score_mod`. One that the bias or the mask has hidden stays hidden."""
-    if (function := mods.score_mod) is None:
+def _uniform_terms(function: Any, head: Any, corners: Any) -> Any:
+    graph = traced_of(function).graph
+    if corners is None or _SLOW.isdisjoint(node.op for node in position_terms(graph)[0].nodes):
+        return False, ()
+    return uniform_terms_of(function, graph, head, corners)
+
+
+@intrinsic
+def user_modified(mods: Any, score: Any, inputs: Any, terms: Any = None) -> Any:
+    """The score after `score_mod`. One that the bias has hidden stays hidden."""
+    if (function := mods.score_mod) is None or (terms is not None and not tuple(terms)):
         return score
-    (new,) = evaluated(function, traced_of(function).graph, named(inputs, score))
-    if mods.bias is None and mods.mask is None:
+    (new,) = evaluated(function, *with_terms(traced_of(function).graph, named(inputs, score), terms))
+    if mods.bias is None:
         return each(lambda _, new: new, score, new)  # with the score's shape, even if it ignores the score
     return each(lambda old, new: select(old.equals(-math.inf), old, new), score, new)
 

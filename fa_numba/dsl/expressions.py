@@ -50,6 +50,9 @@ class Lowering:
         """The float32 for the bits of a float16."""
         raise NotImplementedError
 
+    def read(self, pointer: Any) -> Any:
+        return self.builder.load(pointer)
+
     def __call__(self, node: Node, *operands: Any) -> Any:
         builder, kind = self.builder, self.types[node.kind]
         match node.op:
@@ -102,7 +105,7 @@ class Lowering:
         floats = {"float32": ir.FloatType(), "float64": ir.DoubleType()}
         stored = floats.get(element) or ir.IntType(int("".join(filter(str.isdigit, element)) or 8))
         pointer = builder.inttoptr(self.address_of(array, indices), ir.PointerType(stored, self.address_space))
-        value = builder.load(pointer)
+        value = self.read(pointer)
         if element == "bfloat16":
             return self._resized(builder.bitcast(builder.shl(builder.zext(value, I32), I32(16)), ir.FloatType()))
         if kind == self.real:

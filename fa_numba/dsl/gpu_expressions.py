@@ -34,12 +34,12 @@ class NodeEmitter:
         self._loose = smooth_nodes(graph) if approximate else frozenset()
         self._floats = {node.detail for node in graph.nodes if node.op == "load" and node.kind == kinds.FLOAT}
         real = F64 if precision == "float64" else F32
-        self._types = {kinds.BOOL: BOOL, kinds.INT32: I32, kinds.INT64: I64, kinds.FLOAT: real}
+        self.types = {kinds.BOOL: BOOL, kinds.INT32: I32, kinds.INT64: I64, kinds.FLOAT: real}
         self._lowering = cache(self._new_lowering)
 
     def __call__(self, node: Node, *operands: Value) -> Value:
         llvm = [operand.llvm for operand in operands]
-        return emit(self._types[node.kind], lambda *emitter: self._lowering(*emitter)(node, *llvm))
+        return emit(self.types[node.kind], lambda *emitter: self._lowering(*emitter)(node, *llvm))
 
     def _new_lowering(self, context: Any, builder: Any) -> _GpuLowering:
         def lowered(name: str, value: Value) -> Any:

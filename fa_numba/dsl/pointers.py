@@ -98,7 +98,7 @@ class _Half(ir.Type):
         return "half"
 
 
-def _widened(builder: Any, stored: Any, dtype: str) -> Any:
+def widened_elements(builder: Any, stored: Any, dtype: str) -> Any:
     """A vector of stored elements as float32, or float64 if it is that."""
     floats, words = _like(stored, F32), _like(stored, I32)
     if dtype == "bool":
@@ -185,7 +185,7 @@ def _row_copier(name: str, dtypes: tuple[str, ...], convert: Callable[..., None]
 
 def _read_elements(builder: Any, numbers: Any, elements: Any, kind: Any, dtype: str) -> None:
     stored = read(builder, elements, ir.VectorType(_STORED[dtype], kind.count))
-    write(builder, numbers, builder.fpext(_widened(builder, stored, dtype), kind))
+    write(builder, numbers, builder.fpext(widened_elements(builder, stored, dtype), kind))
 
 
 def _write_elements(builder: Any, numbers: Any, elements: Any, kind: Any, dtype: str) -> None:

@@ -46,8 +46,6 @@ def choose(problem: Problem, card: Card | None, forced: str | None, *, may_decod
     if card is None:
         if forced not in (None, "cpu"):
             raise ValueError(f"backend={forced!r} needs arrays on a GPU, but q is on the host; use cupy.asarray")
-        if problem.score_mod or problem.mask_mod:
-            raise ValueError("the CPU back end takes no score_mod or mask_mod; use a GPU, or fa_numba.reference")
         return Choice("cpu")
     if forced == "cpu":
         raise ValueError(f"backend='cpu' needs NumPy arrays, but q is on {card.name}; use cupy.asnumpy")

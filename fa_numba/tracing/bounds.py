@@ -60,7 +60,7 @@ def tile_bounds(graph: Graph, *, summarise: bool = True) -> TileBounds:
         if is_carried(n):
             intervals[n] = interval_of(node, *map(interval, node.operands))
     bounds = graph_of(bound for n in graph.outputs for bound in interval(n))
-    return TileBounds(graph_of(summarised["p"]), graph_of(summarised["j"]), bounds)
+    return TileBounds(graph_of(summarised["p"]), graph_of(summarised["j"]), simplified(bounds))
 
 
 def simplified(graph: Graph) -> Graph:
@@ -87,5 +87,6 @@ def simplified(graph: Graph) -> Graph:
 def _range_of(leaf: Term) -> Interval:
     if leaf.op == "constant":
         return between(leaf, leaf)
-    ends = (1, _LARGEST) if leaf.op == "extent" else _RANGES.get(leaf.detail) if leaf.op == "input" else None
+    ends = _RANGES.get(leaf.detail.partition(".")[0]) if leaf.op == "input" else None
+    ends = (1, _LARGEST) if leaf.op == "extent" else ends
     return anything(leaf.kind) if ends is None else Interval(*(constant(end, INT64) for end in ends))

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import lru_cache
 
 from fa_numba.tracing.graph import BITS, FLOAT, Graph, Node, evaluate
+from fa_numba.tracing.terms import graph_of, terms_of
 
 
 def dependence(graph: Graph) -> list[frozenset[str]]:
@@ -43,3 +45,19 @@ def smooth_nodes(graph: Graph) -> frozenset[Node]:
         if n in sharp or node.kind != FLOAT or node.op == "floor":
             sharp.update(node.operands)
     return frozenset(node for n, node in enumerate(graph.nodes) if node.kind == FLOAT and n not in sharp)
+
+
+@lru_cache(maxsize=256)
+def position_terms(graph: Graph) -> tuple[Graph, Graph]:
+    """Cuts out the largest parts that depend on both p and j, but not on the score.
+
+    Returns a graph of those parts, and what is left, which takes them as the inputs "term0", "term1" and so on.
+    """
+    is_term = [{"p", "j"} <= inputs and "score" not in inputs for inputs in dependence(graph)]
+    used = [n for m, node in enumerate(graph.nodes) if not is_term[m] for n in node.operands] + [*graph.outputs]
+    largest = [n for n in dict.fromkeys(used) if is_term[n]]
+    nodes = list(graph.nodes)
+    for number, n in enumerate(largest):
+        nodes[n] = Node("input", nodes[n].kind, (), f"term{number}")
+    whole, rest = terms_of(graph), terms_of(replace(graph, nodes=tuple(nodes)))
+    return graph_of(whole[n] for n in largest), graph_of(rest[n] for n in graph.outputs)

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Collection
-from functools import reduce
-from typing import NamedTuple
+from collections.abc import Sequence
+from functools import lru_cache, reduce
+from itertools import islice
+from typing import Any, NamedTuple
 
 from fa_numba.tracing.graph import FLOAT, Graph
 from fa_numba.tracing.terms import Term, constant, graph_of, primitive, select, terms_of
@@ -18,11 +19,16 @@ from fa_numba.tracing.terms import Term, constant, graph_of, primitive, select, 
 _ZERO, _ONE = constant(0, FLOAT), constant(1, FLOAT)
 
 
-class LoadSlope(NamedTuple):
-    """One place where a function reads an array: `gradient[indices] += slope * the new score's gradient`."""
+class LoadSlopes(NamedTuple):
+    """The places where a function reads arrays. At each, `gradient[indices] += slope * the new score's gradient`."""
 
-    name: str
-    graph: Graph  # its outputs are the slope, and then the indices
+    names: tuple[str, ...]  # of the array, for each read
+    ranks: tuple[int, ...]  # its number of indices
+    graph: Graph  # for each read in turn, its outputs are the slope and then the indices
+
+    def by_read(self, outputs: Sequence[Any]) -> list[list[Any]]:
+        remaining = iter(outputs)
+        return [[*islice(remaining, 1 + rank)] for rank in self.ranks]
 
 
 def score_slope(score_mod: Graph) -> Graph | None:
@@ -33,14 +39,14 @@ def score_slope(score_mod: Graph) -> Graph | None:
     return None if slope.value == 1 else graph_of([slope])
 
 
-def load_slopes(score_mod: Graph, names: Collection[str]) -> tuple[LoadSlope, ...]:
+@lru_cache(maxsize=256)
+def load_slopes(score_mod: Graph, names: tuple[str, ...]) -> LoadSlopes:
     """The derivatives of the new score by each element that it reads from the named arrays, unless they are zero."""
     terms = terms_of(score_mod)
-    loads = [term for term in terms if term.op == "load" and term.detail in names]
-    slopes = ((load, _slope(terms, score_mod.outputs[0], load)) for load in loads)
-    return tuple(
-        LoadSlope(load.detail, graph_of([slope, *load.operands])) for load, slope in slopes if slope is not _ZERO
-    )
+    loads = (term for term in terms if term.op == "load" and term.detail in names)
+    slopes = {load: slope for load in loads if (slope := _slope(terms, score_mod.outputs[0], load)) is not _ZERO}
+    graph = graph_of(output for load, slope in slopes.items() for output in (slope, *load.operands))
+    return LoadSlopes(tuple(load.detail for load in slopes), tuple(len(load.operands) for load in slopes), graph)
 
 
 def _slope(terms: list[Term], output: int, source: Term | None) -> Term:

@@ -9,6 +9,7 @@ import pytest
 
 from fa_numba.algorithm import dropout
 from fa_numba.backends.helpers import plan as helpers
+from fa_numba.backends.helpers.sparse_plan import sparse_tile_lists
 from fa_numba.backends.planning.kernel_params import dropout_threshold
 from fa_numba.problem import Backward, Problem
 from fa_numba.runtime.tensor import RuntimeScalar, Tensor
@@ -83,7 +84,7 @@ def test_clear_padding_before_and_after_packed_sequences(bench, value):
 def test_equal_lengths_and_no_block_mask_launch_nothing(bench):
     problem = problem_of(2, 2, 9, 9)
     helpers.clear_padding(bench.program, problem, problem.q, keys=False)
-    assert helpers.sparse_tile_lists(bench.program, problem, 64, 64, by_keys=False) is None
+    assert sparse_tile_lists(bench.program, problem, 64, 64, by_keys=False) is None
     assert not bench.program.launches
 
 
@@ -93,7 +94,7 @@ def test_tile_lists_hold_the_tiles_in_the_band_with_a_live_block(bench, by_keys,
     n_q, n_k, key_lengths = 600, 700, [700, 450]
     live = np.random.default_rng(1).random((1, 2, 19, 15)) < 0.3
     options = {"block_mask": bench.put(live), "block_size": (32, 48), "seqlens_k": bench.put(np.int32(key_lengths))}
-    lists = helpers.sparse_tile_lists(
+    lists = sparse_tile_lists(
         bench.program, problem_of(2, 2, n_q, n_k, right=right, **options), rows, columns, by_keys=by_keys
     )
     found = bench.copy_out(lists)
@@ -111,7 +112,7 @@ def test_tile_lists_hold_the_tiles_in_the_band_with_a_live_block(bench, by_keys,
 
 def test_one_tile_list_serves_all_that_share_a_mask(bench):
     problem = problem_of(3, 4, 128, 128, block_mask=bench.put(np.ones((1, 1, 2, 2), bool)), block_size=(64, 64))
-    lists = helpers.sparse_tile_lists(bench.program, problem, 64, 64, by_keys=False)
+    lists = sparse_tile_lists(bench.program, problem, 64, 64, by_keys=False)
     assert (lists.shape, lists.strides[:2]) == ((3, 4, 2, 3), (0, 0))
 
 

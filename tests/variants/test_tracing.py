@@ -7,8 +7,8 @@ import re
 import numpy as np
 import pytest
 
+from fa_numba.backends.planning.tile_states import DEAD, FULL, mask_mod_states
 from fa_numba.reference_mods import call_mod
-from fa_numba.tracing.bounds import tile_bounds
 from fa_numba.tracing.dependence import constant_along_diagonals, dependence
 from fa_numba.tracing.derivatives import load_slopes, score_slope
 from fa_numba.tracing.graph import from_text
@@ -29,14 +29,10 @@ def random_masks(seed, count):
 
 def bounds_of_tiles(graph, inputs, mod_args, summarise=True):
     """Whether each tile is surely full, and whether it may be live."""
-    plan, known = tile_bounds(graph, summarise=summarise), {"b": inputs["b"], "h": inputs["h"]}
-    for name, side, axis in (("p", plan.queries, 2), ("j", plan.keys, 3)):
-        values = evaluate_on_arrays(side, inputs, mod_args)
-        for label, value in [(name, inputs[name]), *((f"{name}{n}", value) for n, value in enumerate(values))]:
-            tiles = value.reshape(*value.shape[:axis], -1, TILE, *value.shape[axis + 1 :])
-            known |= {f"{label}.low": tiles.min(axis + 1), f"{label}.high": tiles.max(axis + 1)}
-    shape = (2, 2, SIZE // TILE, SIZE // TILE)
-    return [np.broadcast_to(bound, shape) for bound in evaluate_on_arrays(plan.bounds, known, mod_args)]
+    numbers = [grid.ravel() for grid in inputs.values()]
+    states = mask_mod_states(graph, mod_args, np.float32, numbers, (TILE, TILE), summarise=summarise)
+    states = np.broadcast_to(states, (2, 2, SIZE // TILE, SIZE // TILE))
+    return states == FULL, states != DEAD
 
 
 def by_tiles(mask):
@@ -110,7 +106,8 @@ def test_values_and_slopes_agree_with_dual_numbers(source):
         return total
 
     for name in wanted:
-        ours = (evaluate_on_arrays(load.graph, inputs, ARGUMENTS, np.float64) for load in load_slopes(graph, [name]))
+        slopes = load_slopes(graph, (name,))
+        ours = slopes.by_read(evaluate_on_arrays(slopes.graph, inputs, ARGUMENTS, np.float64))
         theirs = ((slope, *read.indices) for read, slope in expected.read_slopes.items() if read.name == name)
         close(summed(name, ours), summed(name, theirs))
 

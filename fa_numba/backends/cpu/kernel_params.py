@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from fa_numba.algorithm.params import BlockSparsity, Dropout, PagedKv, ProblemShape, Sequences
-from fa_numba.backends.cpu.params import Callee, Inputs, Operand, ScoreOptions, Tiling
+from fa_numba.backends.cpu.params import Callee, Inputs, Operand, ScoreOptions, Tiling, UserGraphs
+from fa_numba.backends.cpu.sparsity import block_states
 from fa_numba.backends.cpu.steps import Steps
 from fa_numba.backends.cpu.tiling import pitch_of
 from fa_numba.backends.planning.kernel_params import bias_floor, divisor_of, dropout_threshold, problem_shape_of
@@ -18,7 +19,7 @@ from fa_numba.runtime.program import KernelSpec
 from fa_numba.runtime.tensor import RuntimeScalar, Tensor
 
 BYTE, INDEX = np.dtype(np.uint8), np.dtype(np.int32)
-_SCORE_PIPELINE = KernelSpec("fa_numba.backends.cpu.score_tiles:build")
+_SCORE_PIPELINE = "fa_numba.backends.cpu.score_tiles:build"
 _LARGEST_FLOAT32_SCALE = 2.0**16
 
 
@@ -41,9 +42,16 @@ def optional_array(tensor: Tensor | None, dtype: np.dtype, ndim: int) -> Any:
     return Optional(tensor or _absent(dtype, ndim), tensor is not None)
 
 
-def inputs_of(steps: Steps, problem: Problem, tiling: Tiling, dbias: Tensor | None = None) -> Inputs:
+def inputs_of(
+    steps: Steps,
+    problem: Problem,
+    tiling: Tiling,
+    dbias: Tensor | None = None,
+    dmod_args: dict[str, Tensor] | None = None,
+) -> Inputs:
     real = precision_of(problem)
-    live = problem.block_mask and _for_each_head(problem, problem.block_mask.view(BYTE), problem.block_mask.shape[2:])
+    states = block_states(steps, problem, real)
+    blocks = _optional(states or BlockSparsity(_absent(BYTE, 4), 0, 0), states)
     pages = PagedKv(None, problem.page_table or _absent(INDEX, 2), divisor_of(problem.k.shape[2]))
     return Inputs(
         _shape_of(steps, problem),
@@ -55,8 +63,8 @@ def inputs_of(steps: Steps, problem: Problem, tiling: Tiling, dbias: Tensor | No
         pitch=pitch_of(max(problem.d, problem.d_v), real),
         scale=real.type(problem.scale),
         sinks=optional_array(problem.sinks and steps.converted(problem.sinks, real), real, 1),
-        blocks=_optional(BlockSparsity(live or _absent(BYTE, 4), *problem.block_size), live),
-        score_pipeline=_score_pipeline(steps, problem, dbias),
+        blocks=blocks,
+        score_pipeline=_score_pipeline(steps, problem, blocks, dbias, dmod_args or {}),
         has_dropout=int(problem.dropout_p > 0),
         dropout_scale=real.type(1 / (1 - problem.dropout_p)),
     )
@@ -82,8 +90,11 @@ def _shape_of(steps: Steps, problem: Problem) -> ProblemShape:
     return shape._replace(cache=shape.cache._replace(seqlens=Tensor(name, INDEX, (problem.sequences,), (0,))))
 
 
-def _score_pipeline(steps: Steps, problem: Problem, dbias: Tensor | None) -> Any:
-    if not any((problem.softcap, problem.alibi_slopes, problem.bias, problem.mask, problem.dropout_p)):
+def _score_pipeline(
+    steps: Steps, problem: Problem, blocks: Any, dbias: Tensor | None, dmod_args: dict[str, Tensor]
+) -> Any:
+    functions = problem.score_mod, problem.mask_mod
+    if not any((problem.softcap, problem.alibi_slopes, problem.bias, problem.mask, problem.dropout_p, *functions)):
         return _optional(Callee(np.uint64(0), np.uint64(0)), None)
     real, scores, seed = precision_of(problem), (problem.n_q, problem.n_k), problem.seed
     own_seed = RuntimeScalar(steps.bind(lambda memory: 0 if seed is None else memory.seed(seed)))
@@ -96,8 +107,21 @@ def _score_pipeline(steps: Steps, problem: Problem, dbias: Tensor | None) -> Any
         mask=optional_operand(problem.mask and _for_each_head(problem, problem.mask, scores)),
         dropout=_optional(dropout, problem.dropout_p),
         dbias=optional_array(dbias and _for_each_head(problem, dbias, scores), real, 4),
+        blocks=blocks,
+        mod_args=tuple(_strided(argument) for _, argument in problem.mod_args),
+        dmod_args=tuple(map(_strided, dmod_args.values())),
+        group=problem.heads // problem.kv_heads,
     )
-    return Optional(steps.callee(_SCORE_PIPELINE, options), True)
+    elements = tuple((name, each.dtype.name if isinstance(each, Tensor) else None) for name, each in problem.mod_args)
+    spec = KernelSpec(_SCORE_PIPELINE, (UserGraphs(*functions, elements, tuple(dmod_args)),))
+    return Optional(steps.callee(spec, options), True)
+
+
+def _strided(argument: Tensor | RuntimeScalar) -> Any:
+    if isinstance(argument, RuntimeScalar):
+        return argument
+    array = argument if argument.ndim else argument.expand_dims(0)
+    return Pointer(array, BYTE), tuple(map(np.int64, array.shape)), tuple(map(np.int64, array.strides))
 
 
 def _optional(value: Any, option: Any) -> Any:

@@ -12,7 +12,7 @@ from fa_numba.algorithm.params import Array, BlockSparsity, Dropout, PagedKv, Pr
 Buffer = Any  # a `Scratch` while planning, and inside a kernel a pointer to its thread's own memory
 
 LOGITS, GRADIENTS = 0, 1  # the steps of the score pipeline
-SPARE_TILES = 4  # that the score pipeline needs
+SPARE_TILES = 5  # that the score pipeline needs
 
 
 class Operand(NamedTuple):
@@ -143,6 +143,19 @@ class ScoreOptions(NamedTuple):
     mask: Operand | None
     dropout: Dropout | None
     dbias: Array | None  # a sum, broadcast to the scores' shape
+    blocks: BlockSparsity | None  # see `sparsity.block_states`
+    mod_args: tuple[Any, ...]  # see `cpu_expressions.Elements`
+    dmod_args: tuple[Any, ...]  # float64 sums, with a copy for each sequence and key head, or one for all
+    group: int  # query heads for each key head
+
+
+class UserGraphs(NamedTuple):
+    """What the score pipeline is compiled for."""
+
+    score_mod: Any = None
+    mask_mod: Any = None
+    elements: tuple[tuple[str, str | None], ...] = ()  # of `mod_args`
+    wanted: tuple[str, ...] = ()  # the names of `dmod_args`
 
 
 class ScoreTile(NamedTuple):

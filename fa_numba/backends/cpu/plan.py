@@ -36,6 +36,7 @@ _FORWARD, _DECODE, _BACKWARD = (
 _JOBS_PER_SEQUENCE, _FEWEST_SPLIT_KEYS = 64, 512  # in decoding
 _ROWS_PER_READ = 6  # reading a key takes about as long as its products with this many queries
 _SECONDS_PER_PRODUCT = 3e-11  # of one core, roughly
+_MOST_COPIED = 2**22  # elements, over all the copies of a gradient of `mod_args`
 _NOMINAL_THREADS = 16  # that a deterministic pass is cut for, since the cuts decide the order of its sums
 
 
@@ -94,11 +95,18 @@ def plan_backward(steps: Steps, problem: Problem, backward: Backward) -> None:
     dk, dv = _sums_for(steps, backward.dk, real), _sums_for(steps, backward.dv, real)
     dbias = backward.dbias and _sums_for(steps, backward.dbias, real)
     dsinks = backward.dsinks and steps.zeros(backward.lse.shape, np.float64)
+    # Jobs add to these in order. Each sequence and key head has its own copy if there is room, or else all take turns.
+    copies = problem.q.shape[0], problem.kv_heads
+    is_serial = any(result.size * copies[0] * copies[1] > _MOST_COPIED for _, result in backward.dmod_args)
+    copies = (1, 1) if is_serial else copies
+    mod_sums = {name: steps.zeros(copies + result.shape, np.float64) for name, result in backward.dmod_args}
     if _has_queries(problem):
-        chains, batch_first = _chains_of(problem, dbias)
+        chains, batch_first = (1, True) if is_serial else _chains_of(problem, dbias)
         threads = _NOMINAL_THREADS if backward.deterministic else thread_count()
         tiling = tiling_of(problem, real, threads, batch_first=batch_first)
-        inputs, jobs = inputs_of(steps, problem, tiling, dbias), tiling.schedule.work_tiles
+        pairs = problem.sequences, problem.kv_heads
+        dmod_args = {name: sums.broadcast_to(pairs + sums.shape[2:]) for name, sums in mod_sums.items()}
+        inputs, jobs = inputs_of(steps, problem, tiling, dbias, dmod_args), tiling.schedule.work_tiles
         operands = BackwardOperands(
             *map(operand_of, (backward.dout, backward.out, backward.lse)),
             dlse=optional_operand(backward.dlse),
@@ -110,14 +118,16 @@ def plan_backward(steps: Steps, problem: Problem, backward: Backward) -> None:
         progress = steps.zeros((jobs + 1,), np.int64)
         counters = (Pointer(tensor, progress.dtype) for tensor in (progress, progress.slice(0, jobs, jobs + 1)))
         lead = -1 if dbias is None else 0 if dbias.shape[3] == problem.n_k else problem.n_k  # all keys share one sum
-        order = Order(chains, *counters, lead)  # type: ignore[call-arg]
+        order = Order(chains, *counters, problem.n_k if mod_sums else lead)  # type: ignore[call-arg]
         buffers = backward_buffers(tiling, inputs.pitch, real)
         steps.launch(_BACKWARD, jobs, 2.5 * _seconds(problem), inputs, operands, order, buffers)
     for sums, result in ((dk, backward.dk), (dv, backward.dv), (dbias, backward.dbias)):
         if sums is not result:
             steps.add(support.copy, sums, result)
     if dsinks is not None:
-        steps.add(_sum_for_sinks, dsinks, backward.dsinks)
+        steps.add(_sum_over, (0, 2), dsinks, backward.dsinks)
+    for name, result in backward.dmod_args:
+        steps.add(_sum_over, (0, 1), mod_sums[name], result)
 
 
 def _sums_for(steps: Steps, result: Tensor, real: np.dtype) -> Tensor:
@@ -138,8 +148,8 @@ def _chains_of(problem: Problem, dbias: Tensor | None) -> tuple[int, bool]:
     return batches * problem.kv_heads, True
 
 
-def _sum_for_sinks(parts: Tensor, dsinks: Tensor, memory: Memory) -> None:
-    memory.view(dsinks)[...] = memory.view(parts).sum((0, 2))
+def _sum_over(axes: tuple[int, ...], parts: Tensor, result: Tensor, memory: Memory) -> None:
+    memory.view(result)[...] = memory.view(parts).sum(axes)
 
 
 def _has_queries(problem: Problem) -> bool:

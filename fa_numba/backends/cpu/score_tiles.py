@@ -1,4 +1,4 @@
-"""The score pipeline on a tile: soft cap, ALiBi, bias, mask and dropout's mask, and their gradients.
+"""The score pipeline on a tile: soft cap, ALiBi, bias, users' functions, masks and dropout, and their gradients.
 
 It is compiled apart from the kernels, which call it through a pointer. So a call without options never compiles it.
 """
@@ -11,41 +11,43 @@ from typing import Any
 
 from fa_numba.algorithm.dropout import keeps, philox_state_of
 from fa_numba.algorithm.score_mods import biased, capped, slope_of, through_cap, with_alibi
-from fa_numba.backends.cpu.params import LOGITS, Buffer, Operand, ScoreOptions, ScoreTile
+from fa_numba.backends.cpu.params import LOGITS, Buffer, Operand, ScoreOptions, ScoreTile, UserGraphs
+from fa_numba.backends.cpu.user_mods import position, user_passes
+from fa_numba.backends.planning.tile_states import FULL
 from fa_numba.dsl.entries import received
-from fa_numba.dsl.numbers import cast_like, inline, int32, uint32
+from fa_numba.dsl.numbers import cast_like, inline, quotient, uint32
 from fa_numba.dsl.pointers import pointer_like, present, read_rows
 from fa_numba.dsl.vector_matmuls import transpose
 from fa_numba.dsl.vectors import lanes_of, load, store
 
 
-def build(unpack: Any) -> Callable[..., None]:
+def build(unpack: Any, graphs: UserGraphs) -> Callable[..., None]:
+    modify, mask, add_gradients, through_slope = user_passes(graphs)
+
     def entry(words: Any, scratch: Any, message: Any) -> None:
         (options,), tile = unpack(words, scratch), received(message, ScoreTile)
         scores, spare = pointer_like(tile.scores, options.bias_floor), pointer_like(tile.spare, options.bias_floor)
         lanes = lanes_of(scores)
         vectors, pitch = (tile.keys, tile.pitch) if tile.pitch else ((tile.keys + lanes - 1) // lanes, lanes)
         size = (vectors + 7 & -8) * lanes
-        capped_scores = spare + size
+        capped_scores, values, rows, biased_scores = spare + size, spare + 2 * size, spare + 3 * size, spare + 4 * size
         if tile.step == LOGITS:
-            _to_logits(options, tile, scores, vectors, pitch, capped_scores, spare + 2 * size, spare + 3 * size)
+            _to_biased(options, tile, scores, vectors, pitch, capped_scores, values, rows)
+            modify(options, tile, scores, vectors, pitch, biased_scores)
+            if not _is_full(options, tile):
+                mask(options, tile, scores, vectors, pitch, biased_scores)
+                _apply_mask(options, tile, scores, vectors, pitch, values, rows)
             _draw_dropout(options, tile, spare, vectors)
         else:
+            add_gradients(options, tile, scores, vectors, pitch, biased_scores)
+            through_slope(options, tile, scores, vectors, pitch, biased_scores)
             _to_score_gradients(options, tile, scores, capped_scores)
 
     return entry
 
 
 @inline
-def _position(tile: ScoreTile, vector: int, lane: int, lanes: int) -> tuple[int, int]:
-    """An element's query and key. Lanes past the tile's last query or key are computed too, and never used."""
-    if tile.pitch:
-        return int32(tile.query + lane), int32(tile.key + vector)
-    return int32(tile.query), int32(tile.key + vector * lanes + lane)
-
-
-@inline
-def _to_logits(
+def _to_biased(
     options: ScoreOptions,
     tile: Any,
     scores: Buffer,
@@ -67,7 +69,7 @@ def _to_logits(
         for vector in range(vectors):
             line = scores + vector * pitch
             for lane in range(lanes):
-                i, j = _position(tile, vector, lane, lanes)
+                i, j = position(tile, vector, lane, lanes)
                 line[lane] = with_alibi(line[lane], slope, tile.shift, i, j)
     if options.bias is not None:
         _read_tile(values, rows, present(options.bias), tile)
@@ -75,6 +77,26 @@ def _to_logits(
             line = scores + vector * pitch
             for lane in range(lanes):
                 line[lane] = biased(line[lane], values[vector * lanes + lane], options.bias_floor)
+
+
+@inline
+def _is_full(options: ScoreOptions, tile: ScoreTile) -> bool:
+    """Whether the masks are known to hide nothing in the tile."""
+    if options.blocks is None:
+        return False
+    blocks, sequence, number = present(options.blocks), uint32(tile.sequence), uint32(tile.number)
+    for row in range(quotient(tile.query, blocks.queries), quotient(tile.query + tile.queries - 1, blocks.queries) + 1):
+        for column in range(quotient(tile.key, blocks.keys), quotient(tile.key + tile.keys - 1, blocks.keys) + 1):
+            if blocks.live[sequence, number, uint32(row), uint32(column)] != FULL:
+                return False
+    return True
+
+
+@inline
+def _apply_mask(
+    options: ScoreOptions, tile: ScoreTile, scores: Buffer, vectors: int, pitch: int, values: Buffer, rows: Buffer
+) -> None:
+    lanes, hidden = lanes_of(scores), cast_like(-math.inf, options.bias_floor)
     if options.mask is not None:
         _read_tile(values, rows, present(options.mask), tile)
         for vector in range(vectors):
@@ -103,13 +125,13 @@ def _draw_dropout(options: ScoreOptions, tile: Any, kept: Buffer, vectors: int) 
         rng = philox_state_of(dropout, tile)
         for vector in range(vectors):
             for lane in range(lanes):
-                i, j = _position(tile, vector, lane, lanes)
+                i, j = position(tile, vector, lane, lanes)
                 kept[vector * lanes + lane] = keeps(rng, dropout.threshold, i, j)
 
 
 @inline
 def _to_score_gradients(options: ScoreOptions, tile: ScoreTile, gradients: Buffer, capped_scores: Buffer) -> None:
-    """From the logits' gradients, which the bias shares."""
+    """From the gradients of the biased scores, which the bias shares."""
     if options.dbias is not None:
         dbias, sequence, number = present(options.dbias), uint32(tile.sequence), uint32(tile.number)
         for lane in range(tile.queries):

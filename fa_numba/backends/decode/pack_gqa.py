@@ -49,7 +49,7 @@ def packed_logits(mods: ScoreMods, rows: PackedRows, column: int, products: Tile
     """As `score_tiles.logits`, for rows that differ in their head."""
     head, (numbers, i) = rows.head, apply(unpacked, rows, products.numbered_rows(0))
     j, slopes = products.numbered_columns(column), _slopes(mods, head, numbers)
-    s, _ = modified_scores(mods, head, numbers, i, j, products, True, slopes, None)
+    s, _ = modified_scores(mods, head, numbers, i, j, None, products, True, slopes, None)
     if cuts(head.window, 0, head.window.rows, column, s.columns):
         s = inside_window(s, head.window, i, column)
     return s

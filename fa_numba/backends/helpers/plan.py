@@ -8,23 +8,22 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from fa_numba.algorithm.params import BlockSparsity, Dropout, Rotation, ScoreMods, Statistics
+from fa_numba.algorithm.params import Dropout, Rotation, ScoreMods, Statistics
 from fa_numba.backends.helpers.configs import PARTS, SHARE, THREADS, WARPS
 from fa_numba.backends.helpers.flat_views import flattened, in_words
 from fa_numba.backends.planning.head_dims import head_dims_of
 from fa_numba.backends.planning.kernel_params import (
     ceil_div,
     dropout_threshold,
-    kernel_array,
     paged,
     placeholder,
     plain_schedule,
     problem_shape_of,
-    score_mods_of,
 )
 from fa_numba.backends.planning.kernel_specs import kernel_spec
 from fa_numba.problem import Append, Backward, Problem, sum_dtype_of
@@ -32,6 +31,7 @@ from fa_numba.runtime.program import Program
 from fa_numba.runtime.tensor import RuntimeScalar, Tensor
 
 _BLOCKS_TO_FILL_A_MULTIPROCESSOR = 4
+_GRADIENT_COPIES, _MOST_COPIED_ELEMENTS = 32, 2**13  # see `algorithm.mod_gradients`
 
 
 def fill(program: Program, tensor: Tensor, value: float) -> None:
@@ -69,24 +69,6 @@ def clear_padding(program: Program, problem: Problem, tensor: Tensor, *, keys: b
     enough = _BLOCKS_TO_FILL_A_MULTIPROCESSOR * program.card.multiprocessors
     shares = min(ceil_div(enough, max(batches, 1)), ceil_div(math.prod(rows.shape[1:]), THREADS))
     program.launch(kernel_spec("helpers.padding:build"), batches * shares, rows, filling, seqs, shape.sequences, shares)
-
-
-def sparse_tile_lists(program: Program, problem: Problem, rows: int, columns: int, *, by_keys: bool) -> Tensor | None:
-    """Lists, for each tile of rows, the tiles of columns that a block mask leaves. See `tile_range_of`."""
-    blocks, shape = score_mods_of(problem).blocks, problem_shape_of(problem)
-    if blocks is None:
-        return None
-    n_rows, n_columns = (problem.n_k, problem.n_q) if by_keys else (problem.n_q, problem.n_k)
-    if by_keys:
-        blocks = BlockSparsity(blocks.live.transpose(0, 1, 3, 2), blocks.keys, blocks.queries)
-    lengths_vary = problem.seqlens_q is not None or problem.seqlens_k is not None
-    sequences = problem.sequences if blocks.live.strides[0] or lengths_vary else 1
-    heads = problem.heads if blocks.live.strides[1] else 1
-    sparse_tiles = program.scratch(
-        (sequences, heads, ceil_div(n_rows, rows), 1 + ceil_div(n_columns, columns)), np.int32
-    )
-    _launch_by_rows(program, "sparse_tiles:build", sparse_tiles, shape, blocks, rows, columns, int(by_keys))
-    return sparse_tiles.broadcast_to((problem.sequences, problem.heads, *sparse_tiles.shape[2:]))
 
 
 def row_deltas(program: Program, problem: Problem, backward: Backward) -> Tensor:
@@ -131,21 +113,36 @@ def sink_gradients(program: Program, problem: Problem, backward: Backward, delta
 
 
 @contextmanager
-def mod_gradients(program: Program, problem: Problem, backward: Backward, mods: ScoreMods) -> Iterator[ScoreMods]:
+def mod_gradients(
+    program: Program, problem: Problem, backward: Backward | None, mods: ScoreMods
+) -> Iterator[ScoreMods]:
     """Yields `mods` with zeroed sums, for the one kernel that adds to them, and then rounds those to `dmod_args`.
 
-    The sums are float64, since one element may take millions of atomic additions.
+    The other kernels pass no `backward`. The sums are float64, since one element may take millions of atomic additions.
     """
-    results = {name: kernel_array(result) for name, result in backward.dmod_args if result.size}
-    sums = {name: program.scratch(result.shape, np.float64) for name, result in results.items()}
-    for total in sums.values():
-        fill(program, total, 0)
+    results = {name: result for name, result in (backward.dmod_args if backward else ()) if result.size}
+    sums = {}
+    for name, result in results.items():
+        copies = _GRADIENT_COPIES if result.size <= _MOST_COPIED_ELEMENTS else 1
+        sums[name] = program.scratch((copies, *result.shape), np.float64)
+        fill(program, _in_rows(sums[name], 1), 0)
     if sums and problem.score_mod and mods.score_mod:
         gradients = tuple(map(sums.get, problem.score_mod.arguments))
         mods = mods._replace(score_mod=mods.score_mod._replace(gradients=gradients))
     yield mods
     for name, total in sums.items():
-        copy(program, total, results[name])
+        source, target = _in_rows(total, total.shape[0]), _in_rows(results[name], 1)
+        with program.only_if(total.shape[0] > 1):
+            sum_to(program, source, target)
+        with program.only_if(total.shape[0] == 1):
+            copy(program, source.slice(2, 0, 1), target)
+
+
+def _in_rows(compact: Tensor, rows: int) -> Tensor:
+    """A compact tensor as (1, 1, rows, the rest)."""
+    return replace(
+        Tensor.compact(compact.buffer, compact.dtype, (1, 1, rows, compact.size // rows)), offset=compact.offset
+    )
 
 
 def sum_to(program: Program, source: Tensor, target: Tensor) -> None:

@@ -18,6 +18,12 @@ def own_element(turn: int) -> int:
 
 
 @inline
+def own_warp() -> int:
+    """This warp's number in the grid."""
+    return cuda.blockIdx.x * WARPS + uint32(cuda.threadIdx.x) // WARP
+
+
+@inline
 def own_row(array: Any) -> tuple[bool, Any]:
     """Whether this warp has a row, and its index into the first three axes."""
     return row_among(array.shape[:3])
@@ -25,7 +31,7 @@ def own_row(array: Any) -> tuple[bool, Any]:
 
 @inline
 def row_among(shape: tuple[int, ...]) -> tuple[bool, Any]:
-    number = cuda.blockIdx.x * WARPS + uint32(cuda.threadIdx.x) // WARP
+    number = own_warp()
     return number < shape[0] * shape[1] * shape[2], unravel(number, shape)
 
 

@@ -84,11 +84,11 @@ def build(traits: Traits, config: TwoPassConfig) -> Kernel:
                 v_dout = matmul(v.tile, dout.tile.T)  # dP' = V dO'
                 ping_pong.pass_on(consumer)
                 kept = kept_by_dropout(context, step)
-                s, capped = logits(context, step, kq.wait(newer=1), None)
+                s, saved = logits(context, step, kq.wait(newer=1), None)
                 p = probabilities(s, params.softmax_scale, q.vector(0))
                 delta = q.vector(1)
                 dp = dropped(v_dout.wait(), kept)
-                ds = score_gradients(context, step, p, dp, delta, capped, None).rounded(element)
+                ds = score_gradients(context, step, p, dp, delta, saved, None).rounded(element)
                 new_dv = matmul(dropped(p, kept).rounded(element), dout.tile, plus=dv)  # dV += P' dO
                 new_dk = matmul(ds, q.tile, plus=dk)  # dK += dS' Q
                 dv = new_dv.wait(newer=1)

@@ -73,11 +73,11 @@ def build(traits: Traits, config: TwoPassConfig) -> Kernel:
             dout_v = matmul(dout.tile, v.tile.T)  # dP = dO V'
             ping_pong.pass_on(consumer)
             kept = kept_by_dropout(context, step)
-            s, capped = logits(context, step, qk.wait(newer=1), None)
+            s, saved = logits(context, step, qk.wait(newer=1), None)
             p = probabilities(s, params.softmax_scale, lse)
             dp = dropped(dout_v.wait(), kept)
             v.release()
-            ds = score_gradients(context, step, p, dp, delta, capped, params.dbias).rounded(element)
+            ds = score_gradients(context, step, p, dp, delta, saved, params.dbias).rounded(element)
             dq = matmul(ds, k.tile, plus=dq).wait()  # dQ += dS K
             k.release()
         write_result(q, dq * params.scale)

@@ -95,11 +95,11 @@ def build(traits: Traits, config: FusedConfig) -> Kernel:
                 dout = smem.dout.consumer_wait()
                 v_dout = matmul(own_v, dout.tile.T)  # dP' = V dO'
                 bias, kept = read_bias(smem.bias, consumer, True), kept_by_dropout(context, step)
-                s, capped = logits(context, step, kq.wait(newer=1), bias)
+                s, saved = logits(context, step, kq.wait(newer=1), bias)
                 p = probabilities(s, params.softmax_scale, q.vector(0))
                 delta = q.vector(1)
                 dp = dropped(v_dout.wait(), kept)
-                ds = score_gradients(context, step, p, dp, delta, capped, params.dbias).rounded(element)
+                ds = score_gradients(context, step, p, dp, delta, saved, params.dbias).rounded(element)
                 v.release(last)
 
                 all_ds = smem.ds.next()  # dQ needs the dS of both consumers

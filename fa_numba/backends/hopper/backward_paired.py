@@ -22,7 +22,7 @@ from fa_numba.algorithm.score_tiles import (
     logits,
     probabilities,
     score_context,
-    through_cap,
+    times_slopes,
 )
 from fa_numba.backends.hopper.backward_dkv import key_producers
 from fa_numba.backends.hopper.epilogue import store_result, write_key_gradient
@@ -68,13 +68,13 @@ def build(traits: Traits, config: TwoPassConfig) -> Kernel:
                 q = smem.q.consumer_wait()
                 kq = matmul(k.tile, q.tile.T)
                 kept, lse = kept_by_dropout(context, step), q.vector(0)
-                s, capped = logits(context, step, kq.wait(), None)
+                s, saved = logits(context, step, kq.wait(), None)
                 q.release_after_reads()
                 p = probabilities(s, params.softmax_scale, lse)
                 dout = smem.dout.consumer_wait()
                 new_dv = matmul(dropped(p, kept).rounded(element), dout.tile, plus=dv)
                 stage = smem.p.producer_acquire()
-                stage.tile.write_accumulators(through_cap(context, p, capped))
+                stage.tile.write_accumulators(times_slopes(context, step, p, saved))
                 stage.commit_result()
                 dv = new_dv.wait()
                 dout.release()

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fa_numba.backends.helpers import plan as helpers
+from fa_numba.backends.helpers.sparse_plan import sparse_tile_lists
 from fa_numba.backends.hopper import configs, traffic
 from fa_numba.backends.hopper.params import FUSED_KEYS, Params
 from fa_numba.backends.hopper.tensor_maps import can_describe, is_ragged, staged_bias_array, tma_array
@@ -29,8 +30,6 @@ from fa_numba.runtime.tensor import Tensor
 
 
 def unsupported_reason(problem: Problem, card: Card) -> str | None:
-    if problem.score_mod or problem.mask_mod:
-        return "it takes no score_mod or mask_mod"
     if card.capability != HOPPER:
         return "it needs compute capability 9.0, and the {} has {}.{}".format(card.name, *card.capability)
     if problem.dtype.itemsize != 2:
@@ -82,7 +81,7 @@ def plan_backward(program: Program, problem: Problem, backward: Backward) -> Non
             "dq_states": dq_states,
             "dbias": dbias,
         }
-        _launch(program, split, "backward_fused", fused, (FUSED_KEYS, queries), operands)
+        _launch(program, split, "backward_fused", fused, (FUSED_KEYS, queries), operands, backward)
         schedule, dq = plain_schedule(problem, queries), _tma_arrays(problem, arrays, dq=queries)["dq"]
         arguments = problem_shape_of(problem), schedule, statistics, dq_accum, dq_states, problem.scale, dq
         program.launch(
@@ -93,7 +92,7 @@ def plan_backward(program: Program, problem: Problem, backward: Backward) -> Non
         rows, keys = WARPGROUP_ROWS, by_queries.columns
         operands = _tma_arrays(problem, arrays, q=rows, dout=rows, k=keys, v=keys, dq=rows)
         operands |= {"statistics": statistics, "dbias": dbias}
-        _launch(program, problem, "backward_dq", by_queries, (by_queries.rows, keys), operands)
+        _launch(program, problem, "backward_dq", by_queries, (by_queries.rows, keys), operands, backward)
     with program.only_if(kv_splits > 1):
         for name, partial in partials.items():
             helpers.add_heads(program, partial, arrays[name])
@@ -102,18 +101,28 @@ def plan_backward(program: Program, problem: Problem, backward: Backward) -> Non
 
 
 def _launch(
-    program: Program, problem: Problem, kernel: str, config: Any, tile: tuple[int, int], operands: dict[str, Any]
+    program: Program,
+    problem: Problem,
+    kernel: str,
+    config: Any,
+    tile: tuple[int, int],
+    operands: dict[str, Any],
+    backward: Backward | None = None,
 ) -> None:
-    """Adds a persistent kernel. `tile` is its rows and columns, and `operands` are the fields of `Params` from q on."""
+    """Adds a persistent kernel. `tile` is its rows and columns, and `operands` are the fields of `Params` from q on.
+
+    The kernel that is given `backward` sums the gradients of `mod_args`.
+    """
     by_keys, multiprocessors = "dk" in operands, program.card.multiprocessors
-    sparse_tiles = helpers.sparse_tile_lists(program, problem, *tile, by_keys=by_keys)
+    sparse_tiles = sparse_tile_lists(program, problem, *tile, by_keys=by_keys)
     schedule = schedule_of(problem, tile[0], by_keys=by_keys)
     has_counter = schedule.work_tiles > multiprocessors
     counter = program.scratch((1,), np.int64) if has_counter else placeholder(problem, np.int64, 1)
     scores = *tile_score_mods_of(problem), problem.scale
     params = Params(problem_shape_of(problem), *scores, schedule, counter, sparse_tiles, **operands)
     spec = kernel_spec(f"hopper.{kernel}:build", configs.traits_of(problem, params.bias is not None), config)
-    program.launch(spec, multiprocessors if has_counter else schedule.work_tiles, params)
+    with helpers.mod_gradients(program, problem, backward, params.mods) as mods:
+        program.launch(spec, multiprocessors if has_counter else schedule.work_tiles, params._replace(mods=mods))
 
 
 def _tma_arrays(problem: Problem, arrays: dict[str, Tensor], **tile_rows: int) -> dict[str, Any]:

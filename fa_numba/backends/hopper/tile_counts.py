@@ -22,6 +22,8 @@ class Visits(NamedTuple):
 
 def is_predictable(problem: Problem) -> bool:
     """Whether no option is an array. Some arrays decide which tiles are visited, and reading any is not modelled."""
+    if problem.mask_mod or problem.mod_args:
+        return False
     return not any(isinstance(value, Tensor) for name, value in vars(problem).items() if name not in ("q", "k", "v"))
 
 

@@ -83,7 +83,7 @@ def build(traits: Traits, config: BackwardConfig) -> Kernel:
                 q, dout = q_smem.stage(stage), dout_smem.stage(stage)
                 if loads_ahead:
                     copies = load_q_and_dout(params, loop, step + 1)
-                s, capped = logits(context, step, matmul(k, q.T), None)  # S' = K Q'
+                s, saved = logits(context, step, matmul(k, q.T), None)  # S' = K Q'
                 p = recomputed(s, params.softmax_scale, statistics_smem.read(stage, 0))
                 kept = kept_by_dropout(context, step)
                 if makes_dk:
@@ -92,7 +92,7 @@ def build(traits: Traits, config: BackwardConfig) -> Kernel:
                     dv = matmul(dropped(p, kept).rounded(element), dout, plus=dv)  # dV += P' dO
                 if makes_dk:
                     delta = statistics_smem.read(stage, 1)
-                    ds = score_gradients(context, step, p, dp, delta, capped, params.dbias).rounded(element)
+                    ds = score_gradients(context, step, p, dp, delta, saved, params.dbias).rounded(element)
                     if adds_dq:
                         ds_smem.stage(stage).row_block(warp, warp_rows).write(ds)
                     dk = matmul(ds, q, plus=dk)  # dK += dS' Q

@@ -63,11 +63,11 @@ def build(traits: Traits, config: BackwardConfig) -> Kernel:
             k, v = k_smem.stage(step & stages - 1), v_smem.stage(step & stages - 1)
             if loads_ahead:
                 copies = load_k_and_v(params, loop, step + 1)
-            s, capped = logits(context, step, matmul(q, k.T), None)  # S = Q K'
+            s, saved = logits(context, step, matmul(q, k.T), None)  # S = Q K'
             p = recomputed(s, params.softmax_scale, lse)
             kept = kept_by_dropout(context, step)
             dp = dropped(matmul(dout, v.T), kept)  # dP = dO V'
-            ds = score_gradients(context, step, p, dp, delta, capped, params.dbias).rounded(element)
+            ds = score_gradients(context, step, p, dp, delta, saved, params.dbias).rounded(element)
             dq = matmul(ds, k, plus=dq)  # dQ += dS K
             if not loads_ahead:
                 cuda.syncthreads()

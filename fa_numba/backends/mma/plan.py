@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from fa_numba.algorithm.params import ProblemShape, Real, ScoreMods, TileSchedule
 from fa_numba.backends.helpers import plan as helpers
+from fa_numba.backends.helpers.sparse_plan import sparse_tile_lists
 from fa_numba.backends.mma import configs
 from fa_numba.backends.mma.params import BackwardParams, ForwardParams
 from fa_numba.backends.planning.aligned_copies import AlignedCopies
@@ -31,8 +32,6 @@ _LEAST_FLOAT32_SIZE = 8  # a shorter sum of plain products rounds less than spli
 
 
 def unsupported_reason(problem: Problem, card: Card) -> str | None:
-    if problem.score_mod or problem.mask_mod:
-        return "it takes no score_mod or mask_mod"
     dtype, size = problem.dtype.name, max(problem.d, problem.d_v)
     if not _takes(dtype, card):
         needed = "8.0, 9.0 or 10.0" if dtype == "float64" else "{}.{}".format(*_LEAST_CAPABILITY[dtype])
@@ -96,7 +95,8 @@ def plan_backward(program: Program, problem: Problem, backward: Backward) -> Non
             *common, scale, statistics, dq_accum if has_dq else None, dbias if has_dq else None, *operands
         )
         builder = "mma.backward_dkv:build" if config.by_keys else "mma.backward_dq:build"
-        program.launch(kernel_spec(builder, traits, config), params.schedule.work_tiles, params)
+        with helpers.mod_gradients(program, problem, backward if has_dq else None, params.mods) as mods:
+            program.launch(kernel_spec(builder, traits, config), params.schedule.work_tiles, params._replace(mods=mods))
     if dq_accum is not None:
         schedule = plain_schedule(problem, kernels[0].columns)
         arguments = problem_shape_of(problem), schedule, statistics, dq_accum, scale, arrays["dq"]
@@ -113,6 +113,6 @@ def _common_params(
     program: Program, problem: Problem, rows: int, columns: int, by_keys: bool
 ) -> tuple[ProblemShape, ScoreMods, Real, TileSchedule, Tensor | None]:
     """The fields that every kernel's parameters start with."""
-    sparse_tiles = helpers.sparse_tile_lists(program, problem, rows, columns, by_keys=by_keys)
+    sparse_tiles = sparse_tile_lists(program, problem, rows, columns, by_keys=by_keys)
     schedule = schedule_of(problem, rows, by_keys=by_keys)
     return problem_shape_of(problem), *tile_score_mods_of(problem), schedule, sparse_tiles

@@ -94,19 +94,21 @@ def score_mods_of(problem: Problem) -> ScoreMods:
         dropout = Dropout(problem.seed, dropout_threshold(problem.dropout_p), real(1 / (1 - problem.dropout_p)))
     softcap = None if problem.softcap is None else real(problem.softcap)
     built_in = real(problem.scale), softcap, problem.alibi_slopes, bias, mask, blocks, problem.sinks, dropout
-    score_mod = problem.score_mod and user_function(problem, problem.score_mod, problem.dtype.itemsize == 2)
-    return ScoreMods(*built_in, score_mod, problem.mask_mod and user_function(problem, problem.mask_mod, False))
+    score_mod = _user_function(problem, problem.score_mod, approximate=problem.dtype.itemsize == 2)
+    return ScoreMods(*built_in, score_mod, _user_function(problem, problem.mask_mod, approximate=False))
 
 
-def user_function(problem: Problem, graph: Graph, approximate: bool) -> UserFunction:
+def _user_function(problem: Problem, graph: Graph | None, *, approximate: bool) -> UserFunction | None:
     """A graph with the `mod_args` that it reads."""
+    if graph is None:
+        return None
     mod_args = dict(problem.mod_args)
-    arguments = (kernel_array(mod_args[name]) for name in graph.arguments)
+    arguments = (_kernel_array(mod_args[name]) for name in graph.arguments)
     return UserFunction(constant(Traced(graph, problem.sum_dtype.name, approximate)), tuple(arguments))
 
 
-def kernel_array(argument: Any) -> Any:
-    """Numba passes neither arrays without axes nor arrays of booleans as we need them."""
+def _kernel_array(argument: Any) -> Any:
+    """An array without axes gets one, and booleans become bytes."""
     if not isinstance(argument, Tensor):
         return argument
     argument = argument if argument.ndim else argument.expand_dims(0)
@@ -119,7 +121,7 @@ def tile_score_mods_of(problem: Problem) -> tuple[ScoreMods, Real]:
     A scale alone is left to the softmax, which folds it into its exponent. That needs it to keep the scores' order.
     """
     mods = score_mods_of(problem)
-    changes_values = has_mods_besides(mods, "scale", "mask", "blocks", "sinks", "dropout")
+    changes_values = has_mods_besides(mods, "scale", "mask", "blocks", "sinks", "dropout", "mask_mod")
     if problem.scale >= _LEAST_FOLDED_SCALE and not changes_values:
         return mods._replace(scale=None), mods.scale
     return mods, problem.sum_dtype.type(1)
@@ -158,7 +160,8 @@ def schedule_of(problem: Problem, rows: int, *, by_keys: bool) -> TileSchedule:
         sizes = (l2_group * max(1, math.floor(room / nbytes)) for room in (_L2_GROUP_BYTES, _LAST_L2_GROUP_BYTES))
         l2_group, last_size = (min(size, max(heads * batches, 1)) for size in sizes)
     last = ceil_div(heads * batches - last_size, l2_group) * l2_group
-    backwards = problem.right is None if by_keys else problem.right is not None
+    is_causal = any(option is not None for option in (problem.right, problem.mask_mod, problem.mask))  # or often so
+    backwards = is_causal != by_keys
     return TileSchedule(
         heads * batches * tiles, heads, batches, tiles, l2_group, last, int(backwards), int(batch_first)
     )
@@ -178,6 +181,7 @@ def has_uneven_work(problem: Problem) -> bool:
         problem.right,
         problem.block_mask,
         problem.mask_mod,
+        problem.mask,
         problem.cu_seqlens_q,
         problem.seqlens_q,
         problem.seqlens_k,

@@ -8,6 +8,7 @@ from __future__ import annotations
 from numba import cuda
 
 from fa_numba.algorithm.dropout import philox_state_of
+from fa_numba.algorithm.mod_gradients import no_pending_sums
 from fa_numba.algorithm.params import Array, ProblemShape, ScoreMods, TileSchedule
 from fa_numba.algorithm.scheduler import work_tile_at
 from fa_numba.algorithm.sequences import head_of, seq_info_of, transposed
@@ -15,7 +16,6 @@ from fa_numba.algorithm.tile_ranges import tile_at, tile_range_of
 from fa_numba.backends.portable.configs import ACROSS, COLUMNS, TileConfig
 from fa_numba.backends.portable.elements import own_place, rows_of, softmax_gradient
 from fa_numba.backends.portable.matmul import clear_panels, products, store
-from fa_numba.backends.portable.mod_gradients import no_pending_sums
 from fa_numba.runtime.program import Kernel
 
 
@@ -54,7 +54,7 @@ def build_dq(config: TileConfig, panels: int) -> Kernel:
 
         clear_panels(dQ)
         dmod_args = no_pending_sums(mods)
-        tile_range = tile_range_of(sparse_tiles, head, head.window, i, rows, COLUMNS)
+        tile_range = tile_range_of(sparse_tiles, head, head.queries, head.window, i, rows, COLUMNS)
         for step in range(tile_range.steps):
             j, _ = tile_at(sparse_tiles, head, tile_range, step, COLUMNS)
             K, V = rows_of(k, head.keys, head.kv_number, j), rows_of(v, head.keys, head.kv_number, j)
@@ -113,7 +113,7 @@ def build_dkv(config: TileConfig, key_panels: int, value_panels: int) -> Kernel:
             head = head_of(shape, sequence, kv_number * shape.group + head_in_group)
             L, D = rows_of(lse, head.queries, head.number, 0), rows_of(deltas, head.queries, head.number, 0)
             rng = philox_state_of(mods.dropout, head)
-            tile_range = tile_range_of(sparse_tiles, head, transposed(head.window), j, rows, COLUMNS)
+            tile_range = tile_range_of(sparse_tiles, head, keys, transposed(head.window), j, rows, COLUMNS)
             for step in range(tile_range.steps):
                 i, _ = tile_at(sparse_tiles, head, tile_range, step, COLUMNS)
                 Q, dO = rows_of(q, head.queries, head.number, i), rows_of(dout, head.queries, head.number, i)

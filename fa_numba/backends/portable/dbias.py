@@ -67,7 +67,7 @@ def build(config: TileConfig) -> Kernel:
 @inline
 def _is_visited(sparse_tiles: Array | None, head: Head, i: int, j: int, rows: int) -> bool:
     """Whether the queries from `i` on meet the keys from `j` on in their tile range, which is in ascending order."""
-    tile_range = tile_range_of(sparse_tiles, head, head.window, i, rows, COLUMNS)
+    tile_range = tile_range_of(sparse_tiles, head, head.queries, head.window, i, rows, COLUMNS)
     low, high = 0, tile_range.steps
     while low < high:
         middle = (low + high) >> 1

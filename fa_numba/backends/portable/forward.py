@@ -68,7 +68,7 @@ def build(config: TileConfig, panels: int, keys_of: Callable[..., Array] = rows_
 
         clear_panels(O)
         m, l = sink_of(mods.sinks, head, real(0)), real(1)  # a sink is a key that has been visited already
-        tile_range = tile_range_of(sparse_tiles, head, head.window, i, rows, COLUMNS)
+        tile_range = tile_range_of(sparse_tiles, head, head.queries, head.window, i, rows, COLUMNS)
         for step in range(tile_range.steps):
             j, _ = tile_at(sparse_tiles, head, tile_range, step, COLUMNS)
             K, V = keys_of(k, head.keys, head.kv_number, j), keys_of(v, head.keys, head.kv_number, j)

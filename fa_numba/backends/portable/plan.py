@@ -6,6 +6,7 @@ import math
 
 from fa_numba.algorithm.params import ScoreMods
 from fa_numba.backends.helpers import plan as helpers
+from fa_numba.backends.helpers.sparse_plan import sparse_tile_lists
 from fa_numba.backends.planning.kernel_params import ceil_div, paged, problem_shape_of, schedule_of, score_mods_of
 from fa_numba.backends.planning.kernel_specs import kernel_spec
 from fa_numba.backends.planning.report import Report
@@ -69,7 +70,7 @@ def bias_gradient(program: Program, problem: Problem, backward: Backward, deltas
     grid, whole = in_tiles(*sums.shape), in_tiles(problem.sequences, problem.heads, problem.n_q, problem.n_k)
     repeats = tuple(every // own for every, own in zip(whole, grid, strict=True))
     saved = (backward.dout, backward.lse, deltas or helpers.row_deltas(program, problem, backward))
-    sparse_tiles = helpers.sparse_tile_lists(program, problem, config.rows, COLUMNS, by_keys=False)
+    sparse_tiles = sparse_tile_lists(program, problem, config.rows, COLUMNS, by_keys=False)
     rules = (problem_shape_of(problem), score_mods_of(problem), sparse_tiles)
     spec = kernel_spec("portable.dbias:build", config)
     program.launch(spec, math.prod(grid), *rules, problem.q, problem.k, problem.v, *saved, sums, grid, repeats)
@@ -89,7 +90,7 @@ def _launch(
     """Launches a block for each tile of queries, or of keys, to sum results of these numbers of `features`."""
     config = config_for(problem.sum_dtype, *features)
     schedule = schedule_of(problem, config.rows, by_keys=by_keys)
-    sparse_tiles = helpers.sparse_tile_lists(program, problem, config.rows, COLUMNS, by_keys=by_keys)
+    sparse_tiles = sparse_tile_lists(program, problem, config.rows, COLUMNS, by_keys=by_keys)
     rules = (problem_shape_of(problem), mods, schedule, sparse_tiles)
     spec = kernel_spec(f"portable.{builder}", config, *map(panels, features))
     program.launch(
