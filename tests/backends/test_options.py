@@ -10,6 +10,7 @@ from fa_numba import BlockMask, dropout_mask
 from tests.cases import (
     ALONE,
     D128,
+    D256,
     FEATURES,
     NOT_WITH_PACKED,
     PAIRWISE,
@@ -154,6 +155,11 @@ def test_packed_lengths_on_the_host_with_hints(target, align):
     inputs = Case(600, 640, heads=1, layout="shd", causal=True, align=align).inputs()
     offsets = {"cu_seqlens_q": [0, 128, 129, 130, 420, 600], "cu_seqlens_k": [0, 200, 201, 330, 600, 640]}
     target.check(**inputs, **offsets, max_seqlen_q=290, max_seqlen_k=270)
+
+
+@cases(Case(70, 70, heads=1, features="softcap dropout", **D256))
+def test_options_in_the_kernels_for_the_widest_heads(target, case):
+    target.check(**case.inputs())
 
 
 def test_dropout_keeps_what_dropout_mask_says(target):

@@ -17,6 +17,13 @@ def test_merging_empty_parts(target, page):
     np.testing.assert_array_equal(found["out"][1, 0], inputs["v_cache"][inputs["page_table"][1, 0] if page else 1, 0])
 
 
+def test_later_splits_outweigh_the_first_32(target):
+    """The merge takes 32 splits at a time, and must rescale what it has when it meets a larger maximum."""
+    inputs = Step(levels=(2200,), appended=0, heads=2, kv_heads=1, num_splits=35).inputs()
+    inputs["k_cache"][:, 2100:2200] *= 3
+    check(target, **inputs)
+
+
 @cases(
     Step(levels=(2, 0), n_q=7, appended=1, num_splits=2),
     Step(levels=(0, 0), n_q=3, appended=0, features="softcap alibi sinks", num_splits=2),
