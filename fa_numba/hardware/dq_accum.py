@@ -43,7 +43,7 @@ def add_next_stage(
     ptx(f"cp.async.bulk.global.shared::cta.bulk_group {operands}", *places, when=is_first)
     ptx(f"cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 {operands}", *places, when=is_later)
     wait_for_store_reads()
-    stage.release_by_thread()
+    stage.release()
     ptx("cp.async.bulk.wait_group 0;", when=is_first)
     ptx("fence.proxy.async.global;", when=is_first)
     ptx(f"st.release.gpu.global.b32 [$0], {_STORED};", state, when=is_first)

@@ -24,17 +24,21 @@ _TERMS = ((1, 0), (0, 1), (0, 0))  # which parts of a and b are multiplied: 0 is
 
 
 @intrinsic
-def matmul(a: Fragment | SharedTile, b: SharedTile, plus: Tile | None = None) -> Tile:
+def matmul(a: Fragment | SharedTile, b: SharedTile, plus: Tile | None = None, finite: bool = False) -> Tile:
     """`a @ b`, or `a @ b + plus`.
 
     With wide numbers, the order along the depth follows from how they are read. So a transposed `b` goes with an `a`
     that is stored as it is used, or was `read`; and a plain `b` goes with one that is transposed, or was `rounded`.
+    `finite` lets an infinite float32 operand give NaN, which is a tenth faster.
     """
     depth, columns = b.shape
     m_tiles = (a.rows if isinstance(a, Fragment) else a.shape[0]) // WARP_ROWS
     given = (plus.accumulators(m_tile) if plus else [] for m_tile in range(m_tiles))
     sums: Sums = [[m_tile[first : first + 4] for first in range(0, columns // 2, 4)] for m_tile in given]
-    (_add_split_products if b.element.name == "float32" else _add_products)(sums, a, b, depth // b.element.depth)
+    if b.element.name == "float32":
+        _add_split_products(sums, a, b, depth // b.element.depth, "" if finite else _clamp_to_tf32(b.element))
+    else:
+        _add_products(sums, a, b, depth // b.element.depth)
     return Tile.from_accumulators(*([value for block in m_tile for value in block] for m_tile in sums))
 
 
@@ -61,7 +65,7 @@ def _whole_step(element: Element, left: Words, right: Words, plus: Words) -> Wor
     return [*upper, *lower]
 
 
-def _add_split_products(sums: Sums, a: Fragment | SharedTile, b: SharedTile, steps: int) -> None:
+def _add_split_products(sums: Sums, a: Fragment | SharedTile, b: SharedTile, steps: int, clamp: str) -> None:
     """Multiplies float32 by splitting each number into two TF32 numbers. Three of the four products matter.
 
     Tensor cores truncate their sums, and over a long chain that bias would far exceed float32's rounding. So a chain
@@ -72,12 +76,10 @@ def _add_split_products(sums: Sums, a: Fragment | SharedTile, b: SharedTile, ste
     halves = [i32(_TF32_SPARE // 2)] * 2
     for first in range(0, steps, length):
         chained = range(first, min(first + length, steps))
-        lefts = [
-            [_split(_left(a, m_tile, step), halves[-2], b.element) for step in chained] for m_tile in range(len(sums))
-        ]
+        lefts = [[_split(_left(a, m_tile, step), halves[-2], clamp) for step in chained] for m_tile in range(len(sums))]
         for some in (blocks[start : start + width] for start in blocks[::width]):
             rights = [
-                {n: _split(words, halves[-2], b.element) for n, words in zip(some, _rights(b, some, step), strict=True)}
+                {n: _split(words, halves[-2], clamp) for n, words in zip(some, _rights(b, some, step), strict=True)}
                 for step in chained
             ]
             chains: dict[tuple[int, int], Words] = {(m_tile, n): [] for m_tile in range(len(sums)) for n in some}
@@ -97,15 +99,17 @@ def _after(values: Words, number: int) -> Value:
     return reduce(operator.or_, (reinterpret(value, I32) for value in values)) & zero | number
 
 
-def _split(words: Words, half: Value, element: Element) -> tuple[Words, Words]:
-    """The nearest finite TF32 numbers, and the rest. `half` is half of their last place.
-
-    An infinity goes to the rest alone. In both parts, it would meet its own negative and give NaN.
-    """
-    finite = f"min.xorsign.abs.f32 $0, $1, 0f{_TF32_MAX:08X};"
+def _clamp_to_tf32(element: Element) -> str:
+    """PTX that makes a high part finite. With an infinity in both parts, the products would cancel to NaN."""
     if element.capability == AMPERE:
-        finite = f"min.f32 $0, $1, 0f{_TF32_MAX:08X}; max.f32 $0, $0, 0f{_TF32_MAX | 1 << 31:08X};"
-    highs = [ptx(finite, word + half & -_TF32_SPARE, outputs=[I32], pure=True)[0] for word in words]
+        return f"min.f32 $0, $1, 0f{_TF32_MAX:08X}; max.f32 $0, $0, 0f{_TF32_MAX | 1 << 31:08X};"
+    return f"min.xorsign.abs.f32 $0, $1, 0f{_TF32_MAX:08X};"
+
+
+def _split(words: Words, half: Value, clamp: str) -> tuple[Words, Words]:
+    """The nearest TF32 numbers, and the rest. `half` is half of their last place."""
+    highs = [word + half & -_TF32_SPARE for word in words]
+    highs = [ptx(clamp, high, outputs=[I32], pure=True)[0] for high in highs] if clamp else highs
     lows = (reinterpret(word, F32) - reinterpret(high, F32) for word, high in zip(words, highs, strict=True))
     return highs, [reinterpret(low, I32) for low in lows]
 

@@ -11,13 +11,13 @@ from fa_numba.hardware.constants import WARPGROUP
 
 @dataclass(frozen=True)
 class NamedBarrier(Struct):
-    """A barrier for so many threads. `which` picks one of a run of such barriers."""
+    """A barrier for so many threads."""
 
     barrier: int
     threads: int
 
-    def sync(self, which: Value | int = 0) -> None:
-        ptx(f"bar.sync $0, {self.threads};", i32(which) + self.barrier)
+    def sync(self) -> None:
+        ptx(f"bar.sync {self.barrier}, {self.threads};")
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,10 @@
     producer:  pipeline.producer_acquire().load(...)
     consumer:  stage = pipeline.consumer_wait(); ...; stage.release()
 
-A consumer can also leave a result in a stage, which a store warp then writes out and releases:
+A consumer can also leave a result in a stage, which a store warp then writes out and readers:
 
     consumer:    stage.commit_result()
-    store warp:  stage = pipeline.result_wait(); ...; stage.release_by_thread()
+    store warp:  stage = pipeline.result_wait(); ...; stage.release()
 
 Every thread counts the stages that it has taken from each pipeline. The stage and the phase follow from that count.
 """
@@ -20,12 +20,12 @@ from typing import Any
 from fa_numba.dsl.structs import Struct
 from fa_numba.dsl.values import I32, Value, count_up, i32, new_counter, ptx, shared_base
 from fa_numba.hardware import tma
-from fa_numba.hardware.constants import CHUNK_BYTES, WARPGROUP, WARPGROUP_WARPS
+from fa_numba.hardware.constants import CHUNK_BYTES, WARPGROUP
 from fa_numba.hardware.elements import Element
 from fa_numba.hardware.smem import Buffer, SharedTile, read_row_vector
 from fa_numba.hardware.smem_layout import SmemLayout
 from fa_numba.hardware.tiles import Tile
-from fa_numba.hardware.warps import from_first_lane, lane, sync_warp, thread
+from fa_numba.hardware.warps import from_first_lane, thread
 
 _FULL, _RESULT, _EMPTY = 0, 8, 16  # the offsets of each stage's three mbarriers
 _SPARE_WORD, _BARRIER_BYTES = 24, 32
@@ -37,7 +37,7 @@ class Pipeline(Struct):
     """Offsets count from the start of shared memory."""
 
     buffer: Buffer  # has all the stages
-    releases: int  # that make a stage empty
+    readers: int  # the threads that release a stage
     owners: int  # if more than 1, the stages go in turn to so many consumers, and each waits only for its own
     metadata: int  # each stage also has a few bytes for row vectors, or for a message
     metadata_bytes: int
@@ -107,27 +107,18 @@ class Stage(Struct):
         self._arrive(_FULL)
 
     def commit_result(self) -> None:
-        """A warpgroup has written its result to the stage."""
+        """Each thread of a warpgroup calls this once it has written its part of a result to the stage."""
         tma.fence_async_proxy()
-        sync_warp()
-        self._arrive(_RESULT, lane().equals(0))
+        self._arrive(_RESULT)
 
-    def release(self, when: Any = True) -> None:
-        """One thread releases for its warpgroup, after a matmul, which the four warps end together."""
-        self._arrive(_EMPTY, (thread() % WARPGROUP).equals(0) & when)
-
-    def release_by_warp(self) -> None:
-        sync_warp()
-        self._arrive(_EMPTY, lane().equals(0))
+    def release(self, when: Value | None = None) -> None:
+        """Each of the stage's readers calls this when it is done. One arrival for a warpgroup is no faster."""
+        self._arrive(_EMPTY, when)
 
     def release_after_reads(self) -> None:
-        """`release_by_warp`, for a warp that has itself read memory which TMA will write again."""
+        """`release`, for a thread that has itself read memory which TMA will write again."""
         tma.fence_async_proxy()
-        self.release_by_warp()
-
-    def release_by_thread(self) -> None:
-        """For a role of one thread."""
-        self._arrive(_EMPTY)
+        self.release()
 
     def wait(self, barrier: int) -> Stage:
         """Waits for one of the stage's barriers. A new mbarrier has ended phase -1, so every stage starts empty."""
@@ -166,12 +157,8 @@ class MessagePipeline(Struct):
         stage = self.pipeline.consumer_wait()
         addresses = [stage.metadata + 4 * index for index in range(len(self.message._fields))]
         numbers = [ptx("ld.shared.b32 $0, [$1];", address, outputs=[I32])[0] for address in addresses]
-        if whole_warp:
-            numbers = [*map(from_first_lane, numbers)]
-            stage.release_by_warp()
-        else:
-            stage.release_by_thread()
-        return self.message(*numbers)
+        stage.release()
+        return self.message(*(map(from_first_lane, numbers) if whole_warp else numbers))
 
 
 class PipelineLayout(SmemLayout):
@@ -192,7 +179,7 @@ class PipelineLayout(SmemLayout):
         rows: int,
         columns: int,
         stages: int,
-        releases: int,
+        readers: int,
         *,
         owners: int = 1,
         vectors: int = 0,
@@ -200,18 +187,18 @@ class PipelineLayout(SmemLayout):
     ) -> Pipeline:
         """`stages` is for each owner."""
         return self._guarded(
-            self.buffer(rows, columns, stages * owners, least_bytes), releases, owners, 4 * rows * vectors
+            self.buffer(rows, columns, stages * owners, least_bytes), readers, owners, 4 * rows * vectors
         )
 
     def messages(self, message: Any, readers: int, stages: int = 2) -> MessagePipeline:
         return MessagePipeline(self._guarded(self.buffer(0, 0, stages), readers, 1, 4 * len(message._fields)), message)
 
-    def _guarded(self, buffer: Buffer, releases: int, owners: int, metadata_bytes: int) -> Pipeline:
+    def _guarded(self, buffer: Buffer, readers: int, owners: int, metadata_bytes: int) -> Pipeline:
         metadata, stages = self._header, buffer.region.stages
         barriers = metadata + -(-stages * metadata_bytes // CHUNK_BYTES) * CHUNK_BYTES
         self._header = barriers + stages * _BARRIER_BYTES
         assert self._header <= _HEADER_BYTES
-        return Pipeline(buffer, releases, owners, metadata, metadata_bytes, barriers)
+        return Pipeline(buffer, readers, owners, metadata, metadata_bytes, barriers)
 
 
 @dataclass(frozen=True)
@@ -235,7 +222,7 @@ def _opened(member: Any) -> Any:
         return replace(member, pipeline=_opened(member.pipeline))
     if isinstance(member, Pipeline):
         stage, exists = Stage(member, thread(), i32(0)), thread() < member.buffer.region.stages
-        for barrier, arrivals in ((_FULL, 1), (_RESULT, WARPGROUP_WARPS), (_EMPTY, member.releases)):
+        for barrier, arrivals in ((_FULL, 1), (_RESULT, WARPGROUP), (_EMPTY, member.readers)):
             ptx(f"mbarrier.init.shared::cta.b64 [$0], {arrivals};", stage._barrier(barrier), when=exists)
         return replace(member, taken=new_counter())
     return replace(member, used=new_counter()) if isinstance(member, Buffer) else member

@@ -73,10 +73,6 @@ def dot_with_lanes(values: Sequence[Value], factor: Value) -> Value:
     return reduce(operator.add, (reduce(operator.add, products[chain::4]) for chain in range(4)))
 
 
-def sync_warp() -> None:
-    ptx("bar.warp.sync -1;")
-
-
 @intrinsic
 def warp_number() -> Value:
     return from_first_lane(thread() // WARP)

@@ -1,7 +1,4 @@
-"""A fault planted in a real kernel's PTX is caught. So the suite's silence on the sound kernels means something.
-
-One fault is beyond the interpreter, which keeps a clock for each warp: no `sync_warp` before one lane's arrival.
-"""
+"""A fault planted in a real kernel's PTX is caught. So the suite's silence on the sound kernels means something."""
 
 import dataclasses
 import re
@@ -15,7 +12,7 @@ from tools.ptx_interpreter import Fault, InterpretedDevice
 pytestmark = pytest.mark.interpreted
 
 MATMUL_WAIT = r"wgmma.wait_group.sync.aligned \d;"
-RELEASE = r"@run mbarrier.arrive.shared::cta.b64 _, \[%\w+\]; }"
+RELEASE = r"(?<!@run )mbarrier.arrive.shared::cta.b64 _, \[%\w+\];"
 
 # What to replace everywhere, by what, and the reports that may follow.
 FAULTS = {
@@ -31,7 +28,7 @@ FAULTS = {
         r"\2 \1",
         "race|before the wait",
     ),
-    "no release": (RELEASE, "}", "deadlock"),
+    "no release": (RELEASE, "", "deadlock"),
     "no named barrier": (r"bar.sync [^,;]+, 256;", "", "race|nothing wrote"),
 }
 KERNELS = {
@@ -39,10 +36,6 @@ KERNELS = {
     "hopper_backward": Case(660, 40, heads=1),
     "hopper_backward_dkv": Case(660, 40, heads=1, causal=True, align="top_left", features="deterministic"),
 }
-
-
-# Where no query sees a tile of keys, only a named barrier keeps one warp from releasing it before the others wait.
-UNSEEN_KEYS = Case(40, 660, heads=1, window=(10, 0))
 
 
 class Saboteur(InterpretedDevice):
@@ -73,12 +66,3 @@ def test_planted_fault_is_caught(kernel, fault):
     target.device = Saboteur(kernel, pattern, replacement, seed=0)
     with pytest.raises(Fault, match=f"{kernel}, .*({report})"):
         target.results(**KERNELS[kernel].inputs())
-
-
-def test_a_phase_that_a_slow_warp_would_miss_is_caught():
-    target = Interpreted("hopper")
-    target.device = InterpretedDevice()
-    target.check(**UNSEEN_KEYS.inputs())
-    target.device = Saboteur("hopper_backward", FAULTS["no named barrier"][0], "", seed=0)
-    with pytest.raises(Fault, match="may miss a phase"):
-        target.results(**UNSEEN_KEYS.but(n_k=5000).inputs())

@@ -22,7 +22,7 @@ LAPS = 7  # more than any pipeline here has stages, twice over
 def build_pipelines():
     """Two consumers each multiply a tile of their own by one that they share, and send the result on in their own."""
     memory = PipelineLayout(FLOAT16)
-    storage = SharedStorage((memory.pipeline(64, 64, 2, 1, owners=2), memory.pipeline(64, 64, 3, 2)))
+    storage = SharedStorage((memory.pipeline(64, 64, 2, 1, owners=2), memory.pipeline(64, 64, 3, 256)))
 
     @cuda.jit
     def pipelines(own_map, common_map, result_map, steps):
@@ -40,7 +40,7 @@ def build_pipelines():
                     for group in range(2):
                         stage = own.result_wait()
                         store_tile(stage.tile, result_map, (step, group, 0, 0))
-                        stage.release_by_thread()
+                        stage.release()
         else:
             take_registers(232)
             for _ in range(steps):
@@ -69,7 +69,7 @@ class Message(NamedTuple):
 
 def build_messages():
     memory = PipelineLayout(FLOAT16)
-    storage = SharedStorage(memory.messages(Message, readers=3))
+    storage = SharedStorage(memory.messages(Message, readers=65))
 
     @cuda.jit
     def messages(counter, received):
@@ -116,7 +116,7 @@ def build_barriers():
                 ping_pong.pass_on(group)
             elif group > 0:
                 tickets[step, cuda.threadIdx.x] = next_ticket(counter)
-                last_two.sync(step & 1)
+                last_two.sync()
 
     return Kernel(barriers, 384)
 

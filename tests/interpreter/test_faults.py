@@ -17,6 +17,7 @@ ZEROS = "mad.lo.u32 r0, t, 64, base;" + "".join(f"st.shared.v4.b32 [r0+{16 * i}]
 MBARRIER = "@first mbarrier.init.shared.b64 [base+32768], {}; bar.sync 0;"
 EXPECT = "@first mbarrier.arrive.expect_tx.shared.b64 _, [base+32768], {};"
 WAIT = "mbarrier.try_wait.parity.shared.b64 p7, [base+32768], 0;"
+ARRIVE = "@first mbarrier.arrive.shared::cta.b64 _, [base+32768];"
 LOAD = "@first cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [base+{}], [a0], 512, [base+32768];"
 STORE = "@first cp.async.bulk.global.shared::cta.bulk_group [a0], [base], 512; @first cp.async.bulk.commit_group;"
 DRAIN = "cp.async.bulk.wait_group.read 0;"
@@ -114,6 +115,10 @@ CASES = {
         f"{MBARRIER.format(1)} {ZEROS} {PUBLISH} {EXPECT.format(512)}\n"
         f"ld.shared.u32 r1, [base]; <fence.proxy.async.shared::cta;|> bar.sync 0; {LOAD.format(0)} // here",
     ),
+    "phase that a slow warp would miss": (
+        "may miss a phase",
+        f"{MBARRIER.format(1)} {ARRIVE} {WAIT} <bar.sync 0;|>\n {ARRIVE} // here",
+    ),
     "bulk store with no proxy fence": (
         "no fence.proxy.async",
         f"{ZEROS} <fence.proxy.async.shared::cta;|> bar.sync 0;\n {STORE} // here\n {DRAIN}",
@@ -200,7 +205,7 @@ def test_a_consumer_that_frees_its_buffer_early_is_caught_whoever_runs_first(see
         consume: and.b32 r1, r0, 1; mbarrier.try_wait.parity.shared.b64 p1, [base+32768], r1;
         USE add.u32 r0, r0, 1; setp.lt.u32 p1, r0, 3; @p1 bra consume;
     """
-    execute(body.replace("USE", f"ld.shared.u32 r2, [base]; {free}"), seed, threads=256)
+    execute(body.replace("USE", f"ld.shared.u32 r2, [base]; fence.proxy.async; {free}"), seed, threads=256)
     with pytest.raises(Fault, match="race"):
         execute(body.replace("USE", f"{free} ld.shared.u32 r2, [base];"), seed, threads=256)
 

@@ -26,7 +26,7 @@ from fa_numba.backends.hopper.params import Params, Traits, TwoPassConfig
 from fa_numba.backends.hopper.producer import load_tiles
 from fa_numba.backends.hopper.warp_roles import WarpRoles, hopper_kernel
 from fa_numba.dsl.numbers import inline
-from fa_numba.hardware.constants import WARP_ROWS, WARPGROUP_ROWS, WARPGROUP_WARPS
+from fa_numba.hardware.constants import WARP_ROWS, WARPGROUP, WARPGROUP_ROWS
 from fa_numba.hardware.elements import Element
 from fa_numba.hardware.named_barriers import PingPong
 from fa_numba.hardware.pipeline import Pipeline, PipelineLayout
@@ -65,8 +65,8 @@ def build(traits: Traits, config: TwoPassConfig) -> Kernel:
     smem = Smem(
         k=layout.pipeline(WARPGROUP_ROWS, d, 1, 1, owners=_CONSUMERS),
         v=layout.pipeline(WARPGROUP_ROWS, d_v, 1, 1, owners=_CONSUMERS),
-        q=layout.pipeline(block_m, d, 2, WARPGROUP_WARPS * _CONSUMERS, vectors=2),
-        dout=layout.pipeline(block_m, d_v, 2, _CONSUMERS),
+        q=layout.pipeline(block_m, d, 2, WARPGROUP * _CONSUMERS, vectors=2),
+        dout=layout.pipeline(block_m, d_v, 2, WARPGROUP * _CONSUMERS),
     )
 
     @inline

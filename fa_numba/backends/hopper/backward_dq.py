@@ -21,7 +21,7 @@ from fa_numba.backends.hopper.params import Params, Traits, TwoPassConfig
 from fa_numba.backends.hopper.producer import load_tiles
 from fa_numba.backends.hopper.warp_roles import WarpRoles, hopper_kernel
 from fa_numba.dsl.numbers import inline
-from fa_numba.hardware.constants import WARP_ROWS, WARPGROUP_ROWS, WARPGROUP_WARPS
+from fa_numba.hardware.constants import WARP_ROWS, WARPGROUP, WARPGROUP_ROWS
 from fa_numba.hardware.elements import Element
 from fa_numba.hardware.named_barriers import PingPong
 from fa_numba.hardware.pipeline import Pipeline, PipelineLayout
@@ -45,9 +45,9 @@ def build(traits: Traits, config: TwoPassConfig) -> Kernel:
     ping_pong, layout = PingPong(1, _CONSUMERS), PipelineLayout(element)
     smem = Smem(
         q=layout.pipeline(WARPGROUP_ROWS, d, 1, 1, owners=_CONSUMERS),
-        dout=layout.pipeline(WARPGROUP_ROWS, d_v, 1, WARPGROUP_WARPS, owners=_CONSUMERS),
-        k=layout.pipeline(block_n, d, 2, _CONSUMERS),
-        v=layout.pipeline(block_n, d_v, config.v_stages, _CONSUMERS),
+        dout=layout.pipeline(WARPGROUP_ROWS, d_v, 1, WARPGROUP, owners=_CONSUMERS),
+        k=layout.pipeline(block_n, d, 2, WARPGROUP * _CONSUMERS),
+        v=layout.pipeline(block_n, d_v, config.v_stages, WARPGROUP * _CONSUMERS),
     )
 
     @inline
@@ -81,7 +81,7 @@ def build(traits: Traits, config: TwoPassConfig) -> Kernel:
             dq = matmul(ds, k.tile, plus=dq).wait()  # dQ += dS K
             k.release()
         write_result(q, dq * params.scale)
-        dout.release_by_warp()  # with no steps, no matmul has brought the warps together
+        dout.release()
 
     @inline
     def store_dq(params: Params, smem: Smem, work: WorkTile, _: int) -> None:

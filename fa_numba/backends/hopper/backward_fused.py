@@ -27,7 +27,7 @@ from fa_numba.backends.hopper.params import FUSED_KEYS, FusedConfig, Params, Tra
 from fa_numba.backends.hopper.producer import load_tiles, read_bias
 from fa_numba.backends.hopper.warp_roles import WarpRoles, hopper_kernel
 from fa_numba.dsl.numbers import inline
-from fa_numba.hardware.constants import ATOM_COLUMNS, WARP_ROWS, WARPGROUP, WARPGROUP_ROWS, WARPGROUP_WARPS
+from fa_numba.hardware.constants import ATOM_COLUMNS, WARP_ROWS, WARPGROUP, WARPGROUP_ROWS
 from fa_numba.hardware.dq_accum import add_next_stage
 from fa_numba.hardware.elements import Element
 from fa_numba.hardware.named_barriers import NamedBarrier
@@ -39,6 +39,7 @@ from fa_numba.hardware.wgmma import matmul
 from fa_numba.runtime.program import Kernel
 
 _CONSUMERS = FUSED_KEYS // WARPGROUP_ROWS
+_READERS = _CONSUMERS * WARPGROUP
 
 
 class Smem(NamedTuple):
@@ -54,17 +55,17 @@ class Smem(NamedTuple):
 def build(traits: Traits, config: FusedConfig) -> Kernel:
     element, (d, d_v), block_m = Element(traits.element), traits.head_dims, config.queries
     tiling, score_layout = Tiling(True, FUSED_KEYS, block_m), ScoreLayout(True, WARP_ROWS, block_m, adds_pairs=True)
-    both_consumers = NamedBarrier(1, _CONSUMERS * WARPGROUP)
+    both_consumers = NamedBarrier(1, _READERS)
     dq_queries = dq_share(d, block_m)
     splits_dq_by_features, dq_floats = dq_queries == block_m, dq_queries * ATOM_COLUMNS
 
     layout = PipelineLayout(element)
     smem = Smem(
-        k=layout.pipeline(FUSED_KEYS, d, 1, _CONSUMERS),
-        v=layout.pipeline(FUSED_KEYS, d_v, 1, _CONSUMERS),
-        q=layout.pipeline(block_m, d, 2, _CONSUMERS, vectors=2),
-        dout=layout.pipeline(block_m, d_v, 2, _CONSUMERS),
-        bias=layout.pipeline(block_m, FUSED_KEYS, 2, WARPGROUP_WARPS * _CONSUMERS) if traits.stages_bias else None,
+        k=layout.pipeline(FUSED_KEYS, d, 1, _READERS),
+        v=layout.pipeline(FUSED_KEYS, d_v, 1, _READERS),
+        q=layout.pipeline(block_m, d, 2, _READERS, vectors=2),
+        dout=layout.pipeline(block_m, d_v, 2, _READERS),
+        bias=layout.pipeline(block_m, FUSED_KEYS, 2, _READERS) if traits.stages_bias else None,
         epilogue=layout.pipeline(
             WARPGROUP_ROWS, max(d, d_v), config.epilogue_stages, 1, owners=_CONSUMERS, least_bytes=4 * dq_floats
         ),
@@ -122,7 +123,6 @@ def build(traits: Traits, config: FusedConfig) -> Kernel:
                 dk = new_dk.wait()
                 q.release()
         if not last:
-            both_consumers.sync()  # every warp must have seen K and V before their barriers move on a phase
             k.release()
             v.release()
         dv, dk = dropout_scaled(dv, params.mods), dk * params.scale

@@ -29,7 +29,7 @@ from fa_numba.backends.hopper.epilogue import store_result, write_key_gradient
 from fa_numba.backends.hopper.params import Params, Traits, TwoPassConfig
 from fa_numba.backends.hopper.warp_roles import WarpRoles, hopper_kernel
 from fa_numba.dsl.numbers import inline
-from fa_numba.hardware.constants import WARP_ROWS, WARPGROUP_ROWS, WARPGROUP_WARPS
+from fa_numba.hardware.constants import WARP_ROWS, WARPGROUP, WARPGROUP_ROWS, WARPGROUP_WARPS
 from fa_numba.hardware.elements import Element
 from fa_numba.hardware.pipeline import Pipeline, PipelineLayout
 from fa_numba.hardware.tiles import zeros
@@ -53,9 +53,9 @@ def build(traits: Traits, config: TwoPassConfig) -> Kernel:
     smem = Smem(
         k=layout.pipeline(WARPGROUP_ROWS, d, 1, 1, least_bytes=result_bytes),
         v=layout.pipeline(WARPGROUP_ROWS, d_v, 1, 1, least_bytes=result_bytes),
-        q=layout.pipeline(block_m, d, 2, 2 * WARPGROUP_WARPS, vectors=2),
-        dout=layout.pipeline(block_m, d_v, 2, 2),
-        p=layout.pipeline(block_m, 2 * WARPGROUP_ROWS, 2, WARPGROUP_WARPS),  # twice as wide, for float32
+        q=layout.pipeline(block_m, d, 2, 2 * WARPGROUP, vectors=2),
+        dout=layout.pipeline(block_m, d_v, 2, 2 * WARPGROUP),
+        p=layout.pipeline(block_m, 2 * WARPGROUP_ROWS, 2, WARPGROUP),  # twice as wide, for float32
     )
 
     @inline
@@ -93,7 +93,7 @@ def build(traits: Traits, config: TwoPassConfig) -> Kernel:
                 kept, delta = kept_by_dropout(context, step), q.vector(1)
                 stage = smem.p.result_wait()
                 p = stage.tile.read_accumulators(block_m)
-                stage.release_by_warp()
+                stage.release()
                 dp = dropped(v_dout.wait(), kept)
                 dout.release()
                 ds = p * (dropout_scaled(dp, params.mods) - delta)

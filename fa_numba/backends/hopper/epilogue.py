@@ -49,7 +49,7 @@ def write_key_gradient(
 def store_result(stage: Stage, columns: int, target: TmaArray, tokens: Tokens, row: Any, when: Any = None) -> None:
     """A store warp writes a stage's result to the `target`, from a sequence's `row` on, and releases the stage."""
     store_tile(stage.tile_of_width(columns), target.tensor_map, corner_of(target, tokens, row), when)
-    stage.release_by_thread()
+    stage.release()
 
 
 @intrinsic

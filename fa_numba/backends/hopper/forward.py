@@ -25,10 +25,10 @@ from fa_numba.backends.hopper.params import ForwardConfig, Params, Traits
 from fa_numba.backends.hopper.producer import load_tiles, read_bias
 from fa_numba.backends.hopper.warp_roles import WarpRoles, hopper_kernel
 from fa_numba.dsl.numbers import inline
-from fa_numba.hardware.constants import HOPPER_SHARED_BYTES, WARP_ROWS, WARPGROUP, WARPGROUP_ROWS, WARPGROUP_WARPS
+from fa_numba.hardware.constants import HOPPER_SHARED_BYTES, WARP_ROWS, WARPGROUP, WARPGROUP_ROWS
 from fa_numba.hardware.elements import Element
 from fa_numba.hardware.gmem import store_column_vector
-from fa_numba.hardware.named_barriers import NamedBarrier, PingPong
+from fa_numba.hardware.named_barriers import PingPong
 from fa_numba.hardware.pipeline import Pipeline, PipelineLayout
 from fa_numba.hardware.smem import SharedTile
 from fa_numba.hardware.tiles import zeros
@@ -46,11 +46,11 @@ class Smem(NamedTuple):
 def build(traits: Traits, config: ForwardConfig) -> Kernel:
     element, (d, d_v), (consumers, block_n, stages) = Element(traits.element), traits.head_dims, config
     tiling, score_layout = Tiling(False, config.queries, block_n), ScoreLayout(False, WARP_ROWS, block_n)
-    ping_pong, own_warps = PingPong(1, consumers), NamedBarrier(1 + consumers, WARPGROUP)
+    ping_pong, readers = PingPong(1, consumers), WARPGROUP * consumers
 
     layout = PipelineLayout(element)
-    k_smem, v_smem = layout.pipeline(block_n, d, stages, consumers), layout.pipeline(block_n, d_v, stages, consumers)
-    bias_smem = layout.pipeline(config.queries, block_n, 2, WARPGROUP_WARPS * consumers) if traits.stages_bias else None
+    k_smem, v_smem = layout.pipeline(block_n, d, stages, readers), layout.pipeline(block_n, d_v, stages, readers)
+    bias_smem = layout.pipeline(config.queries, block_n, 2, readers) if traits.stages_bias else None
     # With two stages, the next work tile's Q arrives while this one's O leaves.
     q_bytes = layout.tile_bytes(WARPGROUP_ROWS, max(d, d_v))
     q_stages = 2 if layout.nbytes + 2 * consumers * q_bytes <= HOPPER_SHARED_BYTES else 1
@@ -110,11 +110,8 @@ def build(traits: Traits, config: ForwardConfig) -> Kernel:
             ping_pong.take(consumer)
             ping_pong.pass_on(consumer)
         read_bias(smem.bias, consumer, False)
-        own_warps.sync(consumer)  # all four warps must have seen a stage before one of them releases it
         k.release()
-        v = smem.v.consumer_wait()
-        own_warps.sync(consumer)
-        v.release()
+        smem.v.consumer_wait().release()
 
     @inline
     def consume(params: Params, smem: Smem, work: WorkTile, warp: int) -> None:

@@ -43,7 +43,7 @@ def hopper_kernel(
     name: str, traits: Traits, tiling: Tiling, layout: PipelineLayout, smem: Any, roles: WarpRoles
 ) -> Kernel:
     (produce_first, produce_second), consume, store, consumers, store_warps, ping_pong = roles
-    storage = SharedStorage((layout.messages(WorkTile, readers=1 + store_warps + WARPGROUP_WARPS * consumers), smem))
+    storage = SharedStorage((layout.messages(WorkTile, readers=1 + store_warps + WARPGROUP * consumers), smem))
     consumer_registers, producer_registers = _share_registers(consumers, traits.producer_registers)
     by_keys, rows = tiling.by_keys, tiling.rows
 

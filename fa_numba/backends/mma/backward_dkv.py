@@ -3,6 +3,8 @@
 Usually this one kernel does all five matmuls. Its dS crosses between warps through shared memory, and each step's share
 of dQ is added to dq_accum in global memory, in whatever order the blocks get there. A deterministic pass leaves dQ to
 `backward_dq`, and a head too wide for two accumulators launches this kernel once for dK and once for dV.
+
+An infinity that reaches dP, dK or dQ makes them NaN in any arithmetic, so those matmuls take their operands as finite.
 """
 
 from __future__ import annotations
@@ -87,7 +89,7 @@ def build(traits: Traits, config: BackwardConfig) -> Kernel:
                 p = recomputed(s, params.softmax_scale, statistics_smem.read(stage, 0))
                 kept = kept_by_dropout(context, step)
                 if makes_dk:
-                    dp = dropped(matmul(v, dout.T), kept)  # dP' = V dO'
+                    dp = dropped(matmul(v, dout.T, finite=True), kept)  # dP' = V dO'
                 if makes_dv:
                     dv = matmul(dropped(p, kept).rounded(element), dout, plus=dv)  # dV += P' dO
                 if makes_dk:
@@ -95,7 +97,7 @@ def build(traits: Traits, config: BackwardConfig) -> Kernel:
                     ds = score_gradients(context, step, p, dp, delta, saved, params.dbias).rounded(element)
                     if adds_dq:
                         ds_smem.stage(stage).row_block(warp, warp_rows).write(ds)
-                    dk = matmul(ds, q, plus=dk)  # dK += dS' Q
+                    dk = matmul(ds, q, plus=dk, finite=True)  # dK += dS' Q
                 if loads_ahead:
                     copies.wait()
                 else:  # the one stage is filled while dQ is made

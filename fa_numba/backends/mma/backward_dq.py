@@ -66,9 +66,9 @@ def build(traits: Traits, config: BackwardConfig) -> Kernel:
             s, saved = logits(context, step, matmul(q, k.T), None)  # S = Q K'
             p = recomputed(s, params.softmax_scale, lse)
             kept = kept_by_dropout(context, step)
-            dp = dropped(matmul(dout, v.T), kept)  # dP = dO V'
+            dp = dropped(matmul(dout, v.T, finite=True), kept)  # dP = dO V'
             ds = score_gradients(context, step, p, dp, delta, saved, params.dbias).rounded(element)
-            dq = matmul(ds, k, plus=dq)  # dQ += dS K
+            dq = matmul(ds, k, plus=dq, finite=True)  # dQ += dS K
             if not loads_ahead:
                 cuda.syncthreads()
                 copies = load_k_and_v(params, loop, step + 1)

@@ -31,7 +31,7 @@ def dq_adder(element: Element, config: BackwardConfig, d: int) -> Callable[..., 
     @inline
     def add_dq(params: BackwardParams, loop: Mainloop, step: int, ds: SharedTile, k: SharedTile, warp: int) -> None:
         down, across = _share_of(warp, d // features)
-        dq = matmul(ds.column_block(down, queries).T, k.column_block(across, features))
+        dq = matmul(ds.column_block(down, queries).T, k.column_block(across, features), finite=True)
         batch, head, first = first_statistic(params.statistics, params.shape, loop.head)
         row = int32(first + tile_on(loop, step)[0])
         add_warp_tile(params.dq_accum, (batch, head, row, int32(warp * queries * features)), dq, element)
