@@ -195,7 +195,7 @@ def dropout_mask(shape: Sequence[int], dropout_p: float, seed: Any) -> Any:
 def explain(q: Any, k: Any, v: Any, *, gpu: str | None = None, **options: Unpack[BackwardOptions]) -> Explanation:
     """How `attention` and its backward pass would run: back end, tiles, FLOPs, bytes, workspace and copies.
 
-    Nothing is compiled or launched. Lengths and block masks on a GPU are read, which synchronises.
+    Nothing is compiled or launched. Lengths and masks on a GPU are read, which synchronises.
 
     gpu=None  Plans for a named GPU, such as "H100", that need not be present. q, k and v then need only a shape and
               a dtype.

@@ -31,6 +31,7 @@ NAMES = {
     "fa_numba.reference": {
         "attention": "q k v",
         "attention_backward": "dout q k v * dlse",
+        "attention_weights": "q k",
         "attention_with_kvcache": "q k_cache v_cache",
     },
     "fa_numba.integrations.torch": {
@@ -69,8 +70,9 @@ NAMES = {
     },
 }
 SHARED = "layout scale causal window softcap alibi_slopes sinks cu_seqlens_q max_seqlen_q return_lse backend"
+SHARED += " score_mod mask_mod mod_args"
 FORWARD = f"{SHARED} align bias mask block_mask dropout_p seed cu_seqlens_k max_seqlen_k seqlens_q seqlens_k"
-BACKWARD = f"{FORWARD} deterministic bias_grad"
+BACKWARD = f"{FORWARD} deterministic bias_grad mod_grads"
 CACHE = (
     f"{SHARED} cache_seqlens k v page_table cache_batch_idx cache_leftpad rotary_cos rotary_sin rotary_interleaved "
     "num_splits"
@@ -115,9 +117,10 @@ def test_fields_of_results():
     q = np.ones((3, 4), np.float32)
     out, backward = fa_numba.attention_vjp(q, q, q)
     plan = fa_numba.explain(q, q, q)
-    assert not missing("seed", backward) + missing("dq dk dv dbias dsinks", backward(out))
+    assert not missing("seed", backward) + missing("dq dk dv dbias dsinks dmod_args", backward(out))
     assert not missing("backend device refusals decodes forward backward", plan)
     assert not missing("query_tile key_tile flops bytes_read bytes_written workspace_bytes copies", plan.forward)
+    assert not missing("skipped full partial", plan.forward.tiles)
 
 
 def test_fields_of_the_simulator():

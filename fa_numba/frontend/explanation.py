@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from fa_numba.frontend.binding import Call, arguments_of
@@ -11,6 +12,7 @@ from fa_numba.frontend.checks import problem_of
 from fa_numba.frontend.dispatch import Choice, choose
 from fa_numba.frontend.index_checks import check_indices, limits_of
 from fa_numba.frontend.results import backward_of, forward_of, with_saved_results
+from fa_numba.frontend.tile_counts import TileCounts, tile_counts
 from fa_numba.frontend.visible_scores import visible_scores
 from fa_numba.runtime.program import Program
 
@@ -21,11 +23,12 @@ class Pass:
 
     query_tile: int
     key_tile: int
-    flops: int  # of the matrix products, over visible scores; `mask` and `bias` are taken to hide none
+    flops: int  # of the matrix products, over visible scores; only the window, lengths and block mask count
     bytes_read: int | None
     bytes_written: int | None
     workspace_bytes: int | None
     copies: tuple[str, ...]  # each array that is copied, and why
+    tiles: TileCounts | None = None  # None for the decoding kernel, and for masks that have only a shape
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class Explanation:
         """The lines above the table, its rows, and the lines below it."""
         cells: dict[str, Callable[[Pass], str]] = {
             "tile (queries x keys)": lambda one: f"{one.query_tile} x {one.key_tile}",
+            **{f"{state} tiles": partial(_tiles, state) for state in TileCounts._fields},
             "work": lambda one: _amount(one.flops, "FLOP"),
             "read": lambda one: _amount(one.bytes_read, "B"),
             "written": lambda one: _amount(one.bytes_written, "B"),
@@ -88,7 +92,9 @@ def explanation_of(call: Call) -> Explanation:
             plan(program := Program(card), problem, results)
             workspace, copies = program.workspace_bytes, uploads + program.copies
         traffic = report.bytes_read, report.bytes_written
-        return Pass(report.query_tile, report.key_tile, scores * flops_a_score, *traffic, workspace, tuple(copies))
+        tile = report.query_tile, report.key_tile
+        tiles = None if choice.name == "decode" else tile_counts(problem, call, tile)
+        return Pass(*tile, scores * flops_a_score, *traffic, workspace, tuple(copies), tiles)
 
     d, d_v = problem.d, problem.d_v
     return Explanation(
@@ -99,6 +105,10 @@ def explanation_of(call: Call) -> Explanation:
         described(second, second.backend.plan_backward, backward, 2 * (3 * d + 2 * d_v)),  # S, dQ, dK; dP, dV
         first.name == "decode",
     )
+
+
+def _tiles(state: str, one: Pass) -> str:
+    return "-" if one.tiles is None else f"{getattr(one.tiles, state):,}"
 
 
 def _amount(count: int | None, unit: str) -> str:

@@ -65,6 +65,8 @@ def _array_or_number(name: str, value: Any) -> Any:
         return value
     if (adopted := adopt(argument_name(name), value)) is not None:
         return adopted[1]
+    if hasattr(value, "shape") and hasattr(value, "dtype"):  # as `explain` takes for a named GPU
+        return value
     if not hasattr(value, "__array__") and not isinstance(value, list | tuple):
         raise TypeError(f"{argument_name(name)} must be an array or a number, not {type(value).__name__}")
     return np.asarray(value)

@@ -11,7 +11,7 @@ from fa_numba.problem import Problem
 
 
 def visible_scores(problem: Problem, call: Call) -> int:
-    n_q, n_k = _lengths(call, "q", problem.n_q), _lengths(call, "k", problem.n_k)
+    n_q, n_k = lengths_of(call, "q", problem.n_q), lengths_of(call, "k", problem.n_k)
     widest, shift = problem.n_q + problem.n_k, (n_k - n_q) * problem.bottom_right
     left, right = (widest if side is None else min(side, widest) for side in (problem.left, problem.right))
     live, (queries, keys) = np.ones((1, 1, 1, 1), bool), (problem.n_q, problem.n_k)
@@ -30,7 +30,7 @@ def visible_scores(problem: Problem, call: Call) -> int:
     return total
 
 
-def _lengths(call: Call, side: str, tokens: int) -> np.ndarray:
+def lengths_of(call: Call, side: str, tokens: int) -> np.ndarray:
     """A column with each sequence's length, or with one for all."""
     lengths: Any = tokens
     if f"cu_seqlens_{side}" in call.arrays:

@@ -50,8 +50,8 @@ class Record(list[tuple[Any, ...]]):
             return Traced(self, len(self) - 1)
         if (kind := kind_of_elements(value.dtype)) is None:
             raise TypeError(f"mod_args[{name!r}] is {value.dtype}; it must be one of {', '.join(_ELEMENTS)}")
-        self.append(("array", name, kind, value.ndim))
-        return Traced(self, len(self) - 1, value.ndim)
+        self.append(("array", name, kind, ndim := len(value.shape)))
+        return Traced(self, len(self) - 1, ndim)
 
     def operand(self, value: Any) -> Any:
         if type(value) is Traced:

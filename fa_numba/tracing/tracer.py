@@ -39,7 +39,7 @@ class _FailingRecord(Record):
 def trace(
     option: str, function: Callable[..., Any], mod_args: Mapping[str, Any], captured: dict[str, Any] | None = None
 ) -> Graph:
-    """The graph of a "score_mod" or a "mask_mod". Of the arrays in `mod_args`, it reads only `dtype` and `ndim`.
+    """The graph of a "score_mod" or a "mask_mod". Of the arrays in `mod_args`, it reads only `dtype` and the rank.
 
     With `captured`, the function may close over PyTorch tensors. They are added to it, under the names that the graph
     reads them by.

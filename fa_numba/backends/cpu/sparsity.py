@@ -21,11 +21,16 @@ _MOST_BLOCKS = 2**28  # each packed sequence has room for all the tokens, though
 _SCANNED_FROM = 2**20  # scores. Under this, a pass over a dense mask costs more than it can save
 
 
+def scans(problem: Problem, name: str) -> bool:
+    """Whether the call has a dense "mask" that is worth a pass over it. A "bias" never is."""
+    scores = problem.sequences * problem.heads * problem.n_q * problem.n_k
+    return name == "mask" and problem.mask is not None and scores >= _SCANNED_FROM
+
+
 def block_states(steps: Steps, problem: Problem, real: np.dtype) -> BlockSparsity | None:
     """A block is nonzero if it may be live, and `tile_states.FULL` if no mask needs evaluating in it."""
     pairs = problem.sequences, problem.heads
-    scans = problem.mask is not None and problem.sequences * problem.heads * problem.n_q * problem.n_k >= _SCANNED_FROM
-    if problem.mask_mod is None and not scans:
+    if problem.mask_mod is None and not scans(problem, "mask"):
         live = problem.block_mask and problem.block_mask.view(np.dtype(np.uint8))
         return BlockSparsity(live.broadcast_to(pairs + live.shape[2:]), *problem.block_size) if live else None
     size = problem.block_size if problem.block_mask else (_QUERY_BLOCK, KEY_TILE)
