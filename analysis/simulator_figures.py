@@ -18,6 +18,7 @@ from simulator.plots.paper import plot_figure_2
 from simulator.schedules.steps import empty_statistics, online_softmax, scores
 from simulator.theory.paper import reconstruct
 
+FOLDER = Path(__file__).parents[1] / "docs" / "figures"
 FORWARD = ("standard", "flash1", "flash2", "tall", "small-cache")
 COLOURS = colours_for(FORWARD)
 H100 = simulator.words("H100", "float16")
@@ -220,8 +221,8 @@ def save_small(figure: Figure, path: Path) -> None:
     figure.savefig(path, dpi=110)
     with Image.open(path) as image:
         image.convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE).save(path, optimize=True)
-    print(f"Wrote {path}")
+    print(f"Wrote {path}", file=sys.stderr)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).parents[1] / "docs" / "figures")
+    main(Path(sys.argv[1]) if len(sys.argv) > 1 else FOLDER)

@@ -14,12 +14,12 @@ _KIB, _MIB = 2**10, 2**20
 class Calibration(NamedTuple):
     """Fitted on an H100 by `python -m analysis.estimates.calibrate`, and assumed for every other card."""
 
-    clock_share: float = 0.95  # of the data sheet's clock, that the power limit leaves under load
-    unhidden_share: float = 0.25  # of the other units' time, that does not overlap with the busiest unit's
-    work_tile_cycles: float = 3000  # a work tile's prologue and epilogue
-    launch_seconds: float = 4e-6  # to start a kernel and drain it
-    dram_share: float = 0.88  # of the data sheet's bandwidth, that a kernel reaches
-    l2_share: float = 1.0  # of an L2 partition, that behaves as a least-recently-used cache
+    clock_share: float = 0.941  # of the data sheet's clock, that the power limit leaves under load
+    forward_softmax_cycles: float = 0.0228  # for each score: the softmax's work that the matrix products do not hide
+    backward_softmax_cycles: float = 0.123  # more, since no registers are left to overlap one step with the next
+    work_tile_cycles: float = 3830  # a work tile's prologue and epilogue
+    launch_seconds: float = 2.85e-6  # to start a kernel and drain it
+    dram_share: float = 0.9  # of the data sheet's bandwidth, that a large copy reaches; measured, not fitted
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,6 +15,7 @@ from simulator.running.runs import DEFAULT_SPLITS
 from simulator.schedules.catalogue import ScheduleLike, find_schedule, is_built_in
 
 MAX_LENGTH = 2**22
+_MOST_BLOCKS = 2**18
 _DTYPES = ("float16", "bfloat16")
 _WIDEST_FUSED = 128  # with wider heads, dK and dV leave no registers for dQ
 
@@ -49,6 +50,7 @@ class Estimate(Displayed):
     seconds: float
     bound: str
     kernels: tuple[KernelCost, ...] = field(repr=False)
+    _launches: list[Launch] = field(repr=False, compare=False)
 
     def _report(self) -> Report:
         rows = [["kernel that writes", *COLUMNS], *([kernel.writes, *cells_of(kernel)] for kernel in self.kernels)]
@@ -121,9 +123,14 @@ def estimate(
     if blocks is not None:
         query_rows, key_rows = pair("blocks", blocks, "(query rows, key rows)")
         blocks = whole_number("blocks' query rows", query_rows), whole_number("blocks' key rows", key_rows)
+        if min(blocks) * _MOST_BLOCKS < max(n, n_k):
+            raise TooLarge(
+                f"blocks of {blocks[0]} x {blocks[1]} are too small: the limit is {_MOST_BLOCKS:,} along a side"
+            )
     found = find_schedule(_schedule_for(schedule, flag("backward", backward), max(d, d_v)))
 
-    kernels = [cost for launch in launches(found, problem, all_heads, card, blocks) for cost in _costs(launch, card)]
+    planned = launches(found, problem, all_heads, card, blocks)
+    kernels = [cost for launch in planned for cost in _costs(launch, card)]
     sizes = {"n": n, "n_k": n_k, "d": d, "d_v": d_v, "causal": bool(causal), "window": check_window(window)}
     return Estimate(
         gpu=card,
@@ -132,6 +139,7 @@ def estimate(
         blocks=next(kernel.blocks for kernel in kernels if kernel.blocks),
         bound=max(kernels, key=lambda kernel: kernel.seconds).bound,
         kernels=tuple(kernels),
+        _launches=planned,
         **{name: sum(getattr(kernel, name) for kernel in kernels) for name in ("flops", *_BYTES, "seconds")},
     )
 

@@ -2,14 +2,14 @@
 
 Bytes that one work tile alone touches, and the first touch of the others, always reach DRAM, and are counted exactly.
 The replay finds how often streamed blocks are fetched again. To be quick it follows only one streamed block in every
-`stride`, each standing for that many, and only the first few heads.
+`stride`, each standing for that many, and only the first few heads. If that is still too much, it replays a few short
+intervals of time.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from simulator.errors import TooLarge
 from simulator.gpu.cards import Gpu
 from simulator.gpu.kernels import Kernel
 from simulator.gpu.scheduler import Timeline, group_sizes, timeline
@@ -17,9 +17,10 @@ from simulator.model.blocks import count_blocks
 from simulator.model.trace import Use
 
 _MOST_SAMPLES, _FEWEST_SAMPLES = 128, 32  # followed blocks that fit in the cache at once
-_USUAL_ACCESSES, MAX_ACCESSES = 500_000, 20_000_000
-_USUAL_WORK_TILES = 20_000
+_USUAL_ACCESSES, _MOST_ACCESSES = 400_000, 1_000_000
+_USUAL_WORK_TILES, _MOST_WORK_TILES = 20_000, 200_000
 _LEAST_PERIODS = 4  # of the order of work tiles; the first starts on an idle GPU, so it is unlike the others
+_INTERVALS = 23  # a prime, so that they do not fall at the same point of every head
 
 
 class DramBytes(NamedTuple):
@@ -30,25 +31,16 @@ class DramBytes(NamedTuple):
 def compulsory_bytes(kernel: Kernel) -> DramBytes:
     """The DRAM traffic with a cache of unlimited size."""
     reads, writes = (kernel.units * kernel.l2_bytes(way, streamed=False).sum() for way in ("reads", "writes"))
-    if (band := kernel.trace.band) is not None:
-        first, end = kernel.inner_range
-        visited = end > first
-        rows = (
-            min(end[visited].max(initial=0) * band.size, band.length)
-            - first[visited].min(initial=len(band.allowed)) * band.size
-        )
-        rows = (
-            max(rows, 0) * kernel.heads.batch * (kernel.heads.query_heads if kernel.by_keys else kernel.heads.kv_heads)
-        )
-        reads += rows * kernel.row_bytes(lambda use: _is_read(use) and not use.zeroed)
-        writes += rows * kernel.row_bytes(_is_written)
+    rows = _streamed_rows(kernel)
+    reads += rows * kernel.row_bytes(lambda use: _is_read(use) and not use.zeroed)
+    writes += rows * kernel.row_bytes(_is_written)
     return DramBytes(float(reads), float(writes))
 
 
 def dram_bytes(kernel: Kernel, cycles: np.ndarray, gpu: Gpu) -> DramBytes:
     """The DRAM traffic when a work tile of each outer block takes that many `cycles`."""
     reads, writes = compulsory_bytes(kernel)
-    rows = _refetched_rows(kernel, cycles, gpu.calibration.l2_share * gpu.l2_bytes / gpu.l2_partitions)
+    rows = _refetched_rows(kernel, cycles, gpu.l2_bytes / gpu.l2_partitions)
     return DramBytes(reads + rows * kernel.row_bytes(_is_read), writes + rows * kernel.row_bytes(_is_written))
 
 
@@ -60,6 +52,15 @@ def _is_written(use: Use) -> bool:
     return use.actions != {"load"}
 
 
+def _streamed_rows(kernel: Kernel) -> int:
+    """How many different rows the work tiles stream, over all heads."""
+    band, (first, end) = kernel.trace.band, kernel.inner_range
+    if band is None or not (visited := end > first).any():
+        return 0
+    rows = min(int(end[visited].max()) * band.size, band.length) - int(first[visited].min()) * band.size
+    return rows * kernel.heads.batch * (kernel.heads.query_heads if kernel.by_keys else kernel.heads.kv_heads)
+
+
 def _refetched_rows(kernel: Kernel, cycles: np.ndarray, capacity: float) -> float:
     band, (first, end) = kernel.trace.band, kernel.inner_range
     steps = int((end - first).sum()) * kernel.heads_per_unit  # of one unit
@@ -68,43 +69,72 @@ def _refetched_rows(kernel: Kernel, cycles: np.ndarray, capacity: float) -> floa
     rows = band.length / len(band.allowed)  # in a streamed block, on average
     blocks_held = capacity / (rows * kernel.row_bytes())
     period, last_group = group_sizes(kernel)
-    least_units = min(kernel.units, _LEAST_PERIODS * period + last_group)
+    least_units = min(kernel.units, _LEAST_PERIODS * period + last_group, max(1, _MOST_WORK_TILES // len(cycles)))
     stride = max(blocks_held / _MOST_SAMPLES, min(least_units * steps / _USUAL_ACCESSES, blocks_held / _FEWEST_SAMPLES))
     stride = max(1, round(stride)) | 1  # odd, so that it does not pick the same blocks of every head
-    affordable = min(_USUAL_ACCESSES * stride // steps, _USUAL_WORK_TILES // kernel.tiles_per_unit)
-    units = min(kernel.units, max(affordable, min(least_units, 4 * _USUAL_ACCESSES * stride // steps), 1))
-    if units * steps // stride > MAX_ACCESSES:
-        raise TooLarge(
-            f"replaying one head through the L2 cache takes {steps // stride:,} accesses, and the limit is "
-            f"{MAX_ACCESSES:,}. Use a smaller n"
-        )
+    affordable = min(_USUAL_ACCESSES * stride // steps, _USUAL_WORK_TILES // len(cycles))
+    units = min(kernel.units, max(affordable, least_units))
+    replay = _Replay(kernel, timeline(kernel, cycles, units), stride, stride * rows * kernel.row_bytes(), capacity)
 
-    tiles = timeline(kernel, cycles, units)
-    tile, address, time = _accesses(kernel, tiles, stride)
-    # A work tile's unshared bytes take room too. They enter the cache evenly over its time.
-    unshared = sum(kernel.l2_bytes(way, streamed=False) for way in ("reads", "writes"))[tiles.block]  # type: ignore[index]
-    passing = np.diff(_total_by(time, tiles, unshared), prepend=0)
-    refetched = _refetches(address, stride * rows * kernel.row_bytes(), passing, capacity)
-    by_unit = np.bincount(tiles.unit[tile], refetched, units)
+    if (accesses := units * steps / stride) > _MOST_ACCESSES:
+        fetched = replay.miss_rate(_USUAL_ACCESSES / accesses) * kernel.units * steps * rows
+        return max(0.0, fetched - _streamed_rows(kernel))
+    by_unit = replay.refetches_by_unit()
     regular = by_unit[: units - last_group] if units > last_group else by_unit
-    typical = regular[len(regular) // 4 :].mean()
-    return float(stride * rows * (by_unit.sum() + (kernel.units - units) * typical))
+    return float(stride * rows * (by_unit.sum() + (kernel.units - units) * regular[len(regular) // 4 :].mean()))
 
 
-def _accesses(kernel: Kernel, tiles: Timeline, stride: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+class _Replay(NamedTuple):
+    kernel: Kernel
+    tiles: Timeline
+    stride: int
+    size: float  # the bytes that a followed block stands for
+    capacity: float
+
+    def refetches_by_unit(self) -> np.ndarray:
+        tile, _, refetched = self._between(0, self.tiles.end.max())
+        return np.bincount(self.tiles.unit[tile], refetched, self.tiles.unit.max() + 1)
+
+    def miss_rate(self, share: float) -> float:
+        """Misses for each access, in evenly spaced intervals that cover `share` of the time."""
+        spacing = self.tiles.end.max() / _INTERVALS
+        missed = []
+        for start in (np.arange(_INTERVALS) + (1 - share) / 2) * spacing:
+            _, is_first, refetched = self._between(start, start + share * spacing)
+            missed.append((is_first | refetched)[len(is_first) // 4 :])  # the first quarter fills the cache
+        return float(np.concatenate(missed).mean())
+
+    def _between(self, start: float, end: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each access in that interval: its work tile, whether it is the block's first, and whether a refetch."""
+        running = np.flatnonzero((self.tiles.end > start) & (self.tiles.start < end))
+        tiles = Timeline(*(column[running] for column in self.tiles))
+        tile, address, time = _accesses(self.kernel, tiles, self.stride, start, end)
+        # A work tile's unshared bytes take room too. They enter the cache evenly over its time.
+        unshared = self.kernel.l2_bytes("reads", streamed=False) + self.kernel.l2_bytes("writes", streamed=False)
+        passing = np.diff(_total_by(np.append(start, time), tiles, unshared[tiles.block]))
+        return running[tile], *_least_recently_used(address, self.size, passing, self.capacity)
+
+
+def _accesses(
+    kernel: Kernel, tiles: Timeline, stride: int, start: float, end: float
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The work tile, address and time of each access to a followed block, in order of time. Addresses count blocks."""
     assert kernel.trace.band is not None
     heads, blocks = kernel.heads_per_unit, len(kernel.trace.band.allowed)
-    tile, turn = np.divmod(np.arange(len(tiles.unit) * heads), heads)  # a work tile streams its heads in turn
+    # One entry for each inner loop: a work tile streams its heads in turn.
+    tile, turn = np.divmod(np.arange(len(tiles.unit) * heads), heads)
     stream = tiles.unit[tile] * heads + turn if kernel.by_keys else tiles.unit[tile] // kernel.group
-    first, end = (stream * blocks + bound[tiles.block[tile]] for bound in kernel.inner_range)
-    counts = count_blocks(end, stride) - count_blocks(first, stride)
-    loop = np.repeat(np.arange(len(tile)), counts)
-    address = (count_blocks(first, stride)[loop] + np.arange(len(loop)) - (np.cumsum(counts) - counts)[loop]) * stride
-    progress = (turn[loop] + (address - first[loop]) / (end - first)[loop]) / heads
-    time = tiles.start[tile[loop]] + progress * (tiles.end - tiles.start)[tile[loop]]
+    first, last = (stream * blocks + bound[tiles.block[tile]] for bound in kernel.inner_range)
+    duration = (tiles.end - tiles.start)[tile] / heads
+    begins, step_time = tiles.start[tile] + turn * duration, duration / np.maximum(last - first, 1)
+    reached = (np.clip(first + np.ceil((moment - begins) / step_time), first, last) for moment in (start, end))
+    low, high = (count_blocks(address.astype(int), stride) for address in reached)
+
+    loop = np.repeat(np.arange(len(tile)), high - low)
+    address = ((high - np.cumsum(high - low))[loop] + np.arange(len(loop))) * stride
+    time = begins[loop] + (address - first[loop]) * step_time[loop]
     order = np.argsort(time, kind="stable")
-    return tile[loop][order], address[order], time[order]
+    return tile[loop[order]], address[order], time[order]
 
 
 def _total_by(times: np.ndarray, tiles: Timeline, amounts: np.ndarray) -> np.ndarray:
@@ -116,8 +146,10 @@ def _total_by(times: np.ndarray, tiles: Timeline, amounts: np.ndarray) -> np.nda
     return np.interp(times, moments[order], np.append(0, np.cumsum(rates[:-1] * np.diff(moments[order]))))
 
 
-def _refetches(addresses: np.ndarray, size: float, passing: np.ndarray, capacity: float) -> np.ndarray:
-    """Marks the accesses that miss a block which was cached before. `passing` bytes enter the cache before each."""
+def _least_recently_used(
+    addresses: np.ndarray, size: float, passing: np.ndarray, capacity: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Marks each block's first access, and the later ones that miss. `passing` bytes enter the cache before each."""
     order = np.argsort(addresses, kind="stable")
     previous = np.full(len(addresses), -1)
     previous[order[1:]] = np.where(addresses[order[1:]] == addresses[order[:-1]], order[:-1], -1)
@@ -133,6 +165,6 @@ def _refetches(addresses: np.ndarray, size: float, passing: np.ndarray, capacity
         while used - before[oldest] > capacity and oldest < access:
             used -= held[oldest]
             oldest += 1
-    refetched = np.zeros(len(addresses))
-    refetched[misses] = 1
-    return refetched
+    refetched = np.zeros(len(addresses), bool)
+    refetched[misses] = True
+    return previous < 0, refetched

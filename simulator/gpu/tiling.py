@@ -1,6 +1,6 @@
 """Executes a schedule with each tile shape that the GPU can hold, and keeps the fastest for each pass."""
 
-from collections.abc import Iterator
+from bisect import bisect_left
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,10 +16,9 @@ from simulator.model.trace import Pass, Trace
 from simulator.running.runs import Setup, execute
 from simulator.schedules.catalogue import Schedule
 
-_RESIDENT_ROWS = (32, 64, 128, 192, 256)
+_RESIDENT_ROWS = (256, 192, 128, 64, 32)
 _STREAMED_ROWS = (256, 128, 96, 80, 64, 48, 32, 16)
 _WIDEST_TRIED = 3  # of the streamed sizes that fit; narrower ones only add steps
-_REPLAYS = 2  # tile shapes for each pass that are replayed through the L2 cache, at most
 
 
 class Launch(NamedTuple):
@@ -39,7 +38,7 @@ def launches(
         raise ValueError(f"{schedule.name} has no loop over tiles of the scores")
     given = None if blocks is None else planner.given(main, Tiling(blocks, blocks))
     chosen = {
-        number: _fastest([given] if given and number == main else list(planner.candidates(number)), gpu)
+        number: _fastest([given] if given and number == main else planner.candidates(number), gpu)
         for number, one in enumerate(passes)
         if one.band
     }
@@ -79,39 +78,52 @@ class _Planner:
             raise ValueError("{} in blocks of {} x {} needs {}".format(self._schedule.name, *tiling.resident, reason))
         return self.kernels(tiling)[number]
 
-    def candidates(self, number: int) -> Iterator[Kernel]:
-        found = False
-        step = min(self._gpu.matmul_rows, 64)
-        for rows in (rows for rows in _RESIDENT_ROWS if rows % step == 0):
-            tilings = [Tiling((rows, rows), (streamed, streamed)) for streamed in _STREAMED_ROWS]
-            widest = next((place for place, tiling in enumerate(tilings) if not self._overflow(number, tiling)), None)
-            if widest is None:
+    def candidates(self, number: int) -> list[Kernel]:
+        """The kernels worth timing for one pass, from the most resident rows to the fewest."""
+        found: list[Kernel] = []
+        for rows in (rows for rows in _RESIDENT_ROWS if rows % min(self._gpu.matmul_rows, 64) == 0):
+            # With fewer rows than two matmuls take, nothing overlaps the softmax. That pays only on an idle GPU.
+            fills_gpu = found and found[-1].units * found[-1].tiles_per_unit > self._gpu.multiprocessors / 2
+            if rows < 2 * self._gpu.matmul_rows and fills_gpu:
                 break
-            found = True
-            yield from (self.kernels(tiling)[number] for tiling in tilings[widest : widest + _WIDEST_TRIED])
+            tilings = [Tiling((rows, rows), (streamed, streamed)) for streamed in _STREAMED_ROWS]
+            widest = bisect_left(tilings, True, key=lambda tiling: not self._overflow(number, tiling))
+            found += [self.kernels(tiling)[number] for tiling in tilings[widest : widest + _WIDEST_TRIED]]
         if not found:
             raise ValueError(
                 f"{self._schedule.name} does not fit at d = {self._problem.d}: even {rows} resident and "
                 f"{_STREAMED_ROWS[-1]} streamed rows need {self._overflow(number, tilings[-1])}"
             )
+        return found
 
     def _overflow(self, number: int, tiling: Tiling) -> str | None:
         return overflow(self.passes(tiling, ExecutionMode.PROBE)[number], self._gpu)
 
 
 def _fastest(kernels: list[Kernel], gpu: Gpu) -> Launch:
-    """Ranks the kernels as if the L2 cache held everything, and replays the best until none of the others can win."""
-    hopeful = [Launch(kernel, dram := compulsory_bytes(kernel), kernel_time(kernel, dram, gpu)) for kernel in kernels]
-    hopeful.sort(key=_rank)
-    replayed: list[Launch] = []
-    for kernel, dram, time in hopeful[:_REPLAYS]:
-        if replayed and time.seconds >= replayed[-1].time.seconds:
-            break
-        if is_tiled(kernel):
-            dram = dram_bytes(kernel, work_tile_cycles(kernel, gpu), gpu)
-        replayed.append(Launch(kernel, dram, kernel_time(kernel, dram, gpu)))
-    return min(replayed, key=_rank)
+    """Takes the kernel that would be fastest with an unlimited L2 cache.
+
+    If the real cache slows it down, the kernel that reads the fewest bytes is tried too.
+    """
+    ideal = min((_launch(kernel, compulsory_bytes(kernel), gpu) for kernel in kernels), key=_rank)
+    best, frugal = _replayed(ideal.kernel, gpu), min(kernels, key=_l2_reads)
+    if best.time.seconds > ideal.time.seconds and _l2_reads(frugal) < _l2_reads(best.kernel):
+        return min(best, _replayed(frugal, gpu), key=_rank)
+    return best
+
+
+def _replayed(kernel: Kernel, gpu: Gpu) -> Launch:
+    dram = dram_bytes(kernel, work_tile_cycles(kernel, gpu), gpu) if is_tiled(kernel) else compulsory_bytes(kernel)
+    return _launch(kernel, dram, gpu)
+
+
+def _launch(kernel: Kernel, dram: DramBytes, gpu: Gpu) -> Launch:
+    return Launch(kernel, dram, kernel_time(kernel, dram, gpu))
 
 
 def _rank(launch: Launch) -> tuple[float, float]:
-    return launch.time.seconds, launch.kernel.units * launch.kernel.l2_bytes("reads").sum()
+    return launch.time.seconds, _l2_reads(launch.kernel)
+
+
+def _l2_reads(kernel: Kernel) -> float:
+    return kernel.units * kernel.l2_bytes("reads").sum()

@@ -28,16 +28,17 @@ def busy_cycles(kernel: Kernel, gpu: Gpu) -> dict[str, np.ndarray]:
     return {
         "tensor cores": flops * gpu.multiprocessors * gpu.clock_hz / gpu.tensor_flops,
         "exponentials": exponentials / gpu.exponentials_per_cycle,
-        # A load is written to shared memory. A store is written there, and then read.
-        "shared memory": (operands + reads + 2 * writes) / gpu.shared_bytes_per_cycle,
+        "shared memory": operands / gpu.shared_bytes_per_cycle,
         "L2": (reads + writes) / gpu.l2_bytes_per_cycle,
     }
 
 
 def work_tile_cycles(kernel: Kernel, gpu: Gpu) -> np.ndarray:
-    busy = np.array(list(busy_cycles(kernel, gpu).values()))
-    busiest, fitted = busy.max(axis=0), gpu.calibration
-    return busiest + fitted.unhidden_share * (busy.sum(axis=0) - busiest) + fitted.work_tile_cycles
+    """How long a work tile of each outer block takes: as long as its busiest unit, plus its prologue and epilogue."""
+    busy, fitted = busy_cycles(kernel, gpu), gpu.calibration
+    per_score = fitted.backward_softmax_cycles if "dout" in kernel.trace.uses else fitted.forward_softmax_cycles
+    busy["tensor cores"] += per_score * kernel.padding * kernel.count("exponentials")
+    return np.max(list(busy.values()), axis=0) + fitted.work_tile_cycles
 
 
 def is_tiled(kernel: Kernel) -> bool:

@@ -68,16 +68,20 @@ def test_the_cache_is_least_recently_used(accesses, capacity):
         while len(cache) > capacity:
             cache.popitem(last=False)
     addresses, passing = np.array(accesses, int).reshape(-1, 2).T
-    assert l2._refetches(addresses, 1, passing, capacity).tolist() == expected
+    assert l2._least_recently_used(addresses, 1, passing, capacity)[1].tolist() == expected
 
 
 @pytest.mark.parametrize("backward", [False, True])
-def test_following_a_sample_of_the_blocks_and_heads_agrees_with_following_all(monkeypatch, backward):
+@pytest.mark.parametrize(
+    ("limit", "value"), [("_USUAL_WORK_TILES", 1200), ("_MOST_ACCESSES", 0)], ids=["heads", "time"]
+)
+def test_replaying_a_sample_agrees_with_replaying_everything(monkeypatch, backward, limit, value):
     options = {"heads": 12, "n": 24_000, "d": 128, "causal": True, "backward": backward, "blocks": (64, 128)}
     gpu = Gpu.named("H100", l2_bytes=16 * MIB)
-    monkeypatch.setattr(l2, "_USUAL_WORK_TILES", 1200)
+    monkeypatch.setattr(l2, limit, value)
+    monkeypatch.setattr(l2, "_USUAL_ACCESSES", 100_000)
     sampled = estimate(gpu=gpu, **options).dram_read_bytes
-    for name in ("_MOST_SAMPLES", "_FEWEST_SAMPLES", "_USUAL_ACCESSES", "_USUAL_WORK_TILES"):
+    for name in ("_MOST_SAMPLES", "_FEWEST_SAMPLES", "_USUAL_ACCESSES", "_MOST_ACCESSES", "_USUAL_WORK_TILES"):
         monkeypatch.setattr(l2, name, 10**7)
     assert sampled == pytest.approx(estimate(gpu=gpu, **options).dram_read_bytes, rel=0.1)
     assert sampled > 1.2 * estimate(gpu=Gpu.named("H100", l2_bytes=2**32), **options).dram_read_bytes
