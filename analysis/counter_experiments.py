@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -82,17 +82,18 @@ def algorithm_one(card: Card, heads: int, n: int, d: int, sram: int) -> Experime
     return Experiment(ALGORITHM_ONE, f"M = {sram:,}", sram, program, arrays, (heads * read, heads * written))
 
 
-def retiled_forward(card: Card, heads: int, n: int, consumers: int, keys: int) -> Experiment:
-    """The shipped kernel for a head size of 64, built with another tile."""
-    shape = configs.forward_config(_problem(_arrays(heads, n, 64), False))._replace(consumers=consumers, keys=keys)
+def retiled_forward(card: Card, heads: int, n: int, consumers: int, keys: int, d: int = 64) -> Experiment:
+    """The shipped forward kernel, built with another tile."""
+    shape = configs.forward_config(_problem(_arrays(heads, n, d), False))._replace(consumers=consumers, keys=keys)
     with mock.patch.object(configs, "forward_config", return_value=shape):
-        experiment = _shipped(card, heads, n, 64, "forward", False)
+        experiment = _shipped(card, heads, n, d, "forward", False)
     return experiment._replace(panel=QUERY_TILES, name=f"{experiment.x} x {keys} tiles")
 
 
-def launch(experiment: Experiment, device: Any, arrays: dict[str, Any]) -> None:
+def launcher(experiment: Experiment, device: Any, arrays: dict[str, Any]) -> Callable[[], Any]:
+    """A function that launches the experiment's kernels. The caller must keep the arrays alive."""
     addresses = tuple(device.describe(array)[0] for array in arrays.values())
-    Executable(experiment.program, device, list(arrays))(addresses)
+    return functools.partial(Executable(experiment.program, device, list(arrays)), addresses)
 
 
 def _shipped(card: Card, heads: int, n: int, d: int, direction: str, causal: bool) -> Experiment:
@@ -127,13 +128,15 @@ def _flash1(n: int, d: int, sram: int) -> simulator.Run:
 
 
 def _launch_all() -> None:
-    """Traffic does not depend on the values, and zeros need no kernel that the profiler would count."""
+    """Launches every experiment on zeros, which need no kernel to make. Traffic does not depend on the values."""
     from fa_numba.runtime.cupy_device import cupy, cupy_device
 
     device = cupy_device(0)
     for experiment in experiments(device.card):
-        launch(experiment, device, {name: cupy.zeros(x.nbytes, np.uint8) for name, x in experiment.arrays.items()})
+        arrays = {name: cupy.zeros(x.nbytes, np.uint8) for name, x in experiment.arrays.items()}
+        launcher(experiment, device, arrays)()
         cupy.cuda.Device().synchronize()
+        del arrays
         cupy.get_default_memory_pool().free_all_blocks()  # the profiler saves all memory before it replays a kernel
 
 

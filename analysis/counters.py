@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import multiprocessing
 import os
+from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Annotated
@@ -13,7 +14,7 @@ import typer
 
 from analysis import counter_report
 from analysis import ncu as nsight
-from analysis.counter_experiments import curves, experiments
+from analysis.counter_experiments import Experiment, curves, experiments
 from fa_numba.runtime.device import Card
 from fa_numba.runtime.kernel_cache import binary_for
 from fa_numba.runtime.program import Launch
@@ -31,11 +32,11 @@ def expectations(card: Card, names: dict[str, str]) -> counter_report.Expected:
     return {"card": card.name, "panels": curves(), "experiments": rows}
 
 
-def compile_all(card: Card) -> dict[str, str]:
+def compile_all(chosen: Iterable[Experiment]) -> dict[str, str]:
     """Fills the disk cache, so that nothing compiles under the profiler. Returns the kernel name of each spec."""
-    launches = [launch for each in experiments(card) for launch in each.program.launches]
+    launches = {repr(launch.spec): launch for each in chosen for launch in each.program.launches}
     with ProcessPoolExecutor(min(os.cpu_count() or 1, 16), multiprocessing.get_context("spawn")) as pool:
-        return dict(zip((repr(launch.spec) for launch in launches), pool.map(_compile, launches), strict=True))
+        return dict(zip(launches, pool.map(_compile, launches.values()), strict=True))
 
 
 def _compile(launch: Launch) -> str:
@@ -53,7 +54,7 @@ def main(
     if card.capability != _CAPABILITY:
         raise SystemExit(f"the Hopper kernels cannot run on the {card.name}")
     output.mkdir(parents=True, exist_ok=True)
-    (output / counter_report.EXPECTED).write_text(json.dumps(expectations(card, compile_all(card))))
+    (output / counter_report.EXPECTED).write_text(json.dumps(expectations(card, compile_all(experiments(card)))))
     nsight.profile(ncu, "analysis.counter_experiments", counter_report.METRICS, output / counter_report.COUNTERS)
     counter_report.main(output)
 

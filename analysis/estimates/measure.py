@@ -13,7 +13,7 @@ import typer
 
 import fa_numba
 from analysis import ncu as nsight
-from analysis.estimates.shapes import STANDARD, shapes
+from analysis.estimates.shapes import STANDARD, Shape, shapes
 
 COUNTERS = {
     "l2_read_bytes": nsight.L2_READ,
@@ -37,16 +37,19 @@ def _compile(kind: tuple[int, bool, bool]) -> None:
         fa_numba.attention(x, x, x, causal=causal, return_lse=True)
 
 
+def row_of(shape: Shape, blocks: tuple[int, int], milliseconds: float) -> dict[str, Any]:
+    settings = {name: int(value) if isinstance(value, bool) else value for name, value in shape._asdict().items()}
+    return settings | {"query_rows": blocks[0], "key_rows": blocks[1], "microseconds": round(1000 * milliseconds, 1)}
+
+
 def _timed_rows() -> list[dict[str, Any]]:
     from analysis import timing
     from analysis.estimates.calls import call_for, release_memory
 
     rows = []
     for shape in shapes():
-        run, (query_rows, key_rows) = call_for(shape, random=True)
-        microseconds = round(1000 * timing.milliseconds({"call": run}, rounds=2)["call"], 1)
-        settings = {name: int(value) if isinstance(value, bool) else value for name, value in shape._asdict().items()}
-        rows.append(settings | {"query_rows": query_rows, "key_rows": key_rows, "microseconds": microseconds})
+        run, blocks = call_for(shape, random=True)
+        rows.append(row_of(shape, blocks, timing.milliseconds({"call": run}, rounds=2)["call"]))
         del run
         release_memory()
     return rows
@@ -65,7 +68,7 @@ def counters_by_call(log: str, separator: str) -> list[dict[str, int]]:
     ]
 
 
-def _write(rows: list[dict[str, Any]], path: Path) -> None:
+def write_rows(rows: list[dict[str, Any]], path: Path) -> None:
     with path.open("w", newline="") as file:
         writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
         writer.writeheader()
@@ -84,11 +87,11 @@ def main(
 
         list(compiled)
     rows = _timed_rows()
-    _write(rows, output)  # so that the times survive a failure of the profiler
+    write_rows(rows, output)  # so that the times survive a failure of the profiler
     log = output.with_suffix(".ncu.log")
     nsight.profile(ncu, calls.__name__, COUNTERS.values(), log)
     counters = counters_by_call(log.read_text(), calls.SEPARATOR)
-    _write([row | counted for row, counted in zip(rows, counters, strict=True)], output)
+    write_rows([row | counted for row, counted in zip(rows, counters, strict=True)], output)
     print(f"Wrote {output}")
 
 

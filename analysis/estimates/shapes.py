@@ -8,6 +8,7 @@ from itertools import product
 from typing import NamedTuple
 
 CALIBRATION, HELD_OUT, L2_SWEEP, STANDARD = "calibration", "held out", "L2 sweep", "standard"
+LONG_BATCHES = "long batches"
 _MOST_FLOPS = 2.5e13  # some 40 ms, which keeps the whole measurement near a minute
 
 
@@ -25,7 +26,7 @@ class Shape(NamedTuple):
 
 
 def shapes() -> list[Shape]:
-    return [*_calibration(), *_held_out(), *_l2_sweep(), *_standard()]
+    return [*_calibration(), *_held_out(), *_l2_sweep(), *_standard(), *_long_batches()]
 
 
 def _calibration() -> Iterator[Shape]:
@@ -76,3 +77,10 @@ def _l2_sweep() -> Iterator[Shape]:
 def _standard() -> Iterator[Shape]:
     for batch, n, d in ((16, 1024, 64), (4, 4096, 128), (1, 8192, 64)):
         yield Shape(STANDARD, batch, 16, 16, n, n, d)
+
+
+def _long_batches() -> Iterator[Shape]:
+    """Many long causal heads, where the multiprocessors drift apart and stop sharing their reads."""
+    yield Shape(LONG_BATCHES, 1, 8, 2, 131_072, 131_072, 128, causal=True)
+    yield Shape(LONG_BATCHES, 1, 8, 8, 65_536, 65_536, 128, causal=True, backward=True)
+    yield Shape(LONG_BATCHES, 1, 8, 2, 131_072, 131_072, 128, causal=True, backward=True)

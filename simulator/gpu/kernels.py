@@ -15,7 +15,8 @@ WORD_BYTES, FLOAT_BYTES = 2, 4
 _STAGES = 2  # of a streamed tile in shared memory: one is used while the next arrives
 _RESERVED_SHARED_BYTES = 1024  # the driver's, in every block
 _THREADS_PER_ROW, _LEAST_THREADS = 2, 256  # a warpgroup of 128 threads computes 64 resident rows
-_REGISTERS_PER_THREAD, _PRODUCER_REGISTERS = 32, 128 * 24  # for addresses and loop counters, rather than tiles
+_PRODUCER_THREADS, _PRODUCER_REGISTERS = 128, 24
+_REGISTERS_PER_THREAD = 32  # for addresses and loop counters, rather than tiles
 _WAVES, _UNEVEN_WAVES = 3, 12  # work tiles that each multiprocessor needs, so that all finish at about the same time
 
 
@@ -40,15 +41,16 @@ def overflow(one: Pass, gpu: Gpu) -> str | None:
     # While the next scores are computed, the previous ones are still held in 16 bits.
     step_words = max(one.held[False, True], 1.5 * min(one.size, one.length) * min(one.band.size, one.band.length))
     threads = max(_THREADS_PER_ROW * one.size, _LEAST_THREADS)
-    registers = FLOAT_BYTES * (
-        one.held[False, False] + step_words + threads * _REGISTERS_PER_THREAD + _PRODUCER_REGISTERS
-    )
+    registers = one.held[False, False] + step_words + threads * _REGISTERS_PER_THREAD
+    registers += _PRODUCER_THREADS * _PRODUCER_REGISTERS
+    # A block is launched with the same number of registers for every thread, which is a multiple of 8.
+    register_room = gpu.register_bytes - gpu.register_bytes % (FLOAT_BYTES * 8 * (threads + _PRODUCER_THREADS))
     for resource, needed, room in (
         ("shared memory", shared, gpu.shared_bytes),
-        ("registers", registers, gpu.register_bytes),
+        ("registers", FLOAT_BYTES * registers, register_room),
     ):
         if needed > room:
-            return f"{needed:,.0f} bytes of {resource}, and a multiprocessor of the {gpu.name} has {room:,}"
+            return f"{needed:,.0f} bytes of {resource}, and a multiprocessor of the {gpu.name} offers {room:,}"
     return None
 
 

@@ -14,7 +14,7 @@ def run(experiment):
     """The arrays afterwards, and the bytes read and written."""
     device, rng = InterpretedDevice(), np.random.default_rng(0)
     arrays = {name: device.upload(rng.normal(size=x.shape).astype(x.dtype)) for name, x in experiment.arrays.items()}
-    counter_experiments.launch(experiment, device, arrays)
+    counter_experiments.launcher(experiment, device, arrays)()
     (launch,) = device.launches
     return {name: array.host for name, array in arrays.items()}, (launch.read, launch.written)
 
