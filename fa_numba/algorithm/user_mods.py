@@ -15,7 +15,7 @@ from fa_numba.dsl.structs import intrinsic
 from fa_numba.dsl.values import Value, cast, i32, select
 from fa_numba.hardware.tiles import Tile, broadcast
 from fa_numba.tracing.bounds import tile_bounds
-from fa_numba.tracing.dependence import constant_along_diagonals, position_terms
+from fa_numba.tracing.dependence import constant_along_diagonals, dependence, position_terms
 from fa_numba.tracing.derivatives import score_slope
 from fa_numba.tracing.graph import Graph, Node, evaluate
 
@@ -115,7 +115,12 @@ def user_modified_tile(mods: Any, function: Any, s: Tile, inputs: Any, head: Any
 @intrinsic
 def _uniform_terms(function: Any, head: Any, corners: Any) -> Any:
     graph = traced_of(function).graph
-    if corners is None or _SLOW.isdisjoint(node.op for node in position_terms(graph)[0].nodes):
+    two_sided = (
+        node
+        for node, inputs in zip(graph.nodes, dependence(graph), strict=True)
+        if inputs >= {"p", "j"} and "score" not in inputs
+    )
+    if corners is None or _SLOW.isdisjoint(node.op for node in two_sided):  # the test would cost more than it saves
         return False, ()
     return uniform_terms_of(function, graph, head, corners)
 

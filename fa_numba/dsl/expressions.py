@@ -50,6 +50,10 @@ class Lowering:
         """The float32 for the bits of a float16."""
         raise NotImplementedError
 
+    def widening_multiply_add(self, a: Any, b: Any, c: Any) -> Any:
+        """a * b + c in 64 bits, where a and b have 32."""
+        return self.builder.add(self.builder.mul(self.builder.sext(a, I64), self.builder.sext(b, I64)), c)
+
     def read(self, pointer: Any) -> Any:
         return self.builder.load(pointer)
 
@@ -94,11 +98,11 @@ class Lowering:
     def address_of(self, array: StridedArray, indices: Sequence[Any]) -> Any:
         """The front end has checked that the last stride fits 32 bits, which makes its product one instruction."""
         builder, address = self.builder, array.address
-        for axis, (index, stride) in enumerate(zip(indices, array.strides, strict=False)):
-            if axis == len(indices) - 1:
-                stride = builder.sext(builder.trunc(stride, I32), I64)
+        for index, stride in zip(indices[:-1], array.strides, strict=False):
             address = builder.add(address, builder.mul(builder.sext(index, I64), stride))
-        return address
+        if not indices:
+            return address
+        return self.widening_multiply_add(indices[-1], builder.trunc(array.strides[len(indices) - 1], I32), address)
 
     def _load(self, array: StridedArray, indices: Sequence[Any], kind: Any) -> Any:
         builder, element = self.builder, array.element

@@ -76,6 +76,9 @@ class _GpuLowering(Lowering):
     def widened_half(self, bits: Any) -> Any:
         return self._instruction("cvt.f32.f16", ir.FloatType(), bits)
 
+    def widening_multiply_add(self, a: Any, b: Any, c: Any) -> Any:
+        return self._instruction("mad.wide.s32", c.type, a, b, c)  # LLVM would take five instructions
+
     @property
     def _suffix(self) -> str:
         return "f32" if self.real == ir.FloatType() else "f64"

@@ -6,13 +6,15 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from fa_numba.tracing.dependence import dependence
-from fa_numba.tracing.graph import FLOAT, INT64, Graph, Node, evaluate
+from fa_numba.tracing.graph import FLOAT, INT32, INT64, Graph, Node, evaluate
 from fa_numba.tracing.intervals import Interval, anything, between, interval_of
 from fa_numba.tracing.terms import Term, constant, graph_of, term_of, terms_of
 
 _LARGEST = 2**31 - 1
 # Sequences have under 2**29 tokens, and tiles overhang them by far less than that.
 _RANGES = {"b": (0, _LARGEST), "h": (0, _LARGEST), "p": (-(2**29), 3 * 2**28), "j": (0, 3 * 2**28)}
+
+_NARROWED = ("add", "subtract", "multiply", "minimum", "maximum", "select", "less", "less_equal", "equal")
 
 
 class TileBounds(NamedTuple):
@@ -64,10 +66,13 @@ def tile_bounds(graph: Graph, *, summarise: bool = True) -> TileBounds:
 
 
 def simplified(graph: Graph) -> Graph:
-    """Removes the comparisons and clamps that no input can change, such as the wrapping of an index that is `j`."""
+    """Removes the comparisons and clamps that no input can change, such as the wrapping of an index that is `j`.
+
+    It also does in int32 what needs no more bits.
+    """
 
     def visit(node: Node, *operands: tuple[Term, Interval]) -> tuple[Term, Interval]:
-        term = term_of(node, *(term for term, _ in operands))
+        term = operands[0][0].to(node.kind) if node.op == "convert" else term_of(node, *(term for term, _ in operands))
         if not operands or node.op == "load":
             return term, _range_of(term)
         interval = interval_of(node, *(interval for _, interval in operands))
@@ -79,9 +84,20 @@ def simplified(graph: Graph) -> Graph:
             for smaller, larger in (operands, operands[::-1]):
                 if smaller[1].high.value <= larger[1].low.value:
                     return smaller if node.op == "minimum" else larger
-        return term, interval
+        return _narrowed(term, [interval, *(interval for _, interval in operands)]), interval
 
     return graph_of(term for term, _ in evaluate(graph, visit, {}))
+
+
+def _narrowed(term: Term, ranges: list[Interval]) -> Term:
+    """An int64 operation in int32, if the `ranges` of its result and its operands fit."""
+    ends = [end.value for interval in ranges for end in interval]
+    if term.op not in _NARROWED or term.operands[-1].kind != INT64 or None in ends:
+        return term
+    if not all(-_LARGEST - 1 <= end <= _LARGEST for end in ends):
+        return term
+    operands = (operand.to(INT32) if operand.kind == INT64 else operand for operand in term.operands)
+    return term_of(Node(term.op, INT32 if term.kind == INT64 else term.kind), *operands).to(term.kind)
 
 
 def _range_of(leaf: Term) -> Interval:

@@ -49,11 +49,17 @@ def smooth_nodes(graph: Graph) -> frozenset[Node]:
 
 @lru_cache(maxsize=256)
 def position_terms(graph: Graph) -> tuple[Graph, Graph]:
-    """Cuts out the largest parts that depend on both p and j, but not on the score.
+    """Cuts out the largest parts that depend on both p and j, but not on the score, and read no array by both.
 
     Returns a graph of those parts, and what is left, which takes them as the inputs "term0", "term1" and so on.
     """
-    is_term = [{"p", "j"} <= inputs and "score" not in inputs for inputs in dependence(graph)]
+    is_two_sided, is_term = (
+        [{"p", "j"} <= inputs and "score" not in inputs for inputs in dependence(graph)],
+        list[bool](),
+    )
+    for n, node in enumerate(graph.nodes):
+        follows_load = node.op == "load" or any(is_two_sided[m] and not is_term[m] for m in node.operands)
+        is_term.append(is_two_sided[n] and not follows_load)
     used = [n for m, node in enumerate(graph.nodes) if not is_term[m] for n in node.operands] + [*graph.outputs]
     largest = [n for n in dict.fromkeys(used) if is_term[n]]
     nodes = list(graph.nodes)

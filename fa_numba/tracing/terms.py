@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fa_numba.tracing.graph import BOOL, FLOAT, Graph, Node, evaluate
+from fa_numba.tracing.graph import BOOL, FLOAT, INT32, INT64, Graph, Node, evaluate
 from fa_numba.tracing.on_arrays import compute
 
 _COMPARISONS = ("less", "less_equal", "equal")
@@ -58,6 +58,8 @@ class Term:
             return self
         if kind == BOOL:
             return ~self.equals(0)
+        if (self.op, self.kind, kind) == ("convert", INT64, INT32) and self.operands[0].kind == INT32:
+            return self.operands[0]
         if self.op == "constant" and self.kind != FLOAT and kind == FLOAT:
             return constant(self.value, FLOAT)
         return _folded(Term("convert", kind, (self,)))

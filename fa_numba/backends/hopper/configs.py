@@ -81,4 +81,4 @@ def padded(head_dim: int) -> int:
 def _looks_up_tiles(problem: Problem) -> bool:
     """Whether the producer warps read lengths or lists of tiles, and so need more than the fewest registers."""
     tables = (problem.cu_seqlens_q, problem.seqlens_q, problem.seqlens_k, problem.block_mask, problem.cache)
-    return any(table is not None for table in (*tables, problem.mask_mod, problem.mask, problem.bias))
+    return any(table is not None for table in (*tables, problem.mask_mod, problem.mask))
