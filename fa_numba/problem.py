@@ -63,6 +63,7 @@ class Problem:
     softcap: float | None = None
     alibi_slopes: Tensor | None = None  # (sequences, heads), perhaps by broadcasting; any float
     bias: Tensor | None = None  # four axes, each of full extent or 1
+    learns_bias: bool = False  # whether the call has bias_grad=True
     mask: Tensor | None = None  # likewise
     block_mask: Tensor | None = None  # (batch or 1, heads or 1, query blocks, key blocks)
     block_size: tuple[int, int] = (0, 0)  # queries, keys

@@ -161,7 +161,14 @@ def with_score_terms(problem: Problem, arguments: Arguments) -> Problem:
         bias = _over_scores(bias, problem)
     elif arguments.get("bias_grad"):
         raise ValueError("bias_grad=True asks for the gradient of bias, but bias is None; pass one or drop bias_grad")
-    return replace(problem, softcap=softcap, alibi_slopes=slopes, sinks=sinks, bias=bias)
+    return replace(
+        problem,
+        softcap=softcap,
+        alibi_slopes=slopes,
+        sinks=sinks,
+        bias=bias,
+        learns_bias=bool(arguments.get("bias_grad")),
+    )
 
 
 def with_mods(problem: Problem, arguments: Arguments) -> Problem:

@@ -82,7 +82,7 @@ def test_keys_in_dead_tiles_are_never_read(target):
 def test_dense_arrays_skip_their_dead_tiles(target, name, monkeypatch):
     monkeypatch.setattr(sparse_plan, "SCANNED_FROM", {"mask": 0, "bias": 0})
     monkeypatch.setattr(sparsity, "_SCANNED_FROM", 0)
-    inputs = Case(201, 601, features=name).inputs()
+    inputs = Case(201, 601, features=name).inputs() | {"bias_grad": False}
     inputs[name] = np.broadcast_to(inputs[name], (1, 2, 201, 601)).copy()
     inputs[name][..., :384] = False if name == "mask" else -np.inf
     inputs[name][..., :130, 512:] = True

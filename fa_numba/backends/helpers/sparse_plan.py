@@ -25,13 +25,18 @@ SCANNED_FROM = {"mask": 2**23, "bias": 2**28}
 def scans(problem: Problem, name: str) -> bool:
     """Whether the call has a dense "mask" or "bias", and is large enough for a pass over it to pay."""
     scores = problem.sequences * problem.heads * problem.n_q * problem.n_k
-    return getattr(problem, name) is not None and scores >= SCANNED_FROM[name]
+    return _may_scan(problem, name) and scores >= SCANNED_FROM[name]
+
+
+def _may_scan(problem: Problem, name: str) -> bool:
+    """A learned bias seldom hides a tile, and the kernel that sums its gradient has no registers to spare for lists."""
+    return getattr(problem, name) is not None and not (name == "bias" and problem.learns_bias)
 
 
 def sparse_tile_lists(program: Program, problem: Problem, rows: int, columns: int, *, by_keys: bool) -> Tensor | None:
     """Lists, for each tile of rows, the tiles of columns that the masks leave. See `tile_range_of`."""
     mods, shape = score_mods_of(problem), problem_shape_of(problem)
-    if all(option is None for option in (mods.blocks, mods.mask_mod, mods.mask, mods.bias)):
+    if not (mods.blocks or mods.mask_mod or _may_scan(problem, "mask") or _may_scan(problem, "bias")):
         return None
     tile = (columns, rows) if by_keys else (rows, columns)  # queries, keys
     dense = {name: _scan(program, problem, mods, name, tile) for name in SCANNED_FROM}
@@ -52,9 +57,9 @@ def sparse_tile_lists(program: Program, problem: Problem, rows: int, columns: in
 
 def _scan(program: Program, problem: Problem, mods: ScoreMods, name: str, tile: tuple[int, int]) -> Any:
     """The states of a dense array's blocks. There are none if it is not worth scanning."""
-    if (option := getattr(mods, name)) is None:
+    if not _may_scan(problem, name):
         return None
-    values, floor = (option.values, option.floor) if name == "bias" else (option, None)
+    values, floor = mods.bias if name == "bias" else (mods.mask, None)  # type: ignore[misc]
     # An axis that broadcasts is one block long.
     values = replace(
         values, shape=tuple(n if step else 1 for n, step in zip(values.shape, values.strides, strict=True))
