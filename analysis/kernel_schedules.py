@@ -1,6 +1,6 @@
 """The Hopper kernels as schedules for the simulator. They make the kernels' transfers, and leave out the arithmetic.
 
-Each is one kernel's work for one key head, whose `group` query heads take their turns.
+Each is one kernel's work for one key head and its `group` query heads.
 """
 
 # ruff: noqa: E741 (O is the paper's name)
@@ -16,7 +16,7 @@ from fa_numba.backends.hopper.params import FUSED_KEYS
 from fa_numba.problem import Problem
 from simulator import Machine
 
-_FLOAT32 = ("lse", "statistics", "dq_sums", "dq_states")
+_FLOAT32 = ("lse", "statistics", "dq_accum", "dq_states")
 _ON_CHIP_WORDS = 2**18  # more than a multiprocessor has: the tiles are given, so this decides nothing
 
 Step = tuple[Callable[..., None], int, int]  # a schedule, and its query rows and key rows
@@ -34,9 +34,9 @@ def forward(machine: Machine, group: int) -> None:
             _store_rows(machine, i, O, L)
 
 
-def prepare(machine: Machine, group: int, granule: int, lanes: int, fused: bool = False) -> None:
+def prepare(machine: Machine, group: int, query_block: int, lanes: int, fused: bool = False) -> None:
     O, dO, L = machine.inputs("out", "dout", "lse")
-    padded = _padded_tensors(machine, granule, statistics=2, dq_states=int(fused))
+    padded = _padded_tensors(machine, query_block, statistics=2, dq_states=int(fused))
     for _ in range(group):
         for i in machine.query_blocks():
             machine.load(O, i), machine.load(dO, i)
@@ -46,10 +46,10 @@ def prepare(machine: Machine, group: int, granule: int, lanes: int, fused: bool 
                 machine.store(machine.tile(*tensor.shape[1:]), tensor, i)
 
 
-def by_keys(machine: Machine, group: int, granule: int, sums_width: int = 0) -> None:
-    """With `sums_width`, this is the fused kernel."""
+def by_keys(machine: Machine, group: int, query_block: int, accum_width: int = 0) -> None:
+    """The kernel for dK and dV. With `accum_width` it also adds to dQ's accumulator, as the fused kernel does."""
     Q, K, V, dO = machine.inputs("q", "k", "v", "dout")
-    statistics, *sums = _padded_tensors(machine, granule, statistics=2, dq_sums=sums_width)
+    statistics, *sums = _padded_tensors(machine, query_block, statistics=2, dq_accum=accum_width)
     results = [machine.allocate("d" + x.name, *x.shape) for x in (K, V)]
     for j in machine.key_blocks():
         if _any(machine.query_blocks(j)):
@@ -58,7 +58,7 @@ def by_keys(machine: Machine, group: int, granule: int, sums_width: int = 0) -> 
             for i in machine.query_blocks(j):
                 machine.load(Q, i), machine.load(dO, i), machine.load(statistics, i)
                 for tensor in sums:
-                    machine.store(machine.tile(granule, sums_width), tensor, i, add=True)
+                    machine.store(machine.tile(query_block, accum_width), tensor, i, add=True)
         _store_rows(machine, j, *results)
 
 
@@ -76,8 +76,11 @@ def by_queries(machine: Machine, group: int, rows: int) -> None:
             _store_rows(machine, i, dQ)
 
 
-def convert(machine: Machine, group: int, granule: int, sums_width: int) -> None:
-    (sums,), dQ = _padded_tensors(machine, granule, dq_sums=sums_width), machine.allocate("dq", machine.n, machine.d)
+def convert(machine: Machine, group: int, query_block: int, accum_width: int) -> None:
+    (sums,), dQ = (
+        _padded_tensors(machine, query_block, dq_accum=accum_width),
+        machine.allocate("dq", machine.n, machine.d),
+    )
     states = machine.allocate("dq_states", sums.shape[0], traffic.STATE_READERS, 1)
     for _ in range(group):
         for i in machine.query_blocks():
@@ -93,20 +96,20 @@ def forward_steps(problem: Problem) -> list[Step]:
 def backward_steps(problem: Problem, deterministic: bool) -> list[Step]:
     lanes = traffic.lse_readers(problem)
     if fused := None if deterministic else configs.fused_config(problem):
-        sums: dict[str, Any] = {"granule": fused.queries, "sums_width": configs.padded(problem.d)}
-        first = partial(prepare, granule=fused.queries, lanes=lanes, fused=True)
+        sums: dict[str, Any] = {"query_block": fused.queries, "accum_width": configs.padded(problem.d)}
+        first = partial(prepare, query_block=fused.queries, lanes=lanes, fused=True)
         kernels = first, partial(by_keys, **sums), partial(convert, **sums)
         return [(kernel, fused.queries, FUSED_KEYS) for kernel in kernels]
     dkv, dq = configs.two_pass_configs(problem)
     return [
-        (partial(prepare, granule=dkv.columns, lanes=lanes), dkv.columns, 1),
-        (partial(by_keys, granule=dkv.columns), dkv.columns, dkv.rows),
+        (partial(prepare, query_block=dkv.columns, lanes=lanes), dkv.columns, 1),
+        (partial(by_keys, query_block=dkv.columns), dkv.columns, dkv.rows),
         (partial(by_queries, rows=dq.rows), dq.rows, dq.columns),
     ]
 
 
 def simulated_bytes(problem: Problem, steps: list[Step], *, in_parts: bool = False) -> tuple[int, int]:
-    """Read and written, over all heads. dK and dV are float32 when they are made `in_parts`."""
+    """The bytes read and written, over all heads. With `in_parts`, dK and dV are stored as float32 partial sums."""
     if not problem.bottom_right and problem.n_q != problem.n_k:
         raise ValueError("the simulator aligns its masks at the bottom right")
     sizes = {"n": problem.n_q, "n_k": problem.n_k, "d": problem.d, "d_v": problem.d_v, "sram": _ON_CHIP_WORDS}
@@ -122,9 +125,13 @@ def simulated_bytes(problem: Problem, steps: list[Step], *, in_parts: bool = Fal
     return heads * read, heads * written
 
 
-def _padded_tensors(machine: Machine, granule: int, **widths: int) -> list[Any]:
-    """Those with a width, which is their words for each query. They are stacks, so a ragged tile moves whole."""
-    return [machine.allocate(name, -(-machine.n // granule), granule, width) for name, width in widths.items() if width]
+def _padded_tensors(machine: Machine, query_block: int, **widths: int) -> list[Any]:
+    """Allocates each tensor whose width, in words for each query, is not 0. A ragged tile of them moves whole."""
+    return [
+        machine.allocate(name, -(-machine.n // query_block), query_block, width)
+        for name, width in widths.items()
+        if width
+    ]
 
 
 def _store_rows(machine: Machine, block: Any, *tensors: Any) -> None:

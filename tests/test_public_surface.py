@@ -55,17 +55,22 @@ NAMES = {
     },
     "fa_numba.integrations.transformers": {"register": ""},
     "simulator": {
-        **dict.fromkeys(("GPUS", "SCHEDULES", "Machine", "Run", "Table", "Verdict"), ""),
+        **dict.fromkeys(("GPUS", "SCHEDULES", "Machine", "Run", "Table", "Verdict", "Estimate"), ""),
         **dict.fromkeys(("ScheduleError", "SramTooSmall", "TooLarge"), ""),
         "simulate": "schedule * n d sram n_k d_v causal window block_mask density splits blocks inputs tile_by_tile",
-        "sweep": "schedules * n d sram density n_k d_v causal window block_mask splits blocks progress",
-        "verify": "schedule * blocks band",
+        "sweep": "schedules * n d sram density n_k d_v causal window block_mask splits blocks progress "
+        "batch heads dtype unit",
+        "verify": "schedule * blocks band n d sram progress",
+        "estimate": "* gpu n d batch heads kv_heads n_k d_v causal window dtype backward schedule blocks",
+        "Gpu": "* name multiprocessors clock_hz tensor_flops shared_bytes l2_bytes dram_bytes_per_second l2_partitions",
+        "search": "* n d sram n_k d_v causal window backward",
+        "plot_estimates": "estimates * ax",
         "closed_form": "run",
         "save": "table path",
         "load": "path",
-        "plot": "table",
-        "plot_tensors": "table * at",
-        "plot_tiles": "runs",
+        "plot": "table * ax",
+        "plot_tensors": "table * at ax",
+        "plot_tiles": "runs * ax",
         "words": "size dtype",
     },
 }
@@ -81,9 +86,13 @@ FLAGS = {
     "demo": "",
     "doctor": "",
     "sweep": "--schedule -s --n --d --sram --density --dtype --n-k --d-v --causal --window --splits --blocks "
-    "--output -o --plot --kind --at",
+    "--output -o --plot --kind --at --batch --heads --bytes",
     "plot": "--output -o --kind --at --dtype",
-    "verify": "--schedule -s --blocks --band",
+    "verify": "--schedule -s --blocks --band --n --d --sram --dtype",
+    "estimate": "--gpu --n --d --batch --heads --kv-heads --n-k --d-v --causal --window --dtype --backward "
+    "--schedule -s --blocks --l2 --plot",
+    "search": "--n --d --sram --dtype --n-k --d-v --causal --window --backward --top --plot",
+    "paper": "--output -o",
 }
 KERNELS = {  # as profilers show them
     "hopper": "hopper_forward row_statistics hopper_backward hopper_dq",
@@ -128,6 +137,11 @@ def test_fields_of_the_simulator():
 
     run = simulator.simulate("flash2", n=64, d=8, sram=1024)
     assert not missing("schedule reads writes by_tensor peak hbm_peak flops blocks outputs traffic in_bytes", run)
+    assert not missing("matmul_flops is_backward lower_bound with_inputs", run)
+    cost = simulator.estimate(n=64, d=8, blocks=(64, 64))
+    assert not missing("gpu schedule setting blocks flops seconds bound kernels", cost)
+    assert not missing("l2_read_bytes l2_write_bytes dram_read_bytes dram_write_bytes", cost)
+    assert not missing("named source calibration", cost.gpu)
     assert not missing("inputs allocate load store tile free mask query_blocks key_blocks blocks", simulator.Machine)
     assert not missing("varies points schedules series slope", simulator.sweep(["flash2"], n=64, d=8, sram=[512, 1024]))
 

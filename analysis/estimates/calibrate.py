@@ -23,7 +23,7 @@ def seconds_with(calibration: Calibration, cost: Estimate) -> float:
     return sum(kernel_time(launch.kernel, launch.dram, gpu).seconds for launch in cost._launches)
 
 
-def calibrate(path: Path) -> Calibration:
+def calibrate(path: Path = measurements.H100) -> Calibration:
     """Least squares on the logarithm of predicted over measured time, for the calibration shapes alone."""
     measured = measurements.read(path, CALIBRATION)
     costs = [one.estimate() for one in measured]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from simulator.gpu.kernels import WORD_BYTES, Kernel
+from simulator.model.blocks import count_blocks
 
 # Uneven work tiles are taken longest first, within groups of heads whose streamed data has this size.
 _GROUP_BYTES, _LAST_GROUP_BYTES = 8 * 2**20, 24 * 2**20
@@ -36,12 +37,13 @@ def work_order(kernel: Kernel, units: int) -> tuple[np.ndarray, np.ndarray]:
     """The unit and the outer block of each work tile, in order."""
     unit, rank = np.divmod(np.arange(units * kernel.tiles_per_unit), kernel.tiles_per_unit)
     band = kernel.trace.band
-    if band is None or not band.varies or kernel.is_serial:
+    if band is None or kernel.is_serial:
         return unit, rank
     size, last_size = (min(size, units) for size in group_sizes(kernel))
-    order = np.lexsort((unit, rank, np.minimum(unit // size, -(-(units - last_size) // size))))
-    grows = band.behind is None if kernel.by_keys else band.ahead is not None  # whether later blocks have more steps
-    return unit[order], kernel.tiles_per_unit - 1 - rank[order] if grows else rank[order]
+    order = np.lexsort((unit, rank, np.minimum(unit // size, count_blocks(units - last_size, size))))
+    is_causal = (band.behind if kernel.by_keys else band.ahead) is not None
+    last_to_first = is_causal != kernel.by_keys  # so that the longest come first
+    return unit[order], kernel.tiles_per_unit - 1 - rank[order] if last_to_first else rank[order]
 
 
 def group_sizes(kernel: Kernel) -> tuple[int, int]:

@@ -1,0 +1,52 @@
+"""The model of a GPU against the saved measurements and the real kernels."""
+
+import numpy as np
+import pytest
+
+from analysis.estimates import measure, measurements
+from analysis.estimates.calibrate import calibrate
+from analysis.estimates.report import compare, errors, is_beyond_l2
+from analysis.estimates.shapes import CALIBRATION, HELD_OUT, shapes
+from fa_numba.backends.planning.kernel_params import schedule_of
+from fa_numba.problem import Problem
+from fa_numba.runtime.tensor import Tensor
+from simulator import Gpu, estimate
+from simulator.gpu.scheduler import work_order
+
+
+def test_held_out_shapes_are_predicted():
+    pairs = compare(measurements.H100, HELD_OUT)
+    assert [one.shape for one, _ in pairs] == [shape for shape in shapes() if shape.purpose == HELD_OUT]
+    assert not {one.shape[1:] for one, _ in pairs} & {shape[1:] for shape in shapes() if shape.purpose == CALIBRATION}
+    assert sum(is_beyond_l2(one) for one, _ in pairs) == 24
+    assert np.median(errors(pairs, "dram_read_bytes")) < 0.1
+    assert np.median(errors(pairs, "seconds")) < 0.1
+    assert errors(pairs, "seconds").max() < 0.25
+
+
+def test_the_constants_are_those_that_the_calibration_shapes_give():
+    assert calibrate() == pytest.approx(Gpu.named("H100").calibration, rel=0.02)
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("window", [(None, None), (None, 0), (500, None), (700, 0)])
+@pytest.mark.parametrize(("n", "kv_heads"), [(3000, 12), (3000, 4), (20_000, 12)])
+def test_work_tiles_are_taken_in_the_kernels_order(backward, window, n, kv_heads):
+    batch, heads, d = 17, 12, 128
+    q, k = (Tensor.compact("x", np.dtype(np.float16), (batch, count, n, d)) for count in (heads, kv_heads))
+    real = schedule_of(Problem(q, k, k, 1.0, *window), 128, by_keys=backward)
+    pairs, ranks = real.heads * batch, range(real.tiles)[:: -1 if real.backwards else 1]
+    starts = [*range(0, real.last_l2_group, real.l2_group), real.last_l2_group]
+    groups = map(range, starts, [*starts[1:], pairs])
+    expected = [(pair, tile) for group in groups for tile in ranks for pair in group]
+
+    options = {"batch": batch, "heads": heads, "kv_heads": kv_heads, "window": window, "backward": backward}
+    kernel = estimate(n=n, d=d, blocks=(64 if backward else 128, 128), **options)._launches[backward].kernel
+    assert list(zip(*work_order(kernel, kernel.units), strict=True)) == expected
+
+
+def test_counters_are_summed_from_one_separator_to_the_next():
+    lines = ["==PROF== Connected", '"ID","Kernel Name","Metric Name","Metric Value"']
+    for number, name in enumerate(("setup", "spin", "first", "second", "spin", "third", "fourth")):
+        lines += [f'"{number}","{name}","{metric}","{number},000"' for metric in measure.COUNTERS.values()]
+    assert [call["dram_read_bytes"] for call in measure.counters_by_call("\n".join(lines), "spin")] == [5000, 11_000]
