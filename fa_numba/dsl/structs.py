@@ -91,6 +91,13 @@ def _filled(outline: Any, leaves: Iterator[Value]) -> Any:
     return outline
 
 
+class _CallSignature(templates.Signature):
+    """Keeps the names of keyword arguments for lowering. Numba's own signature drops them, if it has a receiver."""
+
+    def as_function(self) -> Any:
+        return super().as_function().replace(pysig=self.pysig)
+
+
 class _StructType(types.Callable):
     def __init__(self, outline: _Branch, kinds: tuple[Any, ...], number: int) -> None:
         self.outline, self.kinds = outline, kinds
@@ -102,7 +109,7 @@ class _StructType(types.Callable):
         names = [f"_{index}" for index in range(len(args))] + [*keywords]
         parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
         result = _result_type(_call, (self, *kinds), tuple(keywords))
-        return templates.signature(result, *kinds, recvr=self).replace(pysig=inspect.Signature(parameters))
+        return _CallSignature(result, kinds, self, inspect.Signature(parameters))
 
     def get_call_signatures(self) -> tuple[list[Any], bool]:
         return [], True
