@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fa_numba.backends.cpu import support
-from fa_numba.backends.cpu.cache import rotate_queries, run_append
+from fa_numba.backends.cpu.append import append_to_caches, rotate_queries
 from fa_numba.backends.cpu.kernel_params import inputs_of, operand_of, optional_array, optional_operand, precision_of
 from fa_numba.backends.cpu.params import BackwardOperands, Order, Splits, Tiling
 from fa_numba.backends.cpu.steps import Memory, Steps
@@ -164,10 +164,10 @@ def _seconds(problem: Problem) -> float:
 
 def plan_append(steps: Steps, problem: Problem, append: Append) -> Tensor:
     """Returns the queries to attend with."""
-    steps.add(run_append, problem, append)
+    steps.add(append_to_caches, problem, append)
     if append.rotary is None:
         return problem.q
-    rotated = Tensor.compact("rotated q", problem.dtype, problem.q.shape)
+    rotated = steps.empty(problem.q.shape, problem.dtype)
     steps.add(rotate_queries, problem, append.rotary, rotated)
     return rotated
 

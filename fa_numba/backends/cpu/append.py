@@ -1,0 +1,65 @@
+"""Appends keys and values to a cache on the host, and rotates the keys and the queries. Every index has been checked.
+
+This is a few NumPy calls for the whole batch, and so compiles nothing.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fa_numba.backends.cpu.steps import Memory
+from fa_numba.problem import Append, Problem, Rotary, sum_dtype_of
+from fa_numba.runtime.tensor import Tensor
+
+
+class _Tokens(NamedTuple):
+    """For each new token: its batch entry and its index in the array, its sequence, and its position there."""
+
+    batch: np.ndarray
+    token: np.ndarray
+    sequence: np.ndarray
+    position: np.ndarray
+
+
+def append_to_caches(problem: Problem, append: Append, memory: Memory) -> None:
+    new = _tokens_of(problem, append.k, memory)
+    k, v = (memory.view(tensor)[new.batch, :, new.token] for tensor in (append.k, append.v))
+    if append.rotary is not None:
+        _rotate(k, new.position, append.rotary, memory)
+    if (pages := memory.get("page_table")) is not None:
+        page, row = np.divmod(new.position, problem.k.shape[2])
+        place = pages[new.sequence, page]
+    else:
+        place, row = memory["cache_batch_idx"][new.sequence] if "cache_batch_idx" in memory else new.sequence, new.position
+    memory.view(problem.k)[place, :, row], memory.view(problem.v)[place, :, row] = k, v
+
+
+def rotate_queries(problem: Problem, rotary: Rotary, rotated: Tensor, memory: Memory) -> None:
+    new = _tokens_of(problem, problem.q, memory)
+    q = memory.view(problem.q)[new.batch, :, new.token]
+    _rotate(q, new.position, rotary, memory)
+    memory.view(rotated)[new.batch, :, new.token] = q
+
+
+def _tokens_of(problem: Problem, tensor: Tensor, memory: Memory) -> _Tokens:
+    if problem.cu_seqlens_q is None:
+        batch, token = np.divmod(np.arange(tensor.shape[0] * tensor.shape[2]), tensor.shape[2])
+        sequence, earlier = batch, token
+    else:
+        offsets = memory.view(problem.cu_seqlens_q)
+        sequence = np.repeat(np.arange(problem.sequences), np.diff(offsets))
+        token = np.arange(sequence.size)
+        batch, earlier = 0 * token, token - offsets[sequence]
+    held = np.broadcast_to(memory["cache_seqlens"], problem.sequences)[sequence].astype(np.int64)
+    return _Tokens(batch, token, sequence, held + earlier)
+
+
+def _rotate(tokens: np.ndarray, positions: np.ndarray, rotary: Rotary, memory: Memory) -> None:
+    """In place. `tokens` is (token, head, feature)."""
+    real, pairs, step = sum_dtype_of(tokens.dtype), rotary.cos.shape[1], 2 if rotary.interleaved else 1
+    cos, sin = (memory.view(table)[positions, None].astype(real) for table in (rotary.cos, rotary.sin))
+    first, second = (tokens[..., start::step][..., :pairs] for start in (0, 1 if rotary.interleaved else pairs))
+    a, b = first.astype(real), second.astype(real)
+    first[...], second[...] = a * cos - b * sin, a * sin + b * cos
