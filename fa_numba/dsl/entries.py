@@ -110,6 +110,17 @@ def _unpacked(context: Any, builder: Any, outline: Any, words: Iterator[Any], sc
 
 
 @intrinsic
+def call_address(_: Any, address: Any, arguments: Any) -> Any:
+    """Call a C function with a tuple of integers or addresses, and ignore its result."""
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
+        function = builder.inttoptr(values[0], ir.FunctionType(ir.VoidType(), [I64] * len(arguments)).as_pointer())
+        builder.call(function, cgutils.unpack_tuple(builder, values[1]))
+
+    return types.void(types.int64, types.UniTuple(types.int64, len(arguments))), emit
+
+
+@intrinsic
 def call(_: Any, callee: Any, message: Any) -> Any:
     """Call a separately compiled `Callee` with a tuple of integers and pointers, which it takes with `received`."""
 

@@ -18,6 +18,7 @@ from fa_numba.dsl.vectors import I32, I64, constant, internal_function, read, st
 I8, I16, F32, F64 = ir.IntType(8), ir.IntType(16), ir.FloatType(), ir.DoubleType()
 _STORED = {"float16": I16, "bfloat16": I16, "float32": F32, "float64": F64, "bool": I8}
 _BYTES = {I8: 1, I16: 2, F32: 4, F64: 8}
+_PREFETCHED_ROWS = 16  # the processor does not foresee rows that lie pages apart
 _CHUNK = 8  # elements that are converted at once
 
 
@@ -45,6 +46,11 @@ def pointer_like(_: Any, address: Any, model: Any) -> Any:
 
 
 @intrinsic
+def as_integer(_: Any, pointer: Any) -> Any:
+    return types.int64(pointer), lambda context, builder, _, values: builder.ptrtoint(*values, I64)
+
+
+@intrinsic
 def present(_: Any, optional: Any) -> Any:
     """The value of an optional argument that is known not to be None."""
     return optional.type(
@@ -58,6 +64,16 @@ def fetch_add(_: Any, counter: Any, amount: Any) -> Any:
     return types.int64(counter, types.int64), lambda context, builder, _, values: builder.atomic_rmw(
         "add", *values, "acq_rel"
     )
+
+
+@intrinsic
+def swap_if(_: Any, word: Any, expected: Any, new: Any) -> Any:
+    """Atomically replace `expected` with `new`, and return whether it was there."""
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        return builder.extract_value(builder.cmpxchg(*values, "acq_rel", "acquire"), 1)
+
+    return types.boolean(word, types.int64, types.int64), emit
 
 
 @intrinsic
@@ -152,6 +168,13 @@ def _narrowed(builder: Any, value: Any, dtype: str) -> Any:
     )
 
 
+def _prefetch(builder: Any, pointer: Any) -> None:
+    """It is harmless at any address."""
+    kind = ir.FunctionType(ir.VoidType(), [pointer.type, I32, I32, I32])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [pointer, I32(0), I32(2), I32(1)])  # data, to be read, into the L2 cache
+
+
 def _row_copier(name: str, dtypes: tuple[str, ...], convert: Callable[..., None]) -> Any:
     """A kernel function of (numbers, pitch, elements, row stride, column stride, dtype, rows, columns).
 
@@ -164,7 +187,7 @@ def _row_copier(name: str, dtypes: tuple[str, ...], convert: Callable[..., None]
         def emit(context: Any, outer: Any, _: Any, values: Any) -> None:
             builder = internal_function(outer, name, values)
             numbers, pitch, elements, row_stride, stride, dtype, rows, columns = builder.function.args
-            real = context.get_value_type(a.dtype)
+            real, ahead = context.get_value_type(a.dtype), builder.mul(row_stride, I64(_PREFETCHED_ROWS))
             for each in (each for each in dtypes if each != "float64" or real == F64):
                 with builder.if_then(builder.icmp_signed("==", dtype, I64(target.DTYPES.index(each)))):
                     is_compact = builder.icmp_signed("==", stride, I64(_BYTES[_STORED[each]]))
@@ -175,6 +198,8 @@ def _row_copier(name: str, dtypes: tuple[str, ...], convert: Callable[..., None]
                         for start, stop, count in ((I64(0), whole, _CHUNK), (whole, columns, 1)):
                             with steps(builder, start, stop, count) as column:
                                 places = builder.gep(line, [column]), builder.gep(stored, [builder.mul(column, stride)])
+                                if count == _CHUNK:
+                                    _prefetch(builder, builder.gep(places[1], [ahead]))
                                 convert(builder, *places, ir.VectorType(real, count), each)
             builder.ret_void()
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from llvmlite import binding
 
 _engines: list[Any] = []  # each owns the memory of one loaded kernel
-_loading = threading.Lock()
+llvm_lock = threading.Lock()  # `fork` waits for it
 
 
 class Processor(NamedTuple):
@@ -67,7 +67,7 @@ def object_code(llvm_ir: str, entry: str, target: Processor) -> bytes:
 
 def load(code: bytes, entry: str) -> int:
     """The address of a function in an object file, which stays in memory until the process ends."""
-    with _loading:
+    with llvm_lock:
         engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine(processor()))
         engine.add_object_file(binding.ObjectFileRef.from_data(code))
         engine.finalize_object()
@@ -85,4 +85,4 @@ def _machine(target: Processor) -> Any:
 
 
 if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM halfway through a load
-    os.register_at_fork(before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release)
+    os.register_at_fork(before=llvm_lock.acquire, after_in_parent=llvm_lock.release, after_in_child=llvm_lock.release)

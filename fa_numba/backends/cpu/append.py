@@ -32,7 +32,10 @@ def append_to_caches(problem: Problem, append: Append, memory: Memory) -> None:
         page, row = np.divmod(new.position, problem.k.shape[2])
         place = pages[new.sequence, page]
     else:
-        place, row = memory["cache_batch_idx"][new.sequence] if "cache_batch_idx" in memory else new.sequence, new.position
+        place, row = (
+            memory["cache_batch_idx"][new.sequence] if "cache_batch_idx" in memory else new.sequence,
+            new.position,
+        )
     memory.view(problem.k)[place, :, row], memory.view(problem.v)[place, :, row] = k, v
 
 

@@ -16,10 +16,8 @@ from fa_numba.backends.cpu.jobs import (
     QueryTile,
     VisiblePart,
     compute_logits,
-    entry_for,
     fill,
     first_element,
-    is_stopped,
     job_at,
     key_tile_stop,
     multiply,
@@ -36,6 +34,7 @@ from fa_numba.dsl.numbers import float64, inline, uint32
 from fa_numba.dsl.pointers import load_acquire, pointer_like, present, store_release, yield_core
 from fa_numba.dsl.vector_matmuls import matmul, transpose
 from fa_numba.dsl.vectors import lanes_of, load, multiply_add, replaced, smaller, splat, store
+from fa_numba.runtime.cpu.pool import entry_for, is_stopped
 
 _FINISHED = 2**62  # a job's progress, past every key
 
@@ -46,7 +45,7 @@ def build(unpack: Any) -> Callable[..., None]:
 
 @inline
 def backward(
-    number: int, counters: Any, inputs: Inputs, operands: BackwardOperands, order: Order, b: BackwardBuffers
+    number: int, launch: Any, inputs: Inputs, operands: BackwardOperands, order: Order, b: BackwardBuffers
 ) -> None:
     lanes, pitch = lanes_of(b.q), inputs.pitch
     job = job_at(inputs, number, lanes)
@@ -55,7 +54,7 @@ def backward(
     for index in range(job.tiles):
         _read_query_tile(inputs, operands, b, head, query_tile(inputs, job, index, lanes), index)
 
-    while key < job.key_stop and not is_stopped(counters):
+    while key < job.key_stop and not is_stopped(launch):
         key_stop, first, stop = key_tile_stop(inputs, job, key), 0, 0  # the query tiles whose P and dS are held
         is_read = False
         for index in range(job.tiles + 1):
@@ -67,14 +66,14 @@ def backward(
                     if inputs.has_dropout:  # V takes the scale, as O did, so that dP still cancels D exactly
                         multiply(b.v, (key_stop - key) * pitch, inputs.dropout_scale)
                     if order.pipeline_lead >= 0:
-                        _wait_for_turn(order, counters, number, head.keys.start + key_stop + order.pipeline_lead)
+                        _wait_for_turn(order, launch, number, head.keys.start + key_stop + order.pipeline_lead)
                     is_read = True
                 _differentiate_tile(inputs, b, head, tile, part, index, key, key_stop)
                 stop = index + 1
             else:
                 if first < stop:
                     _multiply_for_keys(inputs, job, b, first, stop, key_stop - key)
-                    _wait_for_turn(order, counters, number, head.keys.start + key_stop)
+                    _wait_for_turn(order, launch, number, head.keys.start + key_stop)
                     for sums, rows, columns in ((operands.dk, b.dk, inputs.d), (operands.dv, b.dv, inputs.d_v)):
                         _add_rows(sums, rows, pitch, head, key, key_stop, columns)
                 first = index + 1
@@ -184,7 +183,7 @@ def _add_rows(sums: Operand, rows: Buffer, pitch: int, head: Head, key: int, key
 
 
 @inline
-def _wait_for_turn(order: Order, counters: Any, number: int, key_stop: int) -> None:
+def _wait_for_turn(order: Order, launch: Any, number: int, key_stop: int) -> None:
     """Until the chain's earlier jobs are past these keys. All of them have been claimed, so this cannot deadlock."""
     oldest = load_acquire(order.oldest)
     if load_acquire(order.progress + oldest) == _FINISHED:
@@ -192,7 +191,7 @@ def _wait_for_turn(order: Order, counters: Any, number: int, key_stop: int) -> N
             oldest += 1
         store_release(order.oldest, oldest)
     earlier = number - order.chains
-    while earlier >= oldest and not is_stopped(counters):
+    while earlier >= oldest and not is_stopped(launch):
         if load_acquire(order.progress + earlier) >= key_stop:
             earlier -= order.chains
         else:

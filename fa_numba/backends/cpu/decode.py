@@ -12,13 +12,14 @@ from typing import Any
 
 from fa_numba.algorithm.scalar_softmax import weight
 from fa_numba.algorithm.sequences import Head, head_of
-from fa_numba.backends.cpu.jobs import entry_for, fill, first_element, is_stopped, keys_in_window, multiply, read_keys
+from fa_numba.backends.cpu.jobs import fill, first_element, keys_in_window, multiply, read_keys
 from fa_numba.backends.cpu.params import LOGITS, Buffer, DecodeBuffers, Inputs, Operand, ScoreTile, Splits
 from fa_numba.dsl.entries import call
 from fa_numba.dsl.numbers import float64, inline, int32, quotient, uint32
 from fa_numba.dsl.pointers import fetch_add, present, read_rows, write_rows
 from fa_numba.dsl.vector_matmuls import dot_products, matmul
 from fa_numba.dsl.vectors import lanes_of, larger, largest_lane, load, only_lanes, splat, store
+from fa_numba.runtime.cpu.pool import entry_for, is_stopped
 
 
 def build(unpack: Any) -> Callable[..., None]:
@@ -27,7 +28,7 @@ def build(unpack: Any) -> Callable[..., None]:
 
 @inline
 def decode(
-    number: int, counters: Any, inputs: Inputs, out: Operand, lse: Operand | None, splits: Splits, b: DecodeBuffers
+    number: int, launch: Any, inputs: Inputs, out: Operand, lse: Operand | None, splits: Splits, b: DecodeBuffers
 ) -> None:
     lanes, pitch, group, tile = lanes_of(b.q), inputs.pitch, inputs.shape.group, inputs.tiling.keys
     pair = quotient(number, splits.most)
@@ -53,7 +54,7 @@ def decode(
     fill(b.row_sum, rows * lanes, 0.0)
 
     key, split_stop = first_key + split * size, min(first_key + (split + 1) * size, last_stop)
-    while key < split_stop and not is_stopped(counters):
+    while key < split_stop and not is_stopped(launch):
         keys = min(split_stop - key, tile)
         read_keys(inputs, b.k, b.v, head, key, key + keys)
         dot_products((b.scores, tile), (b.q, pitch), (b.k, pitch), rows, keys, inputs.d)

@@ -13,9 +13,7 @@ from fa_numba.algorithm.sequences import Head
 from fa_numba.backends.cpu.jobs import (
     QueryTile,
     compute_logits,
-    entry_for,
     fill,
-    is_stopped,
     job_at,
     key_tile_stop,
     multiply,
@@ -30,6 +28,7 @@ from fa_numba.dsl.numbers import float64, inline, uint32
 from fa_numba.dsl.pointers import present
 from fa_numba.dsl.vector_matmuls import matmul, transpose
 from fa_numba.dsl.vectors import lanes_of, larger, load, multiply_add, replaced, splat, store
+from fa_numba.runtime.cpu.pool import entry_for, is_stopped
 
 _SUMMED_APART = 8  # weights. Added one by one to a large sum, each would cost the LSE a rounding
 
@@ -39,7 +38,7 @@ def build(unpack: Any) -> Callable[..., None]:
 
 
 @inline
-def forward(number: int, counters: Any, inputs: Inputs, out: Operand, lse: Operand | None, b: ForwardBuffers) -> None:
+def forward(number: int, launch: Any, inputs: Inputs, out: Operand, lse: Operand | None, b: ForwardBuffers) -> None:
     lanes, pitch = lanes_of(b.q), inputs.pitch
     job, tile_size = job_at(inputs, number, lanes), pitch * lanes
     head = job.head
@@ -55,7 +54,7 @@ def forward(number: int, counters: Any, inputs: Inputs, out: Operand, lse: Opera
         store(b.row_sum + index * lanes, splat(1, b.q))  # the sink's. Without one, the first rescaling makes it 0
 
     key = job.key
-    while key < job.key_stop and not is_stopped(counters):
+    while key < job.key_stop and not is_stopped(launch):
         key_stop, is_read = key_tile_stop(inputs, job, key), False
         for index in range(job.tiles):
             tile = query_tile(inputs, job, index, lanes)

@@ -1,9 +1,8 @@
-"""What the CPU's kernels share: claiming jobs, reading tiles, skipping hidden ones, and the scores of the rest."""
+"""What the CPU's kernels share: numbering jobs, reading tiles, skipping hidden ones, and the scores of the rest."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from fa_numba.algorithm.paged_kv import look_up
@@ -13,10 +12,9 @@ from fa_numba.algorithm.sequences import Head, SeqInfo, Window, head_of
 from fa_numba.backends.cpu.params import LOGITS, Buffer, Inputs, Operand, ScoreTile
 from fa_numba.dsl.entries import call
 from fa_numba.dsl.numbers import inline, int32, quotient, uint32
-from fa_numba.dsl.pointers import fetch_add, load_acquire, present, read_rows, write_rows
+from fa_numba.dsl.pointers import present, read_rows, write_rows
 from fa_numba.dsl.vector_matmuls import matmul
 from fa_numba.dsl.vectors import lanes_of, load, only_lanes, splat, store
-from fa_numba.runtime.cpu.threads import CLAIMED, FINISHED, JOBS, STOPPED
 
 
 class Job(NamedTuple):
@@ -40,26 +38,6 @@ class VisiblePart(NamedTuple):
     keys: int  # 0 or fewer where the tile is skipped
     lane: int
     lane_stop: int
-
-
-def entry_for(kernel: Callable[..., None], unpack: Any) -> Callable[..., None]:
-    """What each thread runs: `kernel(job number, counters, *arguments)`, until no job is left."""
-
-    def entry(words: Any, scratch: Any, counters: Any) -> None:
-        while not is_stopped(counters):
-            number = fetch_add(counters + CLAIMED, 1)
-            if number >= counters[JOBS]:
-                break
-            kernel(number, counters, *unpack(words, scratch))
-            fetch_add(counters + FINISHED, 1)
-
-    return entry
-
-
-@inline
-def is_stopped(counters: Any) -> bool:
-    """Whether the caller has left, as after Ctrl-C."""
-    return load_acquire(counters + STOPPED) != 0
 
 
 @inline

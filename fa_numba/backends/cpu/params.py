@@ -135,6 +135,17 @@ class BackwardBuffers(NamedTuple):
     spare: Buffer
 
 
+class Conversion(NamedTuple):
+    """A gradient and its sums, whose elements lie in the same order with no gaps."""
+
+    sums: Any
+    result: Any  # a pointer to bytes
+    dtype: int
+    itemsize: int  # of the result, or 0 to clear the sums instead
+    size: int
+    job_size: int
+
+
 class ScoreOptions(NamedTuple):
     softcap: Real | None
     alibi_slopes: Array | None

@@ -10,7 +10,7 @@ import numpy as np
 from fa_numba.backends.cpu import support
 from fa_numba.backends.cpu.append import append_to_caches, rotate_queries
 from fa_numba.backends.cpu.kernel_params import inputs_of, operand_of, optional_array, optional_operand, precision_of
-from fa_numba.backends.cpu.params import BackwardOperands, Order, Splits, Tiling
+from fa_numba.backends.cpu.params import BackwardOperands, Conversion, Order, Splits, Tiling
 from fa_numba.backends.cpu.steps import Memory, Steps
 from fa_numba.backends.cpu.tiling import (
     DECODE_KEY_TILE,
@@ -30,12 +30,13 @@ from fa_numba.runtime.cpu.threads import thread_count
 from fa_numba.runtime.program import KernelSpec
 from fa_numba.runtime.tensor import Tensor
 
-_FORWARD, _DECODE, _BACKWARD = (
-    KernelSpec(f"fa_numba.backends.cpu.{name}:build") for name in ("forward", "decode", "backward")
+_FORWARD, _DECODE, _BACKWARD, _CONVERT = (
+    KernelSpec(f"fa_numba.backends.cpu.{name}:build") for name in ("forward", "decode", "backward", "convert")
 )
+_CONVERTED_AT_ONCE = 2**15
 _JOBS_PER_SEQUENCE, _FEWEST_SPLIT_KEYS = 64, 512  # in decoding
 _ROWS_PER_READ = 6  # reading a key takes about as long as its products with this many queries
-_SECONDS_PER_PRODUCT = 3e-11  # of one core, roughly
+_SECONDS_PER_PRODUCT, _SECONDS_PER_ELEMENT = 3e-11, 3e-10  # of one core, roughly
 _MOST_COPIED = 2**22  # elements, over all the copies of a gradient of `mod_args`
 _NOMINAL_THREADS = 16  # that a deterministic pass is cut for, since the cuts decide the order of its sums
 
@@ -122,8 +123,8 @@ def plan_backward(steps: Steps, problem: Problem, backward: Backward) -> None:
         buffers = backward_buffers(tiling, inputs.pitch, real)
         steps.launch(_BACKWARD, jobs, 2.5 * _seconds(problem), inputs, operands, order, buffers)
     for sums, result in ((dk, backward.dk), (dv, backward.dv), (dbias, backward.dbias)):
-        if sums is not result:
-            steps.add(support.copy, sums, result)
+        if sums and sums is not result:
+            _convert(steps, sums, result)
     if dsinks is not None:
         steps.add(_sum_over, (0, 2), dsinks, backward.dsinks)
     for name, result in backward.dmod_args:
@@ -132,10 +133,20 @@ def plan_backward(steps: Steps, problem: Problem, backward: Backward) -> None:
 
 def _sums_for(steps: Steps, result: Tensor, real: np.dtype) -> Tensor:
     """Zeros to add a gradient to: the result itself, if it has the precision."""
+    sums = result
     if result.dtype != real:
-        return steps.zeros(result.shape, real)
-    steps.add(support.clear, result)
-    return result
+        strides = tuple(stride // result.dtype.itemsize * real.itemsize for stride in result.strides)
+        sums = replace(steps.empty(result.shape, real), strides=strides)
+    _convert(steps, sums, None)
+    return sums
+
+
+def _convert(steps: Steps, sums: Tensor, result: Tensor | None) -> None:
+    """Without a result, it clears the sums."""
+    target = operand_of(result or sums)
+    sizes: Any = map(np.int64, (result.dtype.itemsize if result else 0, sums.size, _CONVERTED_AT_ONCE))
+    task = Conversion(Pointer(sums, sums.dtype), target.start, target.dtype, *sizes)
+    steps.launch(_CONVERT, -(-sums.size // _CONVERTED_AT_ONCE), sums.size * _SECONDS_PER_ELEMENT, task)
 
 
 def _chains_of(problem: Problem, dbias: Tensor | None) -> tuple[int, bool]:

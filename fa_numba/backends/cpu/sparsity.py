@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from fa_numba.algorithm.params import BlockSparsity
-from fa_numba.backends.cpu.spans import sequences_of
 from fa_numba.backends.cpu.steps import Memory, Steps
 from fa_numba.backends.cpu.tiling import KEY_TILE
 from fa_numba.backends.planning.kernel_params import ceil_div
@@ -54,7 +53,24 @@ def _find_states(problem: Problem, shape: Any, size: tuple[int, int], real: np.d
         return memory.view(argument) if isinstance(argument, Tensor) else memory[argument.name]
 
     states = np.zeros(shape, np.uint8)
-    for sequence in sequences_of(problem, memory):
-        own = tile_states(problem, read, Span(sequence.numbers, sequence.n_q, sequence.n_k), size, ["mask"], real)
-        states[sequence.numbers.start : sequence.numbers.stop, :, : own.shape[2], : own.shape[3]] = own
+    for numbers, n_q, n_k in _lengths_of(problem, memory):
+        own = tile_states(problem, read, Span(numbers, n_q, n_k), size, ["mask"], real)
+        states[numbers.start : numbers.stop, :, : own.shape[2], : own.shape[3]] = own
     return states
+
+
+def _lengths_of(problem: Problem, memory: Memory) -> list[tuple[range, int, int]]:
+    """Sequences' numbers, with their counts of queries and keys: all at once if they are alike, or else one by one."""
+
+    def lengths(side: str, tokens: int) -> Any:
+        offsets = memory.get(f"cu_seqlens_{side}")
+        return memory.get(f"seqlens_{side}", tokens) if offsets is None else np.diff(offsets)
+
+    everyone, n_q, n_k = range(problem.sequences), lengths("q", problem.n_q), lengths("k", problem.n_k)
+    if problem.cache is not None:
+        appended = n_q if problem.cache.appended and problem.cu_seqlens_q else problem.cache.appended
+        n_k = np.asarray(memory.get("cache_seqlens", n_k)).astype(np.int64) + appended - memory.get("cache_leftpad", 0)
+    n_q, n_k = (np.broadcast_to(each, len(everyone)).tolist() for each in (n_q, n_k))
+    if len({*zip(n_q, n_k, strict=True)}) == 1 and n_q[0]:
+        return [(everyone, n_q[0], n_k[0])]
+    return [(everyone[n : n + 1], n_q[n], n_k[n]) for n in everyone if n_q[n]]  # an idle one's length may be anything

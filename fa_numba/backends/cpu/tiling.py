@@ -15,6 +15,7 @@ KEY_TILE = 96
 DECODE_KEY_TILE = 32
 _JOB_BYTES = 2**17  # of a job's queries. With its other buffers they should stay in the L2 cache
 _MOST_JOB_ROWS, _FEWEST_JOB_ROWS = 256, 64  # with fewer, copying the keys would take a tenth of a job's time
+_MOST_JOB_PRODUCTS = 2**32  # a third of a second in the backward pass. Ctrl-C waits for the calling thread's job
 _JOBS_PER_THREAD = 4
 _SLACK = 8  # rows past a buffer's last that a matmul or a transposition may touch
 
@@ -48,6 +49,7 @@ def tiling_of(problem: Problem, real: np.dtype, threads: int, *, batch_first: bo
 
 def most_job_rows(problem: Problem, real: np.dtype) -> int:
     rows = min(_JOB_BYTES // (max(problem.d, problem.d_v, 1) * real.itemsize), _MOST_JOB_ROWS)
+    rows = min(rows, _MOST_JOB_PRODUCTS // (problem.n_k * (problem.d + problem.d_v) + 1))
     return max(rows // lanes_of(real), 1) * lanes_of(real)
 
 

@@ -51,7 +51,7 @@ class Packer:
     """Lays out the arguments as 64-bit words once, so that each call fills in only what it binds."""
 
     def __init__(self, arguments: tuple[Any, ...]):
-        self.scratch_bytes = 0
+        self.scratch_bytes = CACHE_LINE  # so that no two threads' scratch has the same address
         self._formats: list[str] = []
         self._words: list[Any] = []
         self._holes: list[tuple[int, str]] = []  # a word, and the name of the address or number that is added to it

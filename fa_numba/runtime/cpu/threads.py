@@ -1,30 +1,35 @@
-"""Runs a kernel's jobs on a pool of threads, which claim them from a counter without the GIL.
+"""Runs a kernel's jobs on the calling thread and a pool of helpers, which claim them from a counter.
 
-Numba's own pool is not used: by its threading layer, it is unsafe either between threads or after `fork`.
+Helpers live in compiled code, and never take the GIL: passing it from one to the next would take longer than a short
+call. Numba's own pool is not used, since each of its threading layers is unsafe between threads or after `fork`.
 """
 
 from __future__ import annotations
 
 import ctypes
 import os
-import queue
 import threading
 from typing import Any
 
 import numpy as np
 
-from fa_numba.runtime.cpu.arguments import CACHE_LINE
+from fa_numba.runtime.cpu.arguments import CACHE_LINE, Packer
+from fa_numba.runtime.cpu.kernels import address_of
+from fa_numba.runtime.program import KernelSpec
 
-# The words of a launch's counters. Kernels poll STOPPED, so it is not on the cache line that they keep changing.
-JOBS, STOPPED, CLAIMED, FINISHED = 0, 1, 8, 9
+# The words of a launch. Kernels poll STOPPED, so it is not on the cache line that they keep changing.
+KERNEL, WORDS, SCRATCH, SCRATCH_BYTES, JOBS, QUOTA, STOPPED, HELPERS, CLAIMED, FINISHED = 0, 1, 2, 3, 4, 5, 6, 7, 16, 17
+ACQUIRE, RELEASE = 8, 9  # the addresses of Python's functions for locks, which need no GIL
+# Each helper has a cache line after those, with its state and the lock on which it sleeps.
+FIRST_HELPER, HELPER_WORDS, STATE, LOCK = 32, 8, 0, 1
+SERVE, OFFER, FINISH = range(3)  # what pool.py's kernel can be asked to do
 
-# Seconds of work on one core. Less than the first does not repay waking a thread. With more than the second, the
-# caller does no work, since Python handles Ctrl-C only between its own instructions.
-_SECONDS_PER_THREAD = 100e-6
-_UNINTERRUPTED_SECONDS = 0.1
+POOL_KERNEL = KernelSpec("fa_numba.runtime.cpu.pool:build"), Packer(()).outline
+_SECONDS_PER_THREAD = 25e-6  # of work. Less does not repay a helper
+_UNINTERRUPTED_SECONDS = 0.05  # after so much work the caller returns to Python, which then sees Ctrl-C
 
 _Kernel = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 5)
-_Counters = ctypes.c_int64 * (FINISHED + 1)
+_unused = ctypes.byref(ctypes.c_int64())  # for a kernel's result and exception
 
 
 def thread_count() -> int:
@@ -36,74 +41,77 @@ def thread_count() -> int:
     return int(chosen)
 
 
-class _Launch:
-    def __init__(self, address: int, words: bytes, scratch_bytes: int, jobs: int, threads: int, arrays: Any):
-        self.kernel, self.words, self.counters = _Kernel(address), words, _Counters(jobs)
-        scratch = np.empty(threads * scratch_bytes + CACHE_LINE, np.uint8)
-        start = -(-scratch.ctypes.data // CACHE_LINE) * CACHE_LINE
-        self.free_scratch = [start + thread * scratch_bytes for thread in range(threads)]
-        self.arrays: Any = arrays, scratch  # an interrupted caller leaves while other threads may still write to them
-        self.outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
-
-    def work(self) -> None:
-        """Returns once no job is left to claim."""
-        unused = ctypes.byref(ctypes.c_int64())
-        if self.kernel(unused, unused, self.words, self.free_scratch.pop(), self.counters):
-            raise RuntimeError("a CPU kernel raised an exception")
+def threads_for(jobs: int, seconds: float) -> int:
+    """`seconds` is a rough estimate of the jobs' time on one core."""
+    return max(1, min(thread_count(), jobs, int(seconds / _SECONDS_PER_THREAD)))
 
 
 class _Pool:
-    def __init__(self) -> None:
-        self._launches: queue.SimpleQueue[_Launch] = queue.SimpleQueue()
-        self._size, self._growing = 0, threading.Lock()
+    """Serves one caller at a time. Its helpers start when a launch first needs them, and never end."""
 
-    def offer(self, launch: _Launch, threads: int) -> None:
-        with self._growing:
-            while self._size < threads:
-                threading.Thread(target=self._serve, name=f"fa_numba-{self._size}", daemon=True).start()
-                self._size += 1
-        for _ in range(threads):
-            self._launches.put(launch)
+    def __init__(self, most_helpers: int) -> None:
+        self.most_helpers, self._helpers = most_helpers, 0
+        self.launch = (ctypes.c_int64 * (FIRST_HELPER + most_helpers * HELPER_WORDS))()
+        self.launch[ACQUIRE], self.launch[RELEASE] = (
+            ctypes.cast(ctypes.pythonapi[f"PyThread_{verb}_lock"], ctypes.c_void_p).value
+            for verb in ("acquire", "release")
+        )
+        self.in_use: Any = None  # the memory of a launch, which must outlast it even if the caller is interrupted twice
 
-    def _serve(self) -> None:
-        while True:
-            self._help(self._launches.get())
+    def offer(self, helpers: int) -> None:
+        while self._helpers < helpers:
+            own = FIRST_HELPER + self._helpers * HELPER_WORDS
+            self.launch[own + LOCK] = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))()
+            self._request = _Kernel(address_of(*POOL_KERNEL))
+            arguments = _unused, _unused, self.launch, SERVE, self._helpers
+            threading.Thread(target=self._request, args=arguments, name="fa_numba helper", daemon=True).start()
+            self._helpers += 1
+        self.launch[HELPERS] = helpers
+        if helpers:
+            self._request(_unused, _unused, self.launch, OFFER, 0)
 
-    @staticmethod
-    def _help(launch: _Launch) -> None:
-        try:
-            launch.work()
-        except Exception as error:
-            launch.outcomes.put(error)
-        else:
-            launch.outcomes.put(None)
+    def finish(self) -> None:
+        """Returns once no helper works on the launch, or can still begin to."""
+        if self.launch[HELPERS]:
+            self._request(_unused, _unused, self.launch, FINISH, 0)
+        self.launch[HELPERS], self.in_use = 0, None
 
 
-_pool = _Pool()
+_idle_pools: list[_Pool] = []  # callers on different threads each take one
 
 
 def run(address: int, words: bytes, scratch_bytes: int, jobs: int, seconds: float, arrays: Any) -> None:
-    """Run all the jobs. `seconds` is a rough estimate of their time on one core, and `arrays` is what they use."""
-    threads = max(1, min(thread_count(), jobs, int(seconds / _SECONDS_PER_THREAD)))
-    launch = _Launch(address, words, scratch_bytes, jobs, threads, arrays)
-    takes_part = seconds < _UNINTERRUPTED_SECONDS
+    """Run all of a kernel's jobs. `arrays` holds the memory that `words` points to."""
+    threads = threads_for(jobs, seconds)
+    scratch = np.empty(threads * scratch_bytes + CACHE_LINE, np.uint8)
+    start, kernel = -(-scratch.ctypes.data // CACHE_LINE) * CACHE_LINE, _Kernel(address)
+    quota = min(max(int(jobs * _UNINTERRUPTED_SECONDS / seconds), 1), jobs)
+    pool = _take_pool(threads - 1)
+    pool.in_use, launch = (words, scratch, arrays), pool.launch
+    launch[KERNEL:HELPERS] = address, ctypes.cast(words, ctypes.c_void_p).value, start, scratch_bytes, jobs, quota, 0
+    launch[CLAIMED] = launch[FINISHED] = 0
     try:
-        _pool.offer(launch, threads - takes_part)
-        if takes_part:
-            launch.work()
-        while launch.counters[FINISHED] < jobs:
-            if (error := launch.outcomes.get()) is not None:
-                raise error
-        launch.arrays = None  # a thread that has yet to wake will find no job
+        pool.offer(threads - 1)
+        while launch[CLAIMED] < jobs:
+            kernel(_unused, _unused, words, start, launch)
+    except BaseException:
+        launch[STOPPED] = 1
+        raise
     finally:
-        launch.counters[STOPPED] = 1
+        pool.finish()
+        finished = launch[FINISHED]
+        _idle_pools.append(pool)
+    if finished != jobs:
+        raise RuntimeError(f"a CPU kernel finished only {finished} of its {jobs} jobs")
 
 
-def _forget_threads() -> None:
-    """A child process inherits none of them."""
-    global _pool
-    _pool = _Pool()
+def _take_pool(helpers: int) -> _Pool:
+    try:
+        pool = _idle_pools.pop()
+    except IndexError:
+        pool = None
+    return pool if pool and pool.most_helpers >= helpers else _Pool(max(helpers, os.cpu_count() or 1))
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_threads)
+if hasattr(os, "register_at_fork"):  # a child inherits none of the helpers
+    os.register_at_fork(after_in_child=_idle_pools.clear)
