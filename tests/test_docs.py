@@ -5,17 +5,21 @@ import re
 import numpy as np
 import pytest
 
+from tests.accuracy import standards
 from tests.examples import examples
 
 
-def assert_gradients_exist(names):
-    assert all(names[name].shape == names["q"].shape and names[name].any() for name in ("dq", "dk", "dv"))
+def assert_right_in_first_head(names, download):
+    arrays = {name: download(names[name])[0, :, 0] for name in ("q", "k", "v", "dout", "out", "dq", "dk", "dv")}
+    q, k, v, dout = (arrays.pop(name) for name in ("q", "k", "v", "dout"))
+    for name, standard in standards(q, k, v, dout, causal=True, window=(255, 0)).items():
+        if name != "lse":
+            standard.check(arrays[name])
 
 
 def test_readme_example_runs_on_numpy_arrays(pytestconfig):
-    code = examples(pytestconfig, "../README.md").replace("import cupy", "import numpy as cupy")
-    exec(code, names := {})
-    assert_gradients_exist(names)
+    exec(examples(pytestconfig, "../README.md"), names := {})
+    assert_right_in_first_head(names, np.asarray)
 
 
 def test_links_lead_to_files_and_headings(pytestconfig):
@@ -33,8 +37,8 @@ def test_links_lead_to_files_and_headings(pytestconfig):
 
 @pytest.mark.gpu
 def test_readme_and_graph_examples_run(pytestconfig):
-    exec(examples(pytestconfig, "../README.md"), names := {})
-    assert_gradients_exist(names)
+    exec("import cupy\n" + examples(pytestconfig, "../README.md").replace("np.asarray", "cupy.asarray"), names := {})
+    assert_right_in_first_head(names, names["cupy"].asnumpy)
     exec(examples(pytestconfig, "runtime.md"), names)
     names["stream"].synchronize()
     expected = names["fa_numba"].attention(*map(names.get, "qkv"), causal=True)

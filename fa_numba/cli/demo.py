@@ -22,7 +22,7 @@ Arrays = tuple[Any, ...]
 
 class _Cpu:
     xp: Any = np
-    shape, dtype, repeats = (4, 2048, 64), "float32", 1  # heads, tokens, features
+    shape, dtype, repeats = (4, 2048, 64), "float32", 5  # heads, tokens, features
 
     def download(self, array: Any) -> np.ndarray:
         return array

@@ -109,11 +109,6 @@ def _converts_halves() -> bool:
     return target.cpu.is_arm or target.cpu.has("f16c")
 
 
-class _Half(ir.Type):
-    def _to_string(self) -> str:
-        return "half"
-
-
 def widened_elements(builder: Any, stored: Any, dtype: str) -> Any:
     """A vector of stored elements as float32, or float64 if it is that."""
     floats, words = _like(stored, F32), _like(stored, I32)
@@ -124,7 +119,7 @@ def widened_elements(builder: Any, stored: Any, dtype: str) -> Any:
     if dtype != "float16":
         return stored
     if _converts_halves():
-        return builder.fpext(builder.bitcast(stored, _like(stored, _Half())), floats)
+        return builder.fpext(builder.bitcast(stored, _like(stored, ir.HalfType())), floats)
     bits = builder.shl(builder.sext(stored, words), constant(words, 13))
     moved = builder.and_(bits, constant(words, 0x8FFFE000 - 2**32))  # the sign, and float16's other fields
     finite = builder.fmul(builder.bitcast(moved, floats), constant(floats, 2.0**112))
@@ -142,7 +137,7 @@ def _narrowed(builder: Any, value: Any, dtype: str) -> Any:
     if dtype == "float32":
         return value
     if dtype == "float16" and _converts_halves():
-        return builder.bitcast(builder.fptrunc(value, _like(value, _Half())), halves)
+        return builder.bitcast(builder.fptrunc(value, _like(value, ir.HalfType())), halves)
 
     def shifted(bits: Any, places: int) -> Any:
         odd = builder.and_(builder.lshr(bits, constant(words, places)), constant(words, 1))
