@@ -1,4 +1,4 @@
-"""Sizes of SRAM as people write them."""
+"""Converts sizes such as "228KiB" or "H100" to words."""
 
 import re
 from decimal import Decimal

@@ -130,6 +130,8 @@ def estimate(
     found = find_schedule(_schedule_for(schedule, flag("backward", backward), max(d, d_v)))
 
     planned = launches(found, problem, all_heads, card, blocks)
+    if backward and not any("dout" in launch.kernel.trace.uses for launch in planned):
+        raise ValueError(f"backward is True, but {found.name} never loads dout")
     kernels = [cost for launch in planned for cost in _costs(launch, card)]
     sizes = {"n": n, "n_k": n_k, "d": d, "d_v": d_v, "causal": bool(causal), "window": check_window(window)}
     return Estimate(

@@ -1,4 +1,4 @@
-"""The tensors that are in HBM before a schedule starts: the inputs, and what a forward pass left for the backward."""
+"""The tensors in HBM before a schedule starts: the inputs, and the forward results that a backward pass needs."""
 
 import numpy as np
 

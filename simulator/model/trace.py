@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,7 @@ class Trace:
 
     def begin_loop(self, depth: int, length: int, size: int, axis: int | None) -> None:
         if depth == 0:
-            self.passes.append(Pass(length, size, axis, defaultdict(lambda: np.zeros(count_blocks(length, size)))))
+            self.passes.append(Pass(length, size, axis, defaultdict(partial(np.zeros, count_blocks(length, size)))))
         elif depth > 1 or axis is None or self.passes[-1].band is None:
             raise self._unsupported("nests its loops in another way")
 

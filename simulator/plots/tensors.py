@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def plot_tensors(table: Table, at: float | str | None = None, *, ax: Axes | None = None) -> Figure:
-    """Each schedule's traffic split by tensor, at one swept value: by default the middle one."""
+    """Plots each schedule's traffic split by tensor, at one swept value: by default the middle one."""
     points = points_at(table, at)
     colours = colours_for(list(dict.fromkeys(name for point in points for name in point.by_tensor)))
     axes = axes_for(ax, 9.5, 1.9 + 0.5 * len(points))

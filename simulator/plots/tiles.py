@@ -27,7 +27,7 @@ _Box = tuple[int, int, int, int]  # first query, end of queries, first key, end 
 
 
 def plot_tiles(*runs: Run, ax: Axes | Iterable[Axes] | None = None) -> Figure:
-    """One panel for each pass of each run over the scores, with the tiles coloured in order and skipped ones grey."""
+    """Draws a panel for each pass of each run. Tiles are coloured in order of visit, and skipped ones are grey."""
     if not runs or not all(isinstance(run, Run) for run in runs):
         raise TypeError("plot_tiles takes one or more results of simulator.simulate")
     panels = []

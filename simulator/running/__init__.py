@@ -1,1 +1,1 @@
-"""Runs schedules on the machine, one at a time or in a sweep."""
+"""Runs schedules on the machine, one at a time, in a sweep or in a search."""

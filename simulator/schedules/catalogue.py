@@ -1,4 +1,4 @@
-"""The schedules by name, each with the way that its blocks are sized."""
+"""The built-in schedules by name, with the rules that size their blocks."""
 
 import math
 from collections.abc import Callable

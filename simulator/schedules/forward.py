@@ -103,7 +103,7 @@ def rabe_staats(machine: Machine) -> None:
 
 
 def _merge(machine: Machine, i: Block, parts: Iterator[tuple[Tile, Tile]]) -> tuple[Tile, Tile]:
-    """Joins results over disjoint keys. Each acts as one key: its log-sum-exp is the score, its output the value."""
+    """Merges partial results. Each is treated as one key, with its log-sum-exp as score and its output as value."""
     Oi = machine.tile(len(i), machine.d_v)
     mi, li = empty_statistics(machine, i)
     for part, part_L in parts:
@@ -113,6 +113,6 @@ def _merge(machine: Machine, i: Block, parts: Iterator[tuple[Tile, Tile]]) -> tu
 
 
 def _finish(accumulator: Tile, total: Tile, maximum: Tile) -> tuple[Tile, Tile]:
-    """The output and its log-sum-exp, in place."""
+    """Normalises the accumulator and computes the log-sum-exp, both in place."""
     accumulator.normalise(total)
     return accumulator, log_sum_exp(maximum, total)

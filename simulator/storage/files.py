@@ -1,4 +1,4 @@
-"""Sweeps on disk, as CSV or JSON. Every later release must open what this one writes."""
+"""Saves and loads sweeps, as CSV or JSON. Every later release must open what this one writes."""
 
 import csv
 import io

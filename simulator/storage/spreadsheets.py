@@ -1,4 +1,4 @@
-"""Text and CSV as editors and spreadsheets save them: other encodings, separators and ways to write a number."""
+"""Reads CSV as spreadsheets save it, with other encodings, separators and number formats."""
 
 import csv
 import io

@@ -1,1 +1,1 @@
-"""What algebra predicts, and how the counts are tested against it."""
+"""Formulas, bounds and published figures, and the tests of the counts against them."""

@@ -46,7 +46,7 @@ class Claim:
     law: Law
     band: tuple[float, float] | None
     blocks: BlockRule = "fit"
-    is_control: bool = False  # a false claim, which the same test must reject
+    is_control: bool = False  # a negative control: a false claim, which the same test must reject
 
 
 # 9d^2 <= M <= Nd/16 at every point: the paper's forward blocks fit, and the Nd term is a small part of the traffic.

@@ -18,7 +18,7 @@ class _Visited(NamedTuple):
 
 
 def closed_form(run: Run) -> Traffic:
-    """The reads and writes that algebra predicts for a run of a built-in schedule, with the same blocks."""
+    """Evaluates the formula for a built-in schedule's reads and writes, with the run's sizes and blocks."""
     if not isinstance(run, Run):
         raise TypeError(f"closed_form takes a result of simulator.simulate, got {run!r:.60}")
     schedule, problem, tiling = run._setup

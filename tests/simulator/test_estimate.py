@@ -1,5 +1,6 @@
 """The model of a GPU. tests/analysis/test_estimates.py compares it with measurements."""
 
+import pickle
 import time
 from collections import OrderedDict
 
@@ -119,6 +120,7 @@ def test_own_schedule_and_own_gpu():
     gpu = Gpu(name="slow memory", shared_bytes=2**16, l2_bytes=2**24, **figures)
     cost = estimate(gpu=gpu, schedule=lambda machine: flash2(machine), n=512, d=16)
     assert cost.seconds == pytest.approx((4 * 512 * 32 + 4 * 512) / 1e6 / gpu.calibration.dram_share, rel=1e-3)
+    assert pickle.loads(pickle.dumps(cost)) == cost
     assert "&lt;lambda&gt; on the slow memory" in cost._repr_html_()
 
 
@@ -156,6 +158,7 @@ def test_the_plot_shows_both_levels():
         ({"schedule": "small-cache"}, ScheduleError, "small-cache cannot be divided"),
         ({"schedule": "rabe-staats"}, ScheduleError, "rabe-staats cannot be divided"),
         ({"schedule": "tall", "backward": True}, ValueError, "tall is a forward schedule"),
+        ({"schedule": lambda machine: flash2(machine), "backward": True}, ValueError, "never loads dout"),
         ({"schedule": lambda machine: None}, ValueError, "no loop over tiles"),
     ],
 )
