@@ -26,7 +26,8 @@ class Measurement(NamedTuple):
         options = self.shape._asdict()
         options["schedule"] = "standard" if options.pop("purpose") == STANDARD else None
         options["window"] = (self.shape.window, 0) if self.shape.window else None
-        return simulator.estimate(gpu=gpu, **options | {"blocks": self.blocks} | changes)
+        options["blocks"] = self.blocks
+        return simulator.estimate(gpu=gpu, **options | changes)
 
 
 def read(path: Path, purpose: str) -> list[Measurement]:

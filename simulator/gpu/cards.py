@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from numbers import Real
 from types import MappingProxyType
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 _KIB, _MIB = 2**10, 2**20
 
@@ -56,13 +56,13 @@ class Gpu:
                 )
             object.__setattr__(self, name, kind(value))
 
-    @classmethod
-    def named(cls, name: str, /, **changes: Any) -> Self:
+    @staticmethod
+    def named(name: str, /, **changes: Any) -> "Gpu":
         key = re.sub(r"[\s_-]", "", name).upper()
         if key not in PRESETS:
             hint = "".join(f" Did you mean {close}?" for close in get_close_matches(key, PRESETS, n=1))
             raise ValueError(f"there is no GPU {name!r}.{hint} The presets are {', '.join(PRESETS)}")
-        return replace(PRESETS[key], **changes)  # type: ignore[return-value]
+        return replace(PRESETS[key], **changes)
 
     @property
     def is_validated(self) -> bool:
@@ -72,7 +72,7 @@ class Gpu:
 
 def _preset(name: str, sms: int, mhz: int, tflops: float, kib: int, mib: int, gb: int, source: str, **more: Any) -> Gpu:
     rates: dict[str, Any] = {"clock_hz": mhz * 1e6, "tensor_flops": tflops * 1e12, "dram_bytes_per_second": gb * 1e9}
-    sizes = {"shared_bytes": kib * _KIB, "l2_bytes": mib * _MIB}
+    sizes: dict[str, Any] = {"shared_bytes": kib * _KIB, "l2_bytes": mib * _MIB}
     return Gpu(name=name, multiprocessors=sms, source=source, **rates | sizes | more)
 
 

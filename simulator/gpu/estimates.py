@@ -171,10 +171,13 @@ def _costs(launch: Launch, gpu: Gpu) -> list[KernelCost]:
     kernel, one = launch.kernel, launch.kernel.trace
     written = ", ".join(name for name, use in one.uses.items() if use.actions != {"load"})
     blocks = one.band and ((one.band.size, one.size) if kernel.by_keys else (one.size, one.band.size))
-    totals = (kernel.count("matmul_flops"), kernel.l2_bytes("reads"), kernel.l2_bytes("writes"))
-    counts = [kernel.units * round(per_tile.sum()) for per_tile in totals] + [round(moved) for moved in launch.dram]
-    costs = [KernelCost(written, blocks, *counts, *launch.time)]  # type: ignore[call-arg, arg-type]
+    flops, l2_reads, l2_writes = (
+        kernel.units * round(per_tile.sum())
+        for per_tile in (kernel.count("matmul_flops"), kernel.l2_bytes("reads"), kernel.l2_bytes("writes"))
+    )
+    reads, writes = map(round, launch.dram)
+    costs = [KernelCost(written, blocks, flops, l2_reads, l2_writes, reads, writes, *launch.time)]
     if any(parts := DramBytes(*kernel.summed_parts_bytes())):
-        moved = [round(amount) for amount in parts] * 2
-        costs.append(KernelCost("sums of parts", None, 0, *moved, *streaming_time(parts, gpu)))  # type: ignore[call-arg, arg-type]
+        reads, writes = map(round, parts)
+        costs.append(KernelCost("sums of parts", None, 0, reads, writes, reads, writes, *streaming_time(parts, gpu)))
     return costs

@@ -50,7 +50,7 @@ def estimate(
             raise ValueError(f"--blocks takes query rows x key rows such as 128x64, got {blocks!r}")
         options = {"d": d, "batch": batch, "heads": heads, "kv_heads": kv_heads, "dtype": dtype, "blocks": tile}
         options |= arguments.mask_and_keys(n_k, d_v, causal, window) | {"backward": backward}
-        requests = [
+        requests: list[dict[str, Any]] = [
             options | {"schedule": schedule, "n": length, "gpu": simulator.Gpu.named(gpu, l2_bytes=cache)}
             for schedule in chosen
             for length in lengths
@@ -59,7 +59,7 @@ def estimate(
         estimates = []
         with progress_bar("Estimating") as progress:
             for request in requests:
-                estimates.append(simulator.estimate(**request))  # type: ignore[arg-type]
+                estimates.append(simulator.estimate(**request))
                 progress(len(estimates), len(requests))
         typer.echo(estimates[0] if len(estimates) == 1 else Comparison(estimates))
         if image is not None:
