@@ -58,17 +58,22 @@ class Call:
 
 
 def bind(
-    arrays: dict[str, Any], options: Mapping[str, Any], adopt: Callable[[str, Any], Any] = foreign_arrays.adopt
+    arrays: dict[str, Any],
+    options: Mapping[str, Any],
+    adopt: Callable[[str, Any], Any] = foreign_arrays.adopt,
+    *,
+    has_flat_mods: bool = False,
 ) -> Call:
     """Checks the settings, finds the device of the first array, and uploads what may come from the host.
 
     `arrays` are the required ones, and the call takes that dict over. `adopt` finds each array's device.
+    `has_flat_mods` says that the functions are already graphs, with their arguments among `arrays`.
     """
     settings: list[tuple[str, Any]] = []
     descriptions: list[tuple[str, Description | None]] = []
     values: list[Any] = []
     on_host: dict[str, Any] = {}
-    if not MODS.isdisjoint(options):
+    if not (has_flat_mods or MODS.isdisjoint(options)):
         options = mods.flattened(options)
     for name, value in options.items():
         if value is None:

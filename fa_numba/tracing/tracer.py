@@ -45,7 +45,7 @@ def trace(
     reads them by.
     """
     try:
-        return _graph(option, tuple(_run(option, function, mod_args, captured, Record())))
+        return graph_of_steps(option, tuple(_run(option, function, mod_args, captured, Record())))
     except _BadStep as bad_step:
         failing = _FailingRecord()
         failing.bad_step = bad_step
@@ -86,7 +86,8 @@ def _place(error: Exception, function: Callable[..., Any]) -> str:
 
 
 @lru_cache(maxsize=1024)
-def _graph(option: str, steps: tuple[tuple[Any, ...], ...]) -> Graph:
+def graph_of_steps(option: str, steps: tuple[tuple[Any, ...], ...]) -> Graph:
+    """The graph of a finished record."""
     values: list[Any] = []
     for step in steps:
         try:

@@ -32,7 +32,7 @@ CONFIGS = {
 OWN_ATTENTION = {"bloom": SIZES, "xglm": SIZES, "longformer": SIZES | {"intermediate_size": 64, "attention_window": 8}}
 SHARED_KEYS = DECODER | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "sliding_window": 8, "global_head_dim": 64}
 SHARED_KEYS |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "vocab_size_per_layer_input": 99}
-OTHERS = OWN_ATTENTION | {"gemma4_text": SHARED_KEYS, "doge": DECODER, "falcon": SIZES}
+OTHERS = OWN_ATTENTION | {"gemma4_text": SHARED_KEYS, "doge": DECODER, "stablelm": DECODER}
 PRETRAINED = ("openai-community/gpt2", "google-bert/bert-base-uncased", "HuggingFaceTB/SmolLM2-135M-Instruct")
 TEXTS = ["The capital of France is", "Keys and values travel round the ring, one block at a time, while"]
 
@@ -103,8 +103,10 @@ def assert_no_matrix(calls):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_logits_and_gradients(name, padding, calls):
     assert_agree(*pair(name), batch(padding))
-    if name != "llama4_text":  # whose chunks take a matrix
-        assert_no_matrix(calls)
+    assert_no_matrix(calls)
+    if name == "llama4_text":
+        assert any("mask_mod" in options for options in calls)  # for its chunks
+    else:
         assert any("mask" in options for options in calls) == (padding == "left")
 
 
@@ -119,7 +121,7 @@ def test_greedy_text(name, padding, cache, calls):
 
 
 @pytest.mark.parametrize("static", [False, True])
-@pytest.mark.parametrize("name", ["llama", "mistral"])
+@pytest.mark.parametrize("name", ["llama", "mistral", "llama4_text"])
 def test_a_prompt_in_pieces(name, static, calls):
     (ours, eager), inputs = pair(name), batch("left")
     tokens, real = inputs.values()
@@ -141,10 +143,12 @@ def test_sequences_packed_by_their_positions(name, calls):
 
 
 @pytest.mark.parametrize(
-    ("name", "compiled"), [("llama", False), ("llama4_text", False), ("llama", True)], ids=["offsets", "matrix", "keys"]
+    ("name", "compiled"),
+    [("llama", False), ("llama4_text", False), ("llama", True), ("stablelm", False)],
+    ids=["offsets", "chunks", "keys", "positions"],
 )
-def test_sequences_packed_by_a_collator(name, compiled):
-    """Llama 4 has a matrix for its mask, and a compiled model cannot tell that a mask of keys hides none."""
+def test_sequences_packed_by_a_collator(name, compiled, calls):
+    """Llama 4 has chunks too, a compiled model keeps its mask of keys, and StableLM drops the offsets."""
     (ours, eager), texts = pair(name), [[5, 6, 7, 8, 9], [10, 11, 12]]
     collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
     inputs = collate([{"input_ids": text} for text in texts])
@@ -154,6 +158,35 @@ def test_sequences_packed_by_a_collator(name, compiled):
     with torch.no_grad():
         apart = torch.cat([eager(torch.tensor([text])).logits for text in texts], 1)
         assert errors([ours(**inputs).logits], [apart])[0] < 1e-4
+    assert_no_matrix(calls)
+
+
+@pytest.mark.parametrize("name", ["llama", "llama4_text"])
+def test_packing_and_chunks_compile_whole_with_no_matrix(name):
+    ours, eager = (small(name, implementation, num_hidden_layers=1) for implementation in ("fa_numba", "eager"))
+    graphs = []
+    ours.compile(fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    positions = torch.cat([torch.arange(length) for length in (15, 6, 21, 1, 20)]).view(3, 21)
+    assert_agree(ours, eager, {"input_ids": batch("none")["input_ids"], "position_ids": positions, "use_cache": False})
+    values = [node.meta.get("example_value") for node in graphs[0].graph.nodes]
+    assert not [value for value in values if isinstance(value, torch.Tensor) and value.shape[-2:] == (21, 21)]
+
+
+@pytest.mark.parametrize("overlay", ["image tokens", "traceable", "untraceable"])
+def test_a_mask_with_an_overlay(overlay):
+    groups, config = torch.tensor([[-1, 0, 0, 0, -1, 1, 1]]), small("llama", "eager").config
+    keywords = {
+        "image tokens": {"block_sequence_ids": groups},
+        "traceable": {"or_mask_function": lambda b, h, p, j: groups[b, j] == 1},
+        "untraceable": {"or_mask_function": lambda b, h, p, j: torch.erf(j - p) < 0.9},
+    }[overlay]
+    masks, (q, k, v) = [], torch.randn(3, 1, 2, 7, 8)
+    for config._attn_implementation in ("fa_numba", "eager"):
+        masks.append(
+            transformers.masking_utils.create_causal_mask(config, torch.zeros(1, 7, 8), None, None, **keywords)
+        )
+    torch.testing.assert_close(*(layer.attend(torch.nn.Module(), q, k, v, mask)[0] for mask in masks))
+    assert isinstance(masks[0], torch.Tensor) == (overlay == "untraceable")
 
 
 def test_packed_sequences_with_a_position_bias():

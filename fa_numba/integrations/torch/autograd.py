@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch.autograd import forward_ad
 
+from fa_numba.integrations.torch.mods import names_among
 from fa_numba.integrations.torch.passes import Settings, Tensors
 
 
 def save_for_backward(
-    context: Any, tensors: Tensors, settings: Settings, out: torch.Tensor, lse: torch.Tensor, learned: Container[str]
+    context: Any, tensors: Tensors, settings: Settings, out: torch.Tensor, lse: torch.Tensor, learned: list[str]
 ) -> None:
     """Saves a forward call in autograd's context. `learned` names the tensors that need a gradient."""
     if "alibi_slopes" in learned:
         raise ValueError("alibi_slopes requires a gradient, which attention lacks; detach it, or learn a bias instead")
     context.save_for_backward(*tensors.values(), out, lse)
     context.set_materialize_grads(False)  # an unused LSE then costs nothing
-    context.call = tuple(tensors), settings, "bias" in learned
+    context.call = tuple(tensors), settings, learned
 
 
 def requiring_grad(tensors: Tensors) -> list[str]:
@@ -30,12 +31,15 @@ def gradients(
     context: Any, backward: Callable[[Tensors, Settings], Tensors], dout: torch.Tensor | None, dlse: torch.Tensor | None
 ) -> dict[str, torch.Tensor | None]:
     """Runs `backward` on the saved call. Returns a gradient or None for each tensor of that call, in its order."""
-    names, settings, bias_grad = context.call
+    names, settings, learned = context.call
     tensors = dict(zip((*names, "out", "lse"), context.saved_tensors, strict=True))
     tensors["dout"] = torch.zeros_like(tensors["out"]) if dout is None else dout
     if dlse is not None:
         tensors["dlse"] = dlse
-    found = backward(tensors, {**settings, "bias_grad": bias_grad})
+    wanted: Settings = {"bias_grad": "bias" in learned}
+    if "score_mod" in settings and (mod_grads := names_among(learned)):
+        wanted["mod_grads"] = tuple(mod_grads)
+    found = backward(tensors, {**settings, **wanted})
     return {name: found.get(f"d{name}") for name in names}
 
 

@@ -51,6 +51,8 @@ def _can_fold(stacked: Tensors, settings: Settings, mapped: Container[str]) -> b
     """Whether one call on the joined batch gives what a call for each sample would."""
     if "seed" in stacked or "cu_seqlens_q" in stacked:  # dropout depends on the batch index, and packing has no batch
         return False
+    if "score_mod" in settings or "mask_mod" in settings:  # they read the batch index
+        return False
     if "sinks" in stacked and ("sinks" in mapped or "dout" in stacked):  # a batch shares its sinks and their gradient
         return False
     # A call with wrong axes runs unfolded, so that the error describes the caller's shapes.

@@ -12,6 +12,7 @@ from fa_numba.block_mask import BlockMask
 from fa_numba.frontend.kvcache_checks import check_distinct
 from fa_numba.frontend.options import (
     CACHE_OPTIONS,
+    MODS,
     SETTINGS,
     CacheOptions,
     Options,
@@ -20,6 +21,7 @@ from fa_numba.frontend.options import (
 from fa_numba.frontend.setting_checks import is_integer
 from fa_numba.integrations.torch import operators, passes, transforms
 from fa_numba.integrations.torch.eager import tracked_attention
+from fa_numba.integrations.torch.mods import add_mods
 from fa_numba.integrations.torch.passes import Settings, Tensors
 from fa_numba.integrations.torch.seeds import given_seed, random_seed
 
@@ -35,9 +37,9 @@ _SETTINGS = frozenset(SETTINGS)
 def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Unpack[TorchOptions]) -> Any:
     """`fa_numba.attention` on tensors, with the same options. Returns `out`, or `(out, lse)`.
 
-    Gradients reach q, k, v, `bias` and `sinks`, from the output and from the LSE. Without a `seed`, dropout draws one
-    from PyTorch's generator. The backward pass gives the same bits on every run with `deterministic=True`, or under
-    `torch.use_deterministic_algorithms(True)`.
+    Gradients reach q, k, v, `bias`, `sinks` and the tensors that `score_mod` reads, from the output and from the LSE.
+    Without a `seed`, dropout draws one from PyTorch's generator. The backward pass gives the same bits on every run
+    with `deterministic=True`, or under `torch.use_deterministic_algorithms(True)`.
     """
     for name in options:
         if name not in OPTIONS:
@@ -91,7 +93,7 @@ def split_options(tensors: Tensors, options: Mapping[str, Any]) -> tuple[Tensors
     """Adds the options that are arrays to `tensors`. Returns those, and the other options as settings."""
     for name, tensor in tensors.items():
         check_tensor(name, tensor)
-    settings = {}
+    settings, has_mods = {}, False
     for name, value in options.items():
         if value is None:
             continue
@@ -100,11 +102,16 @@ def split_options(tensors: Tensors, options: Mapping[str, Any]) -> tuple[Tensors
         if name in _SETTINGS or (name == "cache_seqlens" and is_integer(value)):
             settings[name] = value
             continue
+        if name in MODS:
+            has_mods = True
+            continue
         if name == "block_mask":
             if not isinstance(value, BlockMask):
                 raise TypeError(f"block_mask must be a BlockMask(blocks, block_size), not {type(value).__name__}")
             settings["block_size"], value = value.block_size, value.blocks
         tensors[name] = value if isinstance(value, torch.Tensor) else _tensor_from(name, value, tensors["q"])
+    if has_mods:
+        add_mods(tensors, settings, options)
     return tensors, settings
 
 
@@ -150,6 +157,7 @@ def _tensor_from(name: str, value: Any, q: torch.Tensor) -> torch.Tensor:
 
 
 def _unknown(options: Mapping[str, Any]) -> TypeError:
-    if "bias_grad" in options:
-        return TypeError("attention() has no option 'bias_grad'; a bias gets a gradient if it has requires_grad")
+    for name in ("bias_grad", "mod_grads"):
+        if name in options:
+            return TypeError(f"attention() has no option {name!r}; a tensor gets a gradient if it has requires_grad")
     return unknown_option("attention", options, OPTIONS)

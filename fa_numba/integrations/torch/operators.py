@@ -10,10 +10,13 @@ import torch
 from torch.autograd import forward_ad
 
 from fa_numba.frontend.layouts import layout_of
+from fa_numba.frontend.mods import FUNCTIONS, argument_name
 from fa_numba.frontend.options import ARRAYS, SETTINGS, BackwardOptions, CacheOptions, table_of
 from fa_numba.integrations.torch import autograd, batching, passes
+from fa_numba.integrations.torch.mods import names_among
 from fa_numba.integrations.torch.passes import Settings, Tensors
 from fa_numba.runtime.tensor import Tensor
+from fa_numba.tracing.graph import from_text
 
 _OPTIONS, _DECODE_OPTIONS = table_of(BackwardOptions), table_of(CacheOptions)
 _OPTIONAL = tuple(dict.fromkeys(("bias", "sinks", *(name for name in _OPTIONS if name in ARRAYS))))
@@ -26,6 +29,7 @@ _SETTINGS, _DECODE_SETTINGS = (
     for table in (_OPTIONS, _DECODE_OPTIONS)
 )
 _UNUSED = tuple(name for name, entry in (_OPTIONS | _DECODE_OPTIONS).items() if name in SETTINGS and not entry.schema)
+_MOD_SETTINGS, _SEPARATOR = "str score_mod, str mask_mod, str mod_names", ","
 _PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 
 
@@ -41,27 +45,37 @@ def are_needed(tensors: Tensors) -> bool:
 def forward(tensors: Tensors, settings: Settings) -> Tensors:
     if "transposed" in settings:
         return passes.swapped(forward(*passes.tokens_first(tensors, settings)))
-    out, lse = _forward(*[tensors.get(name) for name in _FORWARD_TENSORS], **_keywords(settings))
+    out, lse = _run(_forward, _FORWARD_TENSORS, tensors, _keywords(settings))
     return {"out": out, "lse": lse}
 
 
 def backward(tensors: Tensors, settings: Settings) -> Tensors:
     if "transposed" in settings:
         return passes.swapped(backward(*passes.tokens_first(tensors, settings)))
-    found = _backward(*map(tensors.get, _BACKWARD_TENSORS), **_keywords(settings))
+    found = _run(_backward, _BACKWARD_TENSORS, tensors, _keywords(settings))
     return dict(zip(gradient_names(tensors, settings), found, strict=True))
 
 
 def decode(tensors: Tensors, settings: Settings) -> Tensors:
     keywords = _keywords(settings)
     keywords["fill"] = keywords.pop("cache_seqlens", None)  # one name cannot be both a tensor and an integer
-    out, lse = _decode(*[tensors.get(name) for name in _DECODE_TENSORS], **keywords)
+    out, lse = _run(_decode, _DECODE_TENSORS, tensors, keywords)
     return {"out": out, "lse": lse}
 
 
 def gradient_names(tensors: Tensors, settings: Settings) -> list[str]:
     """Returns the names of the backward pass's results, in their order."""
-    return ["dq", "dk", "dv"] + ["dbias"] * bool(settings.get("bias_grad")) + ["dsinks"] * ("sinks" in tensors)
+    names = ["q", "k", "v"] + ["bias"] * bool(settings.get("bias_grad")) + ["sinks"] * ("sinks" in tensors)
+    return [f"d{name}" for name in (*names, *map(argument_name, settings.get("mod_grads", ())))]
+
+
+def _run(operator: Any, names: Sequence[str], tensors: Tensors, keywords: Settings) -> Any:
+    """Calls an operator. The tensors of `mod_args` go last, as a list, with their names in a keyword."""
+    arguments: list[Any] = [tensors.get(name) for name in names]
+    if mod_names := names_among(tensors):
+        arguments.append([tensors[argument_name(name)] for name in mod_names])
+        keywords["mod_names"] = _SEPARATOR.join(mod_names)
+    return operator(*arguments, **keywords)
 
 
 def _keywords(settings: Settings) -> Settings:
@@ -72,6 +86,11 @@ def _keywords(settings: Settings) -> Settings:
         if not (isinstance(window, tuple | list) and len(window) == 2):
             SETTINGS["window"]("window", window)  # raises. It cannot check a good one, whose sides may be symbols
         keywords["left"], keywords["right"] = map(_plain, window)
+    for name in FUNCTIONS:
+        if name in keywords and not isinstance(keywords[name], str):
+            keywords[name] = keywords[name].text
+    if "mod_grads" in keywords:
+        keywords["mod_grads"] = _SEPARATOR.join(keywords["mod_grads"])
     return keywords
 
 
@@ -81,20 +100,31 @@ def _plain(setting: Any) -> Any:
 
 
 def _call(names: Sequence[str], arguments: Sequence[Any], keywords: Settings) -> tuple[Tensors, Settings]:
-    """Returns an operator's arguments by name. The dispatcher leaves out the last ones if they are None."""
+    """Returns an operator's arguments by name."""
     autograd.check_reverse_mode()  # here, so that exported graphs and direct calls are covered too
-    tensors = {name: tensor for name, tensor in zip(names, arguments, strict=False) if tensor is not None}
-    settings = {name: value for name, value in keywords.items() if value is not None}
+    tensors = _by_name(names, arguments, keywords)
+    settings = {name: value for name, value in keywords.items() if value is not None and name != "mod_names"}
+    settings |= {name: from_text(settings[name]) for name in FUNCTIONS if name in settings}
+    if "mod_grads" in settings:
+        settings["mod_grads"] = tuple(settings["mod_grads"].split(_SEPARATOR))
     if "block_size" in settings:
         settings["block_size"] = tuple(settings["block_size"])
     settings["window"] = settings.pop("left", None), settings.pop("right", None)
     return tensors, settings
 
 
+def _by_name(names: Sequence[str], arguments: Sequence[Any], keywords: Settings) -> dict[str, Any]:
+    """Names the positional arguments that are not None. The dispatcher leaves out the last ones if they are."""
+    named = dict(zip(names, arguments, strict=False))
+    if keywords.get("mod_names"):
+        named |= zip(map(argument_name, keywords["mod_names"].split(_SEPARATOR)), arguments[len(names)], strict=True)
+    return {name: value for name, value in named.items() if value is not None}
+
+
 def _schema(tensors: Sequence[str], required: int, settings: str, results: str) -> str:
     positional = [f"Tensor({name}!) {name}" if name in _CACHES else f"Tensor {name}" for name in tensors[:required]]
-    positional += [f"Tensor? {name}=None" for name in tensors[required:]]
-    keywords = [f"{setting.replace(' ', '? ')}=None" for setting in settings.split(", ")]
+    positional += [f"Tensor? {name}=None" for name in tensors[required:]] + ["Tensor[]? mod_args=None"]
+    keywords = [f"{setting.replace(' ', '? ')}=None" for setting in f"{settings}, {_MOD_SETTINGS}".split(", ")]
     return f"({', '.join([*positional, '*', *keywords])}) -> {results}"
 
 
@@ -108,10 +138,11 @@ def _forward(*arguments: Any, **keywords: Any) -> Any:
 @torch.library.custom_op(
     "fa_numba::attention_backward",
     mutates_args=(),
-    schema=_schema(_BACKWARD_TENSORS, 6, f"{_SETTINGS}, bool bias_grad", "Tensor[]"),
+    schema=_schema(_BACKWARD_TENSORS, 6, f"{_SETTINGS}, bool bias_grad, str mod_grads", "Tensor[]"),
 )
 def _backward(*arguments: Any, **keywords: Any) -> Any:
-    return list(passes.backward(*_call(_BACKWARD_TENSORS, arguments, keywords)).values())
+    call = _call(_BACKWARD_TENSORS, arguments, keywords)
+    return list(map(passes.backward(*call).__getitem__, gradient_names(*call)))
 
 
 @torch.library.custom_op(
@@ -167,15 +198,14 @@ def _setup_context(
 def _differentiate(context: Any, dout: torch.Tensor | None, dlse: torch.Tensor | None) -> Any:
     autograd.check_first_order()
     found = autograd.gradients(context, backward, dout, dlse)
-    return tuple(map(found.get, _FORWARD_TENSORS[: len(context.needs_input_grad)]))
+    of_mod_args = [found[argument_name(name)] for name in names_among(found)]
+    return (*map(found.get, _FORWARD_TENSORS), of_mod_args)[: len(context.needs_input_grad)]
 
 
 def _vmap_rule(run: Callable[[Tensors, Settings], Tensors], names: Sequence[str], container: type) -> Any:
     def rule(info: Any, axes: Sequence[int | None], *arguments: Any, **keywords: Any) -> Any:
         tensors, settings = _call(names, arguments, keywords)
-        mapped = {
-            name: tensors[name].movedim(axis, 0) for name, axis in zip(names, axes, strict=False) if axis is not None
-        }
+        mapped = {name: tensors[name].movedim(axis, 0) for name, axis in _by_name(names, axes, keywords).items()}
         results = batching.run_mapped(run, tensors | mapped, settings, mapped, info.batch_size)
         return container(results.values()), container([0] * len(results))
 

@@ -14,6 +14,7 @@ from fa_numba.frontend.binding import bind
 from fa_numba.frontend.options import MAY_STAY_ON_HOST
 from fa_numba.frontend.precompile import compile_both_passes
 from fa_numba.integrations.torch.exchange import adopt, as_tensor
+from fa_numba.integrations.torch.mods import names_among
 
 Tensors = dict[str, torch.Tensor]
 Settings = dict[str, Any]  # a block mask is its grid among the tensors, and its `block_size` here
@@ -56,7 +57,7 @@ def check_place(name: str, tensor: torch.Tensor, q: torch.Tensor) -> None:
 
 def _run(planner: plans.Planner, tensors: Tensors, settings: Settings) -> Tensors:
     try:
-        call = bind(tensors.copy(), settings, adopt)
+        call = bind(tensors.copy(), settings, adopt, has_flat_mods=True)
     except (TypeError, ValueError):
         for name, tensor in tensors.items():  # the core's advice on a misplaced array is for CuPy
             check_place(name, tensor, next(iter(tensors.values())))
@@ -68,5 +69,6 @@ def _run(planner: plans.Planner, tensors: Tensors, settings: Settings) -> Tensor
         learned = [name for name, tensor in tensors.items() if tensor.requires_grad]
         if learned:
             deterministic = settings.get("deterministic") or torch.are_deterministic_algorithms_enabled()
-            compile_both_passes(call, plan, deterministic=deterministic, bias_grad="bias" in learned)
+            wanted = {"bias_grad": "bias" in learned, "mod_grads": tuple(names_among(learned))}
+            compile_both_passes(call, plan, deterministic=deterministic, **wanted)
     return plans.execute(call, plan)

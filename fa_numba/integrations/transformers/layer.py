@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from fa_numba.integrations.torch import attention
-from fa_numba.integrations.transformers.mask_options import MaskOptions
+from fa_numba.integrations.transformers.mask_options import MaskOptions, is_readable
 from fa_numba.integrations.transformers.masks import LazyMask
 
-_NOT_WITH_OFFSETS = ("bias", "mask", "seqlens_k")
+_NOT_WITH_OFFSETS = ("bias", "mask", "mask_mod", "seqlens_k")
+_DROP_OFFSETS = ("falcon", "nemotron", "stablelm")  # they give their layers `position_ids`, but no `cu_seq_lens_q`
 _WRONGLY_MARKED_CAUSAL = ("BridgeTowerSelfAttention",)  # on image tokens; eager attention never reads the mark
 
 
@@ -39,12 +40,16 @@ def attend(
     if extras.get("block_indices") is not None:
         raise _unsupported("selects blocks of keys")
     if extras.get("indices") is not None:
-        _add_mask(options, _selected_keys(extras["indices"], q, k))
+        selected = _selected_keys(extras["indices"], q, k)
+        options["mask"] = selected & options["mask"] if "mask" in options else selected
     if extras.get("cu_seq_lens_q") is not None:
         options |= _collator_offsets(extras, q, k)
-    if "cu_seqlens_q" in options and not options.keys().isdisjoint(_NOT_WITH_OFFSETS):
+    if "cu_seqlens_q" not in options:
+        if (ids := _sequence_ids_from_positions(module, q, k, extras.get("position_ids"))) is not None:
+            _keep_apart(options, ids, ids)
+    elif not options.keys().isdisjoint(_NOT_WITH_OFFSETS):
         of_q, of_k = _sequence_ids(options.pop("cu_seqlens_q"), q), _sequence_ids(options.pop("cu_seqlens_k"), k)
-        _add_mask(options, of_q.mT == of_k)
+        _keep_apart(options, of_q, of_k)
     options.update(scale=scaling, softcap=extras.get("softcap") or None, dropout_p=dropout or None)
     sinks = extras.get("s_aux", extras.get("sinks"))
     if "cu_seqlens_q" not in options:
@@ -78,16 +83,17 @@ def _mask_options(
         hides_nothing = not keywords.keys() - {"align"}
         if mask.matrix is None and (hides_nothing or mask.shape[2:] == (n_q, n_k)):
             # The layers of one model may be on several GPUs.
-            moved = {name: value.to(q.device) for name, value in keywords.items() if isinstance(value, torch.Tensor)}
-            return MaskOptions(keywords | moved, keys_in_use)
+            return MaskOptions(_moved(keywords, q.device), keys_in_use)
         mask = mask.build()
     if mask.shape[-1] not in (1, n_k):
         raise _unsupported(f"has {n_k} keys, but a mask for {mask.shape[-1]}")
     return MaskOptions({"bias": mask} if mask.is_floating_point() else {"mask": mask.bool()})
 
 
-def _add_mask(options: dict[str, Any], visible: torch.Tensor) -> None:
-    options["mask"] = visible & options["mask"] if "mask" in options else visible
+def _moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, dict):
+        return {name: _moved(each, device) for name, each in value.items()}
+    return value.to(device) if isinstance(value, torch.Tensor) else value
 
 
 def _selected_keys(indices: torch.Tensor, q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
@@ -112,10 +118,34 @@ def _collator_offsets(extras: dict[str, Any], q: torch.Tensor, k: torch.Tensor) 
     return {"cu_seqlens_q": of_q, "cu_seqlens_k": of_k}
 
 
+def _keep_apart(options: dict[str, Any], of_q: torch.Tensor, of_k: torch.Tensor) -> None:
+    """Adds a `mask_mod` that keeps packed sequences apart, given the sequence of each query and of each key."""
+    other = options.get("mask_mod")
+    first_query = 0 if options.get("align") == "top_left" else of_k.shape[1] - of_q.shape[1]
+
+    def mask_mod(b: Any, h: Any, p: Any, j: Any, q_offset: Any = 0, kv_offset: Any = 0) -> Any:
+        together = of_q[b, p - first_query] == of_k[b, j]
+        return together if other is None else together & other(b, h, p, j, q_offset, kv_offset)
+
+    options["mask_mod"] = mask_mod
+
+
+def _sequence_ids_from_positions(
+    module: torch.nn.Module, q: torch.Tensor, k: torch.Tensor, positions: torch.Tensor | None
+) -> torch.Tensor | None:
+    """Finds a collator's sequences for a model that drops its offsets. Each starts at position 0."""
+    if getattr(getattr(module, "config", None), "model_type", None) not in _DROP_OFFSETS or positions is None:
+        return None
+    if not (positions.shape == q.shape[:2] == k.shape[:2] and q.shape[0] == 1):
+        return None
+    ids = (positions == 0).cumsum(1, dtype=torch.int32).to(q.device)
+    return None if is_readable(ids) and ids[0, 0] == ids[0, -1] else ids
+
+
 def _sequence_ids(offsets: torch.Tensor, packed: torch.Tensor) -> torch.Tensor:
-    """Returns the number of each token's sequence, as (batch, 1, 1, tokens)."""
+    """Returns the number of each token's sequence, as (batch, tokens)."""
     tokens = torch.arange(packed.shape[0] * packed.shape[1], device=packed.device)
-    return torch.bucketize(tokens, offsets.to(tokens), right=True).view(packed.shape[0], 1, 1, -1)
+    return torch.bucketize(tokens, offsets.to(tokens), right=True, out_int32=True).view(packed.shape[:2])
 
 
 def _unsupported(reason: str) -> ValueError:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from transformers import masking_utils
+
+from fa_numba.tracing.tracer import trace
 
 MaskRequest = dict[str, Any]  # the arguments of Transformers' `sdpa_mask`; its `attention_mask` marks the real tokens
 
@@ -22,10 +25,17 @@ class MaskOptions(NamedTuple):
 def options_for(request: MaskRequest) -> MaskOptions | None:
     """Returns the options that mean the same as the requested mask, or None if it needs a matrix."""
     window = _window(request)
-    return _packed(request) if window is None else _aligned(request, window)
+    options = _packed(request) if window is None else _aligned(request, window)
+    return options if options is not None else _as_mask_mod(request)
 
 
-def _is_readable(tensor: torch.Tensor) -> bool:
+def uses_interface(config: Any) -> bool:
+    """False for the configuration of a model that computes attention itself, and so never calls ours."""
+    modeling = sys.modules.get(type(config).__module__.replace(".configuration_", ".modeling_"))
+    return config is None or modeling is None or hasattr(modeling, "ALL_ATTENTION_FUNCTIONS")
+
+
+def is_readable(tensor: torch.Tensor) -> bool:
     """Whether the host may read a tensor's values, which it may not while compiling or capturing a CUDA graph."""
     return not (torch.compiler.is_compiling() or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()))
 
@@ -50,7 +60,7 @@ def _aligned(request: MaskRequest, window: dict[str, Any]) -> MaskOptions | None
     """Adds the alignment and the padding. Returns None if neither alignment puts the queries at their positions."""
     n_q, n_k, q_offset, kv_offset = (request[name] for name in ("q_length", "kv_length", "q_offset", "kv_offset"))
     if isinstance(q_offset, torch.Tensor):  # as a static cache keeps it
-        if not _is_readable(q_offset):
+        if not is_readable(q_offset):
             return None
         q_offset = int(q_offset)
     real = masking_utils.prepare_padding_mask(request["attention_mask"], n_k, kv_offset)
@@ -71,7 +81,7 @@ def _padding(real: torch.Tensor, is_top_left: bool) -> dict[str, Any]:
 
     Lengths let the kernels skip it, but under bottom-right alignment they would also move the diagonal.
     """
-    if _is_readable(real):
+    if is_readable(real):
         if real.all():
             return {}
         if is_top_left and (real[:, 1:] <= real[:, :-1]).all():
@@ -92,7 +102,7 @@ def _packed(request: MaskRequest) -> MaskOptions | None:
         return None
     captured = {name: value for _, variables in terms for name, value in variables.items()}
     sequence_ids, size = captured.get("packed_sequence_mask"), captured.get("sliding_window")
-    if sequence_ids is None or not _is_readable(sequence_ids) or (size is None) != (names == _PACKED_TERMS):
+    if sequence_ids is None or not is_readable(sequence_ids) or (size is None) != (names == _PACKED_TERMS):
         return None
     if not request["q_length"] == request["kv_length"] == sequence_ids.shape[1]:
         return None
@@ -100,6 +110,36 @@ def _packed(request: MaskRequest) -> MaskOptions | None:
     offsets = torch.nn.functional.pad(starts, (0, 1), value=sequence_ids.numel()).int()
     window = None if size is None else (size - 1, 0)
     return MaskOptions({"causal": True, "window": window, "cu_seqlens_q": offsets, "cu_seqlens_k": offsets})
+
+
+def _as_mask_mod(request: MaskRequest) -> MaskOptions | None:
+    """Returns Transformers' own mask function as a `mask_mod`, or None where a matrix is the better choice."""
+    function, is_compiling = request.get("mask_function"), torch.compiler.is_compiling()
+    if function is None or request["q_length"] == 1 or not uses_interface(request.get("config")):
+        return None  # the matrix of a single query is small
+    is_plain = function in (masking_utils.causal_mask_function, masking_utils.bidirectional_mask_function)
+    if is_plain and _window(request) is None:
+        return None  # the model has asked for a matrix
+    # The compiler cannot try a function and go back. A model's own may be untraceable, and a two-sided window's is.
+    has_two_sides = request.get("local_size") is not None and "allow_is_bidirectional_skip" in request
+    if is_compiling and (request.get("use_vmap") or has_two_sides):
+        return None
+    real = masking_utils.prepare_padding_mask(request["attention_mask"], request["kv_length"], request["kv_offset"])
+    if real is not None:
+        function = masking_utils.and_masks(function, masking_utils.padding_mask_function(real))
+
+    def mask_mod(b: Any, h: Any, p: Any, j: Any, q_offset: Any = 0, kv_offset: Any = 0) -> Any:
+        return function(b, h, p + q_offset, j + kv_offset)
+
+    # As arguments, new offsets compile no new kernel.
+    offsets = {name: request[name] for name in ("q_offset", "kv_offset")}
+    offsets = {name: offset for name, offset in offsets.items() if isinstance(offset, torch.Tensor) or offset}
+    if not is_compiling:
+        try:
+            trace("mask_mod", mask_mod, offsets, captured={})
+        except (TypeError, RuntimeError):
+            return None
+    return MaskOptions({"mask_mod": mask_mod, "mod_args": offsets, "align": "top_left"})
 
 
 def _terms(function: Callable[..., Any]) -> Iterator[tuple[str, Any]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -10,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
-from fa_numba.integrations.transformers.mask_options import MaskOptions, MaskRequest, options_for
+from fa_numba.integrations.transformers.mask_options import MaskOptions, MaskRequest, options_for, uses_interface
 
 # DeepSeek V4 extends its mask over its compressed keys only if that is a `torch.Tensor`.
 _NEEDS_TENSOR = ("deepseek_v4",)
@@ -24,6 +23,8 @@ def create_mask(**request: Any) -> LazyMask | torch.Tensor:
     if isinstance(request.get("attention_mask"), LazyMask):  # `generate` hands a prepared mask back to the model
         return request["attention_mask"]
     request = {"q_offset": 0, "kv_offset": 0, "attention_mask": None, "dtype": torch.float32, "device": "cpu"} | request
+    if isinstance(request["q_offset"], torch.Tensor):  # a static cache advances it in place, before the layers run
+        request["q_offset"] = request["q_offset"].clone()
     model_type = getattr(request.get("config"), "model_type", None)
     if model_type in _NEEDS_BOOLEANS:
         return _visible(request)
@@ -65,7 +66,11 @@ class LazyMask:
     def build(self) -> torch.Tensor:
         """Returns the matrix, which the first call builds."""
         if self.matrix is None:
-            _check_uses_interface(self.request.get("config"))
+            if not uses_interface(config := self.request.get("config")):
+                raise TypeError(
+                    f"the model of {type(config).__name__} computes attention itself, so it cannot use "
+                    "attn_implementation='fa_numba'; load it with 'sdpa' or 'eager'"
+                )
             self.matrix = _additive(self.request).to(self.device, self.dtype)
         return self.matrix
 
@@ -117,13 +122,3 @@ class LazyMask:
     __lt__, __le__, __gt__, __ge__ = map(_on_matrix, ("__lt__", "__le__", "__gt__", "__ge__"))
     __eq__, __ne__, __setitem__ = map(_on_matrix, ("__eq__", "__ne__", "__setitem__"))
     __hash__ = object.__hash__
-
-
-def _check_uses_interface(config: Any) -> None:
-    """Raises for a model that computes attention itself, and so would never run our kernels."""
-    modeling = sys.modules.get(type(config).__module__.replace(".configuration_", ".modeling_"))
-    if config is not None and modeling is not None and not hasattr(modeling, "ALL_ATTENTION_FUNCTIONS"):
-        raise TypeError(
-            f"the model of {type(config).__name__} computes attention itself, so it cannot use "
-            "attn_implementation='fa_numba'; load it with 'sdpa' or 'eager'"
-        )

@@ -1,0 +1,69 @@
+"""`score_mod`, `mask_mod` and `mod_args` on tensors.
+
+The functions are traced to graphs, which travel as settings. Each array or number that a graph reads, and each tensor
+that a function closes over, travels as a tensor of the call, under the name that the core gives it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from fa_numba.frontend.mods import FUNCTIONS, argument_name
+from fa_numba.tracing.tracer import trace
+
+if TYPE_CHECKING:
+    from fa_numba.integrations.torch.passes import Settings, Tensors
+
+_START, _END = argument_name("@").split("@")
+
+
+def add_mods(tensors: Tensors, settings: Settings, options: Mapping[str, Any]) -> None:
+    """Traces the functions among the options, and adds their graphs and their arguments to a call."""
+    given, q = options.get("mod_args") or {}, tensors["q"]
+    if not isinstance(given, Mapping):
+        raise TypeError(f"mod_args must be a dict of tensors and numbers by name, not {type(given).__name__}")
+    functions = {option: options[option] for option in FUNCTIONS if options.get(option) is not None}
+    if given and not functions:
+        raise ValueError("mod_args is for score_mod and mask_mod, but both are None; pass one or drop mod_args")
+    arguments = {name: as_argument(name, value, q) for name, value in given.items()}
+    captured: dict[str, Any] = {}
+    for option, function in functions.items():
+        settings[option], names = _tracer()(option, function, arguments, captured)
+        for name in names:
+            tensors[argument_name(name)] = arguments[name] if name in arguments else captured[name].to(q.device)
+
+
+def traced(option: str, function: Callable[..., Any], arguments: Tensors, captured: Tensors) -> tuple[Any, Any]:
+    """Returns a function's graph, and the names of the tensors that it reads. Closed-over ones join `captured`."""
+    graph = trace(option, function, arguments, captured)
+    return graph, graph.arguments
+
+
+def as_argument(name: str, value: Any, q: torch.Tensor) -> torch.Tensor:
+    """Returns an entry of `mod_args` as a tensor. A number becomes one too, which an operator can take."""
+    if isinstance(value, torch.Tensor):
+        return value
+    value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, float):
+        return torch.full((), value, dtype=torch.promote_types(q.dtype, torch.float32), device=q.device)
+    if not isinstance(value, int):
+        raise TypeError(f"{argument_name(name)} must be a tensor or a number, not {type(value).__name__}")
+    dtype = torch.bool if isinstance(value, bool) else torch.int32 if -(2**31) <= value < 2**31 else torch.int64
+    return torch.full((), value, dtype=dtype, device=q.device)
+
+
+def names_among(keys: Iterable[str]) -> list[str]:
+    """Returns the names in `mod_args` of those of a call's tensors that come from there."""
+    return [key[len(_START) : -len(_END)] for key in keys if key.startswith(_START)]
+
+
+def _tracer() -> Callable[..., tuple[Any, Any]]:
+    if not torch.compiler.is_dynamo_compiling():
+        return traced
+    from fa_numba.integrations.torch import compiled_mods
+
+    return compiled_mods.traced
