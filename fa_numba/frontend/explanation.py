@@ -54,11 +54,11 @@ class Explanation:
         """The lines above the table, its rows, and the lines below it."""
         cells: dict[str, Callable[[Pass], str]] = {
             "tile (queries x keys)": lambda one: f"{one.query_tile} x {one.key_tile}",
-            **{f"{state} tiles": partial(_tiles, state) for state in TileCounts._fields},
             "work": lambda one: _amount(one.flops, "FLOP"),
             "read": lambda one: _amount(one.bytes_read, "B"),
             "written": lambda one: _amount(one.bytes_written, "B"),
             "workspace": lambda one: _amount(one.workspace_bytes, "B"),
+            **{f"{state} tiles": partial(_tiles, state) for state in TileCounts._fields},
         }
         lines = [f"{self.backend} on {self.device}", *(f"not {name}: {reason}" for name, reason in self.refusals)]
         lines += ["few queries and many keys: the forward pass runs on mma's decoding kernel"] * self.decodes

@@ -37,11 +37,6 @@ def backward(program: Any, card: Card | None, arguments: Arguments) -> Planned:
     problem, layout = problem_of(arguments)
     choice = _choose(problem, card, arguments, backward=True)
     backward, results = backward_of(arguments, problem, layout)
-    if card and backward.dmod_args and backward.deterministic:
-        raise ValueError(
-            "deterministic=True cannot cover mod_grads on a GPU, where their sums are added in no fixed order; "
-            "drop one of the two, or pass the term as a bias with bias_grad=True"
-        )
     choice.backend.plan_backward(program, problem, backward)
     return results, problem
 
@@ -84,6 +79,11 @@ def own_seed(program: Any, card: Card | None, arguments: Arguments) -> Planned:
 
 
 def _choose(problem: Problem, card: Card | None, arguments: Arguments, *, backward: bool) -> dispatch.Choice:
+    if card and arguments.get("mod_grads") and arguments.get("deterministic"):
+        raise ValueError(
+            "deterministic=True cannot cover mod_grads on a GPU, where their sums are added in no fixed order; "
+            "drop one of the two, or pass the term as a bias with bias_grad=True"
+        )
     choice = dispatch.choose(problem, card, arguments.get("backend"), may_decode=not backward)
     dispatch.warn_if_slow(choice, problem, card)
     return choice

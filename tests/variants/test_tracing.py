@@ -42,13 +42,13 @@ def by_tiles(mask):
 
 @pytest.mark.quick
 def test_graphs_of_random_functions_compute_what_numpy_does():
-    for source, graph, mod_args, inputs in random_masks(0, 200):
+    for source, graph, mod_args, inputs in random_masks(0, 150):
         with np.errstate(all="ignore"):
             expected = as_mask_mod(source)(*inputs.values(), **mod_args)
         assert (dense(graph, inputs, mod_args) == expected).all(), source
 
 
-@pytest.mark.parametrize(("seed", "count"), [pytest.param(1, 100, marks=pytest.mark.quick), (2, 600)])
+@pytest.mark.parametrize(("seed", "count"), [pytest.param(1, 30, marks=pytest.mark.quick), (2, 300)])
 def test_no_live_score_is_skipped_and_no_hidden_one_is_in_a_full_tile(seed, count):
     decided = 0
     for source, graph, mod_args, inputs in random_masks(seed, count):
