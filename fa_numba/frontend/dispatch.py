@@ -13,11 +13,12 @@ from fa_numba.runtime.device import Card
 
 BACKENDS = ("hopper", "mma", "portable", "cpu")  # the values of the `backend` option
 # The candidates on a GPU for each value, fastest first. Each is a package in `backends`, whose `plan` module has
-# `unsupported_reason`, `plan_forward`, `describe` and, except for decode, `plan_backward`.
+# `plan_forward`, `describe` and, except for decode, `plan_backward`. Decode and short take only the calls that they
+# `suit`, and count as part of mma. The others take every call for which they have no `unsupported_reason`.
 _CANDIDATES: dict[str | None, tuple[str, ...]] = {
-    None: ("decode", "hopper", "mma", "portable"),
+    None: ("decode", "short", "hopper", "mma", "portable"),
     "hopper": ("hopper",),
-    "mma": ("decode", "mma"),
+    "mma": ("decode", "short", "mma"),
     "portable": ("portable",),
 }
 
@@ -38,10 +39,14 @@ class Choice(NamedTuple):
         self.backend.plan_forward(program, problem, forward, *prefill)
 
     def _plan_prefill(self, program: Any, problem: Problem, forward: Forward) -> None:
-        choose(problem, program.card, self.forced, may_decode=False).plan_forward(program, problem, forward)
+        choose(problem, program.card, self.forced, backward=False, may_decode=False).plan_forward(
+            program, problem, forward
+        )
 
 
-def choose(problem: Problem, card: Card | None, forced: str | None, *, may_decode: bool) -> Choice:
+def choose(
+    problem: Problem, card: Card | None, forced: str | None, *, backward: bool, may_decode: bool = True
+) -> Choice:
     """The first candidate that can run the problem. `card` is None for arrays on the host."""
     if card is None:
         if forced not in (None, "cpu"):
@@ -55,7 +60,10 @@ def choose(problem: Problem, card: Card | None, forced: str | None, *, may_decod
     for name in _CANDIDATES[forced]:
         choice = Choice(name, tuple(refusals), forced)
         if name == "decode":
-            if may_decode and choice.backend.suits(problem, card):
+            if may_decode and not backward and choice.backend.suits(problem, card):
+                return choice
+        elif name == "short":
+            if choice.backend.suits(problem, card, backward=backward):
                 return choice
         elif (reason := choice.backend.unsupported_reason(problem, card)) is None:
             return choice

@@ -29,6 +29,7 @@ class Pass:
     workspace_bytes: int | None
     copies: tuple[str, ...]  # each array that is copied, and why
     tiles: TileCounts | None = None  # None for the decoding kernel, and for masks that have only a shape
+    short: bool = False  # whether mma's kernel for many short sequences takes the pass
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,8 @@ class Explanation:
         lines += ["few queries and many keys: the forward pass runs on mma's decoding kernel"] * self.decodes
         rows = [(label, cell(self.forward), cell(self.backward)) for label, cell in cells.items()]
         passes = {"forward": self.forward, "backward": self.backward}
+        short = "many short sequences: the {} pass runs on mma's short kernel"
+        lines += [short.format(name) for name, one in passes.items() if one.short]
         copies = [f"{name} copies {copy}" for name, one in passes.items() for copy in one.copies]
         return lines, [("", "forward", "backward"), *rows], copies or ["no copies"]
 
@@ -72,7 +75,7 @@ def explanation_of(call: Call) -> Explanation:
     """Plans both passes. The backward pass is planned for a compact `dout`."""
     arguments, card = arguments_of(call.signature, call.device), call.device.card
     problem, layout = problem_of(arguments)
-    first, second = (choose(problem, card, arguments.get("backend"), may_decode=may) for may in (True, False))
+    first, second = (choose(problem, card, arguments.get("backend"), backward=back) for back in (False, True))
     if limits := limits_of(problem, arguments):
         check_indices(call, limits, synchronise=True)
     forward, _ = forward_of(arguments, problem, layout)
@@ -94,11 +97,11 @@ def explanation_of(call: Call) -> Explanation:
         traffic = report.bytes_read, report.bytes_written
         tile = report.query_tile, report.key_tile
         tiles = None if choice.name == "decode" else tile_counts(problem, call, tile)
-        return Pass(*tile, scores * flops_a_score, *traffic, workspace, tuple(copies), tiles)
+        return Pass(*tile, scores * flops_a_score, *traffic, workspace, tuple(copies), tiles, choice.name == "short")
 
     d, d_v = problem.d, problem.d_v
     return Explanation(
-        second.name,
+        "mma" if second.name == "short" else second.name,
         card.name if card else "the host",
         second.refusals,
         described(first, first.plan_forward, forward, 2 * (d + d_v)),  # S and O

@@ -84,7 +84,7 @@ def _choose(problem: Problem, card: Card | None, arguments: Arguments, *, backwa
             "deterministic=True cannot cover mod_grads on a GPU, where their sums are added in no fixed order; "
             "drop one of the two, or pass the term as a bias with bias_grad=True"
         )
-    choice = dispatch.choose(problem, card, arguments.get("backend"), may_decode=not backward)
+    choice = dispatch.choose(problem, card, arguments.get("backend"), backward=backward)
     dispatch.warn_if_slow(choice, problem, card)
     return choice
 

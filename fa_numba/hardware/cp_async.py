@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,8 +67,10 @@ def own_rows(rows: int, threads: int) -> dict[int, Value]:
 
 def load_rows(tile: SharedTile, row_address: RowAddress, rows: Value, columns: Value, threads: int) -> PendingCopies:
     """A block's `threads` start to fill a tile. All but its first `rows` and `columns` is zero, and is not read."""
-    own, byte, stride = thread() // _ROW_THREADS, thread() % _ROW_THREADS * CHUNK_BYTES, threads // _ROW_THREADS
-    row_bytes, place = i32(columns) * tile.element.nbytes, swizzled(own, byte)
+    row_threads = min(_ROW_THREADS, tile.row_bytes // CHUNK_BYTES)
+    own, byte, stride = thread() // row_threads, thread() % row_threads * CHUNK_BYTES, threads // row_threads
+    row_bytes = i32(columns) * tile.element.nbytes
+    places = {phase: swizzled(own + phase, byte) for phase in range(0, 8, math.gcd(stride, 8))}  # it repeats in 8 rows
     starts = range(0, tile.row_bytes, SWIZZLE_BYTES)
     limits = [select(byte + start < row_bytes, i32(rows) - own, 0) for start in starts]
     copies = PendingCopies(tile.element.capability >= AMPERE)
@@ -75,7 +78,7 @@ def load_rows(tile: SharedTile, row_address: RowAddress, rows: Value, columns: V
         source = row_address(own, ahead) + byte
         takes_part = own < tile.rows - ahead if ahead + stride > tile.rows else None
         for start, limit in zip(starts, limits, strict=True):
-            target = tile.at(place, start) + ahead * SWIZZLE_BYTES
+            target = tile.at(places[ahead % 8], start) + ahead // 8 * 8 * SWIZZLE_BYTES
             copies += _load_chunk(tile.element, target, source + start, limit > ahead, takes_part)
     return copies
 

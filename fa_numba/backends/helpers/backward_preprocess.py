@@ -20,7 +20,8 @@ from fa_numba.hardware.gmem import dot_of_words, load_chunk, store_four_zeros
 from fa_numba.hardware.warps import grid_dependency_wait, sum_over_lanes
 from fa_numba.runtime.program import Kernel
 
-_HUGE = {32: 2.0**20, 64: 2.0**49}  # by bits; from here on, the rounding of the LSE could make a recomputed P overflow
+# By bits. From here on, the rounding of the LSE could make a recomputed P overflow.
+HUGE_LSE = {32: 2.0**20, 64: 2.0**49}
 
 
 def build(element_name: str, d_v: int, query_block: int, uses_pdl: bool) -> Kernel:
@@ -28,7 +29,7 @@ def build(element_name: str, d_v: int, query_block: int, uses_pdl: bool) -> Kern
     chunk = CHUNK_BYTES // element.nbytes
     lanes = min(WARP, 1 << (d_v // chunk - 1).bit_length())  # that share a row, a chunk each
     bits = element.sum_type.bitwidth
-    huge, sums_in_chunk = _HUGE[bits], 8 * CHUNK_BYTES // bits
+    huge, sums_in_chunk = HUGE_LSE[bits], 8 * CHUNK_BYTES // bits
     factor = 1.0 if element.is_wide else LOG2_E  # see `Statistics`
 
     @cuda.jit
@@ -58,9 +59,9 @@ def build(element_name: str, d_v: int, query_block: int, uses_pdl: bool) -> Kern
             if own_feature == 0 and own < query_block:
                 row, sees = (token[0], token[1], uint32(first + first_row + own)), log_sum != -math.inf
                 statistics.lse[row] = (
-                    _rounded_up_if_huge(log_sum * cast_like(factor, log_sum), huge) if sees else math.inf
+                    rounded_up_if_huge(log_sum * cast_like(factor, log_sum), huge) if sees else math.inf
                 )
-                statistics.delta[row] = delta - _gradient_at(dlse, token) if sees else 0
+                statistics.delta[row] = delta - gradient_at(dlse, token) if sees else 0
 
     resident_blocks = 6 if uses_pdl else 4  # Turing's multiprocessors hold 1,024 threads
     return Kernel(row_statistics, THREADS, resident_blocks=resident_blocks, uses_pdl=uses_pdl)
@@ -74,12 +75,12 @@ def _zero_rows(sums: Array | None, index: tuple[int, int, int], rows: int, chunk
 
 
 @inline
-def _rounded_up_if_huge(lse: Real, huge: float) -> Real:
+def rounded_up_if_huge(lse: Real, huge: float) -> Real:
     return lse + abs(lse) * cast_like(2 / huge, lse) if abs(lse) > huge else lse
 
 
 @inline
-def _gradient_at(dlse: Array | None, token: tuple[int, int, int]) -> Real:
+def gradient_at(dlse: Array | None, token: tuple[int, int, int]) -> Real:
     if dlse is None:
         return float32(0)
     return dlse[token]

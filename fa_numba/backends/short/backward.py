@@ -1,0 +1,151 @@
+"""The whole backward pass in one kernel. A block has all of a sequence's keys, so dQ needs no sums in global memory.
+
+In each step, a warp first takes 16 queries: it writes their dQ, and leaves their P and dS in shared memory. It then
+takes 16 keys, and adds to their dK and dV.
+
+D is computed from O. rowsum(P * dP) would save reading O, but is wrong when `out` and `lse` were merged over more keys
+than this call has.
+"""
+
+from __future__ import annotations
+
+import math
+
+from numba import cuda
+
+from fa_numba.algorithm.mainloop import Tokens
+from fa_numba.algorithm.params import Array, Real
+from fa_numba.algorithm.score_tiles import (
+    ScoreLayout,
+    dropout_scaled,
+    dropped,
+    kept_by_dropout,
+    probabilities,
+    score_context,
+    score_gradients,
+)
+from fa_numba.backends.helpers.backward_preprocess import HUGE_LSE, gradient_at, rounded_up_if_huge
+from fa_numba.backends.mma.tile_io import load_tokens, store_tokens
+from fa_numba.backends.short.params import BackwardParams, Config
+from fa_numba.backends.short.scores import load_bias, logits
+from fa_numba.backends.short.steps import (
+    DOUT,
+    OUT,
+    K,
+    Q,
+    Step,
+    V,
+    first_step,
+    input_tile,
+    mainloop_at,
+    same_part,
+    step_after,
+)
+from fa_numba.dsl.numbers import LOG2_E, float32, inline, uint32
+from fa_numba.hardware.atomic_add import add_tile
+from fa_numba.hardware.constants import HOPPER, WARP, WARP_ROWS
+from fa_numba.hardware.cp_async import commit_group, wait_for_groups
+from fa_numba.hardware.elements import Element
+from fa_numba.hardware.mma import matmul
+from fa_numba.hardware.smem import buffers
+from fa_numba.hardware.tiles import Tile, apply, zeros
+from fa_numba.hardware.warps import warp_number
+from fa_numba.runtime.program import Kernel
+
+_HUGE_LSE = HUGE_LSE[32]
+
+
+def build(config: Config, makes_dbias: bool) -> Kernel:
+    element, tile, width, warps = Element(config.element, config.capability), config.tile, config.width, config.warps
+    has_bias, bias_element = bool(config.bias_element), Element(config.bias_element or config.element)
+    threads, layout, score_layout = WARP * warps, config.shared_memory(), ScoreLayout(False, WARP_ROWS, tile)
+    inputs, scores = buffers(element, layout, "inputs", "scores")
+    adds_pairs = config.capability >= HOPPER
+
+    @inline
+    def load(params: BackwardParams, step: Step, with_keys: bool, warp: int) -> Tile:
+        """Starts to load a step's tiles, and returns the LSE of this warp's queries."""
+        loop = mainloop_at(step, params.shape, tile)
+        load_tokens(input_tile(inputs, step, Q, width), params.q, loop.rows, step.row, threads)
+        load_tokens(input_tile(inputs, step, DOUT, width), params.dout, loop.rows, step.row, threads)
+        load_tokens(input_tile(inputs, step, OUT, width), params.out, loop.rows, step.row, threads)
+        if with_keys:
+            load_tokens(input_tile(inputs, step, K, width), params.k, loop.columns, 0, threads)
+            load_tokens(input_tile(inputs, step, V, width), params.v, loop.columns, 0, threads)
+        commit_group(element)
+        queries, _ = score_layout.positions(step.row + WARP_ROWS * warp, 0)
+        return apply(_lse_of, params.lse, loop.rows, queries)
+
+    @cuda.jit
+    def short_backward(params: BackwardParams) -> None:
+        (step, stop), warp = first_step(params.schedule, params.shape), warp_number()
+        next_lse = load(params, step, True, warp)
+        bias, holds_bias = zeros(WARP_ROWS, tile).rounded(bias_element) if has_bias else None, False
+        dk, dv, dbias = zeros(WARP_ROWS, width), zeros(WARP_ROWS, width), zeros(WARP_ROWS, tile)
+
+        while step.sequence < stop:
+            loop, following = mainloop_at(step, params.shape, tile), step_after(step, params.shape, tile)
+            context = score_context(params.mods, loop, score_layout, step.row + WARP_ROWS * warp)
+            ends_sequence, natural_lse = following.sequence != step.sequence, next_lse
+            if has_bias:
+                if not holds_bias:
+                    bias = load_bias(context).rounded(bias_element)
+                holds_bias = same_part(params.mods.bias.values, step, following)  # type: ignore[union-attr]
+            wait_for_groups(element, 0)
+            if following.sequence < stop:
+                next_lse = load(params, following, ends_sequence, warp)
+
+            q, dout = input_tile(inputs, step, Q, width), input_tile(inputs, step, DOUT, width)
+            k, v = input_tile(inputs, step, K, width), input_tile(inputs, step, V, width)
+            own_dout = dout.row_block(warp, WARP_ROWS).read()
+            own_out = input_tile(inputs, step, OUT, width).row_block(warp, WARP_ROWS).read()
+            dot = (own_dout.widened() * own_out.widened()).row_sum()
+            lse, delta = apply(_statistics, natural_lse, dot, params.dlse, loop.rows, dot.numbered_rows(context.row))
+            s, saved = logits(context, matmul(q.row_block(warp, WARP_ROWS), k.T), bias)  # S = Q K'
+            p, kept = probabilities(s, params.softmax_scale, lse), kept_by_dropout(context, 0)
+            own_scores = scores.stage().row_block(warp, WARP_ROWS)
+            own_scores.column_block(0, tile).write(dropped(p, kept).rounded(element))
+            dp = dropped(matmul(own_dout, v.T), kept)  # dP = dO V'
+            ds = score_gradients(context, 0, p, dp, delta, saved, None).rounded(element)
+            own_scores.column_block(1, tile).write(ds)
+            if makes_dbias:
+                dbias = dbias + p * (dropout_scaled(dp, params.mods) - delta)
+            store_tokens((matmul(ds, k) * params.scale).rounded(element), params.dq, loop.rows, context.row)
+
+            cuda.syncthreads()
+            dv = matmul(scores.stage().column_block(warp, WARP_ROWS).T, dout, plus=dv)  # dV += P' dO
+            dk = matmul(scores.stage().column_block(warps + warp, WARP_ROWS).T, q, plus=dk)  # dK += dS' Q
+            if ends_sequence:
+                store_tokens((dk * params.scale).rounded(element), params.dk, loop.columns, WARP_ROWS * warp)
+                store_tokens(
+                    dropout_scaled(dv, params.mods).rounded(element), params.dv, loop.columns, WARP_ROWS * warp
+                )
+                dk, dv = zeros(WARP_ROWS, width), zeros(WARP_ROWS, width)
+            if makes_dbias:  # noqa: SIM102 - Numba drops only a branch on a constant
+                if following.sequence >= stop or not same_part(params.dbias, step, following):
+                    limits = params.shape.queries.tokens, params.shape.keys.tokens
+                    add_tile(
+                        params.dbias, (step.sequence, step.head), dbias, (context.row, 0), limits, False, adds_pairs
+                    )
+                    dbias = zeros(WARP_ROWS, tile)
+            step = following
+
+    return Kernel(short_backward, threads, layout.nbytes, config.resident_blocks)
+
+
+@inline
+def _lse_of(lse: Array, queries: Tokens, i: int) -> Real:
+    return lse[_index_of(queries, i)] if i < queries.seq.length else float32(-math.inf)
+
+
+@inline
+def _statistics(lse: Real, dot: Real, dlse: Array | None, queries: Tokens, i: int) -> tuple[Real, Real]:
+    """A query's LSE and D, as `Statistics` has them."""
+    if lse == float32(-math.inf):
+        return float32(math.inf), float32(0)
+    return rounded_up_if_huge(lse * float32(LOG2_E), _HUGE_LSE), dot - gradient_at(dlse, _index_of(queries, i))
+
+
+@inline
+def _index_of(queries: Tokens, i: int) -> tuple[int, int, int]:
+    return uint32(queries.seq.batch), uint32(queries.head), uint32(i)

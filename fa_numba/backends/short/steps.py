@@ -1,0 +1,70 @@
+"""The loop that both kernels run. A step takes one tile of queries, in one head, against all of its sequence's keys.
+
+A block's steps cover the tiles of a head, then the heads of a group, then its sequences. Each step's inputs are loaded
+during the step before it.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from numba import cuda
+
+from fa_numba.algorithm.mainloop import Mainloop, Tokens
+from fa_numba.algorithm.params import Array, ProblemShape
+from fa_numba.algorithm.sequences import head_of
+from fa_numba.algorithm.tile_ranges import TileRange
+from fa_numba.backends.short.params import Schedule
+from fa_numba.dsl.numbers import divided, inline, int32
+from fa_numba.dsl.structs import intrinsic
+from fa_numba.hardware.gmem import element_address
+from fa_numba.hardware.smem import Buffer, SharedTile
+
+Q, K, V, DOUT, OUT = range(5)  # the order of the tiles in a stage of `inputs`
+
+
+class Step(NamedTuple):
+    sequence: int
+    kv_head: int
+    head: int
+    row: int  # its first query
+    stage: int  # of its queries' tiles. K and V have one for each sequence
+
+
+@inline
+def first_step(schedule: Schedule, shape: ProblemShape) -> tuple[Step, int]:
+    """This block's first step, and the sequence at which it stops. Neighbouring blocks read neighbouring heads."""
+    number, kv_head = divided(cuda.blockIdx.x, schedule.kv_heads)
+    sequence = int32(number * schedule.sequences_per_block)
+    stop = int32(min(sequence + schedule.sequences_per_block, shape.sequences))
+    return Step(sequence, kv_head, int32(kv_head * shape.group), int32(0), int32(0)), stop
+
+
+@inline
+def step_after(step: Step, shape: ProblemShape, tile: int) -> Step:
+    sequence, head, row = step.sequence, step.head, int32(step.row + tile)
+    if row >= shape.queries.tokens:
+        head, row = int32(head + 1), int32(0)
+        if head == int32((step.kv_head + 1) * shape.group):
+            sequence, head = int32(sequence + 1), int32(step.kv_head * shape.group)
+    return Step(sequence, step.kv_head, head, row, int32(step.stage ^ 1))
+
+
+@inline
+def mainloop_at(step: Step, shape: ProblemShape, tile: int) -> Mainloop:
+    """A step as `score_tiles` sees it: a mainloop over one tile of keys."""
+    head = head_of(shape, step.sequence, step.head)
+    queries, keys = Tokens(head.queries, step.head), Tokens(head.keys, step.kv_head)
+    return Mainloop(head, queries, keys, head.window, TileRange(int32(0), int32(1)), None, tile)
+
+
+@intrinsic
+def input_tile(inputs: Buffer, step: Any, which: int, width: int) -> SharedTile:
+    return inputs.stage(step.sequence & 1 if which in (K, V) else step.stage).column_block(which, width)
+
+
+@inline
+def same_part(array: Array, step: Step, other: Step) -> bool:
+    """Whether two steps have the same tile of an array with the scores' axes, as when the batch shares it."""
+    first, second = (step.sequence, step.head), (other.sequence, other.head)
+    return (element_address(array, first) == element_address(array, second)) & (step.row == other.row)
