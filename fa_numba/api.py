@@ -10,7 +10,6 @@ from fa_numba.frontend import mods, planners, plans
 from fa_numba.frontend.absent_gpu import AbsentGpu
 from fa_numba.frontend.binding import Call, bind, check_writable
 from fa_numba.frontend.explanation import Explanation, explanation_of
-from fa_numba.frontend.index_checks import check_indices
 from fa_numba.frontend.kvcache_checks import check_distinct
 from fa_numba.frontend.options import (
     BACKWARD_OPTIONS,
@@ -63,7 +62,7 @@ def attention(q: Any, k: Any, v: Any, *, out: Any = None, **options: Unpack[Opti
         raise unknown_option("attention", options, FORWARD_OPTIONS)
     arrays = {"q": q, "k": k, "v": v} if out is None else {"q": q, "k": k, "v": v, "out": out}
     call = bind(arrays, options)
-    return _forward(call, plans.plan_for(planners.forward, call.device, call.signature), out)
+    return _forward(call, plans.plan_for(planners.forward, call), out)
 
 
 def _forward(call: Call, plan: plans.Plan, out: Any) -> Any:
@@ -120,13 +119,12 @@ def attention_vjp(q: Any, k: Any, v: Any, **options: Unpack[BackwardOptions]) ->
     remembered, seed = dict(options) if MODS.isdisjoint(options) else mods.traced(options), options.get("seed")
     entropy = secrets.randbits(64) if seed is None and "dropout_p" in options else seed
     call = bind({"q": q, "k": k, "v": v}, {**remembered, "return_lse": True, "seed": entropy})
-    plan = plans.plan_for(planners.forward, call.device, call.signature)
+    plan = plans.plan_for(planners.forward, call)
     if options.get("dropout_p") and not is_integer(seed):
-        if plan.limits:  # bad input launches nothing
-            check_indices(call, plan.limits)
+        plans.check(call, plan)  # bad input launches nothing
         remembered["seed"] = plans.run(planners.own_seed, call)["own"]
         call = bind({"q": q, "k": k, "v": v}, {**remembered, "return_lse": True})
-        plan = plans.plan_for(planners.forward, call.device, call.signature)
+        plan = plans.plan_for(planners.forward, call)
     compile_both_passes(call, plan)
     out, lse = plans.execute(call, plan).values()
     return (out, lse) if options.get("return_lse") else out, Pullback((q, k, v, out, lse), remembered)
@@ -160,7 +158,7 @@ def attention_with_kvcache(
         raise unknown_option("attention_with_kvcache", options, CACHE_OPTIONS)
     check_distinct(k_cache, v_cache, options)
     call = bind({"q": q, "k_cache": k_cache, "v_cache": v_cache} | ({} if out is None else {"out": out}), options)
-    plan = plans.plan_for(planners.kvcache, call.device, call.signature)
+    plan = plans.plan_for(planners.kvcache, call)
     if "k" in call.on_host:
         check_writable(call, "k_cache", k_cache)
         check_writable(call, "v_cache", v_cache)

@@ -45,10 +45,10 @@ def posing_as(card, index):
     from fa_numba.runtime import cupy_device
 
     device = cupy_device.CupyDevice(index)
-    real, launcher = device.card, device.launcher
+    real, load = device.card, device.load
     if real.capability < min(card.capability, HOPPER.capability) or real.shared_bytes < card.shared_bytes:
         pytest.skip(f"the {real.name} cannot stand in for {card.name}")
     device.card = card
-    device.launcher = lambda binary, widths: launcher(reassembled(binary, real.capability), widths)
+    device.load = lambda binary, widths: load(reassembled(binary, real.capability), widths)
     with mock.patch.dict(cupy_device._devices, {index: device}):
         yield

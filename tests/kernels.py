@@ -24,12 +24,10 @@ def planned_kernels(target, case):
     arguments = target.arguments(**inputs)
     arrays = {name: arguments.pop(name) for name in "qkv"}
     call = bind(dict(arrays), forward_only(arguments) | {"return_lse": True})
-    forward = plans.plan_for(planners.forward, call.device, call.signature)
-    saved = {name: call.device.empty(*allocation)[0] for name, allocation in forward.results}
-    call = bind(arrays | saved, arguments)
-    return kernels_in(forward.executable) | kernels_in(
-        plans.plan_for(planners.backward, call.device, call.signature).executable
-    )
+    forward, _, sizes = plans.plan_for(planners.forward, call)
+    saved = {result.name: call.device.empty(sizes[result.shape], result.dtype)[0] for result in forward.results}
+    backward, _, _ = plans.plan_for(planners.backward, bind(arrays | saved, arguments))
+    return kernels_in(forward.executable) | kernels_in(backward.executable)
 
 
 def kernels_in(executable):

@@ -17,6 +17,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
+import ml_dtypes  # noqa: F401  NumPy learns the name "bfloat16" from it
 import numpy as np
 import typer
 
@@ -44,6 +45,7 @@ class Recorder(SimpleDevice):
     """A `Device` whose addresses depend only on the sizes and the order of its allocations."""
 
     def __init__(self, card: Card):
+        super().__init__()
         self.card, self.launches, self._end = card, list[dict[str, Any]](), 2**32
 
     def array(self, shape: tuple[int, ...], dtype: Any) -> Array:
@@ -52,7 +54,7 @@ class Recorder(SimpleDevice):
     def describe(self, array: Array) -> tuple[int, Description]:
         return array.address, (array.shape, Tensor.compact("", array.dtype, array.shape).strides, array.dtype, 0)
 
-    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> tuple[Array, int]:
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype, strides: tuple[int, ...] = ()) -> tuple[Array, int]:
         array = Array(self, tuple(shape), dtype, self._end)
         self._end += Tensor.compact("", dtype, shape).nbytes // 256 * 256 + 256
         return array, array.address
@@ -62,7 +64,8 @@ class Recorder(SimpleDevice):
 
     def encode(self, tensor_map: TensorMap, address: int) -> bytes:
         tensor = tensor_map.tensor
-        return repr((address, tensor.dtype, tensor.shape, tensor.strides, tensor_map.box)).encode()
+        fields = address, tensor.dtype, tensor.shape, tensor.strides, tensor_map.box
+        return hashlib.shake_128(repr(fields).encode()).digest(128)
 
     def prepare(self, binary: Binary, blocks: int, parameters: Sequence[bytes]) -> Callable[[], None]:
         code = machine_code(binary.cubin)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fa_numba.frontend.binding import Described
 from fa_numba.frontend.setting_checks import one_of
 from fa_numba.runtime import foreign_arrays
 from fa_numba.runtime.device import Card, Description
@@ -40,12 +41,12 @@ class AbsentGpu:
         self.card = CARDS[one_of(*CARDS)("gpu", name)]
         importlib.import_module("ml_dtypes")  # from which NumPy learns the name "bfloat16"
 
-    def adopt(self, name: str, array: Any) -> tuple[AbsentGpu, Any] | None:
+    def adopt(self, name: str, array: Any) -> Described:
         if hasattr(array, "shape") and hasattr(array, "dtype"):
-            return self, array
+            return self, array, *self.describe(array)
         if name in ("q", "k", "v"):
             raise TypeError(f"{name} must have a shape and a dtype, which this {type(array).__name__} lacks")
-        return None
+        return None, array, None, None
 
     def describe(self, array: Any) -> tuple[int, Description]:
         """An array that has no `strides` is taken to be compact."""

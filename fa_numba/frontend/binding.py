@@ -1,8 +1,8 @@
-"""Splits a call into its signature, which a plan depends on, and its addresses and run-time scalars."""
+"""Splits a call into its kind, which picks the kernels; its numbers, which a plan computes with; and its addresses."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,14 +10,18 @@ import numpy as np
 
 from fa_numba.block_mask import BlockMask
 from fa_numba.frontend import mods
-from fa_numba.frontend.options import INDICES, MAY_BE_INTEGER, MAY_STAY_ON_HOST, MODS, SETTINGS
+from fa_numba.frontend.options import INDICES, MAY_BE_INTEGER, MAY_STAY_ON_HOST, MODS, RUN_TIME_SETTINGS, SETTINGS
 from fa_numba.frontend.setting_checks import is_integer, seed_bits
 from fa_numba.runtime import foreign_arrays
-from fa_numba.runtime.device import Description
+from fa_numba.runtime.device import DEVICE_OF, Description
 from fa_numba.runtime.tensor import RuntimeScalar, Tensor
 
-# The settings by name, which may be anything hashable; then the arrays' descriptions, with None for a run-time scalar.
-Signature = tuple[tuple[tuple[str, Any], ...], tuple[tuple[str, Description | None], ...]]
+# An entry for each argument, which starts with its name. A setting adds its value, which may be anything hashable, and
+# an array its dtype, number of axes and misalignment. A run-time scalar adds nothing. A run-time setting has its value
+# among the call's numbers, and adds which of its members are None, or None if it is a single number.
+Kind = tuple[tuple[Any, ...], ...]
+# An array's device, the array as that device takes it, its address and its description. Host data has only the second.
+Described = tuple[Any, Any, Any, Any]
 # A call as planning sees it. Each array is a `Tensor`, and each run-time scalar a `RuntimeScalar`.
 Arguments = dict[str, Any]
 
@@ -33,8 +37,8 @@ class _Host:
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype, strides: tuple[int, ...] = ()) -> tuple[Any, Any]:
         array = np.empty(shape, dtype)
-        if strides:
-            array = np.ndarray(shape, dtype, array.view(np.uint8), 0, [step * dtype.itemsize for step in strides])
+        if strides and array.size and (steps := tuple([step * dtype.itemsize for step in strides])) != array.strides:
+            array = np.ndarray(shape, dtype, array.view(np.uint8), 0, steps)
         return array, array
 
     def current_stream(self) -> int:
@@ -47,8 +51,9 @@ HOST: Any = _Host()
 @dataclass(slots=True)
 class Call:
     device: Any  # a Device, or HOST
-    signature: Signature
-    values: list[Any]  # each array's address and each run-time scalar, in the signature's order
+    kind: Kind
+    numbers: list[Any]  # the run-time settings, and each array's extents and strides, in the kind's order
+    values: list[Any]  # each run-time scalar and each array's address, likewise
     arrays: dict[str, Any]  # on the device. This keeps uploads and DLPack views alive until the launch
     on_host: dict[str, np.ndarray]  # the arguments that came from the host
 
@@ -57,20 +62,31 @@ class Call:
         return self.on_host[name] if name in self.on_host else self.device.download(self.arrays[name])
 
 
+def _describe(name: str, value: Any) -> Described:
+    if find_device := DEVICE_OF.get(type(value)):
+        device = find_device(value)
+    elif adopted := foreign_arrays.adopt(name, value):
+        device, value = adopted
+    else:
+        return None, value, None, None
+    address, description = device.describe(value)
+    return device, value, address, description
+
+
 def bind(
     arrays: dict[str, Any],
     options: Mapping[str, Any],
-    adopt: Callable[[str, Any], Any] = foreign_arrays.adopt,
+    describe: Callable[[str, Any], Described] = _describe,
     *,
     has_flat_mods: bool = False,
 ) -> Call:
     """Checks the settings, finds the device of the first array, and uploads what may come from the host.
 
-    `arrays` are the required ones, and the call takes that dict over. `adopt` finds each array's device.
+    `arrays` are the required ones, and the call takes that dict over.
     `has_flat_mods` says that the functions are already graphs, with their arguments among `arrays`.
     """
-    settings: list[tuple[str, Any]] = []
-    descriptions: list[tuple[str, Description | None]] = []
+    kind: list[tuple[Any, ...]] = []
+    numbers: list[Any] = []
     values: list[Any] = []
     on_host: dict[str, Any] = {}
     if not (has_flat_mods or MODS.isdisjoint(options)):
@@ -79,51 +95,79 @@ def bind(
         if value is None:
             continue
         if check := SETTINGS.get(name):
-            settings.append((name, check(name, value)))
+            value = check(name, value)
+            if name not in RUN_TIME_SETTINGS:
+                kind.append((name, value))
+            elif type(value) is tuple:
+                kind.append((name, tuple([member is None for member in value])))
+                numbers += [member for member in value if member is not None]
+            else:
+                kind.append((name, None))
+                numbers.append(value)
         elif name in MODS:
-            settings.append((name, value))
+            kind.append((name, value))
         elif (name in MAY_BE_INTEGER and is_integer(value)) or type(value) is mods.NumberBits:
-            descriptions.append((name, None))
+            kind.append((name,))
             values.append(seed_bits(int(value)) if name == "seed" else int(value) % 2**64)
             if name in INDICES:
                 on_host[name] = np.asarray(value)
         elif name == "block_mask":
             if not isinstance(value, BlockMask):
                 raise TypeError(f"block_mask must be a BlockMask(blocks, block_size), not {type(value).__name__}")
-            settings.append(("block_size", value.block_size))
+            kind.append(("block_size", value.block_size))
             arrays[name] = value.blocks
         else:
             arrays[name] = value
     device: Any = None
     for name, value in arrays.items():
-        owner, array = adopt(name, value) or (HOST, _host_array(name, value))
-        if owner is HOST:
-            on_host[name] = array
-            if name in INDICES and array.dtype.kind in "iu":
-                array = _as_int32(array)
-        if device is None:
-            device = owner
-        elif owner is not device:
-            if owner is not HOST or name not in MAY_STAY_ON_HOST:
-                raise _misplaced(name, owner, next(iter(arrays)), device)
-            array = device.upload(array)
-        address, description = device.describe(array)
-        descriptions.append((name, description))
-        values.append(address)
+        owner, array, address, description = describe(name, value)
+        if owner is None:
+            owner, array, address, description = _from_host(name, array, device or HOST, on_host)
+        shape, strides, dtype, misalignment = description
         arrays[name] = array
-    return Call(device or HOST, (tuple(settings), tuple(descriptions)), values, arrays, on_host)
+        if owner is not device:
+            if device is not None:
+                raise _misplaced(name, owner, next(iter(arrays)), device)
+            device = owner
+        kind.append((name, dtype, len(shape), misalignment))
+        numbers += shape
+        numbers += strides
+        values.append(address)
+    return Call(device or HOST, tuple(kind), numbers, values, arrays, on_host)
 
 
-def arguments_of(signature: Signature, device: Any) -> Arguments:
-    settings, descriptions = signature
-    arguments = dict(settings)
-    for name, description in descriptions:
-        if description is None:
+def _from_host(name: str, value: Any, device: Any, on_host: dict[str, Any]) -> Described:
+    """Notes host data in `on_host`, and uploads it to `device` if it may be."""
+    array = on_host[name] = _host_array(name, value)
+    if name in INDICES and array.dtype.kind in "iu":
+        array = _as_int32(array)
+    if device is HOST or name not in MAY_STAY_ON_HOST:
+        return HOST, array, *HOST.describe(array)
+    array = device.upload(array)
+    return device, array, *device.describe(array)
+
+
+def names_of_values(kind: Kind) -> list[str]:
+    """The names that go with `Call.values`."""
+    return [name for name, *entry in kind if len(entry) != 1]
+
+
+def arguments_of(kind: Kind, numbers: Iterable[Any], device: Any) -> Arguments:
+    """A call's arguments for a planner, with these numbers, which may be symbols."""
+    arguments: Arguments = {}
+    take = iter(numbers).__next__
+    for name, *entry in kind:
+        if not entry:
             arguments[name] = RuntimeScalar(name)
-        else:
-            shape, strides, dtype, misalignment = description
+        elif len(entry) == 3:
+            dtype, ndim, misalignment = entry
             unit = 1 if device.strides_in_bytes else dtype.itemsize
-            arguments[name] = Tensor(name, dtype, tuple(shape), tuple(unit * step for step in strides), misalignment)
+            shape, strides = tuple(take() for _ in range(ndim)), tuple(take() * unit for _ in range(ndim))
+            arguments[name] = Tensor(name, dtype, shape, strides, misalignment)
+        elif name not in RUN_TIME_SETTINGS:
+            arguments[name] = entry[0]
+        else:
+            arguments[name] = take() if entry[0] is None else tuple(None if none else take() for none in entry[0])
     return arguments
 
 
@@ -138,6 +182,8 @@ def check_writable(call: Call, name: str, given: Any) -> None:
 
 
 def _host_array(name: str, value: Any) -> np.ndarray:
+    if type(value) is np.ndarray and value.dtype.kind not in "OSU":
+        return value
     expected = f"{name} must be {'an integer or ' * (name in MAY_BE_INTEGER)}an array of numbers"
     try:
         array = np.asarray(value)

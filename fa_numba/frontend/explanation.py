@@ -73,7 +73,7 @@ class Explanation:
 
 def explanation_of(call: Call) -> Explanation:
     """Plans both passes. The backward pass is planned for a compact `dout`."""
-    arguments, card = arguments_of(call.signature, call.device), call.device.card
+    arguments, card = arguments_of(call.kind, call.numbers, call.device), call.device.card
     problem, layout = problem_of(arguments)
     first, second = (choose(problem, card, arguments.get("backend"), backward=back) for back in (False, True))
     if limits := limits_of(problem, arguments):

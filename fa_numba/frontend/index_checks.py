@@ -16,18 +16,18 @@ from fa_numba.problem import Problem
 class IndexLimits(NamedTuple):
     n_q: int
     n_k: int  # for a cache, its capacity
-    appended: int | None  # None unless k and v are caches
+    appended: int  # -1 unless k and v are caches
     places: int  # slots or pages
     page_size: int
-    rotary_positions: int | None
+    rotary_positions: int  # 0 without rotary tables
 
 
 def limits_of(problem: Problem | None, arguments: Arguments) -> IndexLimits | None:
     """None if the call has no indices."""
     if problem is None or INDICES.isdisjoint(arguments):
         return None
-    appended = None if problem.cache is None else problem.cache.appended
-    positions = arguments["rotary_cos"].shape[0] if "rotary_cos" in arguments else None
+    appended = -1 if problem.cache is None else problem.cache.appended
+    positions = arguments["rotary_cos"].shape[0] if "rotary_cos" in arguments else 0
     return IndexLimits(problem.n_q, problem.n_k, appended, problem.k.shape[0], problem.k.shape[2], positions)
 
 
@@ -44,15 +44,15 @@ def check_indices(call: Call, limits: tuple[Any, ...], *, synchronise: bool = Fa
     for name in LENGTHS:
         if name in names:
             _check_lengths(name, call.read(name), limits)
-    if limits.appended is not None:
+    if limits.appended >= 0:
         _check_cache_indices(call, names, limits)
 
 
 def _surely_fits(fill: Any, limits: IndexLimits) -> bool:
     """Passes the usual integer `cache_seqlens` without NumPy, which would take longer than the rest of the call."""
-    if fill is None or not 0 <= (fill := int(fill)) <= limits.n_k - (limits.appended or 0):
+    if fill is None or not 0 <= (fill := int(fill)) <= limits.n_k - limits.appended:
         return False
-    return limits.rotary_positions is None or fill + limits.n_q <= limits.rotary_positions
+    return not limits.rotary_positions or fill + limits.n_q <= limits.rotary_positions
 
 
 def _check_lengths(name: str, values: np.ndarray, limits: IndexLimits) -> None:
@@ -94,7 +94,7 @@ def _check_cache_indices(call: Call, readable: Container[str], limits: IndexLimi
         seqlens = seqlens.astype(np.int64)
         rule = f"the new tokens would pass the capacity of {capacity}, so nothing was written; use a larger cache"
         _refuse("cache_seqlens", seqlens, is_active & (seqlens + appended > capacity), rule)
-        if positions is not None:
+        if positions:
             rule = f"the queries from there on would pass the {positions} positions of rotary_cos"
             _refuse("cache_seqlens", seqlens, is_active & (seqlens + n_q > positions), rule)
     if leftpad is not None:

@@ -15,8 +15,7 @@ _MOST_WORK = 10**6  # of NumPy's exact test, after which an overlap is assumed
 
 def check_overlap(call: Call) -> None:
     """Views that interleave, such as slices of one buffer, pass if they have no byte in common."""
-    named = zip(call.signature[1], call.values, strict=True)
-    arrays: dict[str, Any] = {name: (value, known) for (name, known), value in named if known}
+    arrays: dict[str, Any] = {name: call.device.describe(array) for name, array in call.arrays.items()}
     out = arrays.pop("out")
     if call.device is HOST:
         shared = [name for name, (array, _) in arrays.items() if _share_memory(out[0], array)]

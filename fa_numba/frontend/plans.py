@@ -1,157 +1,152 @@
 """Makes plans, keeps them, and runs them.
 
-On a GPU, a planner runs once, on symbolic sizes. Its trace serves every later call that takes the same branches, for
-the cost of the arithmetic alone. A call that fails a guard, as any bad one does, runs the planner again.
+On a GPU, a planner runs once, on symbolic sizes. Its trace serves every later call that takes the same branches. A
+call that fails a guard, as any bad one does, runs the planner again.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import struct
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from fa_numba.backends.cpu import plan as cpu
-from fa_numba.frontend.binding import HOST, Arguments, Call, Signature, arguments_of
+from fa_numba.frontend.binding import HOST, Arguments, Call, Kind, arguments_of
 from fa_numba.frontend.checks import check_element_alignment
 from fa_numba.frontend.index_checks import check_indices, limits_of
-from fa_numba.frontend.options import RUN_TIME_SETTINGS
 from fa_numba.frontend.planners import Planned
 from fa_numba.runtime.device import Card
 from fa_numba.runtime.executable import Executable
 from fa_numba.runtime.program import Program
-from fa_numba.runtime.symbolic import Step, Trace, common_steps, map_leaves
-from fa_numba.runtime.tensor import Tensor
+from fa_numba.runtime.symbolic import Trace
+from fa_numba.runtime.tensor import RuntimeScalar, Tensor
 
 Planner = Callable[[Any, Card | None, Arguments], Planned]  # one of `planners`
-_MOST_TRACES = 256  # for one kind of call
+_MOST_PATHS = 128  # for one kind of call
+
+
+class Result(NamedTuple):
+    name: str
+    dtype: np.dtype
+    shape: slice  # of a plan's sizes
+    strides: slice  # likewise, in elements
 
 
 @dataclass(slots=True)
-class Plan:
-    """What a call of known sizes needs. Making it takes no array, and allocates, compiles and launches nothing."""
+class Path:
+    """What all the calls share that take one path through a planner."""
 
-    results: tuple[tuple[str, tuple[Any, ...]], ...]  # each one's name, and the arguments of `Device.empty` for it
-    workspace_bytes: int
-    limits: tuple[Any, ...] | None  # the fields of `IndexLimits`, if the call has indices
-    launch: Callable[[tuple[Any, ...], int], None]  # takes (*call.values, *results, workspace), and a stream
-    executable: Executable | None = None
+    results: list[Result]
+    limits: slice | None  # the fields of `IndexLimits`, if the call has indices
+    launch: Callable[[bytes, Sequence[Any], int], None]  # takes inputs, [*call.values, *results, workspace], a stream
+    executable: Any = None  # None on the host
+    alternatives: dict[int, Path] = field(default_factory=dict)  # by the number of the step at which they part
 
 
-@dataclass(slots=True)
-class _Traced:
-    """One path through a planner."""
-
-    steps: list[Step]
-    evaluate: Callable[[Signature], Any]  # gives a plan's first three fields, or the number of a guard that fails
-    executable: Executable
-    alternatives: dict[int, _Traced] = field(default_factory=dict)  # by the number of the guard at which they part
+# A path, the inputs for its `launch`, and the sizes: first the workspace's bytes, and then those that the path names.
+# Making one takes only `call.kind` and `call.numbers`. It allocates nothing, and compiles and launches no kernel.
+Plan = tuple[Path, bytes, tuple[int, ...]]
 
 
 @dataclass(slots=True)
-class _Traces:
+class _Paths:
     """The paths that calls of one kind have taken, as a tree."""
 
-    first: dict[int, _Traced] = field(default_factory=dict)
+    pack_inputs: Any = None
+    first: dict[int, Path] = field(default_factory=dict)
     count: int = 0
 
 
 def run(planner: Planner, call: Call) -> dict[str, Any]:
     """Runs a call, and returns its results by name."""
-    return execute(call, plan_for(planner, call.device, call.signature))
+    return execute(call, plan_for(planner, call))
+
+
+def check(call: Call, plan: Plan) -> None:
+    """Checks the values of a call's indices, as `execute` does."""
+    path, _, sizes = plan
+    if path.limits:
+        check_indices(call, sizes[path.limits])
 
 
 def execute(call: Call, plan: Plan) -> dict[str, Any]:
     """Allocates a plan's results and workspace on the call's device, and launches it on the current stream."""
-    if plan.limits:
-        check_indices(call, plan.limits)
+    path, inputs, sizes = plan
+    if path.limits:
+        check(call, plan)
     device, results, values = call.device, {}, call.values.copy()
-    for name, allocation in plan.results:
-        results[name], address = device.empty(*allocation)
+    for name, dtype, shape, strides in path.results:
+        results[name], address = device.empty(sizes[shape], dtype, sizes[strides])
         values.append(address)
     # The workspace is released on return. That is safe, as an allocator reuses it only later in the same stream.
-    _workspace, address = device.allocate(plan.workspace_bytes) if plan.workspace_bytes else (None, 0)
-    plan.launch((*values, address), device.current_stream())
+    _workspace, address = device.allocate(sizes[0]) if sizes[0] else (None, 0)
+    values.append(address)
+    path.launch(inputs, values, device.current_stream())
     return results
 
 
-@functools.lru_cache(maxsize=256)
-def plan_for(planner: Planner, device: Any, signature: Signature) -> Plan:
-    if device is HOST:
-        return _plan_on_host(planner, signature)
-    traces = _traces_of(planner, device, _kind_of(signature))
-    parent, branches, guard = None, traces.first, 0
-    while traced := branches.get(guard):
-        if type(found := traced.evaluate(signature)) is not int:
-            return Plan(*found, traced.executable.at(signature), traced.executable)  # type: ignore[call-arg]
-        parent, branches, guard = traced, traced.alternatives, found
-    branches[guard] = traced = _trace(planner, device, signature, parent.steps[: guard + 1] if parent else [])
-    traces.count += 1
-    if traces.count >= _MOST_TRACES:
-        traces.first, traces.count = {}, 0
-    return Plan(*traced.evaluate(signature), traced.executable.at(signature), traced.executable)  # type: ignore[call-arg]
+def plan_for(planner: Planner, call: Call) -> Plan:
+    if call.device is HOST:
+        return _plan_on_host(planner, call.kind, tuple(call.numbers))
+    paths = _paths_of(planner, call.device, call.kind)
+    if paths.pack_inputs is None:
+        paths.pack_inputs = struct.Struct("".join("d" if type(n) is float else "q" for n in call.numbers)).pack
+    inputs, branches, failed = paths.pack_inputs(*call.numbers), paths.first, 0
+    while path := branches.get(failed):
+        if type(found := path.executable.evaluate(inputs)) is tuple:
+            return path, inputs, found
+        branches, failed = path.alternatives, found
+    branches[failed] = path = _trace(planner, call)
+    paths.count += 1
+    if paths.count >= _MOST_PATHS:
+        paths.first, paths.count = {}, 0
+    return path, inputs, path.executable.evaluate(inputs)
 
 
 @functools.lru_cache(maxsize=256)
-def _traces_of(planner: Planner, device: Any, kind: tuple[Any, ...]) -> _Traces:
-    return _Traces()
+def _paths_of(planner: Planner, device: Any, kind: Kind) -> _Paths:
+    return _Paths()
 
 
-def _kind_of(signature: Signature) -> tuple[Any, ...]:
-    """The signature without the numbers that `_symbolic` replaces."""
-    settings, descriptions = signature
-    kind: list[Any] = []
-    for name, value in settings:
-        if name in RUN_TIME_SETTINGS:
-            value = type(value) is tuple and tuple([member is None for member in value])
-        kind += name, value
-    for name, description in descriptions:
-        kind += name, description and (len(description[0]), description[2], description[3])
-    return tuple(kind)
-
-
-def _symbolic(signature: Signature, trace: Trace) -> Signature:
-    """The signature with a symbol for each extent, stride and run-time setting."""
-    symbols = functools.partial(map_leaves, lambda number: None if number is None else trace.symbol(number))
-    settings, descriptions = signature
-    return (
-        tuple((name, symbols(value) if name in RUN_TIME_SETTINGS else value) for name, value in settings),
-        tuple((name, known and (symbols(known[0]), symbols(known[1]), *known[2:])) for name, known in descriptions),
-    )
-
-
-def _trace(planner: Planner, device: Any, signature: Signature, tried: list[Step]) -> _Traced:
-    """`tried` are the steps that led here. The last is the guard that failed, and the others need no second check."""
-    trace, program = Trace(), Program(device.card)
-    signature = _symbolic(signature, trace)
-    arguments = arguments_of(signature, device)
+def _trace(planner: Planner, call: Call) -> Path:
+    trace, program = Trace(), Program(call.device.card)
+    arguments = arguments_of(call.kind, [*map(trace.input, call.numbers)], call.device)
     for argument in arguments.values():
         if isinstance(argument, Tensor):
             check_element_alignment(argument)
-    results, problem = planner(program, device.card, arguments)
-    fields = _allocations(results, arguments), program.workspace_bytes, limits_of(problem, arguments)
-    executable = Executable(program, device, _names(signature, results), trace, signature)
-    evaluate = trace.function((signature,), fields, guards_from=common_steps(tried, trace.steps))
-    return _Traced(trace.steps, evaluate, executable)
+    names, results, limits, sizes = _planned(planner, program, program.card, arguments)
+    executable = Executable(program, call.device, names, trace, [program.workspace_bytes, *sizes[1:]])
+    return Path(results, limits, executable.launch, executable)
 
 
-def _plan_on_host(planner: Planner, signature: Signature) -> Plan:
-    arguments, steps = arguments_of(signature, HOST), cpu.Steps(())
-    results, problem = planner(steps, None, arguments)
-    steps.names = _names(signature, results)
-    return Plan(
-        _allocations(results, arguments), 0, limits_of(problem, arguments), lambda values, _: steps(values[:-1])
-    )
+@functools.lru_cache(maxsize=1024)
+def _plan_on_host(planner: Planner, kind: Kind, numbers: tuple[Any, ...]) -> Plan:
+    steps = cpu.Steps(())
+    steps.names, results, limits, sizes = _planned(planner, steps, None, arguments_of(kind, numbers, HOST))
+    return Path(results, limits, lambda _, values, stream: steps(tuple(values[:-1]))), b"", tuple(sizes)
 
 
-def _names(signature: Signature, results: list[Tensor]) -> tuple[str, ...]:
-    return (*dict(signature[1]), *(tensor.buffer for tensor in results))
+def _planned(
+    planner: Planner, program: Any, card: Card | None, arguments: Arguments
+) -> tuple[tuple[str, ...], list[Result], slice | None, list[Any]]:
+    """Runs a planner. Returns the names of a launch's values, a path's first two fields, and the sizes."""
+    tensors, problem = planner(program, card, arguments)
+    sizes: list[Any] = [0]
 
+    def place(numbers: Sequence[Any]) -> slice:
+        sizes.extend(numbers)
+        return slice(len(sizes) - len(numbers), len(sizes))
 
-def _allocations(results: list[Tensor], arguments: Arguments) -> tuple[tuple[str, tuple[Any, ...]], ...]:
-    """Results are compact, and so need no strides, unless the call is `transposed`."""
-
-    def strides(tensor: Tensor) -> list[tuple[int, ...]]:
-        return [tuple(step // tensor.dtype.itemsize for step in tensor.strides)] if "transposed" in arguments else []
-
-    return tuple((tensor.buffer, (tensor.shape, tensor.dtype, *strides(tensor))) for tensor in results)
+    results = [
+        Result(
+            each.buffer, each.dtype, place(each.shape), place([step // each.dtype.itemsize for step in each.strides])
+        )
+        for each in tensors
+    ]
+    limits = limits_of(problem, arguments)
+    bound = [name for name, argument in arguments.items() if isinstance(argument, Tensor | RuntimeScalar)]
+    return (*bound, *(each.buffer for each in tensors)), results, place(limits) if limits else None, sizes

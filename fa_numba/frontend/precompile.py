@@ -16,9 +16,12 @@ from fa_numba.runtime.program import Program
 
 def compile_both_passes(call: Call, forward: Plan, **settings: Any) -> None:
     """NVVM and ptxas then work on one pass while Numba works on the other. `settings` are the backward pass's own."""
-    if forward.executable is None or forward.executable.is_loaded:
+    if (executable := forward[0].executable) is None or executable.loaded:
         return
-    arguments, backward = arguments_of(call.signature, call.device) | settings, Program(card := call.device.card)
+    arguments, backward = (
+        arguments_of(call.kind, call.numbers, call.device) | settings,
+        Program(card := call.device.card),
+    )
     with suppress(ValueError):  # the backward call will raise it, if it is ever made
         planners.backward(backward, card, with_saved_results(arguments, *problem_of(arguments)))
-        fetch_all([*forward.executable.kernels, *backward.launches, *backward.precompiled], card.capability)
+        fetch_all([*executable.kernels, *backward.launches, *backward.precompiled], card.capability)

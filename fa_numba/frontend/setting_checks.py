@@ -14,7 +14,7 @@ import numpy as np
 
 from fa_numba.problem import MAX_LENGTH, MAX_SPLITS
 
-_BOOLEAN = (bool, np.bool_)
+_WIDEST = 2**40  # of a window: wider than any sequence, and well within int64
 _INTEGER = (int, np.integer)
 _REAL = (float, int, np.floating, np.integer)
 
@@ -31,7 +31,9 @@ def seed_bits(seed: int) -> int:
 
 
 def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, _BOOLEAN):
+    if value is True or value is False:
+        return value
+    if not isinstance(value, np.bool_):
         raise TypeError(f"{name} must be True or False, not {value!r}")
     return bool(value)
 
@@ -61,7 +63,9 @@ def window(name: str, value: Any) -> tuple[int | None, int | None]:
         case (left, right) if (left is None or is_integer(left)) and (right is None or is_integer(right)):
             if (left or 0) < 0 or (right or 0) < 0:
                 raise ValueError(f"{name} has a negative side in {value!r}; use None to leave a side open")
-            return None if left is None else int(left), None if right is None else int(right)
+            return None if left is None else min(int(left), _WIDEST), None if right is None else min(
+                int(right), _WIDEST
+            )
     raise TypeError(f"{name} must be a pair (left, right), each an integer or None, not {value!r}")
 
 

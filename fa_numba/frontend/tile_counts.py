@@ -12,7 +12,7 @@ from fa_numba.backends.cpu import sparsity
 from fa_numba.backends.helpers.sparse_plan import scans
 from fa_numba.backends.planning.kernel_params import ceil_div, problem_shape_of
 from fa_numba.backends.planning.tile_states import FULL, PARTIAL, Span, tile_states
-from fa_numba.frontend.binding import Call
+from fa_numba.frontend.binding import Call, names_of_values
 from fa_numba.frontend.visible_scores import lengths_of
 from fa_numba.problem import Problem
 from fa_numba.runtime.tensor import Tensor
@@ -38,7 +38,7 @@ def tile_counts(problem: Problem, call: Call, tile: tuple[int, int]) -> TileCoun
         arrays = {mask.buffer: call.read(mask.buffer) for mask in masks if isinstance(mask, Tensor)}
     except TypeError:  # from an `AbsentGpu`
         return None
-    numbers = dict(zip(dict(call.signature[1]), call.values, strict=True))
+    numbers = dict(zip(names_of_values(call.kind), call.values, strict=True))
 
     def read(argument: Any) -> Any:
         return (

@@ -27,7 +27,7 @@ class CupyDevice(DriverDevice):
         address = array.data.ptr
         return address, (array.shape, array.strides, array.dtype, address % ALIGNMENT)
 
-    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> tuple[Any, int]:
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype, strides: tuple[int, ...] = ()) -> tuple[Any, int]:
         if self._is_only_gpu or _current_index() == self.index:
             array = cupy.ndarray(shape, dtype)
         else:

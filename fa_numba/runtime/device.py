@@ -10,8 +10,6 @@ import numpy as np
 
 # Shape, strides, dtype, and the address modulo `tensor.ALIGNMENT`: all that a plan knows of an array.
 Description = tuple[tuple[int, ...], tuple[int, ...], np.dtype, int]
-Launcher = Callable[[int, bytes, int], None]  # takes the blocks of a 1-D grid, the packed parameters and a stream
-Encoder = Callable[[int, tuple[int, ...], tuple[int, ...]], bytes]  # takes an address, a shape and strides in bytes
 
 
 class Card(NamedTuple):
@@ -50,14 +48,15 @@ class Device(Protocol):
 
     card: Card
     strides_in_bytes: bool  # whether `describe` gives them so, or in elements
+    driver_functions: tuple[int, ...]  # the addresses of cuLaunchKernelEx and cuTensorMapEncodeTiled
 
     def describe(self, array: Any) -> tuple[int, Description]:
         """The address of the array's first element, and its description."""
 
-    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> tuple[Any, int]:
-        """A new compact array, aligned to 256 bytes, and its address.
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype, strides: tuple[int, ...]) -> tuple[Any, int]:
+        """A new array, aligned to 256 bytes, and its address.
 
-        Only a call with the setting `transposed` passes a third argument: the strides, in elements.
+        `strides`, in elements, are a compact array's, except in PyTorch's calls with the setting `transposed`.
         """
 
     def allocate(self, nbytes: int) -> tuple[Any, int]:
@@ -72,11 +71,11 @@ class Device(Protocol):
     def current_stream(self) -> int:
         """The stream's handle."""
 
-    def tensor_map_encoder(self, dtype: np.dtype, box: tuple[int, ...]) -> Encoder:
-        """A function that makes the 128-byte TMA descriptor of a `TensorMap`."""
+    def load(self, binary: Binary, widths: Sequence[int]) -> int:
+        """Loads a kernel whose parameters have these numbers of bytes, and returns its handle."""
 
-    def launcher(self, binary: Binary, widths: Sequence[int]) -> Launcher:
-        """Loads a kernel whose parameters have these numbers of bytes."""
+    def call(self, function: Callable[..., int], arguments: tuple[Any, ...]) -> None:
+        """Calls a native function that uses the driver, in this GPU's context. It raises unless that returns 0."""
 
 
 # For each type of array that has a `Device`, the function that finds an array's.

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import ctypes
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-import numpy as np
 from cuda.bindings import driver as cu
 
-from fa_numba.runtime.device import Binary, Card, Encoder, Launcher, RefusedBinaryError
-from fa_numba.runtime.launchers import KernelLauncher, TensorMapEncoder
+from fa_numba.runtime.device import Binary, Card, RefusedBinaryError
 from fa_numba.runtime.toolkit import MissingCudaError
 
 _GET_DRIVER = "Install NVIDIA's driver, check that `nvidia-smi` lists a GPU, and check CUDA_VISIBLE_DEVICES."
@@ -39,6 +39,13 @@ def cuda_version() -> tuple[int, int]:
     return divmod(checked(cu.cuDriverGetVersion()) // 10, 100)
 
 
+def driver_functions() -> tuple[int, ...]:
+    """The addresses that native code calls. The driver's Python bindings take longer than these functions do."""
+    library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    functions = library.cuLaunchKernelEx, library.cuTensorMapEncodeTiled
+    return tuple(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions)
+
+
 def card_of(index: int) -> Card:
     gpu_count()  # starts the driver
     handle = checked(cu.cuDeviceGet(index))
@@ -61,18 +68,16 @@ class DriverDevice:
         self.index, self.card = index, card_of(index)
         self._context = checked(cu.cuDevicePrimaryCtxRetain(checked(cu.cuDeviceGet(index))))
         self._is_only_gpu = gpu_count() == 1
-        self._launchers: dict[Binary, Launcher] = {}
+        self._handles: dict[Binary, int] = {}
+        self.driver_functions = driver_functions()
 
     def __repr__(self) -> str:
         return f"GPU {self.index} ({self.card.name})"
 
-    def tensor_map_encoder(self, dtype: np.dtype, box: tuple[int, ...]) -> Encoder:
-        return TensorMapEncoder(self._call, dtype, box).encode
-
-    def launcher(self, binary: Binary, widths: Sequence[int]) -> Launcher:
-        if binary not in self._launchers:
-            self._launchers[binary] = KernelLauncher(self._call, int(self._load(binary)), binary, widths).launch
-        return self._launchers[binary]
+    def load(self, binary: Binary, widths: Sequence[int]) -> int:
+        if binary not in self._handles:
+            self._handles[binary] = int(self._load(binary))
+        return self._handles[binary]
 
     def _load(self, binary: Binary) -> Any:
         with self._made_current(), _allowed_during_capture():
@@ -85,8 +90,8 @@ class DriverDevice:
             checked(cu.cuFuncSetAttribute(function, limit, binary.shared_bytes))
         return function
 
-    def _call(self, function: Callable[..., int], arguments: tuple[Any, ...]) -> None:
-        """Calls the driver in our context. With one GPU that is nearly always current, so it is tried unchecked."""
+    def call(self, function: Callable[..., int], arguments: tuple[Any, ...]) -> None:
+        """With one GPU, its context is nearly always current, so the function is first tried without a check."""
         if (self._is_only_gpu or int(cu.cuCtxGetCurrent()[1]) == int(self._context)) and not function(*arguments):
             return
         with self._made_current():

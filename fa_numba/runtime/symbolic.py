@@ -1,137 +1,83 @@
-"""Runs ordinary Python on symbolic numbers, and turns what it did with them into a straight-line function.
+"""Runs ordinary Python on symbolic numbers, and records what it does with them as straight-line code.
 
 A `Symbol` has the value of one example, so code that uses it runs as usual. Its `Trace` records each operation. A
 comparison returns a plain bool, and is recorded as a guard: the trace holds for all inputs that pass the same guards.
-Whatever needs a real number, such as `range`, `int`, `hash` or NumPy, gets the example's under a guard on that value.
+Whatever needs a real number, such as `range`, `int`, `hash` or NumPy, pins the symbol: it gets the example's value,
+under a guard on that value. So does arithmetic that int64 and float64 cannot do.
 """
 
 from __future__ import annotations
 
 import math
 import operator
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-_VARIABLE = re.compile(r"\bv\d+\b")
-_NAMES = {"ceil": math.ceil, "floor": math.floor, "inf": math.inf, "nan": math.nan, "np": np}
-_NEUTRAL: dict[Any, int] = {operator.add: 0, operator.sub: 0, operator.mul: 1, operator.floordiv: 1}
+_ROUNDER = 1.5 * 2**52  # adding it leaves a float64 no bits for a fraction
 
 
 class Step(NamedTuple):
-    variable: str | None  # None for a guard
-    expression: str
-
-
-class Apply(NamedTuple):
-    """In the result of a generated function, a call that the function makes."""
-
-    function: Callable[..., Any]
-    arguments: tuple[Any, ...]
+    operation: str
+    operands: tuple[Any, ...]  # symbols and constants: all integers, or all floats
+    result: Symbol | bool  # a guard has the outcome that its comparison must have
 
 
 class Trace:
     def __init__(self) -> None:
+        self.inputs: list[Symbol] = []
         self.steps: list[Step] = []
-        self._recorded: dict[str, Symbol | None] = {}  # by expression, so that none is computed twice
-        self._variables = 0
+        self._results: dict[tuple[str, ...], Any] = {}  # so that nothing is recorded twice
 
-    def symbol(self, example: Any) -> Any:
-        self._variables += 1
-        return Symbol(self, f"v{self._variables}", example)
+    def input(self, example: float) -> Any:
+        self.inputs.append(Symbol(self, f"input{len(self.inputs)}", example))
+        return self.inputs[-1]
 
-    def compute(self, expression: str, example: Any) -> Any:
-        if expression not in self._recorded:
-            self._recorded[expression] = symbol = self.symbol(example)
-            self.steps.append(Step(symbol.variable, expression))
-        return self._recorded[expression]
-
-    def guard(self, condition: str, holds: bool) -> bool:
-        if (expression := condition if holds else f"not {condition}") not in self._recorded:
-            self._recorded[expression] = None
-            self.steps.append(Step(None, expression))
-        return holds
-
-    def function(self, parameters: tuple[Any, ...], result: Any, *, guards_from: int | None = None) -> Any:
-        """A function that computes `result` from arguments that are nested as `parameters` are.
-
-        With `guards_from`, it checks the guards from that step on, and returns the step number of the first that fails.
-        """
-        names = dict[str, Any](_NAMES)
-        lines = [f"return {_source_of(result, names)}"]
-        needed = set(_VARIABLE.findall(lines[0]))
-        for number, (variable, expression) in reversed([*enumerate(self.steps)]):
-            if variable in needed:
-                lines.append(f"{variable} = {expression}")
-            elif variable is None and guards_from is not None and number >= guards_from:
-                lines.append(f"if not ({expression}): return {number}")
-            else:
-                continue
-            needed.update(_VARIABLE.findall(expression))
-        lines += (f"{_pattern_of(parameter, needed)} = p{number}" for number, parameter in enumerate(parameters))
-        header = f"def traced({', '.join(f'p{number}' for number in range(len(parameters)))}):"
-        exec(compile("\n    ".join([header, *reversed(lines)]), "<fa_numba's traced plan>", "exec"), names)
-        return names["traced"]
+    def record(self, operation: str, operands: tuple[Any, ...], example: Any) -> Any:
+        if any(isinstance(operand, Symbol) and operand.trace is not self for operand in operands):
+            raise RuntimeError("a size from an earlier plan was kept and used again; planners must cache none")
+        key = operation, *(operand.name if isinstance(operand, Symbol) else repr(operand) for operand in operands)
+        if key not in self._results:
+            result = example if isinstance(example, bool) else Symbol(self, f"step{len(self.steps)}", example)
+            self.steps.append(Step(operation, operands, result))
+            self._results[key] = result
+        return self._results[key]
 
 
-def _arithmetic(template: str, function: Callable[..., Any], *, reflected: bool = False) -> Any:
-    """A method of `Symbol`."""
+def _operation(function: Callable[..., Any], *, reflected: bool = False, floats: bool = True) -> Any:
+    """The method of `Symbol` for a function that a trace can hold. Without `floats`, it takes only integers."""
 
     def method(self: Symbol, *others: Any) -> Any:
-        if not all(isinstance(other, _NUMBERS) for other in others):
+        if not all(isinstance(other, Symbol | int | float | np.number) for other in others):
             return NotImplemented
-        operands = [_simplest(operand) for operand in ((*others, self) if reflected else (self, *others))]
-        if function in (operator.add, operator.mul) and not isinstance(operands[0], Symbol):
-            operands.reverse()
-        first, last, example = operands[0], operands[-1], function(*map(example_of, operands))
-        if not isinstance(first, Symbol) and not isinstance(last, Symbol):
-            return example
-        is_by_constant = type(last) is type(example) is int
-        if is_by_constant and last == _NEUTRAL.get(function):
-            return first
-        if is_by_constant and function is operator.mod and first.factor % last == 0:
-            return 0
-        result = self.trace.compute(template.format(*(_operand(self.trace, each) for each in operands)), example)
-        if is_by_constant and function is operator.mul:
-            result.factor = first.factor * last
-        return result
+        others = tuple(int(other) if isinstance(other, bool) else other for other in others)
+        operands = (*others, self) if reflected else (self, *others)
+        examples = [*map(example_of, operands)]
+        result = function(*examples)
+        in_floats = float in map(type, (*examples, result))
+        if not all(map(_is_plain, (*examples, result))) or (in_floats and not floats):
+            return function(*map(pinned, operands))
+        if in_floats:
+            operands = tuple(map(_as_float, operands))
+        elif type(operands[-1]) is int and operands[-1] == _NEUTRAL.get(function):
+            return self
+        return self.trace.record(function.__name__.strip("_"), operands, result)
 
     return method
 
 
-def _comparison(sign: str, function: Callable[[Any, Any], Any]) -> Any:
-    def method(self: Symbol, other: Any) -> Any:
-        if not isinstance(other, _NUMBERS):
-            return NotImplemented
-        left, right = _simplest(self), _simplest(other)
-        holds = bool(function(example_of(left), example_of(right)))
-        first, second = _operand(self.trace, left), _operand(self.trace, right)
-        if first != second and (isinstance(left, Symbol) or isinstance(right, Symbol)):
-            self.trace.guard(f"{first} {sign} {second}", holds)
-            if sign == ("==" if holds else "!=") and type(self.example) is type(example_of(other)) is int:
-                _note_equal(left, right)
-        return holds
-
-    return method
+_NEUTRAL: dict[Any, int] = {operator.add: 0, operator.sub: 0, operator.mul: 1, operator.floordiv: 1}
 
 
 class Symbol:
-    """A number that a generated function computes."""
+    """A number that a trace computes."""
 
-    __slots__ = ("equal_to", "example", "factor", "trace", "variable")
+    __slots__ = ("example", "name", "trace")
     __array_ufunc__ = None  # so that NumPy's scalars leave arithmetic with a symbol to it
 
-    def __init__(self, trace: Trace, variable: str, example: Any):
-        self.trace, self.variable, self.example = trace, variable, example
-        self.equal_to: Any = None  # a constant or another symbol, once a guard has shown that
-        self.factor = 1  # of which it is known to be a multiple
-
-    def pinned(self) -> Any:
-        """The example's value, under a guard that every call has it."""
-        operator.eq(self, self.example)
-        return self.example
+    def __init__(self, trace: Trace, name: str, example: Any):
+        self.trace, self.name, self.example = trace, name, example
 
     def __repr__(self) -> str:
         return repr(self.example)
@@ -139,20 +85,35 @@ class Symbol:
     def __format__(self, specification: str) -> str:
         return format(self.example, specification)
 
-    def __bool__(self) -> bool:
-        return self != 0
-
     def __hash__(self) -> int:
-        return hash(self.pinned())
+        return hash(pinned(self))
 
     def __index__(self) -> int:
-        return operator.index(self.pinned())
+        return operator.index(pinned(self))
 
     def __int__(self) -> int:
-        return int(self.pinned())
+        return int(pinned(self))
 
     def __float__(self) -> float:
-        return float(self.pinned())
+        return float(pinned(self))
+
+    def __bool__(self) -> bool:
+        return bool(self != 0)
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __abs__(self) -> Any:
+        return -self if self < 0 else self
+
+    def __floor__(self) -> Any:
+        return -math.ceil(-self)
+
+    def __ceil__(self) -> Any:
+        return self if type(self.example) is int else self._ceil()
+
+    def __round__(self) -> Any:
+        return math.ceil(self + _ROUNDER - _ROUNDER) if abs(self) < 2**51 else round(pinned(self))
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
@@ -160,42 +121,57 @@ class Symbol:
     def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
         return other // self, other % self
 
-    __eq__, __ne__ = _comparison("==", operator.eq), _comparison("!=", operator.ne)
-    __lt__, __le__ = _comparison("<", operator.lt), _comparison("<=", operator.le)
-    __gt__, __ge__ = _comparison(">", operator.gt), _comparison(">=", operator.ge)
-    __add__ = __radd__ = _arithmetic("{} + {}", operator.add)
-    __mul__ = __rmul__ = _arithmetic("{} * {}", operator.mul)
-    __and__ = __rand__ = _arithmetic("{} & {}", operator.and_)
-    __or__ = __ror__ = _arithmetic("{} | {}", operator.or_)
-    __sub__ = _arithmetic("{} - {}", operator.sub)
-    __rsub__ = _arithmetic("{} - {}", operator.sub, reflected=True)
-    __floordiv__ = _arithmetic("{} // {}", operator.floordiv)
-    __rfloordiv__ = _arithmetic("{} // {}", operator.floordiv, reflected=True)
-    __truediv__ = _arithmetic("{} / {}", operator.truediv)
-    __rtruediv__ = _arithmetic("{} / {}", operator.truediv, reflected=True)
-    __mod__ = _arithmetic("{} % {}", operator.mod)
-    __rmod__ = _arithmetic("{} % {}", operator.mod, reflected=True)
-    __pow__ = _arithmetic("{} ** {}", operator.pow)
-    __rpow__ = _arithmetic("{} ** {}", operator.pow, reflected=True)
-    __lshift__ = _arithmetic("{} << {}", operator.lshift)
-    __rlshift__ = _arithmetic("{} << {}", operator.lshift, reflected=True)
-    __rshift__ = _arithmetic("{} >> {}", operator.rshift)
-    __neg__, __abs__ = _arithmetic("-{}", operator.neg), _arithmetic("abs({})", abs)
-    __ceil__, __floor__ = _arithmetic("ceil({})", math.ceil), _arithmetic("floor({})", math.floor)
-    __round__ = _arithmetic("round({})", lambda number: round(number))
-    bit_length = _arithmetic("{}.bit_length()", int.bit_length)
+    def __pow__(self, other: Any) -> Any:
+        return pinned(self) ** other
 
+    def __rpow__(self, base: Any) -> Any:
+        return (
+            1 << self if type(base) is type(self.example) is int and base == 2 and self >= 0 else base ** pinned(self)
+        )
 
-_NUMBERS = (Symbol, int, float, np.number)
+    def __rshift__(self, other: Any) -> Any:
+        return self // (1 << other)
+
+    def __rrshift__(self, other: Any) -> Any:
+        return other // (1 << self)
+
+    __eq__, __ne__, __lt__, __le__ = map(_operation, (operator.eq, operator.ne, operator.lt, operator.le))
+    __gt__, __ge__, _ceil = map(_operation, (operator.gt, operator.ge, math.ceil))
+    __add__ = __radd__ = _operation(operator.add)
+    __mul__ = __rmul__ = _operation(operator.mul)
+    __and__ = __rand__ = _operation(operator.and_)
+    __or__ = __ror__ = _operation(operator.or_)
+    __sub__, __rsub__ = _operation(operator.sub), _operation(operator.sub, reflected=True)
+    __lshift__, __rlshift__ = _operation(operator.lshift), _operation(operator.lshift, reflected=True)
+    __truediv__, __rtruediv__ = _operation(operator.truediv), _operation(operator.truediv, reflected=True)
+    __mod__, __rmod__ = _operation(operator.mod, floats=False), _operation(operator.mod, reflected=True, floats=False)
+    __floordiv__ = _operation(operator.floordiv, floats=False)
+    __rfloordiv__ = _operation(operator.floordiv, reflected=True, floats=False)
+    bit_length = _operation(int.bit_length)
 
 
 def cast(kind: Callable[[Any], Any], number: Any) -> Any:
-    """`kind(number)` for a NumPy scalar type, which unlike that keeps a symbol symbolic."""
-    if not isinstance(number := _simplest(number), Symbol):
-        return kind(number)
-    if isinstance(number.example, np.number):
-        number = number.trace.compute(_operand(number.trace, number), number.example)
-    return Symbol(number.trace, number.variable, kind(number.example))  # packing converts it, as does `_operand`
+    """`kind(number)` for a NumPy scalar type, as a kernel's argument. A symbol stays one, until it is computed with."""
+    if not (isinstance(number, Symbol) and _is_plain(number.example)):
+        return kind(pinned(number))
+    example = kind(number.example)
+    if example.dtype.kind == "f" and example.itemsize >= 4:
+        return Symbol(number.trace, _as_float(number).name, example)
+    if example.dtype.kind in "iu" and type(number.example) is int:
+        limits = np.iinfo(example.dtype)
+        # These are guards. The example passes them, or `kind` would have raised.
+        if (limits.min == -(2**63) or number >= limits.min) and (limits.bits == 64 or number <= limits.max):
+            return Symbol(number.trace, number.name, example)
+    return kind(pinned(number))
+
+
+def pinned(number: Any) -> Any:
+    """A symbol's example, under a guard that every call has that value. Anything else is returned as it is."""
+    if not isinstance(number, Symbol):
+        return number
+    source = next(each for each in _symbols_of(number.trace) if each.name == number.name)  # from before any cast
+    number.trace.record("eq", (source, source.example), True)
+    return number.example
 
 
 def example_of(number: Any) -> Any:
@@ -203,59 +179,15 @@ def example_of(number: Any) -> Any:
     return number.example if isinstance(number, Symbol) else number
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    """Nested tuples, named or not, with `function` applied to all else in them."""
-    if not isinstance(tree, tuple):
-        return function(tree)
-    return getattr(tree, "_make", tuple)([map_leaves(function, member) for member in tree])
+def _symbols_of(trace: Trace) -> list[Symbol]:
+    return [*trace.inputs, *(step.result for step in trace.steps if isinstance(step.result, Symbol))]
 
 
-def common_steps(first: Sequence[Step], second: Sequence[Step]) -> int:
-    """How many steps two traces share before they part."""
-    return next((number for number, pair in enumerate(zip(first, second, strict=False)) if operator.ne(*pair)), 0)
+def _is_plain(example: Any) -> bool:
+    return type(example) in (float, bool) or (type(example) is int and abs(example) < 2**63)
 
 
-def _simplest(number: Any) -> Any:
-    while isinstance(number, Symbol) and number.equal_to is not None:
-        number = number.equal_to
-    return int(number) if isinstance(number, bool) else number
-
-
-def _note_equal(left: Any, right: Any) -> None:
-    """Lets later steps use one for the other, which folds many of them away."""
-    if isinstance(left, Symbol):
-        left.equal_to = right
-    else:
-        right.equal_to = left
-
-
-def _operand(trace: Trace, number: Any) -> str:
-    if isinstance(number, Symbol) and number.trace is not trace:
-        raise RuntimeError("a size from an earlier plan was kept and used again; planners must cache none")
-    example = example_of(number)
-    is_numpy = isinstance(example, np.number)
-    text = number.variable if isinstance(number, Symbol) else f"({example.item() if is_numpy else example!r})"
-    return f"np.{example.dtype.name}({text})" if is_numpy else text
-
-
-def _source_of(result: Any, names: dict[str, Any]) -> str:
-    """An expression for a result. Objects that have no literal are added to `names`."""
-    result = _simplest(result) if isinstance(result, Symbol) else result
-    if isinstance(result, Symbol):
-        return result.variable
-    if isinstance(result, Apply):
-        return _source_of(result.function, names) + _source_of(result.arguments, names)
-    if isinstance(result, tuple):
-        return f"({''.join(f'{_source_of(member, names)}, ' for member in result)})"
-    if type(result) is int:
-        return repr(result)
-    names[name := f"c{len(names)}"] = result
-    return name
-
-
-def _pattern_of(parameter: Any, needed: set[str]) -> str:
-    """The target of an assignment that unpacks the `needed` symbols from an argument."""
-    if isinstance(parameter, Symbol) and parameter.variable in needed:
-        return parameter.variable
-    members = [_pattern_of(member, needed) for member in parameter] if isinstance(parameter, tuple) else []
-    return f"({', '.join(members)},)" if set(members) - {"_"} else "_"
+def _as_float(number: Any) -> Any:
+    if isinstance(number, Symbol) and type(number.example) is int:
+        return number.trace.record("float", (number,), float(number.example))
+    return number if isinstance(number, Symbol) else float(number)

@@ -139,10 +139,10 @@ def test_one_key_length_needs_no_query_length_when_decoding():
 def test_equal_calls_share_a_plan():
     inputs = forward_only(Case(5, 7, batch=2, features="packed").inputs()) | {"dropout_p": 0.5}
     first = fa_numba.attention(**inputs | {"window": (3, 0), "scale": 1}, seed=-1, max_seqlen_q=10)
-    planned = plans.plan_for.cache_info().misses
+    planned = plans._plan_on_host.cache_info().misses
     same = fa_numba.attention(**inputs | {"window": [np.int64(3), 0], "scale": 1.0}, seed=2**64 - 1, max_seqlen_q=99)
     other = fa_numba.attention(**inputs | {"window": (3, 0), "scale": 1}, seed=5, max_seqlen_q=10)
-    assert plans.plan_for.cache_info().misses == planned
+    assert plans._plan_on_host.cache_info().misses == planned
     assert_same_bits({"out": first}, {"out": same})
     assert (first != other).any()
 

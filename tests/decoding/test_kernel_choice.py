@@ -114,7 +114,7 @@ def test_a_wider_window_compiles_nothing(target):
     for left in (100, 1000):
         arguments = target.arguments(**Step(levels=(1500,), window=(left, 0), appended=0).inputs())
         call = bind({"q": arguments["q"]}, arguments)
-        programs.append(plans.plan_for(planners.kvcache, call.device, call.signature).executable)
+        programs.append(plans.plan_for(planners.kvcache, call)[0].executable)
     narrow, wide = programs
     assert len(narrow.program.launches) < len(wide.program.launches)
     assert kernels_in(narrow) == kernels_in(wide)

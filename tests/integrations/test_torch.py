@@ -173,10 +173,10 @@ def deterministic_mode():
 def test_the_backward_pass_follows_pytorchs_switch(monkeypatch, request):
     asked, plan_for = [], plans.plan_for
 
-    def noting(planner, device, signature):
+    def noting(planner, call):
         if planner is planners.backward:
-            asked.append(("deterministic", True) in signature[0])
-        return plan_for(planner, device, signature)
+            asked.append(("deterministic", True) in call.kind)
+        return plan_for(planner, call)
 
     monkeypatch.setattr(plans, "plan_for", noting)
     inputs, fast = randn("cpu", *SHAPES), compiled(causal)

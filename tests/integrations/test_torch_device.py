@@ -8,6 +8,7 @@ from tests.integrations.places import torch
 from tests.runtime.test_driver import stand_in  # noqa: F401
 
 # isort: split
+from fa_numba.frontend import precompile
 from fa_numba.frontend.binding import arguments_of, bind
 from fa_numba.integrations.torch import attention, exchange, scaled_dot_product_attention
 from fa_numba.runtime.device import DEVICE_OF
@@ -18,6 +19,7 @@ from fa_numba.runtime.tensor import Tensor
 @pytest.fixture
 def device(stand_in, monkeypatch):  # noqa: F811
     monkeypatch.setattr(exchange, "_current_stream", lambda index: 70 + index)
+    monkeypatch.setattr(exchange, "_empty_here", None)
     device = exchange.TorchDevice(1)
     assert device._place == torch.device("cuda:1")
     device._place = torch.device("cpu")
@@ -31,10 +33,11 @@ def runs(device, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     monkeypatch.setitem(exchange._devices, -1, device)
 
-    def at(own, sizes):
-        return lambda values, stream: seen.append(((own, sizes), dict(zip(own.names, values, strict=False))))
+    def launch(own, inputs, values, stream):
+        seen.append(((own, inputs), dict(zip(own.names, values, strict=False))))
 
-    monkeypatch.setattr(Executable, "at", at)
+    monkeypatch.setattr(Executable, "launch", launch)
+    monkeypatch.setattr(precompile, "fetch_all", lambda *_: None)
     return seen
 
 
@@ -96,9 +99,9 @@ def test_a_lazily_negated_tensor_is_not_read_in_place(runs):
 
 def test_a_view_reaches_the_planners_with_strides_in_bytes(runs, device):
     whole = torch.zeros(4, 6, 8, dtype=torch.bfloat16)
-    call = bind({"q": whole[1:, ::2, 3:].transpose(0, 1)}, {}, exchange.adopt)
+    call = bind({"q": whole[1:, ::2, 3:].transpose(0, 1)}, {}, exchange.describe)
     assert call.values == [whole.data_ptr() + 2 * (48 + 3)]
-    assert arguments_of(call.signature, device) == {
+    assert arguments_of(call.kind, call.numbers, device) == {
         "q": Tensor("q", np.dtype(ml_dtypes.bfloat16), (3, 3, 5), (32, 96, 2), 6)
     }
 
@@ -107,8 +110,8 @@ def test_a_view_reaches_the_planners_with_strides_in_bytes(runs, device):
 def test_arrays_go_there_and_back(device, dtype):
     array = np.arange(6).reshape(2, 3).astype(dtype)[::-1].T
     np.testing.assert_array_equal(device.download(device.upload(array)), array, strict=True)
-    tensor, address = device.empty((3, 2), array.dtype)
-    assert device.describe(tensor) == (address, ((3, 2), (2, 1), array.dtype, 0))
+    tensor, address = device.empty((3, 2), array.dtype, (1, 3))
+    assert (tensor.data_ptr(), tensor.stride(), exchange.as_array("x", tensor).dtype) == (address, (1, 3), array.dtype)
 
 
 def test_a_device_takes_the_stream_of_its_own_gpu(device):

@@ -42,6 +42,7 @@ class InterpretedDevice(SimpleDevice):
     """
 
     def __init__(self, card: Card = HOPPER, seed: int = 0, step_limit: int = 3_000_000):
+        super().__init__()
         self.card, self.step_limit = card, step_limit
         self.launches: list[Launch] = []
         self._heap, self._rng = Heap(), random.Random(seed)
@@ -49,7 +50,9 @@ class InterpretedDevice(SimpleDevice):
     def describe(self, array: InterpretedArray) -> tuple[int, Description]:
         return array.address, (array.shape, array.strides, array.dtype, array.address % ALIGNMENT)
 
-    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> tuple[InterpretedArray, int]:
+    def empty(
+        self, shape: tuple[int, ...], dtype: np.dtype, strides: tuple[int, ...] = ()
+    ) -> tuple[InterpretedArray, int]:
         """Every byte is 0xFF, which is NaN in every float format."""
         buffer = self._heap.allocate(math.prod(shape) * np.dtype(dtype).itemsize)
         return InterpretedArray(self, buffer, 0, np.ndarray(shape, dtype, buffer.storage)), buffer.address

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, NoReturn
 
 import ml_dtypes
 import numpy as np
 import torch
 
-from fa_numba.frontend.binding import HOST
+from fa_numba.frontend.binding import Described
 from fa_numba.runtime.device import Description
 from fa_numba.runtime.driver import DriverDevice
 from fa_numba.runtime.tensor import ALIGNMENT
 
 _BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+_BYTE = np.dtype(np.uint8)
 _SHARED_NAMES = ("bool", "float16", "float32", "float64", *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)))
 _NUMPY_DTYPES = {getattr(torch, name): np.dtype(name) for name in _SHARED_NAMES} | {torch.bfloat16: _BFLOAT16}
 _TORCH_DTYPES = {ours: theirs for theirs, ours in _NUMPY_DTYPES.items()}
@@ -23,6 +24,8 @@ _TORCH_DTYPES = {ours: theirs for theirs, ours in _NUMPY_DTYPES.items()}
 _current_stream = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )
+# What compiled PyTorch code allocates with, on the current GPU. It skips the dispatcher, and takes half the time.
+_empty_here: Any = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
 
 
 class TorchDevice(DriverDevice):
@@ -39,19 +42,17 @@ class TorchDevice(DriverDevice):
         self._place = torch.device("cuda", index)
 
     def describe(self, tensor: torch.Tensor) -> tuple[int, Description]:
-        address = tensor.data_ptr()
-        return address, (tensor.shape, tensor.stride(), _NUMPY_DTYPES[tensor.dtype], address % ALIGNMENT)
+        return describe("a tensor", tensor)[2:]
 
-    def empty(self, shape: tuple[int, ...], dtype: np.dtype, strides: tuple[int, ...] = ()) -> tuple[torch.Tensor, int]:
-        if strides:
-            tensor = torch.empty_strided(shape, strides, dtype=_TORCH_DTYPES[dtype], device=self._place)
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype, strides: tuple[int, ...]) -> tuple[torch.Tensor, int]:
+        if _empty_here and (self._is_only_gpu or torch._C._cuda_getDevice() == self.index):
+            tensor = _empty_here(shape, strides, _TORCH_DTYPES[dtype])
         else:
-            tensor = torch.empty(size=shape, dtype=_TORCH_DTYPES[dtype], device=self._place)
+            tensor = torch.empty_strided(shape, strides, dtype=_TORCH_DTYPES[dtype], device=self._place)
         return tensor, tensor.data_ptr()
 
     def allocate(self, nbytes: int) -> tuple[torch.Tensor, int]:
-        tensor = torch.empty(size=(nbytes,), dtype=torch.uint8, device=self._place)
-        return tensor, tensor.data_ptr()
+        return self.empty((nbytes,), _BYTE, (1,))
 
     def upload(self, array: np.ndarray) -> torch.Tensor:
         # CUDA stages pageable memory before it returns, so the copy need not wait for the stream.
@@ -64,21 +65,30 @@ class TorchDevice(DriverDevice):
 _devices: dict[int, TorchDevice] = {}
 
 
-def adopt(name: str, tensor: torch.Tensor) -> tuple[Any, Any]:
-    """The tensor's device, and the tensor in the form that the device takes."""
-    if not (tensor.is_cuda and tensor.dtype in _NUMPY_DTYPES):
-        return HOST, as_array(name, tensor)
-    if not tensor.data_ptr() and tensor.numel():
+def describe(name: str, tensor: torch.Tensor) -> Described:
+    """What `binding.bind` needs to know of a tensor."""
+    if not tensor.is_cuda:
+        return None, as_array(name, tensor), None, None
+    if tensor.is_neg():  # the `imag` of a conjugate keeps its sign apart from its memory
+        tensor = tensor.resolve_neg()
+    address, index = tensor.data_ptr(), tensor.get_device()
+    if not address and tensor.numel():
         raise ValueError(f"{name}, a {type(tensor).__name__}, has no memory of its own; pass an ordinary tensor")
-    index = tensor.get_device()
     device = _devices.get(index) or _devices.setdefault(index, TorchDevice(index))
-    return device, tensor.resolve_neg() if tensor.is_neg() else tensor  # a conjugate's `imag` keeps its sign apart
+    dtype = _NUMPY_DTYPES.get(tensor.dtype)
+    if dtype is None:
+        _refuse_dtype(name, tensor)
+    return device, tensor, address, (tensor.shape, tensor.stride(), dtype, address % ALIGNMENT)
+
+
+def _refuse_dtype(name: str, tensor: torch.Tensor) -> NoReturn:
+    raise TypeError(f"{name} has dtype {tensor.dtype}; attention takes float16, bfloat16, float32 or float64")
 
 
 def as_array(name: str, tensor: torch.Tensor) -> np.ndarray:
     """A view of a CPU tensor."""
     if tensor.dtype not in _NUMPY_DTYPES:
-        raise TypeError(f"{name} has dtype {tensor.dtype}; attention takes float16, bfloat16, float32 or float64")
+        _refuse_dtype(name, tensor)
     if not tensor.is_cpu:
         raise TypeError(f"{name} is on {tensor.device}; move it to a CUDA device or to the CPU")
     if tensor.dtype == torch.bfloat16:

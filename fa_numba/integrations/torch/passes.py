@@ -13,7 +13,7 @@ from fa_numba.frontend import planners, plans
 from fa_numba.frontend.binding import bind
 from fa_numba.frontend.options import MAY_STAY_ON_HOST
 from fa_numba.frontend.precompile import compile_both_passes
-from fa_numba.integrations.torch.exchange import adopt, as_tensor
+from fa_numba.integrations.torch.exchange import as_tensor, describe
 from fa_numba.integrations.torch.mods import names_among
 
 Tensors = dict[str, torch.Tensor]
@@ -57,15 +57,15 @@ def check_place(name: str, tensor: torch.Tensor, q: torch.Tensor) -> None:
 
 def _run(planner: plans.Planner, tensors: Tensors, settings: Settings) -> Tensors:
     try:
-        call = bind(tensors.copy(), settings, adopt, has_flat_mods=True)
+        call = bind(tensors.copy(), settings, describe, has_flat_mods=True)
     except (TypeError, ValueError):
         for name, tensor in tensors.items():  # the core's advice on a misplaced array is for CuPy
             check_place(name, tensor, next(iter(tensors.values())))
         raise
-    plan = plans.plan_for(planner, call.device, call.signature)
-    if plan.executable is None:
+    plan = plans.plan_for(planner, call)
+    if (executable := plan[0].executable) is None:
         return {name: as_tensor(result) for name, result in plans.execute(call, plan).items()}
-    if not plan.executable.is_loaded and planner is planners.forward and settings.get("return_lse"):
+    if not executable.loaded and planner is planners.forward and settings.get("return_lse"):
         learned = [name for name, tensor in tensors.items() if tensor.requires_grad]
         if learned:
             deterministic = settings.get("deterministic") or torch.are_deterministic_algorithms_enabled()
