@@ -56,7 +56,8 @@ def _operation(function: Callable[..., Any], *, reflected: bool = False, floats:
         examples = [*map(example_of, operands)]
         result = function(*examples)
         in_floats = float in map(type, (*examples, result))
-        if not all(map(_is_plain, (*examples, result))) or (in_floats and not floats):
+        shifts_too_far = function is operator.lshift and examples[1] > 63
+        if not all(map(_is_plain, (*examples, result))) or (in_floats and not floats) or shifts_too_far:
             return function(*map(pinned, operands))
         if in_floats:
             operands = tuple(map(_as_float, operands))

@@ -219,7 +219,7 @@ def test_a_call_too_large_for_the_kernels_launches_nothing_and_spoils_no_trace()
 
 
 def test_memory_stays_flat_over_100_000_shapes():
-    device, blocks = Notebook(CARDS["H100"]), []
+    device, blocks, paths = Notebook(CARDS["H100"]), [], set()
     call = bind(dict.fromkeys("qkv", device.array(1, 1, 8, 64)), {"causal": True})
     for n in range(100_000):
         call.numbers[1::8] = [1000 + n] * 3
@@ -227,6 +227,8 @@ def test_memory_stays_flat_over_100_000_shapes():
         if n % 100 == 0:
             path.launch(inputs, (256 * n, 256, 512, 768, 1024), 0)
             device.launches.clear()
+        paths.add(path.executable)
+        assert len(paths) < 20
         if n in (50_000, 99_999):
             gc.collect()
             blocks.append(sys.getallocatedblocks())
