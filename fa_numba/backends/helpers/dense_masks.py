@@ -58,7 +58,7 @@ def _state_of(block: Array, floor: Real | None, rows: int, columns: int) -> int:
 @inline
 def _element_state(element: Real, floor: Real | None) -> int:
     if floor is None:
-        return LIVE if element else HIDDEN
+        return LIVE if widened(element) else HIDDEN  # a bias compiles this too, and a float16 has no truth value
     return HIDDEN if widened(element) <= floor else LIVE
 
 
