@@ -45,13 +45,18 @@ def _contenders(work: Workload, data: Any, peers: tuple[str, ...]) -> tuple[dict
     return runners, refused
 
 
+def rehearse_all(workloads: list[Workload]) -> None:
+    """Fills the disk caches, ours and the peers', in parallel processes."""
+    with ProcessPoolExecutor(min(os.cpu_count() or 1, 16), multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(_rehearse, sorted(workloads, key=lambda work: FLEX not in work.peers)))  # slowest first
+
+
 def _rehearse(work: Workload) -> None:
-    """Fill the disk caches, ours and the peers'."""
     _contenders(work, random_data(work), tuple(name for name in work.peers if name != PLAIN))
-    _free_memory()
+    free_memory()
 
 
-def _free_memory() -> None:
+def free_memory() -> None:
     cupy.cuda.Device().synchronize()
     cupy.get_default_memory_pool().free_all_blocks()
     torch.cuda.empty_cache()
@@ -68,9 +73,7 @@ def main(
     chosen = {suite: [work for work in SUITES[suite] if only in work.name] for suite in suites or ["grid"]}
     if not all(chosen.values()):
         raise typer.BadParameter(f"a suite has no workload with {only!r} in its name")
-    with ProcessPoolExecutor(min(os.cpu_count() or 1, 16), multiprocessing.get_context("spawn")) as pool:
-        everything = [work for workloads in chosen.values() for work in workloads]
-        list(pool.map(_rehearse, sorted(everything, key=lambda work: FLEX not in work.peers)))  # slowest first
+    rehearse_all([work for workloads in chosen.values() for work in workloads])
 
     output.mkdir(parents=True, exist_ok=True)
     worst = 0.0
@@ -80,7 +83,7 @@ def main(
         for work in workloads:
             rows.append(measure(work, rounds))
             (output / f"{results['suite']}.json").write_text(json.dumps(results, indent=1))  # kept if a later one fails
-            _free_memory()
+            free_memory()
         print(benchmark_report.write(results, output), flush=True)
         worst = max([worst, *(error if error == error else 1 for row in rows for error in row["errors"])])
     if worst > LARGEST_ERROR:

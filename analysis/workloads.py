@@ -71,6 +71,29 @@ def grid(sizes: tuple[int, ...] = (64, 128, 256), lengths: tuple[int, ...] = (10
     ]
 
 
+def random_shapes(seed: int, count: int) -> list[Workload]:
+    """Sizes are drawn on log scales. Causal shapes are square, since PyTorch aligns others differently."""
+    rng, shapes = np.random.default_rng(seed), list[Workload]()
+
+    def drawn(least: int, most: int) -> int:
+        return round(least * (most / least) ** rng.random())
+
+    while len(shapes) < count:
+        batch, n_q, n_k, causal = drawn(1, 4096), drawn(1, 16384), drawn(16, 65536), rng.random() < 0.4
+        kv_heads, group = drawn(1, 32), int(rng.choice([1, 1, 2, 4, 8]))
+        d = int(rng.choice([16, 32, 48, 64, 64, 80, 96, 128, 128, 192, 256, 512]))
+        heads, n_k = kv_heads * group, max(n_q, 16) if causal else n_k
+        n_q = n_k if causal else n_q
+        name = f"{batch}, {n_q}, {n_k}, {heads} on {kv_heads}, {d}{', causal' * causal}"
+        work = Workload(name, batch, heads, n_q, d, causal, (CUDNN, FLASH2, EFFICIENT), kv_heads=kv_heads, n_k=n_k)
+        elements = batch * heads * (n_q + n_k) * d
+        if (
+            heads <= 128 and 2**20 <= elements <= 2**28 and work.flops(backward=False) <= 2e12
+        ):  # neither trivial nor huge
+            shapes.append(work)
+    return shapes
+
+
 def _variants() -> list[Workload]:
     full = Workload("dense", 4, 16, 4096, 128)
     causal, flex = replace(full, name="causal", causal=True), (FLEX,)
