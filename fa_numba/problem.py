@@ -79,6 +79,7 @@ class Problem:
     mod_args: tuple[tuple[str, Tensor | RuntimeScalar], ...] = ()  # a number is the bits of a float64 or an int64
     cache: Cache | None = None
     skipped: int = 0  # sequences with up to this many queries are left to another kernel
+    splits: int = 1  # the work tiles that share each mainloop, as a back end has chosen
 
     @property
     def dtype(self) -> np.dtype:

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from fa_numba.algorithm.params import Array, ProblemShape
 from fa_numba.algorithm.scheduler import WorkTile
 from fa_numba.algorithm.sequences import Head, SeqInfo, Window, head_of, transposed
-from fa_numba.algorithm.tile_ranges import TileRange, tile_at, tile_range_of, tiles_in_window
-from fa_numba.dsl.numbers import inline, int32
+from fa_numba.algorithm.tile_ranges import TileRange, even_split, tile_at, tile_range_of, tiles_in_window
+from fa_numba.dsl.numbers import clamp, divided, inline, int32
 
 
 class Tiling(NamedTuple):
@@ -51,11 +51,13 @@ def heads_per_work_tile(shape: ProblemShape, tiling: Tiling) -> int:
 def mainloop_of(
     shape: ProblemShape, sparse_tiles: Array | None, tiling: Tiling, work: WorkTile, head_in_group: int
 ) -> Mainloop:
-    head = head_of(shape, work.sequence, int32(work.head * heads_per_work_tile(shape, tiling) + head_in_group))
+    number, split = divided(work.head, shape.splits)
+    head = head_of(shape, work.sequence, int32(number * heads_per_work_tile(shape, tiling) + head_in_group))
     rows, columns, window = Tokens(head.queries, head.number), Tokens(head.keys, head.kv_number), head.window
     if tiling.by_keys:
         rows, columns, window = Tokens(head.keys, work.head), rows, transposed(window)
-    tile_range = tile_range_of(sparse_tiles, head, rows.seq, window, work.row, tiling.rows, tiling.columns)
+    whole = tile_range_of(sparse_tiles, head, rows.seq, window, work.row, tiling.rows, tiling.columns)
+    tile_range = even_split(whole, split, shape.splits)
     return Mainloop(head, rows, columns, window, tile_range, sparse_tiles, tiling.columns)
 
 
@@ -71,7 +73,7 @@ def steps_needed(loop: Mainloop, row: int, rows: int) -> int:
     own = tiles_in_window(loop.window, row, rows, loop.width)
     if own.steps == 0:
         return int32(0)
-    return _steps_until(loop.sparse_tiles, loop.tile_range, own.first + own.steps)
+    return clamp(_steps_until(loop.sparse_tiles, loop.tile_range, own.first + own.steps), 0, loop.tile_range.steps)
 
 
 @inline

@@ -65,6 +65,7 @@ class ProblemShape(NamedTuple):
     left: int  # an open side of the window is wider than any sequence
     right: int
     bottom_right: int  # 1 or 0
+    splits: Divisor  # of each mainloop. The schedule then has so many heads for each real one
     cache: Any = ()  # a `KvCache`. Unlike None, () takes up no parameter
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from fa_numba.algorithm.params import Array
+from fa_numba.algorithm.params import Array, Divisor
 from fa_numba.algorithm.sequences import Head, SeqInfo, Window
-from fa_numba.dsl.numbers import inline, int32, quotient, uint32
+from fa_numba.dsl.numbers import clamp, divided, inline, int32, quotient, uint32
 
 
 class TileRange(NamedTuple):
@@ -43,6 +43,20 @@ def tile_range_of(
         return tiles_in_window(window, row, rows, columns)
     tile = int32(quotient(seq.start, rows) + head.sequence - seq.batch + quotient(row, rows))
     return TileRange(tile, sparse_tiles[uint32(head.sequence), uint32(head.number), uint32(tile), 0])
+
+
+@inline
+def even_split(whole: TileRange, split: int, splits: Divisor) -> TileRange:
+    """One of so many equal parts of a range of tiles of columns. The last ones may be short or empty."""
+    steps, _ = divided(whole.steps + splits.value - 1, splits)
+    return part_of(whole, int32(split * steps), steps)
+
+
+@inline
+def part_of(whole: TileRange, first: int, steps: int) -> TileRange:
+    """So many steps from its `first` on, as far as the range has them."""
+    start, stop = clamp(first, 0, whole.steps), clamp(first + steps, 0, whole.steps)
+    return TileRange(int32(whole.first + start), int32(stop - start))
 
 
 @inline

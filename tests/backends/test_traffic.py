@@ -39,7 +39,7 @@ def problem_of(case):
 
 
 def divided(case):
-    return configs.with_split_key_heads(problem_of(case), HOPPER)
+    return configs.with_backward_splits(problem_of(case), HOPPER)
 
 
 def predicted(report):

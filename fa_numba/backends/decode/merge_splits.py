@@ -14,8 +14,7 @@ from fa_numba.algorithm.scalar_softmax import weight
 from fa_numba.algorithm.score_mods import sink_of
 from fa_numba.algorithm.sequences import head_of
 from fa_numba.algorithm.softmax import finish_row
-from fa_numba.backends.decode.params import PARTIAL_SPARE, Params
-from fa_numba.backends.decode.split_kv import is_decoded, is_stream_k
+from fa_numba.backends.decode.params import PARTIAL_SPARE, MergeParams
 from fa_numba.dsl.numbers import float32, inline, int32, narrowed, quotient, uint32
 from fa_numba.hardware.constants import WARP
 from fa_numba.hardware.gmem import load_floats
@@ -36,7 +35,7 @@ def build(width: int, uses_pdl: bool) -> Kernel:
             partial, count = uint32(first_partial + done), int32(workers - done)
             own = partials[uint32(partial + min(int32(cuda.laneid), int32(count - 1)))]
             if uses_pdl:
-                grid_dependency_wait()  # as late as can be, so that all the setting up overlaps the decoding kernel
+                grid_dependency_wait()  # as late as can be, so that all the setting up overlaps the previous kernel
             row_max, own_total = own[width], own[width_and_one]
             values = load_floats(partials, (partial, feature), stride, count)
             new_top = max(top, max_over_lanes(row_max))
@@ -46,28 +45,25 @@ def build(width: int, uses_pdl: bool) -> Kernel:
         return top, total, o
 
     @cuda.jit
-    def merge_splits(params: Params, usual_queries: int) -> None:
-        """There are blocks for `usual_queries` of each sequence. Where one has more, they take several in turn."""
-        shape, schedule = params.shape, params.schedule
+    def merge_splits(params: MergeParams) -> None:
+        shape, usual_queries, stream_k = params.shape, params.usual_queries, params.splits == 0
         row, feature = cuda.blockIdx.x, uint32(cuda.threadIdx.x)
         query = quotient(row, shape.heads)
         sequence = quotient(query, usual_queries)
         number, i = uint32(row - query * shape.heads), int32(query - sequence * usual_queries)
         queries_vary = shape.queries.offsets is not None or shape.queries.lengths is not None
-        if uses_pdl and (queries_vary or is_stream_k(schedule)):
+        if uses_pdl and (queries_vary or stream_k):
             grid_dependency_wait()
         head = head_of(shape, sequence, number)
-        if not is_decoded(schedule, head.queries.length):
+        if head.queries.length == 0 or head.queries.length > params.most_queries:
             return
-        first_worker, workers = int32(sequence * schedule.splits.value), schedule.splits.value
-        if is_stream_k(schedule):
-            first_worker, workers = (
-                params.sequence_workers[uint32(sequence), 0],
-                params.sequence_workers[uint32(sequence), 1],
-            )
+        first_worker, workers = int32(sequence * params.splits), params.splits
+        if stream_k:
+            entry = params.sequence_workers[uint32(sequence)]
+            first_worker, workers = entry[0], entry[1]
         while i < head.queries.length and workers > 1:
             top, total, o = merged(params.partials[number, uint32(i)], int32(sequence + first_worker), workers, feature)
-            factor, lse = finish_row(top, total, sink_of(params.mods.sinks, head, top))
+            factor, lse = finish_row(top, total, sink_of(params.sinks, head, top))
             batch, token = uint32(head.queries.batch), uint32(head.queries.start + i)
             if feature < params.out.shape[3]:
                 params.out[batch, number, token, feature] = narrowed(o * factor, params.out)

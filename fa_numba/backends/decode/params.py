@@ -1,4 +1,4 @@
-"""What the decoding kernel is compiled for, and the one argument of it and its merge. This file imports no Numba."""
+"""What the decoding kernel is compiled for, and the parameters of it and its merge. This file imports no Numba."""
 
 from __future__ import annotations
 
@@ -54,5 +54,17 @@ class Params(NamedTuple):
     v: Any
     out: Array
     lse: Array  # has no tokens if nobody wants it
+    partials: Array
+    sequence_workers: Array
+
+
+class MergeParams(NamedTuple):
+    shape: ProblemShape
+    sinks: Array | None
+    splits: int  # of each sequence, or 0 under stream-K
+    most_queries: int  # a sequence with more is not split
+    usual_queries: int  # that each sequence has blocks for. Where one has more, its blocks take several in turn
     partials: Array  # (head, query, sequence + worker, feature): an unnormalised output, its row_max and its row_sum
     sequence_workers: Array  # (sequence, 2): under stream-K, the first worker that has a split of it, and how many do
+    out: Array
+    lse: Array

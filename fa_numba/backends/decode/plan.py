@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from fa_numba.algorithm.params import ScoreMods
 from fa_numba.backends.decode import configs
 from fa_numba.backends.decode.configs import config_for
-from fa_numba.backends.decode.params import PARTIAL_SPARE, Config, Params, SplitSchedule
+from fa_numba.backends.decode.merge_plan import partial_outputs, plan_merge_splits
+from fa_numba.backends.decode.params import Config, Params, SplitSchedule
 from fa_numba.backends.mma import plan as mma
 from fa_numba.backends.mma.configs import traits_of
 from fa_numba.backends.mma.plan import aligned_copies
@@ -57,9 +57,8 @@ def plan_forward(
     if not is_alone:
         prefill(program, replace(problem, q=q, k=k, v=v, skipped=schedule.most_queries), Forward(out, forward.lse))
 
-    width, merges = traits.head_dims.d_v, schedule.splits.value != 1
-    count = (problem.sequences + schedule.workers) * merges
-    partials = program.scratch((problem.heads, schedule.most_queries, count, width + PARTIAL_SPARE), np.float32)
+    merges = schedule.splits.value != 1
+    partials = partial_outputs(program, problem, schedule.most_queries, schedule.workers * merges)
     sequence_workers = program.scratch((problem.sequences * merges, 2), np.int32)
     rules = problem_shape_of(problem), *tile_score_mods_of(problem), schedule
     params = Params(*rules, q, paged(problem, k), paged(problem, v), out, lse, partials, sequence_workers)
@@ -70,18 +69,8 @@ def plan_forward(
         kernel_spec("decode.forward:build", traits, config), blocks, params, one_block_per_sm=one_block_per_sm
     )
     with program.only_if(merges):
-        usual_queries = min(schedule.most_queries, ceil_div(problem.q.shape[0] * problem.n_q, problem.sequences))
-        blocks = problem.sequences * usual_queries * problem.heads
-        spec = kernel_spec("decode.merge_splits:build", width, card.has_pdl)
-        program.launch(spec, blocks, _for_merge(params), usual_queries)
+        plan_merge_splits(program, problem, schedule.splits.value, partials, Forward(out, lse), sequence_workers)
     arrays.finish()
-
-
-def _for_merge(params: Params) -> Params:
-    """The parameters without those that the merge does not read, so that one kernel serves more calls."""
-    shape = params.shape._replace(keys=params.shape.keys._replace(offsets=None, lengths=None), cache=())
-    mods = ScoreMods(scale=None, sinks=params.mods.sinks)
-    return params._replace(shape=shape, mods=mods, q=None, k=None, v=None)
 
 
 def _config(problem: Problem, card: Card) -> Config:

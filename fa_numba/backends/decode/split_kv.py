@@ -13,9 +13,9 @@ from numba import cuda
 
 from fa_numba.algorithm.params import ProblemShape
 from fa_numba.algorithm.sequences import Head, head_of
-from fa_numba.algorithm.tile_ranges import TileRange, tiles_in_window
+from fa_numba.algorithm.tile_ranges import TileRange, even_split, part_of, tiles_in_window
 from fa_numba.backends.decode.params import SplitSchedule
-from fa_numba.dsl.numbers import clamp, divided, inline, int32, quotient
+from fa_numba.dsl.numbers import divided, inline, int32, quotient
 from fa_numba.hardware.constants import WARP
 from fa_numba.hardware.warps import sum_over_lanes, sum_up_to_lane
 
@@ -69,12 +69,9 @@ def range_of(shape: ProblemShape, schedule: SplitSchedule, worker: int, keys: in
 def split_of(schedule: SplitSchedule, head: Head, keys: int, work: WorkRange, start: int) -> TileRange:
     """The tiles of keys that lie in a worker's range, of the sequence that starts at `start`."""
     whole, offset = tiles_in_window(head.window, 0, head.window.rows, keys), int32(work.begin - start)
-    first, steps = int32(offset - schedule.start_cost), work.length
-    if not is_stream_k(schedule):
-        steps, _ = divided(whole.steps + schedule.splits.value - 1, schedule.splits)
-        first = int32(offset * steps)
-    first, stop = clamp(first, 0, whole.steps), clamp(first + steps, 0, whole.steps)
-    return TileRange(int32(whole.first + first), int32(stop - first))
+    if is_stream_k(schedule):
+        return part_of(whole, int32(offset - schedule.start_cost), work.length)
+    return even_split(whole, offset, schedule.splits)
 
 
 @inline

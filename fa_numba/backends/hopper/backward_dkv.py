@@ -102,8 +102,8 @@ def build(traits: Traits, config: TwoPassConfig) -> Kernel:
     def store_gradients(params: Params, smem: Smem, work: WorkTile, _: int) -> None:
         keys = mainloop_of(params.shape, params.sparse_tiles, tiling, work, 0).rows
         for row in range(work.row, work.row + tiling.rows, WARPGROUP_ROWS):
-            store_result(smem.k.result_wait(), d, params.dk, keys, row, params.kv_splits == 1)
-            store_result(smem.v.result_wait(), d_v, params.dv, keys, row, params.kv_splits == 1)
+            store_result(smem.k.result_wait(), d, params.dk, keys, row, params.head_splits == 1)
+            store_result(smem.v.result_wait(), d_v, params.dv, keys, row, params.head_splits == 1)
 
     roles = WarpRoles(key_producers(tiling), consume, store_gradients, ping_pong=ping_pong)
     return hopper_kernel("hopper_backward_dkv", traits, tiling, layout, smem, roles)

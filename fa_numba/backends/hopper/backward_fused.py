@@ -104,7 +104,7 @@ def build(traits: Traits, config: FusedConfig) -> Kernel:
                 v.release(last)
 
                 all_ds = smem.ds.next()  # dQ needs the dS of both consumers
-                all_ds.column_block(consumer, WARPGROUP_ROWS).T.warp_rows().write(ds)  # before dV, or ptxas spills
+                all_ds.column_block(warp, WARP_ROWS).T.write(ds)  # before dV starts, or ptxas spills
                 new_dv = matmul(dropped(p, kept).rounded(element), dout.tile, plus=dv)  # dV += P' dO
                 fence_async_proxy()  # for dS, and also for the reads of the LSE and D
                 both_consumers.sync()
@@ -140,7 +140,7 @@ def build(traits: Traits, config: FusedConfig) -> Kernel:
                     smem.epilogue, consumer, params.dq_accum, params.dq_states, (batch, head, row), dq_floats
                 )
         keys = mainloop_of(params.shape, params.sparse_tiles, tiling, work, 0).rows
-        row, is_whole = work.row + WARPGROUP_ROWS * consumer, params.kv_splits == 1
+        row, is_whole = work.row + WARPGROUP_ROWS * consumer, params.head_splits == 1
         store_result(smem.epilogue.result_wait(consumer), d_v, params.dv, keys, row, is_whole)
         store_result(smem.epilogue.result_wait(consumer), d, params.dk, keys, row, is_whole)
 

@@ -112,9 +112,9 @@ def build(traits: Traits, config: TwoPassConfig) -> Kernel:
     def store_gradients(params: Params, smem: Smem, work: WorkTile, store_warp: int) -> None:
         keys = mainloop_of(params.shape, params.sparse_tiles, tiling, work, 0).rows
         if store_warp == 0:
-            store_result(smem.k.result_wait(), d_v, params.dv, keys, work.row, params.kv_splits == 1)
+            store_result(smem.k.result_wait(), d_v, params.dv, keys, work.row, params.head_splits == 1)
         else:
-            store_result(smem.v.result_wait(), d, params.dk, keys, work.row, params.kv_splits == 1)
+            store_result(smem.v.result_wait(), d, params.dk, keys, work.row, params.head_splits == 1)
 
     roles = WarpRoles(key_producers(tiling), consume, store_gradients, store_warps=2)
     return hopper_kernel("hopper_backward_paired", traits, tiling, layout, smem, roles)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from fa_numba.backends.hopper.params import FUSED_KEYS, ForwardConfig, FusedConfig, Traits, TwoPassConfig
 from fa_numba.backends.planning.head_dims import head_dims_of
 from fa_numba.backends.planning.kernel_params import ceil_div, has_score_mods, has_uneven_work
+from fa_numba.backends.planning.splits import with_splits
 from fa_numba.hardware.constants import ATOM_COLUMNS
 from fa_numba.problem import Problem
 from fa_numba.runtime.device import Card
@@ -58,11 +59,12 @@ def two_pass_configs(problem: Problem) -> tuple[TwoPassConfig, TwoPassConfig]:
     return TwoPassConfig("paired", 64), TwoPassConfig("dq", 64, 2 if sum(map(padded, head_dims)) <= 384 else 1)
 
 
-def with_split_key_heads(problem: Problem, card: Card) -> Problem:
+def with_backward_splits(problem: Problem, card: Card) -> Problem:
     """The problem as the backward pass divides it. Only the shapes of its k and v mean anything.
 
     A work tile of keys serves a whole group of query heads. Where that leaves too few work tiles for the card, each key
-    head is split into several, with a part of the group each, and their partial dK and dV are added afterwards.
+    head is split into several, with a part of the group each, and then the queries are split too. The partial dK and dV
+    are added afterwards.
     """
     group = problem.heads // problem.kv_heads
     work_tiles = problem.k.shape[0] * problem.kv_heads * ceil_div(problem.n_k, FUSED_KEYS)
@@ -70,7 +72,7 @@ def with_split_key_heads(problem: Problem, card: Card) -> Problem:
     enough = (splits for splits in range(1, group) if group % splits == 0 and work_tiles * splits >= wanted)
     heads = problem.kv_heads * next(enough, group)
     k, v = (replace(tensor, shape=(tensor.shape[0], heads, *tensor.shape[2:])) for tensor in (problem.k, problem.v))
-    return replace(problem, k=k, v=v)
+    return with_splits(replace(problem, k=k, v=v), card, FUSED_KEYS, by_keys=True)
 
 
 def padded(head_dim: int) -> int:

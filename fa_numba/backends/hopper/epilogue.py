@@ -1,7 +1,7 @@
 """How results leave a kernel: a consumer rounds them into a stage, and a store warp writes that out by TMA.
 
-Where a key head is split among several work tiles, each has only a part of dK and dV. Parts may cancel or overflow, so
-the consumer stores them itself, in float32, and `helpers.add_heads` sums them.
+Where a key head's group or its queries are split among several work tiles, each has only a part of dK and dV. Parts
+may cancel or overflow, so the consumer stores them itself, in float32, and `helpers.add_heads` sums them.
 """
 
 from __future__ import annotations

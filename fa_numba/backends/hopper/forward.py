@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from fa_numba.algorithm.mainloop import Tiling, mainloop_of, steps_needed
+from fa_numba.algorithm.partial_outputs import store_split
 from fa_numba.algorithm.scheduler import WorkTile
 from fa_numba.algorithm.score_mods import sink_of
 from fa_numba.algorithm.score_tiles import (
@@ -122,6 +123,10 @@ def build(traits: Traits, config: ForwardConfig) -> Kernel:
         o, softmax = attend(params, smem, context, q.tile, consumer, steps)
         for step in range(steps, loop.tile_range.steps):
             drain(smem, consumer, step)
+        if params.partials.size:
+            q.commit_result()  # with nothing in it
+            store_split(params.partials, params.shape, work, context, o, softmax, params.softmax_scale)
+            return
         sink = sink_of(params.mods.sinks, loop.head, params.softmax_scale)
         factor, lse = finish_softmax(softmax, params.softmax_scale, sink)
         write_result(q, o * dropout_scaled(factor, params.mods))
@@ -133,7 +138,8 @@ def build(traits: Traits, config: ForwardConfig) -> Kernel:
     def store_out(params: Params, smem: Smem, work: WorkTile, _: int) -> None:
         queries = mainloop_of(params.shape, params.sparse_tiles, tiling, work, 0).rows
         for consumer in range(consumers):
-            store_result(smem.q.result_wait(), d_v, params.out, queries, work.row + WARPGROUP_ROWS * consumer)
+            row = work.row + WARPGROUP_ROWS * consumer
+            store_result(smem.q.result_wait(), d_v, params.out, queries, row, params.head_splits == 1)
 
     roles = WarpRoles((load_q_and_k, load_v), consume, store_out, consumers, ping_pong=ping_pong)
     return hopper_kernel("hopper_forward", traits, tiling, layout, Smem(q_smem, k_smem, v_smem, bias_smem), roles)

@@ -78,12 +78,13 @@ class Params(NamedTuple):
     bias: TmaArray | None = None  # if it is staged
     out: TmaArray | Unused = None
     lse: Array | Unused = None  # has no tokens if nobody wants it
+    partials: Array | Unused = None  # of out; empty, unless the keys are split
     dout: TmaArray | Unused = None
     statistics: Statistics | Unused = None
     dq: TmaArray | Unused = None
     dk: TmaArray | Unused = None
     dv: TmaArray | Unused = None
-    kv_splits: int | Unused = None  # how many of the schedule's heads share a key head: see `epilogue`
+    head_splits: int = 1  # how many of the schedule's heads share a head of the resident operands: see `epilogue`
     dk_partials: Array | Unused = None  # empty, unless several do
     dv_partials: Array | Unused = None
     dq_accum: Array | Unused = None  # see `hardware.dq_accum`

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fa_numba.backends.decode.merge_plan import plan_merge_splits, prefill_partials
 from fa_numba.backends.helpers import plan as helpers
 from fa_numba.backends.helpers.sparse_plan import sparse_tile_lists
 from fa_numba.backends.hopper import configs, traffic
@@ -22,6 +23,7 @@ from fa_numba.backends.planning.kernel_params import (
 )
 from fa_numba.backends.planning.kernel_specs import kernel_spec
 from fa_numba.backends.planning.report import Report
+from fa_numba.backends.planning.splits import with_splits
 from fa_numba.hardware.constants import HOPPER, WARPGROUP_ROWS
 from fa_numba.problem import Backward, Forward, Problem
 from fa_numba.runtime.device import Card
@@ -42,7 +44,7 @@ def unsupported_reason(problem: Problem, card: Card) -> str | None:
 
 
 def describe(problem: Problem, card: Card, *, backward: bool, deterministic: bool) -> Report:
-    return traffic.backward_report(problem, card, deterministic) if backward else traffic.forward_report(problem)
+    return traffic.backward_report(problem, card, deterministic) if backward else traffic.forward_report(problem, card)
 
 
 def plan_forward(program: Program, problem: Problem, forward: Forward) -> None:
@@ -51,16 +53,20 @@ def plan_forward(program: Program, problem: Problem, forward: Forward) -> None:
     arrays["out"] = aligned.writable("out", forward.out, keys=False)
     operands = _tma_arrays(problem, arrays, q=WARPGROUP_ROWS, k=config.keys, v=config.keys, out=WARPGROUP_ROWS)
     operands |= {"bias": staged_bias_array(problem, config.queries), "lse": aligned.lse(forward)}
-    _launch(program, problem, "forward", config, (config.queries, config.keys), operands)
+    split = with_splits(problem, program.card, config.queries)
+    operands |= {"partials": prefill_partials(program, split), "head_splits": split.splits}
+    _launch(program, split, "forward", config, (config.queries, config.keys), operands)
+    if split.splits > 1:
+        plan_merge_splits(program, problem, split.splits, operands["partials"], Forward(arrays["out"], operands["lse"]))
     aligned.finish()
 
 
 def plan_backward(program: Program, problem: Problem, backward: Backward) -> None:
     aligned = _aligned_copies(program, problem)
     arrays, dbias = aligned.of_backward(backward), aligned.bias_sums(backward)
-    split = configs.with_split_key_heads(problem, program.card)
-    kv_splits = split.kv_heads // problem.kv_heads
-    partials = {name: _partials(program, split, name, arrays[name], kv_splits > 1) for name in ("dk", "dv")}
+    split = configs.with_backward_splits(problem, program.card)
+    head_splits = split.kv_heads // problem.kv_heads * split.splits
+    partials = {name: _partials(program, split, name, arrays[name], head_splits > 1) for name in ("dk", "dv")}
     fused = None if backward.deterministic else configs.fused_config(problem)
     by_keys, by_queries = configs.two_pass_configs(problem)
     queries = fused.queries if fused else by_keys.columns
@@ -70,7 +76,7 @@ def plan_backward(program: Program, problem: Problem, backward: Backward) -> Non
     operands = _tma_arrays(
         problem, arrays, q=queries, dout=queries, k=keys, v=keys, dk=WARPGROUP_ROWS, dv=WARPGROUP_ROWS
     )
-    operands |= {"statistics": statistics, "kv_splits": kv_splits}
+    operands |= {"statistics": statistics, "head_splits": head_splits}
     operands |= {"dk_partials": partials["dk"], "dv_partials": partials["dv"]}
     if fused:
         d = head_dims_of(problem).d
@@ -93,7 +99,7 @@ def plan_backward(program: Program, problem: Problem, backward: Backward) -> Non
         operands = _tma_arrays(problem, arrays, q=rows, dout=rows, k=keys, v=keys, dq=rows)
         operands |= {"statistics": statistics, "dbias": dbias}
         _launch(program, problem, "backward_dq", by_queries, (by_queries.rows, keys), operands, backward)
-    with program.only_if(kv_splits > 1):
+    with program.only_if(head_splits > 1):
         for name, partial in partials.items():
             helpers.add_heads(program, partial, arrays[name])
     helpers.sink_gradients(program, problem, backward)
@@ -137,9 +143,9 @@ def _partials(program: Program, split: Problem, name: str, whole: Tensor, is_spl
     """Room for the float32 parts of dK or dV, if key heads are split."""
     if not is_split:
         return placeholder(split, np.float32, 4)
-    partials = program.scratch((*split.k.shape[:3], whole.shape[3]), np.float32)
+    partials = program.scratch((whole.shape[0], split.kv_heads * split.splits, *whole.shape[2:]), np.float32)
     helpers.clear_padding(program, split, partials, keys=True)
-    program.copies.append(f"{name}: it is summed from float32 parts, so that the few key heads fill the GPU")
+    program.copies.append(f"{name}: it is summed from float32 parts, so that the few keys fill the GPU")
     return partials
 
 

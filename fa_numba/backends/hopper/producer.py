@@ -30,7 +30,7 @@ def load_tiles(
             column, _ = tile_on(loop, step)
             _load_streamed(streamed, params, loop, column)
             if not started:
-                _load_resident(resident, Tokens(loop.rows.seq, _resident_head(work.head, params.kv_splits)), work.row)
+                _load_resident(resident, Tokens(loop.rows.seq, quotient(work.head, params.head_splits)), work.row)
                 started = True
             _load_bias(bias, params.bias, loop, (column, work.row) if tiling.by_keys else (work.row, column))
     if not started:
@@ -45,13 +45,6 @@ def corner_of(array: TmaArray, tokens: Tokens, row: Any) -> tuple[Any, ...]:
     if array.ragged is None:
         return batch, head, row, 0
     return head, array.ragged, batch + seq.start + seq.length, array.ragged - seq.length + row, 0
-
-
-@inline
-def _resident_head(head: int, kv_splits: int | None) -> int:
-    if kv_splits is None:
-        return head
-    return quotient(head, kv_splits)
 
 
 @intrinsic

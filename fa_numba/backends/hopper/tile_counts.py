@@ -38,5 +38,7 @@ def visits_of(problem: Problem, rows: int, columns: int, *, by_keys: bool) -> Vi
     bottom = np.minimum(top + rows, n_rows)
     start, stop = np.maximum(top + lowest, 0), np.minimum(bottom + highest, n_columns)
     first, end = start // columns, -(-stop // columns)
-    each = (np.ones_like(top), end - first, bottom - top, np.minimum(end * columns, n_columns) - first * columns)
+    steps = np.maximum(end - first, 1)
+    splits = -(-steps // -(-steps // problem.splits))  # that have a step
+    each = (splits, steps, splits * (bottom - top), np.minimum(end * columns, n_columns) - first * columns)
     return Visits(*(int(counts[start < stop].sum()) for counts in each))

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain
 
+from fa_numba.backends.decode.params import PARTIAL_SPARE
 from fa_numba.backends.hopper import configs
 from fa_numba.backends.hopper.params import FUSED_KEYS, TwoPassConfig
 from fa_numba.backends.hopper.tile_counts import is_predictable, visits_of
 from fa_numba.backends.planning.head_dims import head_dims_of
 from fa_numba.backends.planning.report import Report
+from fa_numba.backends.planning.splits import with_splits
 from fa_numba.problem import Problem
 from fa_numba.runtime.device import Card
 
@@ -21,16 +24,17 @@ _FLOAT = 4
 _STATISTICS = 2 * _FLOAT  # a query's LSE and D
 
 
-def forward_report(problem: Problem) -> Report:
+def forward_report(problem: Problem, card: Card) -> Report:
     config = configs.forward_config(problem)
-    rows = config.queries
+    rows, problem = config.queries, with_splits(problem, card, config.queries)
     return _report(problem, rows, config.keys, _forward(problem, rows, config.keys))
 
 
 def backward_report(whole: Problem, card: Card, deterministic: bool) -> Report:
-    problem = configs.with_split_key_heads(whole, card)
+    problem = configs.with_backward_splits(whole, card)
     gradients = problem.n_k * sum(_row_bytes(problem))  # dK and dV serve the whole group
-    written = (0, gradients * _FLOAT // problem.dtype.itemsize if problem.kv_heads > whole.kv_heads else gradients)
+    in_parts = problem.kv_heads * problem.splits > whole.kv_heads
+    written = (0, problem.splits * gradients * _FLOAT // problem.dtype.itemsize if in_parts else gradients)
     if fused := None if deterministic else configs.fused_config(problem):
         return _report(problem, fused.queries, FUSED_KEYS, chain([written], _fused(problem, fused.queries)))
     by_keys, by_queries = configs.two_pass_configs(problem)
@@ -51,7 +55,9 @@ def _report(problem: Problem, queries: int, keys: int, kernels: Iterator[Traffic
 
 def _forward(problem: Problem, rows: int, keys: int) -> Iterator[Traffic]:
     (q, v), visits = _row_bytes(problem), visits_of(problem, rows, keys, by_keys=False)
-    yield _in_group(problem, visits.resident * q + visits.streamed * (q + v), problem.n_q * (v + _FLOAT))
+    partials = problem.splits * (head_dims_of(problem).d_v + PARTIAL_SPARE) * _FLOAT
+    written = problem.n_q * (partials if problem.splits > 1 else v + _FLOAT)
+    yield _in_group(problem, visits.resident * q + visits.streamed * (q + v), written)
 
 
 def _fused(problem: Problem, queries: int) -> Iterator[Traffic]:
@@ -69,7 +75,7 @@ def _fused(problem: Problem, queries: int) -> Iterator[Traffic]:
 def _two_pass(problem: Problem, by_keys: TwoPassConfig, by_queries: TwoPassConfig) -> Iterator[Traffic]:
     yield _statistics(problem, by_keys.columns)
     yield from _by_keys(problem, by_keys.rows, by_keys.columns)
-    yield _by_queries(problem, by_queries.rows, by_queries.columns)
+    yield _by_queries(replace(problem, splits=1), by_queries.rows, by_queries.columns)
 
 
 def _statistics(problem: Problem, query_block: int) -> Traffic:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from numba import cuda
 
 from fa_numba.algorithm.mainloop import Tiling, mainloop_of
+from fa_numba.algorithm.partial_outputs import store_split
 from fa_numba.algorithm.scheduler import work_tile_at
 from fa_numba.algorithm.score_mods import sink_of
 from fa_numba.algorithm.score_tiles import ScoreLayout, dropout_scaled, dropped, kept_by_dropout, logits, score_context
@@ -58,6 +59,9 @@ def build(traits: Traits, config: ForwardConfig) -> Kernel:
             o = matmul(dropped(weights, kept_by_dropout(context, step)).rounded(element), v, plus=o)
             new_k.wait()
 
+        if params.partials.size:
+            store_split(params.partials, params.shape, work, context, o, softmax, scale)
+            return
         factor, lse = finish_softmax(softmax, scale, sink_of(params.mods.sinks, loop.head, scale))
         store_tokens((o * dropout_scaled(factor, params.mods)).rounded(element), params.out, loop.rows, context.row)
         if params.lse.size:

@@ -87,6 +87,7 @@ class ForwardParams(NamedTuple):
     v: Array
     out: Array
     lse: Array  # has no tokens if nobody wants it
+    partials: Array  # empty, unless the keys are split
 
 
 class BackwardParams(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from fa_numba.algorithm.params import ProblemShape, Real, ScoreMods, TileSchedule
+from fa_numba.backends.decode.merge_plan import plan_merge_splits, prefill_partials
 from fa_numba.backends.helpers import plan as helpers
 from fa_numba.backends.helpers.sparse_plan import sparse_tile_lists
 from fa_numba.backends.mma import configs
@@ -18,6 +19,7 @@ from fa_numba.backends.planning.kernel_params import (
 )
 from fa_numba.backends.planning.kernel_specs import kernel_spec
 from fa_numba.backends.planning.report import Report
+from fa_numba.backends.planning.splits import with_splits
 from fa_numba.problem import Backward, Forward, Problem
 from fa_numba.runtime.device import Card
 from fa_numba.runtime.program import Program
@@ -70,10 +72,14 @@ def plan_forward(program: Program, problem: Problem, forward: Forward) -> None:
     aligned, config = aligned_copies(program, problem), configs.forward_config(problem, program.card)
     q = aligned.readable("q", problem.q, keys=False)
     k, v = (paged(problem, aligned.readable(name, getattr(problem, name), keys=True)) for name in "kv")
-    results = aligned.writable("out", forward.out, keys=False), aligned.lse(forward)
-    params = ForwardParams(*_common_params(program, problem, config.queries, config.keys, False), q, k, v, *results)
+    out, lse = aligned.writable("out", forward.out, keys=False), aligned.lse(forward)
+    problem = with_splits(problem, program.card, config.queries, resident_blocks=config.resident_blocks)
+    common = _common_params(program, problem, config.queries, config.keys, False)
+    params = ForwardParams(*common, q, k, v, out, lse, prefill_partials(program, problem))
     spec = kernel_spec("mma.forward:build", configs.traits_of(problem, program.card), config)
     program.launch(spec, params.schedule.work_tiles, params)
+    if problem.splits > 1:
+        plan_merge_splits(program, problem, problem.splits, params.partials, Forward(out, lse))
     aligned.finish()
 
 

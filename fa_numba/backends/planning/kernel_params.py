@@ -45,13 +45,14 @@ def ceil_div(dividend: int, divisor: int) -> int:
 
 def problem_shape_of(problem: Problem) -> ProblemShape:
     widest = problem.n_q + problem.n_k
-    left, right = (widest if seqs is None else min(seqs, widest) for seqs in (problem.left, problem.right))
+    left, right = (widest if side is None else min(side, widest) for side in (problem.left, problem.right))
     queries = Sequences(
         problem.n_q, problem.cu_seqlens_q, problem.seqlens_q, (problem.skipped,) * bool(problem.skipped)
     )
     keys = Sequences(problem.n_k, problem.cu_seqlens_k, problem.seqlens_k)
     group = problem.heads // problem.kv_heads
-    shape = ProblemShape(problem.sequences, problem.heads, group, queries, keys, left, right, int(problem.bottom_right))
+    window = left, right, int(problem.bottom_right)
+    shape = ProblemShape(problem.sequences, problem.heads, group, queries, keys, *window, divisor_of(problem.splits))
     return shape if problem.cache is None else shape._replace(cache=_cached(problem, problem.cache))
 
 
@@ -150,7 +151,7 @@ def schedule_of(problem: Problem, rows: int, *, by_keys: bool) -> TileSchedule:
     """Longest work tiles first, among as many heads as fit the L2 cache. A work tile is `rows` queries, or keys."""
     shape = problem_shape_of(problem)
     heads, seqs = (problem.kv_heads, shape.keys) if by_keys else (problem.heads, shape.queries)
-    batches, tiles = problem.q.shape[0], tile_count(seqs, problem.sequences, rows)
+    heads, batches, tiles = heads * problem.splits, problem.q.shape[0], tile_count(seqs, problem.sequences, rows)
     # With a bias that the batch shares, each part of it is then read from memory once.
     batch_first = problem.bias is not None and problem.bias.shape[0] < batches and problem.bias.shape[2] > 1
     l2_group = last_size = batches if batch_first else 1

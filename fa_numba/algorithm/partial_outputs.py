@@ -1,0 +1,39 @@
+"""The epilogue of a forward kernel whose keys are split. `decode/merge_splits.py` finishes the softmax."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fa_numba.algorithm.params import Array, ProblemShape, Real
+from fa_numba.algorithm.scheduler import WorkTile
+from fa_numba.algorithm.score_tiles import ScoreContext, dropout_scaled
+from fa_numba.algorithm.softmax import Softmax
+from fa_numba.dsl.numbers import divided, inline, int32
+from fa_numba.dsl.structs import intrinsic
+from fa_numba.dsl.values import address_of, i32
+from fa_numba.hardware.elements import FLOAT32
+from fa_numba.hardware.gmem import store_rows
+from fa_numba.hardware.tiles import Tile
+
+
+@inline
+def store_split(
+    partials: Array, shape: ProblemShape, work: WorkTile, context: ScoreContext, o: Tile, softmax: Softmax, scale: Real
+) -> None:
+    """A warp stores its unnormalised output, with its row_max and its row_sum."""
+    head, (_, split) = context.loop.head, divided(work.head, shape.splits)
+    index = int32(head.sequence * (shape.splits.value + 1) + split)
+    o, row_max, row_sum = dropout_scaled(o, context.mods), softmax.row_max * scale, softmax.row_sum.row_sum()
+    _store(partials, head.number, context.row, index, head.queries.length, o, row_max, row_sum)
+
+
+@intrinsic
+def _store(partials: Array, head: Any, row: Any, index: Any, rows: Any, o: Tile, row_max: Tile, row_sum: Tile) -> None:
+    if not o.is_float64:  # which is never split
+        both = Tile(tuple(sum(parts, ()) for parts in zip(o.values, row_max.values, row_sum.values, strict=True)))
+        store_rows(
+            both.rounded(FLOAT32),
+            lambda own, ahead: address_of(partials, head, own + ahead + row, index),
+            i32(rows) - row,
+            i32(both.columns),
+        )

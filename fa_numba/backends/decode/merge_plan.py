@@ -1,0 +1,43 @@
+"""Plans the partial outputs of split keys, and their merge. Decoding and the prefill kernels share both."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from fa_numba.backends.decode.params import PARTIAL_SPARE, MergeParams
+from fa_numba.backends.planning.head_dims import head_dims_of
+from fa_numba.backends.planning.kernel_params import ceil_div, placeholder, problem_shape_of
+from fa_numba.backends.planning.kernel_specs import kernel_spec
+from fa_numba.problem import Forward, Problem
+from fa_numba.runtime.program import Program
+from fa_numba.runtime.tensor import Tensor
+
+
+def partial_outputs(program: Program, problem: Problem, queries: int, splits: int) -> Tensor:
+    """Room for so many queries of each head, and so many splits in all. See `MergeParams.partials`."""
+    count, width = problem.sequences + splits if splits else 0, head_dims_of(problem).d_v
+    return program.scratch((problem.heads, queries, count, width + PARTIAL_SPARE), np.float32)
+
+
+def plan_merge_splits(
+    program: Program, problem: Problem, splits: int, partials: Tensor, results: Forward, workers: Tensor | None = None
+) -> None:
+    """Merges the `splits` of each sequence. If that is 0, `workers` says how many each has."""
+    shape, most_queries = problem_shape_of(problem), partials.shape[1]
+    # Without what it does not read, one kernel serves more calls.
+    shape = shape._replace(keys=shape.keys._replace(offsets=None, lengths=None), cache=())
+    usual_queries = min(most_queries, ceil_div(problem.q.shape[0] * problem.n_q, problem.sequences))
+    workers = workers or placeholder(problem, np.int32, 2)
+    params = MergeParams(
+        shape, problem.sinks, splits, most_queries, usual_queries, partials, workers, results.out, results.lse
+    )
+    spec = kernel_spec("decode.merge_splits:build", head_dims_of(problem).d_v, program.card.has_pdl)
+    program.launch(spec, problem.sequences * usual_queries * problem.heads, params)
+
+
+def prefill_partials(program: Program, problem: Problem) -> Tensor:
+    """Where a prefill kernel writes its splits. It is empty if the problem has only one."""
+    if problem.splits == 1:
+        return placeholder(problem, np.float32, 4)
+    program.copies.append("out: it is merged from float32 splits of the keys, so that the few queries fill the GPU")
+    return partial_outputs(program, problem, problem.n_q, problem.sequences * problem.splits)

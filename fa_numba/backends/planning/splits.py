@@ -1,0 +1,44 @@
+"""Splits each mainloop among several work tiles, where the tiles of rows alone would leave multiprocessors idle."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from fa_numba.backends.planning.kernel_params import ceil_div
+from fa_numba.problem import MAX_SPLITS, Problem
+from fa_numba.runtime.device import Card
+
+# Costs are in columns of a mainloop. 128 columns take about 1.4 µs on an H100, at a head size of 128.
+_LEAST_SPLIT = 512
+_WORK_TILE_COST = 384  # of loading the resident tile and storing a result
+_MERGE_COST, _MERGE_COST_A_TILE = 384, 12
+
+
+def with_splits(problem: Problem, card: Card, rows: int, *, by_keys: bool = False, resident_blocks: int = 1) -> Problem:
+    """The problem with the number of splits that should end soonest, for tiles of so many rows."""
+    heads, n_rows, columns = problem.heads, problem.n_q, problem.n_k
+    if by_keys:
+        heads, n_rows, columns = problem.kv_heads, problem.n_k, problem.n_q
+    if columns < 2 * _LEAST_SPLIT or not _can_split(problem):
+        return problem
+    tiles, blocks = problem.sequences * heads * ceil_div(n_rows, rows), card.multiprocessors * resident_blocks
+    if tiles >= card.multiprocessors:
+        return problem
+    if problem.left is not None and problem.right is not None:
+        columns = min(columns, problem.left + problem.right + rows)
+    best, least_cost = 1, columns + _WORK_TILE_COST
+    for waves in (1, 2, 3):
+        splits = max(1, min(waves * blocks // tiles, columns // _LEAST_SPLIT, MAX_SPLITS))
+        cost = ceil_div(tiles * splits, blocks) * (columns // splits + _WORK_TILE_COST)
+        if (cost := cost + _MERGE_COST + _MERGE_COST_A_TILE * tiles) < least_cost:
+            best, least_cost = splits, cost
+    return replace(problem, splits=best)
+
+
+def _can_split(problem: Problem) -> bool:
+    """Lists of tiles are not split. With `num_splits`, a sequence's result must not depend on the batch."""
+    if problem.dtype == np.float64 or problem.cu_seqlens_q is not None or (problem.cache and problem.cache.splits):
+        return False
+    return all(option is None for option in (problem.block_mask, problem.mask_mod, problem.mask, problem.bias))
