@@ -15,6 +15,7 @@ from fa_numba.runtime.kernel_cache import binary_for, fetch_all
 from fa_numba.runtime.native import Call, Word, native_function
 from fa_numba.runtime.program import WORKSPACE, Launch, Program
 from fa_numba.runtime.symbolic import Trace, example_of, pinned
+from fa_numba.runtime.tensor import Tensor, TensorMap
 
 
 class Executable:
@@ -82,8 +83,17 @@ class Executable:
 
 def _without_symbols(launch: Launch) -> Launch:
     """The launch as the compiler needs it. The settings pick the kernel, so any symbol among them is pinned."""
-    spec, arguments = _map_leaves(pinned, launch.spec), _map_leaves(example_of, launch.arguments)
+    spec, arguments = _map_leaves(pinned, launch.spec), _map_leaves(_example_of_leaf, launch.arguments)
     return Launch(spec, example_of(launch.blocks), arguments, bool(launch.one_block_per_sm))
+
+
+def _example_of_leaf(leaf: Any) -> Any:
+    if isinstance(leaf, TensorMap):
+        return TensorMap(_example_of_leaf(leaf.tensor), _map_leaves(example_of, leaf.box))
+    if isinstance(leaf, Tensor):
+        shape, strides, offset = _map_leaves(example_of, (leaf.shape, leaf.strides, leaf.offset))
+        return replace(leaf, shape=shape, strides=strides, offset=offset)
+    return example_of(leaf)
 
 
 def _map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:

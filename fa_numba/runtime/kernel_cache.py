@@ -22,6 +22,7 @@ from fa_numba.runtime.arguments import signature
 from fa_numba.runtime.compile_log import compiling
 from fa_numba.runtime.device import Binary
 from fa_numba.runtime.fingerprint import GPU_COMPILER, fingerprint, is_unchanged
+from fa_numba.runtime.helper_process import compiling_elsewhere, has_spare_cores
 from fa_numba.runtime.program import KernelSpec, Launch
 from fa_numba.runtime.toolkit import check_compiles_for, find_nvvm
 
@@ -45,8 +46,16 @@ def fetch_all(kernels: Sequence[Launch], capability: tuple[int, int]) -> None:
     wanted = {_identity(kernel.spec, kernel.arguments, capability): kernel for kernel in kernels}
     # Main kernels have the most arguments. They go first, so that little is left to do when Numba is done.
     missing = [wanted[identity] for identity in sorted(wanted, key=len, reverse=True) if identity not in _in_memory]
+    new = [
+        kernel for kernel in missing if not _path_of(_disk_identity(kernel.spec, kernel.arguments, capability)).exists()
+    ]
     futures = []
-    with _collector_paused(), ThreadPoolExecutor(thread_name_prefix="fa_numba compiler") as threads:
+    with _collector_paused(), ExitStack() as stack:
+        if len(new) > 1 and has_spare_cores():  # this process asks for that kernel last, and waits for its lock
+            stack.enter_context(compiling(f"{new[1].spec.builder} in a second process", folder()))
+            stack.enter_context(compiling_elsewhere(new[1].spec, new[1].arguments, capability))
+            missing.sort(key=lambda kernel: kernel is new[1])
+        threads = stack.enter_context(ThreadPoolExecutor(thread_name_prefix="fa_numba compiler"))
         for kernel in missing:
             lowered = threading.Event()
             futures.append(threads.submit(binary_for, kernel.spec, kernel.arguments, capability, lowered=lowered))
@@ -76,7 +85,7 @@ def binary_for(
         fields = asdict(_compile(spec, arguments, capability, lowered or threading.Event()))
         return fields, fields.pop("cubin")
 
-    whole_identity = f"{identity} {fingerprint(spec.builder)}"
+    whole_identity = _disk_identity(spec, arguments, capability)
     fields, cubin = stored(whole_identity, spec.builder, GPU_COMPILER, compiled, recompile=recompile)
     _in_memory[identity] = binary = Binary(**fields, cubin=cubin)
     return binary
@@ -84,7 +93,7 @@ def binary_for(
 
 def stored(identity: str, builder: str, compiler: str, make: Callable[[], Entry], *, recompile: bool = False) -> Entry:
     """What the disk holds for `identity`, or else what `make` returns, which is then written there."""
-    path = folder() / (hashlib.sha256(identity.encode()).hexdigest()[:40] + SUFFIX)
+    path = _path_of(identity)
     entry = None if recompile else _read(path)
     if entry is None:
         with _compile_lock(path):
@@ -99,6 +108,14 @@ def stored(identity: str, builder: str, compiler: str, make: Callable[[], Entry]
 
 def _identity(spec: KernelSpec, arguments: tuple[Any, ...], capability: tuple[int, int]) -> str:
     return f"{spec!r} {signature(arguments)} {capability}"
+
+
+def _disk_identity(spec: KernelSpec, arguments: tuple[Any, ...], capability: tuple[int, int]) -> str:
+    return f"{_identity(spec, arguments, capability)} {fingerprint(spec.builder)}"
+
+
+def _path_of(identity: str) -> Path:
+    return folder() / (hashlib.sha256(identity.encode()).hexdigest()[:40] + SUFFIX)
 
 
 def _compile(

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from dataclasses import asdict
 
 import numpy as np
@@ -112,6 +113,7 @@ def test_two_processes_compile_once_and_a_third_needs_no_numba(project):
 def test_numba_takes_the_next_kernel_while_ptxas_runs(project, monkeypatch):
     from fa_numba.runtime import compiler
 
+    monkeypatch.setattr(kernel_cache, "has_spare_cores", lambda: False)
     both, assemble = threading.Barrier(2, timeout=60), compiler._assemble
     monkeypatch.setattr(compiler, "_assemble", lambda *given: (both.wait(), assemble(*given))[1])
     arguments = (Tensor.compact("a", np.dtype("f4"), (1,)),)
@@ -119,6 +121,27 @@ def test_numba_takes_the_next_kernel_while_ptxas_runs(project, monkeypatch):
     kernel_cache.fetch_all(kernels, (8, 0))
     assert [project.fetch(value).ptx.count(SEVEN) for value in (7, 8)] == [1, 0]
     assert project.builds == 2 and gc.isenabled()
+
+
+@pytest.mark.parametrize("can_start", [True, False])
+def test_a_second_process_compiles_one_kernel_if_it_can_start(project, monkeypatch, can_start):
+    compile_here, values = kernel_cache._compile, []
+
+    def slowly(spec, *others):
+        values.extend(spec.settings)
+        deadline = time.monotonic() + 60
+        while can_start and not any(project.cache.glob("*.kernel")) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        return compile_here(spec, *others)
+
+    monkeypatch.setattr(kernel_cache, "has_spare_cores", lambda: True)
+    monkeypatch.setattr(kernel_cache, "_compile", slowly)
+    monkeypatch.setattr(sys, "executable", sys.executable if can_start else str(project.cache / "no python"))
+    arguments = (Tensor.compact("a", np.dtype("f4"), (1,)),)
+    kernel_cache.fetch_all(
+        [Launch(KernelSpec(f"{project.module}:build", (n,)), 1, arguments) for n in (8, 7, 9)], (8, 0)
+    )
+    assert values == ([8, 9] if can_start else [8, 9, 7]) and SEVEN in project.fetch().ptx and project.builds == 3
 
 
 @pytest.mark.parametrize("is_terminal", [False, True])

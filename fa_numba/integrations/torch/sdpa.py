@@ -32,7 +32,7 @@ def scaled_dot_product_attention(
         scale = scale.item()
     if dropout_p == 1:
         return scaled_dot_product_attention(query, key, value, attn_mask, 0.0, is_causal, scale, enable_gqa) * 0
-    masks, settings = {}, {"causal": is_causal, "align": "top_left", "scale": scale, "dropout_p": dropout_p}
+    masks, settings = {}, {"causal": is_causal, "align": "top_left", "scale": scale, "dropout_p": dropout_p or None}
     if attn_mask is not None:
         masks = _masks(attn_mask, settings)
     q, k, v = query.shape, key.shape, value.shape
