@@ -1,0 +1,206 @@
+"""The kernels for many short sequences. Most tests lower the threshold, so that a few sequences take them."""
+
+import re
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import fa_numba
+from fa_numba.backends.short import configs
+from fa_numba.frontend import plans
+from tests.accuracy import standards
+from tests.cards import CARDS
+from tests.cases import PAIRWISE, Case, assert_same_bits, cases, forward_only, int32, normal, viewed
+from tests.targets import Gpu, Interpreted
+
+pytestmark = [pytest.mark.any_backend, pytest.mark.only_on("interpreted", "gpu")]
+
+# Each of these is two kernels to compile.
+PLAIN = Case(16, 16, batch=3, d=16, dtype="bfloat16")
+SWIN = Case(49, 49, batch=3, d=32, features="bias")
+EVERYTHING = Case(30, 25, batch=3, d=64, features=f"softcap {PAIRWISE[2]}")
+
+
+@pytest.fixture
+def few_suffice(monkeypatch):
+    """Any number of sequences takes the short kernels, and a block takes two."""
+
+    def forget_plans():
+        plans.plan_for.cache_clear()
+        plans._traces_of.cache_clear()
+
+    monkeypatch.setattr(configs, "LEAST_PAIRS", 1)
+    monkeypatch.setattr(configs, "sequences_per_block", lambda *_: 2)
+    forget_plans()
+    yield
+    forget_plans()
+
+
+@pytest.fixture
+def short(target, few_suffice):
+    yield target
+    if target.kind == "interpreted":
+        main = {launch.name for launch in target.device.launches if re.match("hopper|mma|short", launch.name)}
+        assert main and main <= {"short_forward", "short_backward"}
+
+
+def explained(target, case, **options):
+    return fa_numba.explain(**target.arguments(**forward_only(case.inputs()) | options))
+
+
+@pytest.mark.quick
+def test_rule(target):
+    many = PLAIN.but(batch=configs.LEAST_PAIRS // 2)
+    plan = explained(target, many)
+    assert plan.forward.short and plan.backward.short and (plan.backend, plan.refusals) == ("mma", ())
+    assert (plan.backward.key_tile, plan.backward.workspace_bytes) == (16, 0)
+    assert "many short sequences: the backward pass runs on mma's short kernel" in str(plan)
+    assert explained(target, many, backend="mma").forward.short
+    others = [many.but(batch=many.batch - 1), many.but(kv_heads=1), many.but(n_k=129), many.but(d_v=136)]
+    others += [many.but(dtype="float32"), many.but(features="packed")]
+    refused = [explained(target, case) for case in others]
+    refused += [explained(target, many, backend="portable"), explained(target, many, mask_mod=lambda b, h, i, j: i > j)]
+    assert not any(plan.forward.short or plan.backward.short for plan in refused)
+
+
+def test_a_call_at_the_threshold_is_one_kernel_each_way(target):
+    target.check(**PLAIN.but(n_q=9, n_k=9, batch=configs.LEAST_PAIRS // 4 + 1, heads=4).inputs())
+    if target.kind == "interpreted":
+        assert [launch.name for launch in target.device.launches] == ["short_forward", "short_backward"]
+
+
+@cases(
+    PLAIN,
+    PLAIN.but(n_q=1, n_k=1),
+    PLAIN.but(n_q=13, n_k=3, causal=True, heads=6, kv_heads=2, d=8),
+    PLAIN.but(n_q=11, n_k=15, window=(2, 1), align="top_left", layout="bhsd", d=12, d_v=5),
+    SWIN,
+    SWIN.but(n_q=150, n_k=40, heads=4, kv_heads=2, causal=True),
+    SWIN.but(n_q=3, n_k=64, d=24, d_v=16, scale=-0.3),
+    *(EVERYTHING.but(heads=4, kv_heads=2, causal=bool(seed % 2), seed=seed) for seed in range(3)),
+    wide=[
+        Case(n, n - 3, batch=5, heads=4, kv_heads=2, d=d, dtype="bfloat16", causal=n == d)
+        for n in configs.TILES
+        for d in configs.WIDTHS
+        if n * d <= 64 * 128
+    ]
+    + [SWIN.but(features=features) for features in PAIRWISE[:4]],
+)
+def test_results(short, case):
+    short.check(**case.inputs())
+
+
+@pytest.mark.parametrize("shape", [(1, 4, 0, 0), (3, 1, 0, 0), (1, 1, 0, 0), (3, 4, 0, 0), (3, 1, 1, 0), (1, 1, 0, 1)])
+@pytest.mark.parametrize(("n_q", "kv_heads"), [(49, 4), (49, 2), (70, 4)])
+def test_a_block_keeps_the_bias_and_its_gradient_only_while_its_steps_share_them(short, shape, n_q, kv_heads):
+    inputs = SWIN.but(n_q=n_q, heads=4, kv_heads=kv_heads).inputs()
+    inputs["bias"] = normal(np.random.default_rng(0), (*shape[:2], shape[2] or n_q, shape[3] or 49), np.float16)
+    short.check(**inputs)
+
+
+@pytest.mark.wide
+def test_float32_bias(short):
+    bias = normal(np.random.default_rng(0), (2, 49, 49), np.float32) + 1000
+    bias[..., 5, :] = -1e9
+    assert not short.check(**SWIN.inputs() | {"bias": bias})["out"][:, 5].any()
+
+
+def test_backward_pass_over_a_part_of_the_keys(short):
+    """As in ring attention, `out` and `lse` are those of all the keys."""
+    inputs = PLAIN.inputs()
+    expected, (out, lse) = standards(**inputs), short.attention(**forward_only(inputs))
+    part = inputs | {name: inputs[name][:, :7] for name in "kv"}
+    gradients = fa_numba.attention_backward(**short.arguments(**part, out=out, lse=lse))
+    expected["dk"][:, :7].check(short.get(gradients.dk))
+    expected["dv"][:, :7].check(short.get(gradients.dv))
+
+
+@pytest.mark.parametrize("view", ["shifted by 1", "rows 8 wider", "outer axes reversed", "transposed"])
+def test_views(short, view):
+    inputs = EVERYTHING.inputs()
+    results = short.results(**{name: viewed(value, view) for name, value in inputs.items()})
+    assert_same_bits(results, short.check(**inputs), ["out", "lse", "dq", "dk", "dv"])
+
+
+@pytest.mark.parametrize("garbage", [np.nan, np.inf])
+def test_garbage_in_padding(short, garbage):
+    inputs = EVERYTHING.but(batch=4).inputs() | {"seqlens_q": int32(30, 7, 0, 19), "seqlens_k": int32(9, 25, 4, 0)}
+    inputs["bias"] = normal(np.random.default_rng(0), (4, 2, 30, 25), np.float16)
+    clean = short.check(**inputs)
+    for entry, (n_q, n_k) in enumerate(zip(inputs["seqlens_q"], inputs["seqlens_k"], strict=True)):
+        inputs["q"][entry, n_q:] = inputs["dout"][entry, n_q:] = inputs["dlse"][entry, :, n_q:] = garbage
+        inputs["k"][entry, n_k:] = inputs["v"][entry, n_k:] = garbage
+        inputs["bias"][entry, :, n_q:] = inputs["bias"][entry, ..., n_k:] = garbage
+    assert_same_bits(short.results(**inputs), clean)
+
+
+def test_garbage_lengths_stay_in_bounds(short):
+    """They are clamped to the arrays."""
+    inputs = EVERYTHING.inputs()
+    results = short.results(**inputs | {"seqlens_q": int32(-7, 2**31 - 1, 31), "seqlens_k": int32(90, 4000, -(2**31))})
+    clamped = short.check(**inputs | {"seqlens_q": int32(0, 30, 30), "seqlens_k": int32(25, 25, 0)})
+    assert_same_bits(results, clamped, ["out", "lse", "dq", "dk", "dv"])
+
+
+@pytest.mark.parametrize("name", ["q", "k", "v", "dout"])
+def test_nan_stays_in_its_head_and_its_sequence(short, name):
+    inputs = PLAIN.but(n_q=13).inputs()
+    clean = short.check(**inputs)
+    inputs[name][0, 5, 1, 7] = np.nan
+    results = short.results(**inputs)
+    assert np.isnan(results["dq"][0, 5, 1, 7]) and (name == "dout" or np.isnan(results["out"][0, 5, 1, 7]))
+    for result in ("out", "dq", "dk", "dv"):
+        results[result][0, :, 1] = clean[result][0, :, 1]
+    assert_same_bits(results, clean, ["out", "dq", "dk", "dv"])
+
+
+def test_key_with_scores_of_minus_infinity_is_hidden(short):
+    """The tile's spare queries are zeros, whose products with that key are NaN."""
+    inputs = PLAIN.but(n_q=13).inputs()
+    inputs["q"][..., 3] = 1 + abs(inputs["q"][..., 3])
+    expected = standards(**inputs | {name: inputs[name][:, 1:] for name in "kv"})
+    inputs["k"][:, 0, :, 3] = -np.inf
+    results = short.results(**inputs)
+    expected["out"].check(results["out"])
+    expected["dv"].check(results["dv"][:, 1:])
+    assert not results["dv"][:, 0].any()
+
+
+def test_huge_logits(short):
+    huge = np.full((3, 13, 2, 16), 133120, ml_dtypes.bfloat16)
+    results = short.results(huge, huge, huge, normal(np.random.default_rng(0), huge.shape, huge.dtype))
+    np.testing.assert_array_equal(results["out"].astype(np.float32), 133120)
+    assert all(np.isfinite(array).all() for array in results.values())
+
+
+def test_very_negative_logits(short):
+    """The zeros that fill the tile would outweigh every real score."""
+    inputs = PLAIN.but(n_k=11).inputs()
+    inputs["q"][..., 0], inputs["k"][..., 0] = 128, -192
+    assert short.check(**inputs)["lse"].max() < -3000
+
+
+def test_heads_of_a_group_that_cancel(short):
+    """Each head's share of dV is beyond float16's range, and their sum is small."""
+    inputs = SWIN.but(n_q=128, n_k=1, kv_heads=1).inputs()
+    inputs["q"][:] = 0
+    inputs["dout"][:, :, 0], inputs["dout"][:, :, 1], inputs["dout"][:, 0, 0] = 600, -600, 600.5
+    np.testing.assert_array_equal(short.check(**inputs)["dv"], 0.5)
+
+
+def test_random_shapes(short):
+    rng = np.random.default_rng(0)
+    for seed in range(12):
+        n_q, n_k, batch, kv_heads, group, left = map(int, rng.integers(1, [17, 17, 6, 4, 4, 20]))
+        case = PLAIN.but(n_q=n_q, n_k=n_k, batch=batch, heads=kv_heads * group, kv_heads=kv_heads, seed=seed)
+        short.check(**case.but(window=(left, seed % 5)).inputs())
+
+
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=getattr(pytest.mark, kind.kind)) for kind in (Interpreted, Gpu)]
+)
+def test_a_card_without_stmatrix(kind, few_suffice):
+    with kind("mma", CARDS["sm_86"]).opened() as target:
+        assert explained(target, SWIN).backward.short
+        target.check(**SWIN.inputs())
