@@ -35,7 +35,7 @@ PAIRWISE = (
 )
 
 # The head sizes, other than the default of 64, that have tiles of their own.
-D128, D256 = {"d": 128, "dtype": "bfloat16"}, {"d": 256}
+D128, D256, D512 = {"d": 128, "dtype": "bfloat16"}, {"d": 256}, {"d": 512, "dtype": "bfloat16"}
 TUNED = (D128, {"d": 96, "dtype": "bfloat16"}, {"d": 192}, {"d": 192, "d_v": 128, "dtype": "bfloat16"}, D256)
 
 

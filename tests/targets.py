@@ -24,10 +24,12 @@ FLOATS = (*HALVES, "float32", "float64")
 def promises(backend, capability):
     """The largest head size that a back end takes on such a card, by dtype."""
     if backend == "hopper":
-        return dict.fromkeys(HALVES, 256) if capability == (9, 0) else {}
+        return dict.fromkeys(HALVES, 512) if capability == (9, 0) else {}
     if backend == "mma":
-        dtypes = FLOATS[:3] if capability >= (8, 0) else FLOATS[:1] if capability == (7, 5) else ()
-        return dict.fromkeys(dtypes, 256) | ({"float64": 128} if capability in [(8, 0), (9, 0), (10, 0)] else {})
+        if capability < (8, 0):
+            return {"float16": 256} if capability == (7, 5) else {}
+        sizes = dict.fromkeys(HALVES, 512) | {"float32": 256}
+        return sizes | ({"float64": 128} if capability in [(8, 0), (9, 0), (10, 0)] else {})
     return dict.fromkeys(FLOATS, 512)
 
 

@@ -82,6 +82,7 @@ _TRAINING = {
         ("bfloat16", 128, 128, "causal deterministic"),
         ("bfloat16", 192, 128, "causal"),
         ("bfloat16", 256, 256, "causal"),
+        ("bfloat16", 512, 512, "causal"),
         ("float16", 64, 64, "softcap alibi bias mask padded"),
         ("float16", 64, 64, "causal blocks sinks dropout"),
         ("float16", 96, 96, "packed"),
@@ -94,7 +95,7 @@ _TRAINING = {
         ("float64", 64, 64, ""),
         ("float16", 64, 64, "softcap alibi bias mask blocks sinks dropout padded"),
     ),
-    ("mma", A100): (("float64", 64, 64, ""),),
+    ("mma", A100): (("float64", 64, 64, ""), ("bfloat16", 512, 512, "causal")),
     ("mma", T4): (("float16", 64, 64, ""),),
     ("portable", H100): (("float32", 64, 64, "softcap alibi bias mask blocks sinks dropout padded"),),
 }

@@ -42,6 +42,7 @@ class Pipeline(Struct):
     metadata: int  # each stage also has a few bytes for row vectors, or for a message
     metadata_bytes: int
     barriers: int
+    writers: int = WARPGROUP  # the threads that commit a result
     taken: Any = None  # this thread's count
 
     def producer_acquire(self, owner: Any = None) -> Stage:
@@ -107,7 +108,7 @@ class Stage(Struct):
         self._arrive(_FULL)
 
     def commit_result(self) -> None:
-        """Each thread of a warpgroup calls this once it has written its part of a result to the stage."""
+        """Each of the stage's writers calls this once it has written its part of a result there."""
         tma.fence_async_proxy()
         self._arrive(_RESULT)
 
@@ -182,13 +183,13 @@ class PipelineLayout(SmemLayout):
         readers: int,
         *,
         owners: int = 1,
+        writers: int = WARPGROUP,
         vectors: int = 0,
         least_bytes: int = 0,
     ) -> Pipeline:
         """`stages` is for each owner."""
-        return self._guarded(
-            self.buffer(rows, columns, stages * owners, least_bytes), readers, owners, 4 * rows * vectors
-        )
+        buffer = self.buffer(rows, columns, stages * owners, least_bytes)
+        return replace(self._guarded(buffer, readers, owners, 4 * rows * vectors), writers=writers)
 
     def messages(self, message: Any, readers: int, stages: int = 2) -> MessagePipeline:
         return MessagePipeline(self._guarded(self.buffer(0, 0, stages), readers, 1, 4 * len(message._fields)), message)
@@ -222,7 +223,7 @@ def _opened(member: Any) -> Any:
         return replace(member, pipeline=_opened(member.pipeline))
     if isinstance(member, Pipeline):
         stage, exists = Stage(member, thread(), i32(0)), thread() < member.buffer.region.stages
-        for barrier, arrivals in ((_FULL, 1), (_RESULT, WARPGROUP), (_EMPTY, member.readers)):
+        for barrier, arrivals in ((_FULL, 1), (_RESULT, member.writers), (_EMPTY, member.readers)):
             ptx(f"mbarrier.init.shared::cta.b64 [$0], {arrivals};", stage._barrier(barrier), when=exists)
         return replace(member, taken=new_counter())
     return replace(member, used=new_counter()) if isinstance(member, Buffer) else member

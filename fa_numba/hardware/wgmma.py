@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fa_numba.dsl.structs import Struct, intrinsic
 from fa_numba.dsl.values import F32, Value, operand_list, ptx
@@ -25,23 +25,42 @@ class PendingMatmul(Struct):
         return Tile.from_accumulators(ptx(f"wgmma.wait_group.sync.aligned {newer:d};", updated=self.registers))
 
 
+@dataclass(frozen=True)
+class HeldTile(Struct):
+    """A left operand in shared memory, whose first columns are also in registers."""
+
+    tile: SharedTile
+    held: Fragment
+
+
 @intrinsic
-def matmul(a: Fragment | SharedTile, b: SharedTile, plus: Tile | None = None) -> PendingMatmul:
+def hold(tile: SharedTile, columns: int) -> SharedTile | HeldTile:
+    """Reads up to so many columns of a left operand into registers.
+
+    A product of under 64 columns waits on shared memory, and mostly for its left operand.
+    """
+    if not columns:
+        return tile
+    return HeldTile(tile, replace(tile, columns=min(columns, tile.columns)).warp_rows().read())
+
+
+@intrinsic
+def matmul(a: Fragment | SharedTile | HeldTile, b: SharedTile, plus: Tile | None = None) -> PendingMatmul:
     """Starts `a @ b`, or `a @ b + plus`."""
     depth, columns = b.shape
     results = columns // 2
-    if isinstance(a, Fragment):
-        left = [word for k in range(0, depth, _DEPTH) for word in a.step(0, k // _DEPTH)]
-    else:
-        left = [a.address >> 4]
+    held, tile = (a.held, a.tile) if isinstance(a, HeldTile) else (a, None) if isinstance(a, Fragment) else (None, a)
+    held_depth = held.columns if held else 0
+    left = [word for step in range(held_depth // _DEPTH) for word in held.step(0, step)] if held else []
+    left += [tile.address >> 4] if tile else []
     kind = b.element.ptx_name
     steps = ["{ .reg .b64 a, b; .reg .b32 low;", "wgmma.fence.sync.aligned;"]
     for k in range(0, depth, _DEPTH):
-        if isinstance(a, Fragment):
+        if tile is None or k < held_depth:
             operand, a_flag = operand_list(results + k // 4, 4), ""
         else:
-            steps.append(_descriptor("a", results, a, k, deep_rows=a.transposed))
-            operand, a_flag = "a", f"{a.transposed:d}, "
+            steps.append(_descriptor("a", results + len(left) - 1, tile, k, deep_rows=tile.transposed))
+            operand, a_flag = "a", f"{tile.transposed:d}, "
         steps.append(_descriptor("b", results + len(left), b, k, deep_rows=not b.transposed))
         steps.append(
             f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{kind}.{kind} {operand_list(0, results)}, "

@@ -42,7 +42,8 @@ def test_flops_count_visible_scores(target, features, band):
     [
         ((9, 0), Case(), "hopper", None),
         ((9, 0), Case(dtype="float32"), "mma", "not float32"),
-        ((9, 0), Case(d=264), "portable", "not 264"),
+        ((9, 0), Case(d=264), "hopper", None),
+        ((9, 0), Case(d=264, dtype="float32"), "portable", "not float32"),
         ((7, 0), Case(), "portable", "compute capability 9.0"),
         ((9, 0), Case(n_k=0), "empty", None),
     ],

@@ -8,14 +8,14 @@ import re
 import pytest
 
 from fa_numba.runtime.compiler import _assemble
-from tests.cases import ALONE, D128, FEATURES, TUNED, Case, cases
+from tests.cases import ALONE, D128, D512, FEATURES, TUNED, Case, cases
 from tests.kernels import compiled_kernels, planned_kernels
 from tests.targets import Interpreted
 from tools.ptx_interpreter import HOPPER
 
 SPILL_ALLOWANCE = 64  # bytes of spill stores, in a kernel with one option. Dense kernels may spill nothing.
 MAIN_VARIANTS = ("packed", "bias", "dropout", "block_mask", "deterministic")
-WIDTHS = (64, 96, 128, 192, 256)
+WIDTHS = (64, 96, 128, 192, 256, 384, 512)
 _REGISTER_FILE = 2**16
 
 
@@ -46,7 +46,7 @@ def assert_sound(case, spill_allowance):
 
 @cases(
     *(Case(causal=causal, **size) for size in ({}, D128) for causal in (False, True)),
-    *(Case(causal=True, **size) for size in TUNED[1:]),
+    *(Case(causal=True, **size) for size in (*TUNED[1:], D512)),
     exhaustive=[Case(**size) for size in TUNED[1:]],
 )
 def test_dense_kernels(case):

@@ -127,7 +127,8 @@ def _warnings_of(name, case, **options):
     ("name", "case", "reason"),
     [
         ("sm_75", Case(dtype="bfloat16"), "bfloat16 needs compute capability 8.0, and the sm_75 has 7.5"),
-        ("sm_86", Case(d=264), "float16 head sizes up to 256, not 264"),
+        ("sm_75", Case(d=264), "the sm_75 has shared memory for head sizes up to 256, not 264"),
+        ("sm_86", Case(d=264, dtype="float32"), "float32 head sizes up to 256, not 264"),
         ("sm_90", Case(d=136, dtype="float64"), "float64 head sizes up to 128, not 136"),
     ],
     ids=str,

@@ -8,13 +8,14 @@ import pytest
 from fa_numba.backends.decode import configs as decode_configs
 from fa_numba.backends.decode import forward as decode_forward
 from fa_numba.backends.mma import backward_dkv, backward_dq, configs, forward, plan
+from fa_numba.backends.planning.value_slices import value_slices
 from fa_numba.problem import Problem
 from fa_numba.runtime.tensor import Tensor
 from tests.cards import CARDS
 from tests.decoding.steps import Step, check
 from tests.targets import FLOATS, Interpreted
 
-SIZES = (64, 96, 128, 192, 256)
+SIZES = (64, 96, 128, 192, 256, 384, 512)
 
 
 def problems(card):
@@ -29,13 +30,13 @@ def problems(card):
 def test_every_config_fits(name):
     card, chosen = CARDS[name], set()
     for problem in problems(card):
-        traits = configs.traits_of(problem, card)
-        chosen.add((forward, traits, configs.forward_config(problem, card)))
+        traits, sliced = configs.traits_of(problem, card), value_slices(problem)[0]
+        chosen.add((forward, configs.traits_of(sliced, card), configs.forward_config(sliced, card)))
         for deterministic in (False, True):
             for config in configs.backward_configs(problem, card, deterministic=deterministic):
                 chosen.add((backward_dkv if config.by_keys else backward_dq, traits, config))
-        if problem.dtype != np.float64 and (config := decode_configs.config_for(problem, card)):
-            chosen.add((decode_forward, traits, config))
+        if problem.dtype != np.float64 and (config := decode_configs.config_for(sliced, card)):
+            chosen.add((decode_forward, configs.traits_of(sliced, card), config))
     assert {module for module, *_ in chosen} == {forward, backward_dkv, backward_dq, decode_forward}
     reserved = 1024 * (card.capability >= (8, 0))
     for module, traits, config in chosen:

@@ -14,7 +14,7 @@ from fa_numba.backends.hopper import plan as hopper
 from fa_numba.backends.hopper.tile_counts import visits_of
 from fa_numba.problem import Problem
 from fa_numba.runtime.tensor import Tensor
-from tests.cases import D128, D256, TUNED, Case, cases, forward_only
+from tests.cases import D128, D256, D512, TUNED, Case, cases, forward_only
 from tests.targets import Interpreted
 from tools.ptx_interpreter import HOPPER
 
@@ -106,6 +106,18 @@ def test_prediction_equals_the_simulator_and_the_interpreter(interpreted, case):
     assert predictions == [moved(launches[:first], None), moved(launches[first:], claims_of(case, plan.backward))]
     if case.align == "bottom_right":  # the simulator's only alignment
         assert predictions == simulated(case)
+
+
+@pytest.mark.interpreted
+@cases(Case(140, 100, heads=2, kv_heads=1, causal=True, **D512))
+def test_prediction_for_wide_heads_equals_the_interpreter(interpreted, case):
+    inputs = case.inputs()
+    plan = fa_numba.explain(**interpreted.arguments(**forward_only(inputs), return_lse=True))
+    interpreted.results(**inputs)
+    launches = interpreted.device.launches
+    first = [launch.name for launch in launches].index("row_statistics")
+    assert predicted(plan.forward) == moved(launches[:first], None)
+    assert predicted(plan.backward) == moved(launches[first:], None)
 
 
 def test_prediction_equals_the_simulator_on_random_shapes():

@@ -17,6 +17,7 @@ from fa_numba.backends.mma.plan import aligned_copies
 from fa_numba.backends.planning.kernel_params import ceil_div, divisor_of, paged, problem_shape_of, tile_score_mods_of
 from fa_numba.backends.planning.kernel_specs import kernel_spec
 from fa_numba.backends.planning.report import Report
+from fa_numba.backends.planning.value_slices import for_each_value_slice, value_slices
 from fa_numba.hardware.constants import WARP_ROWS
 from fa_numba.problem import MAX_SPLITS, Forward, Problem
 from fa_numba.runtime.device import Card
@@ -29,7 +30,7 @@ def suits(problem: Problem, card: Card) -> bool:
     """Whether this back end should take the call. Of packed sequences, it takes those with few queries."""
     if mma.unsupported_reason(problem, card) or problem.dtype == np.float64:
         return False
-    if problem.dropout_p or problem.block_mask or not config_for(problem, card):
+    if problem.dropout_p or problem.block_mask or not config_for(value_slices(problem)[0], card):
         return False
     is_packed = problem.cu_seqlens_q is not None
     if problem.cache is not None:
@@ -39,10 +40,11 @@ def suits(problem: Problem, card: Card) -> bool:
 
 
 def describe(problem: Problem, card: Card) -> Report:
-    config = _config(problem, card)
+    config = _config(value_slices(problem)[0], card)
     return Report(config.rows, config.keys)
 
 
+@for_each_value_slice
 def plan_forward(
     program: Program, problem: Problem, forward: Forward, prefill: Callable[[Program, Problem, Forward], None]
 ) -> None:

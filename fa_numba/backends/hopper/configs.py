@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from fa_numba.backends.hopper.params import FUSED_KEYS, ForwardConfig, FusedConfig, Traits, TwoPassConfig
+from fa_numba.backends.hopper.params import FUSED_KEYS, ForwardConfig, FusedConfig, SlicedConfig, Traits, TwoPassConfig
 from fa_numba.backends.planning.head_dims import head_dims_of
 from fa_numba.backends.planning.kernel_params import ceil_div, has_score_mods, has_uneven_work
 from fa_numba.backends.planning.splits import with_splits
@@ -21,6 +21,8 @@ def traits_of(problem: Problem, stages_bias: bool) -> Traits:
 
 def forward_config(problem: Problem) -> ForwardConfig:
     widest = max(head_dims_of(problem))
+    if head_dims_of(problem).needs_slices:  # Q takes over half of shared memory
+        return ForwardConfig(consumers=2, keys=32, stages=2, held=0 if has_score_mods(problem) else 192)
     if has_score_mods(problem):  # they take registers, and two consumers have the most
         return ForwardConfig(consumers=2, keys=128 if widest <= 128 else 64, stages=2)
     if widest == 64:  # the exponentials take as long as the matmuls; four consumers keep both units busy
@@ -46,9 +48,12 @@ def fused_config(problem: Problem) -> FusedConfig | None:
     return FusedConfig(80, 1) if problem.right is None and problem.d > ATOM_COLUMNS else FusedConfig(64, 2)
 
 
-def two_pass_configs(problem: Problem) -> tuple[TwoPassConfig, TwoPassConfig]:
-    """The kernel for dK and dV, and then the one for dQ. Registers limit their columns."""
+def two_pass_configs(problem: Problem) -> tuple[TwoPassConfig | SlicedConfig, ...]:
+    """The kernels for dK and dV, and last the one for dQ. Registers limit their columns."""
     head_dims = head_dims_of(problem)
+    if head_dims.needs_slices:  # here shared memory does
+        held = 0 if has_score_mods(problem) else 128, 192
+        return tuple(SlicedConfig(gradient, 32, held) for gradient in ("dv", "dk", "dq"))
     if max(head_dims) <= 128:
         columns = 64 if has_score_mods(problem) or _looks_up_tiles(problem) else 128
         return TwoPassConfig("dkv", columns if max(head_dims) == 64 else 64), TwoPassConfig("dq", columns)

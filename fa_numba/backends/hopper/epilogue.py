@@ -6,6 +6,7 @@ may cancel or overflow, so the consumer stores them itself, in float32, and `hel
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from fa_numba.algorithm.mainloop import Tokens
@@ -26,22 +27,22 @@ from fa_numba.hardware.tma import store_tile
 
 
 @intrinsic
-def write_result(stage: Stage, result: Tile) -> None:
-    """A consumer leaves its 64 rows of a result in a stage."""
-    _write(stage, result)
+def write_result(stage: Stage, result: Tile, feature_slice: Any = 0) -> None:
+    """A consumer leaves its 64 rows of a result in a stage, or one of the equal slices of their features."""
+    _write(stage, result, feature_slice)
     stage.commit_result()
 
 
 @inline
 def write_key_gradient(
-    stage: Stage, gradient: Tile, partials: Array, params: Params, work: WorkTile, warp: int
+    stage: Stage, gradient: Tile, partials: Array, params: Params, work: WorkTile, warp: int, feature_slice: int = 0
 ) -> None:
     """`write_result` for dK or dV. `warp` counts among the warps that share the work tile's keys."""
     if partials.size:
         keys = seq_info_of(params.shape.keys, work.sequence)
-        _store_partial(partials, keys, work.head, int32(work.row + WARP_ROWS * warp), gradient)
+        _store_partial(partials, keys, work.head, int32(work.row + WARP_ROWS * warp), gradient, feature_slice)
     else:
-        _write(stage, gradient)
+        _write(stage, gradient, feature_slice)
     stage.commit_result()
 
 
@@ -53,12 +54,14 @@ def store_result(stage: Stage, columns: int, target: TmaArray, tokens: Tokens, r
 
 
 @intrinsic
-def _write(stage: Stage, result: Tile) -> None:
+def _write(stage: Stage, result: Tile, feature_slice: Any) -> None:
     tile = stage.tile_of_width(result.columns)
+    tile = replace(tile, address=tile.address + i32(feature_slice) * tile.nbytes)
     tile.warp_rows().write(result.rounded(tile.element))
 
 
 @intrinsic
-def _store_partial(partials: Array, keys: SeqInfo, head: int, row: int, gradient: Tile) -> None:
-    addresses = rows_from(partials, (keys.batch, head, keys.start + row))
-    store_rows(gradient.rounded(FLOAT32), addresses, i32(keys.length - row), extent_of(partials, 3))
+def _store_partial(partials: Array, keys: SeqInfo, head: int, row: int, gradient: Tile, feature_slice: Any) -> None:
+    rows, feature = rows_from(partials, (keys.batch, head, keys.start + row)), i32(feature_slice) * gradient.columns
+    columns = extent_of(partials, 3) - feature
+    store_rows(gradient.rounded(FLOAT32), lambda *at: rows(*at) + 4 * feature, i32(keys.length - row), columns)

@@ -33,7 +33,7 @@ from fa_numba.hardware.named_barriers import PingPong
 from fa_numba.hardware.pipeline import Pipeline, PipelineLayout
 from fa_numba.hardware.smem import SharedTile
 from fa_numba.hardware.tiles import zeros
-from fa_numba.hardware.wgmma import matmul
+from fa_numba.hardware.wgmma import hold, matmul
 from fa_numba.runtime.program import Kernel
 
 
@@ -45,7 +45,7 @@ class Smem(NamedTuple):
 
 
 def build(traits: Traits, config: ForwardConfig) -> Kernel:
-    element, (d, d_v), (consumers, block_n, stages) = Element(traits.element), traits.head_dims, config
+    element, (d, d_v), (consumers, block_n, stages, held) = Element(traits.element), traits.head_dims, config
     tiling, score_layout = Tiling(False, config.queries, block_n), ScoreLayout(False, WARP_ROWS, block_n)
     ping_pong, readers = PingPong(1, consumers), WARPGROUP * consumers
 
@@ -66,14 +66,14 @@ def build(traits: Traits, config: ForwardConfig) -> Kernel:
         load_tiles(params, tiling, work, streamed=(smem.v, params.v), resident=None, bias=None)
 
     @inline
-    def attend(params: Params, smem: Smem, context: ScoreContext, q: SharedTile, consumer: int, steps: int) -> Any:
+    def attend(params: Params, smem: Smem, context: ScoreContext, q_tile: SharedTile, consumer: int, steps: int) -> Any:
         """The unnormalised output and its softmax. Each step starts its Q K' and the previous step's P V together."""
         o, scale = zeros(WARP_ROWS, d_v), params.softmax_scale
         softmax = start_softmax(o)
         if steps == 0:
             return o, softmax
 
-        k = smem.k.consumer_wait()
+        q, k = hold(q_tile, held), smem.k.consumer_wait()
         qk = matmul(q, k.tile.T)
         bias, kept = read_bias(smem.bias, consumer, False), kept_by_dropout(context, 0)
         s = qk.wait()

@@ -27,6 +27,7 @@ class ForwardConfig(NamedTuple):
     consumers: int  # warpgroups, with 64 queries each
     keys: int
     stages: int  # of K and of V
+    held: int = 0  # features of Q that are kept in registers
 
     @property
     def queries(self) -> int:
@@ -48,6 +49,26 @@ class TwoPassConfig(NamedTuple):
     @property
     def rows(self) -> int:
         return WARPGROUP_ROWS if self.kernel == "paired" else 2 * WARPGROUP_ROWS
+
+
+class SlicedConfig(NamedTuple):
+    """One kernel of the backward pass for head sizes over 256."""
+
+    gradient: str  # "dq", "dk" or "dv"
+    columns: int
+    held: tuple[int, int]  # features of its resident tile that each consumer keeps in registers
+
+    @property
+    def kernel(self) -> str:
+        return "sliced"
+
+    @property
+    def rows(self) -> int:
+        return WARPGROUP_ROWS
+
+    @property
+    def by_keys(self) -> bool:
+        return self.gradient != "dq"
 
 
 def dq_share(d: int, queries: int) -> int:

@@ -24,6 +24,7 @@ from fa_numba.backends.planning.kernel_params import (
 from fa_numba.backends.planning.kernel_specs import kernel_spec
 from fa_numba.backends.planning.report import Report
 from fa_numba.backends.planning.splits import with_splits
+from fa_numba.backends.planning.value_slices import for_each_value_slice
 from fa_numba.hardware.constants import HOPPER, WARPGROUP_ROWS
 from fa_numba.problem import Backward, Forward, Problem
 from fa_numba.runtime.device import Card
@@ -47,6 +48,7 @@ def describe(problem: Problem, card: Card, *, backward: bool, deterministic: boo
     return traffic.backward_report(problem, card, deterministic) if backward else traffic.forward_report(problem, card)
 
 
+@for_each_value_slice
 def plan_forward(program: Program, problem: Problem, forward: Forward) -> None:
     aligned, config = _aligned_copies(program, problem), configs.forward_config(problem)
     arrays = {name: aligned.readable(name, getattr(problem, name), keys=name != "q") for name in "qkv"}
@@ -68,8 +70,8 @@ def plan_backward(program: Program, problem: Problem, backward: Backward) -> Non
     head_splits = split.kv_heads // problem.kv_heads * split.splits
     partials = {name: _partials(program, split, name, arrays[name], head_splits > 1) for name in ("dk", "dv")}
     fused = None if backward.deterministic else configs.fused_config(problem)
-    by_keys, by_queries = configs.two_pass_configs(problem)
-    queries = fused.queries if fused else by_keys.columns
+    *by_keys, by_queries = configs.two_pass_configs(problem)
+    queries = fused.queries if fused else by_keys[0].columns
     statistics, dq_states = helpers.row_statistics(program, problem, backward, arrays, queries, 1 if fused else None)
 
     keys = FUSED_KEYS if fused else WARPGROUP_ROWS  # in one TMA load
@@ -94,11 +96,13 @@ def plan_backward(program: Program, problem: Problem, backward: Backward) -> Non
             kernel_spec("hopper.dq_convert:build", problem.dtype.name, d, queries), schedule.work_tiles, *arguments
         )
     else:
-        _launch(program, split, f"backward_{by_keys.kernel}", by_keys, (by_keys.rows, queries), operands)
+        for config in by_keys:
+            _launch(program, split, f"backward_{config.kernel}", config, (config.rows, queries), operands)
         rows, keys = WARPGROUP_ROWS, by_queries.columns
         operands = _tma_arrays(problem, arrays, q=rows, dout=rows, k=keys, v=keys, dq=rows)
         operands |= {"statistics": statistics, "dbias": dbias}
-        _launch(program, problem, "backward_dq", by_queries, (by_queries.rows, keys), operands, backward)
+        kernel = f"backward_{by_queries.kernel}"
+        _launch(program, problem, kernel, by_queries, (by_queries.rows, keys), operands, backward)
     with program.only_if(head_splits > 1):
         for name, partial in partials.items():
             helpers.add_heads(program, partial, arrays[name])

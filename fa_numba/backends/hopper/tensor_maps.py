@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fa_numba.backends.hopper.params import RAGGED_ROWS, TmaArray
+from fa_numba.backends.planning.head_dims import head_dims_of
 from fa_numba.backends.planning.kernel_params import problem_shape_of
 from fa_numba.hardware.constants import ATOM_COLUMNS
 from fa_numba.problem import Problem
@@ -38,7 +39,8 @@ def staged_bias_array(problem: Problem, queries: int) -> TmaArray | None:
     bias = problem.bias
     if bias is None or bias.dtype != problem.dtype or bias.shape[2:] != (problem.n_q, problem.n_k):
         return None
-    return tma_array(bias, queries) if can_describe(bias) else None
+    has_room = not head_dims_of(problem).needs_slices  # in shared memory
+    return tma_array(bias, queries) if has_room and can_describe(bias) else None
 
 
 def tma_array(tensor: Tensor, rows: int, *, ragged: bool = False) -> TmaArray:

@@ -8,11 +8,13 @@ from itertools import chain
 
 from fa_numba.backends.decode.params import PARTIAL_SPARE
 from fa_numba.backends.hopper import configs
-from fa_numba.backends.hopper.params import FUSED_KEYS, TwoPassConfig
+from fa_numba.backends.hopper.params import FUSED_KEYS, SlicedConfig
 from fa_numba.backends.hopper.tile_counts import is_predictable, visits_of
 from fa_numba.backends.planning.head_dims import head_dims_of
 from fa_numba.backends.planning.report import Report
 from fa_numba.backends.planning.splits import with_splits
+from fa_numba.backends.planning.value_slices import value_slices
+from fa_numba.hardware.constants import WARP
 from fa_numba.problem import Problem
 from fa_numba.runtime.device import Card
 
@@ -25,9 +27,8 @@ _STATISTICS = 2 * _FLOAT  # a query's LSE and D
 
 
 def forward_report(problem: Problem, card: Card) -> Report:
-    config = configs.forward_config(problem)
-    rows, problem = config.queries, with_splits(problem, card, config.queries)
-    return _report(problem, rows, config.keys, _forward(problem, rows, config.keys))
+    config = configs.forward_config(value_slices(problem)[0])
+    return _report(problem, config.queries, config.keys, (_forward(each, card) for each in value_slices(problem)))
 
 
 def backward_report(whole: Problem, card: Card, deterministic: bool) -> Report:
@@ -37,13 +38,13 @@ def backward_report(whole: Problem, card: Card, deterministic: bool) -> Report:
     written = (0, problem.splits * gradients * _FLOAT // problem.dtype.itemsize if in_parts else gradients)
     if fused := None if deterministic else configs.fused_config(problem):
         return _report(problem, fused.queries, FUSED_KEYS, chain([written], _fused(problem, fused.queries)))
-    by_keys, by_queries = configs.two_pass_configs(problem)
-    return _report(problem, by_keys.columns, by_keys.rows, chain([written], _two_pass(problem, by_keys, by_queries)))
+    by_keys = configs.two_pass_configs(problem)[0]
+    return _report(problem, by_keys.columns, by_keys.rows, chain([written], _two_pass(problem)))
 
 
 def lse_readers(problem: Problem) -> int:
-    """The threads that share a query in the statistics kernel. Each takes eight features, and reads the LSE."""
-    return 1 << (head_dims_of(problem).d_v // 8 - 1).bit_length()
+    """The threads that share a query in the statistics kernel. Each takes some features, and reads the LSE."""
+    return min(WARP, 1 << (head_dims_of(problem).d_v // 8 - 1).bit_length())
 
 
 def _report(problem: Problem, queries: int, keys: int, kernels: Iterator[Traffic]) -> Report:
@@ -53,11 +54,13 @@ def _report(problem: Problem, queries: int, keys: int, kernels: Iterator[Traffic
     return Report(queries, keys, *(heads * sum(counts) for counts in zip(*kernels, strict=True)))
 
 
-def _forward(problem: Problem, rows: int, keys: int) -> Iterator[Traffic]:
-    (q, v), visits = _row_bytes(problem), visits_of(problem, rows, keys, by_keys=False)
+def _forward(problem: Problem, card: Card) -> Traffic:
+    config = configs.forward_config(problem)
+    problem = with_splits(problem, card, config.queries)
+    (q, v), visits = _row_bytes(problem), visits_of(problem, config.queries, config.keys, by_keys=False)
     partials = problem.splits * (head_dims_of(problem).d_v + PARTIAL_SPARE) * _FLOAT
     written = problem.n_q * (partials if problem.splits > 1 else v + _FLOAT)
-    yield _in_group(problem, visits.resident * q + visits.streamed * (q + v), written)
+    return _in_group(problem, visits.resident * q + visits.streamed * (q + v), written)
 
 
 def _fused(problem: Problem, queries: int) -> Iterator[Traffic]:
@@ -72,9 +75,12 @@ def _fused(problem: Problem, queries: int) -> Iterator[Traffic]:
     yield _in_group(problem, tiles * (sums + STATE_READERS * _FLOAT), problem.n_q * q)
 
 
-def _two_pass(problem: Problem, by_keys: TwoPassConfig, by_queries: TwoPassConfig) -> Iterator[Traffic]:
-    yield _statistics(problem, by_keys.columns)
-    yield from _by_keys(problem, by_keys.rows, by_keys.columns)
+def _two_pass(problem: Problem) -> Iterator[Traffic]:
+    *by_keys, by_queries = configs.two_pass_configs(problem)
+    yield _statistics(problem, by_keys[0].columns)
+    for config in by_keys:
+        is_dv_alone = isinstance(config, SlicedConfig) and config.gradient == "dv"
+        yield from _by_keys(problem, config.rows, config.columns, reads_v=not is_dv_alone)
     yield _by_queries(replace(problem, splits=1), by_queries.rows, by_queries.columns)
 
 
@@ -84,10 +90,10 @@ def _statistics(problem: Problem, query_block: int) -> Traffic:
     return _in_group(problem, problem.n_q * (2 * v + lse), -(-problem.n_q // query_block) * query_block * _STATISTICS)
 
 
-def _by_keys(problem: Problem, keys: int, queries: int) -> Iterator[Traffic]:
+def _by_keys(problem: Problem, keys: int, queries: int, reads_v: bool = True) -> Iterator[Traffic]:
     """The resident tiles serve the whole group, and each query head streams past them."""
     (k, v), visits = _row_bytes(problem), visits_of(problem, keys, queries, by_keys=True)
-    yield visits.resident * (k + v), 0
+    yield visits.resident * (k + v * reads_v), 0
     yield _in_group(problem, visits.streamed * (k + v) + visits.steps * queries * _STATISTICS, 0)
 
 

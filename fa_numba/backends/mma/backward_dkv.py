@@ -26,6 +26,7 @@ from fa_numba.algorithm.score_tiles import (
 )
 from fa_numba.algorithm.statistics import first_statistic
 from fa_numba.backends.mma.dq_shares import dq_adder
+from fa_numba.backends.mma.feature_slices import share_of_warp
 from fa_numba.backends.mma.params import BackwardConfig, BackwardParams, Traits
 from fa_numba.backends.mma.tile_io import column_at, load_tokens, store_tokens
 from fa_numba.dsl.numbers import inline, int32
@@ -42,9 +43,10 @@ from fa_numba.runtime.program import Kernel
 
 def build(traits: Traits, config: BackwardConfig) -> Kernel:
     element, (d, d_v) = Element(traits.element, traits.capability), traits.head_dims
-    block_n, block_m, warps, resident_blocks, stages, holds_kv, gradients = config
+    block_n, block_m, warps, resident_blocks, stages, holds_kv, gradients, slices = config
     adds_dq, makes_dk, makes_dv, loads_ahead = config.adds_dq, "k" in gradients, "v" in gradients, stages == 2
-    warp_rows, threads, layout = block_n // warps, WARP * warps, config.shared_memory(traits)
+    warp_rows, threads, layout = config.warp_rows, WARP * warps, config.shared_memory(traits)
+    k_features, v_features = d // slices, d_v // slices
     tiling = Tiling(True, block_n, block_m)
     score_layout = ScoreLayout(True, warp_rows, block_m, adds_pairs=traits.capability >= HOPPER)
     k_smem, v_smem, q_smem, dout_smem, ds_smem = buffers(element, layout, "k", "v", "q", "dout", "ds")
@@ -67,14 +69,14 @@ def build(traits: Traits, config: BackwardConfig) -> Kernel:
         keys = mainloop_of(params.shape, params.sparse_tiles, tiling, work, 0).rows
         if work.row >= keys.seq.length:
             return
-        warp, all_k, all_v = warp_number(), k_smem.stage(), v_smem.stage()
+        (warp, own_slice), all_k, all_v = share_of_warp(warp_number(), slices), k_smem.stage(), v_smem.stage()
         row = int32(work.row + warp_rows * warp)
         new_k = load_tokens(all_k, params.k, keys, work.row, threads)
         (new_k + load_tokens(all_v, params.v, keys, work.row, threads) if makes_dk else new_k).wait()
         k = all_k.row_block(warp, warp_rows).read() if holds_kv else all_k.row_block(warp, warp_rows)
         if makes_dk:
             v = all_v.row_block(warp, warp_rows).read() if holds_kv else all_v.row_block(warp, warp_rows)
-        dk, dv = zeros(warp_rows, d, element), zeros(warp_rows, d_v, element)
+        dk, dv = zeros(warp_rows, k_features, element), zeros(warp_rows, v_features, element)
 
         for head_in_group in range(params.shape.group):
             loop = mainloop_of(params.shape, params.sparse_tiles, tiling, work, head_in_group)
@@ -91,13 +93,14 @@ def build(traits: Traits, config: BackwardConfig) -> Kernel:
                 if makes_dk:
                     dp = dropped(matmul(v, dout.T, finite=True), kept)  # dP' = V dO'
                 if makes_dv:
-                    dv = matmul(dropped(p, kept).rounded(element), dout, plus=dv)  # dV += P' dO
+                    own_dout = dout.column_block(own_slice, v_features)
+                    dv = matmul(dropped(p, kept).rounded(element), own_dout, plus=dv)  # dV += P' dO
                 if makes_dk:
                     delta = statistics_smem.read(stage, 1)
                     ds = score_gradients(context, step, p, dp, delta, saved, params.dbias).rounded(element)
                     if adds_dq:
                         ds_smem.stage(stage).row_block(warp, warp_rows).write(ds)
-                    dk = matmul(ds, q, plus=dk, finite=True)  # dK += dS' Q
+                    dk = matmul(ds, q.column_block(own_slice, k_features), plus=dk, finite=True)  # dK += dS' Q
                 if loads_ahead:
                     copies.wait()
                 else:  # the one stage is filled while dQ is made
@@ -109,9 +112,9 @@ def build(traits: Traits, config: BackwardConfig) -> Kernel:
                     copies.wait()
 
         if makes_dk:
-            store_tokens((dk * params.scale).rounded(element), params.dk, keys, row)
+            store_tokens((dk * params.scale).rounded(element), params.dk, keys, row, own_slice * k_features)
         if makes_dv:
-            store_tokens(dropout_scaled(dv, params.mods).rounded(element), params.dv, keys, row)
+            store_tokens(dropout_scaled(dv, params.mods).rounded(element), params.dv, keys, row, own_slice * v_features)
 
     kernel.__name__ = f"mma_backward_d{gradients}"
     return Kernel(cuda.jit(kernel), threads, layout.nbytes, resident_blocks)

@@ -17,6 +17,7 @@ from fa_numba.algorithm.score_tiles import (
     score_gradients,
 )
 from fa_numba.algorithm.statistics import statistics_of
+from fa_numba.backends.mma.feature_slices import share_of_warp, sliced_score_gradients
 from fa_numba.backends.mma.params import BackwardConfig, BackwardParams, Traits
 from fa_numba.backends.mma.tile_io import column_at, load_tokens, store_tokens
 from fa_numba.dsl.numbers import inline
@@ -32,8 +33,9 @@ from fa_numba.runtime.program import Kernel
 
 def build(traits: Traits, config: BackwardConfig) -> Kernel:
     element, d = Element(traits.element, traits.capability), traits.head_dims.d
-    block_m, block_n, warps, resident_blocks, stages, _, _ = config
-    warp_rows, threads, layout = block_m // warps, WARP * warps, config.shared_memory(traits)
+    block_m, block_n, warps, resident_blocks, stages, _, _, slices = config
+    warp_rows, threads, layout = config.warp_rows, WARP * warps, config.shared_memory(traits)
+    features, is_sliced = d // slices, slices > 1
     tiling, loads_ahead = Tiling(False, block_m, block_n), stages == 2
     score_layout = ScoreLayout(False, warp_rows, block_n, adds_pairs=traits.capability >= HOPPER)
     q_smem, dout_smem, k_smem, v_smem = buffers(element, layout, "q", "dout", "k", "v")
@@ -51,7 +53,7 @@ def build(traits: Traits, config: BackwardConfig) -> Kernel:
         loop = mainloop_of(params.shape, params.sparse_tiles, tiling, work, 0)
         if work.row >= loop.rows.seq.length:
             return
-        warp, dq = warp_number(), zeros(warp_rows, d, element)
+        (warp, own_slice), dq = share_of_warp(warp_number(), slices), zeros(warp_rows, features, element)
         new_q = load_tokens(q_smem.stage(), params.q, loop.rows, work.row, threads)
         (new_q + load_tokens(dout_smem.stage(), params.dout, loop.rows, work.row, threads)).wait()
         q, dout = q_smem.stage().row_block(warp, warp_rows), dout_smem.stage().row_block(warp, warp_rows)
@@ -67,12 +69,15 @@ def build(traits: Traits, config: BackwardConfig) -> Kernel:
             p = recomputed(s, params.softmax_scale, lse)
             kept = kept_by_dropout(context, step)
             dp = dropped(matmul(dout, v.T, finite=True), kept)  # dP = dO V'
-            ds = score_gradients(context, step, p, dp, delta, saved, params.dbias).rounded(element)
-            dq = matmul(ds, k, plus=dq, finite=True)  # dQ += dS K
+            if is_sliced:
+                ds = sliced_score_gradients(context, step, p, dp, delta, saved, params.dbias, own_slice)
+            else:
+                ds = score_gradients(context, step, p, dp, delta, saved, params.dbias)
+            dq = matmul(ds.rounded(element), k.column_block(own_slice, features), plus=dq, finite=True)  # dQ += dS K
             if not loads_ahead:
                 cuda.syncthreads()
                 copies = load_k_and_v(params, loop, step + 1)
             copies.wait()
-        store_tokens((dq * params.scale).rounded(element), params.dq, loop.rows, context.row)
+        store_tokens((dq * params.scale).rounded(element), params.dq, loop.rows, context.row, own_slice * features)
 
     return Kernel(mma_backward_dq, threads, layout.nbytes, resident_blocks)

@@ -27,12 +27,15 @@ _RESERVED_BYTES = 1024  # of shared memory for each block, from compute capabili
 Config = TypeVar("Config")
 _F = ForwardConfig
 _SMALL_FORWARD = (_F(64, 32, 4, 1), _F(64, 16, 4, 1), _F(32, 16, 2, 1))
+_SLICED_FORWARD = (_F(128, 32, 8, 1), _F(128, 16, 8, 1))
 FORWARD = {  # by kind of kernel, and by the widest head that the row serves
     ("plain", 64): (_F(128, 64, 4, 2, holds_q=True),),
     ("plain", 128): (_F(128, 64, 4, 2), _F(128, 32, 4, 2)),
     ("plain", 256): (_F(64, 64, 4, 2), _F(128, 64, 8, 1), _F(64, 64, 4, 1)),
+    ("plain", 512): _SLICED_FORWARD,
     ("lean", 128): (_F(64, 64, 4, 2), _F(64, 32, 4, 2)),
     ("lean", 256): (_F(64, 32, 4, 2),),
+    ("lean", 512): _SLICED_FORWARD,
     ("float32", 64): (_F(64, 64, 4, 2),),
     ("float32", 128): (_F(64, 64, 4, 2), _F(64, 32, 4, 2), _F(128, 32, 8, 1)),
     ("float32", 256): (),
@@ -42,6 +45,7 @@ FORWARD = {  # by kind of kernel, and by the widest head that the row serves
 
 _B = BackwardConfig
 _SMALL_BACKWARD = (_B(64, 32, 4, 1, 2), _B(64, 32, 4, 1, 1), _B(64, 16, 4, 1, 1), _B(32, 16, 2, 1, 1))
+_SLICED_BACKWARD = (_B(64, 32, 8, 1, 2), _B(64, 32, 8, 1, 1), _B(64, 16, 8, 1, 1), _B(32, 16, 4, 1, 1))
 BY_KEYS = {
     ("plain", 64): (_B(128, 32, 4, 2, 2), _B(128, 64, 8, 1, 2, holds_rows=True)),
     ("plain", 128): (_B(128, 64, 8, 1, 1), _B(128, 32, 8, 1, 2), _B(128, 32, 8, 1, 1)),
@@ -76,6 +80,8 @@ def forward_config(problem: Problem, card: Card) -> ForwardConfig:
 
 def backward_configs(problem: Problem, card: Card, *, deterministic: bool) -> tuple[BackwardConfig, ...]:
     """One for each kernel. dK and dV share a kernel if both fit the registers, and dQ joins dK if atomics will do."""
+    if head_dims_of(problem).needs_slices:  # no registers are left for a share of dQ
+        return tuple(_sliced(problem, card, gradient) for gradient in "kvq")
     kernels = ["kv"] if sum(head_dims_of(problem)) * problem.sum_dtype.itemsize <= _MOST_SUM_BYTES else ["k", "v"]
     with_dq = None if deterministic else next(_fitting(problem, card, "q" + kernels[0]), None)
     if with_dq:
@@ -95,6 +101,11 @@ def _fitting(problem: Problem, card: Card, gradients: str) -> Iterator[BackwardC
         config = candidate._replace(gradients=gradients)
         if fits(config, traits, card) and (config.dq_shares(traits.head_dims.d) or not config.adds_dq):
             yield config
+
+
+def _sliced(problem: Problem, card: Card, gradient: str) -> BackwardConfig:
+    candidates = (config._replace(gradients=gradient, slices=2) for config in _SLICED_BACKWARD)
+    return next(config for config in candidates if fits(config, traits_of(problem, card), card))
 
 
 def _row(table: dict[tuple[str, int], tuple[Config, ...]], problem: Problem, card: Card) -> tuple[Config, ...]:

@@ -40,6 +40,11 @@ class BackwardConfig(NamedTuple):
     stages: int  # of the streamed tiles
     holds_rows: bool = False  # in registers
     gradients: str = ""  # some of "qkv"
+    slices: int = 1  # of a gradient's features: see `feature_slices`
+
+    @property
+    def warp_rows(self) -> int:
+        return self.rows * self.slices // self.warps
 
     @property
     def by_keys(self) -> bool:

@@ -9,7 +9,7 @@ from fa_numba.backends.helpers.sparse_plan import sparse_tile_lists
 from fa_numba.backends.mma import configs
 from fa_numba.backends.mma.params import BackwardParams, ForwardParams
 from fa_numba.backends.planning.aligned_copies import AlignedCopies
-from fa_numba.backends.planning.head_dims import MAX_HEAD_DIM
+from fa_numba.backends.planning.head_dims import MAX_ACCUMULATOR_COLUMNS, MAX_HEAD_DIM
 from fa_numba.backends.planning.kernel_params import (
     paged,
     plain_schedule,
@@ -20,6 +20,7 @@ from fa_numba.backends.planning.kernel_params import (
 from fa_numba.backends.planning.kernel_specs import kernel_spec
 from fa_numba.backends.planning.report import Report
 from fa_numba.backends.planning.splits import with_splits
+from fa_numba.backends.planning.value_slices import for_each_value_slice, value_slices
 from fa_numba.problem import Backward, Forward, Problem
 from fa_numba.runtime.device import Card
 from fa_numba.runtime.program import Program
@@ -29,7 +30,8 @@ from fa_numba.runtime.tensor import Tensor
 _LEAST_QUERY_BLOCK = 64  # queries; fewer would leave a block of the statistics kernel too little to do
 _LEAST_CAPABILITY = {"float16": (7, 5), "bfloat16": (8, 0), "float32": (8, 0)}
 _FLOAT64_CAPABILITIES = ((8, 0), (9, 0), (10, 0))  # the others have few units for float64
-_FLOAT64_WIDTH = 128  # a wider accumulator would fill all of a thread's registers
+_WIDEST = {"float32": MAX_ACCUMULATOR_COLUMNS, "float64": MAX_ACCUMULATOR_COLUMNS // 2}  # these are not sliced
+_LEAST_SLICED_BYTES = 97 * 1024  # of shared memory, for the smallest backward tiles at a head size of 512
 _LEAST_FLOAT32_SIZE = 8  # a shorter sum of plain products rounds less than split ones do
 
 
@@ -38,8 +40,10 @@ def unsupported_reason(problem: Problem, card: Card) -> str | None:
     if not _takes(dtype, card):
         needed = "8.0, 9.0 or 10.0" if dtype == "float64" else "{}.{}".format(*_LEAST_CAPABILITY[dtype])
         return "{} needs compute capability {}, and the {} has {}.{}".format(dtype, needed, card.name, *card.capability)
-    if size > (widest := _FLOAT64_WIDTH if dtype == "float64" else MAX_HEAD_DIM):
+    if size > (widest := _WIDEST.get(dtype, MAX_HEAD_DIM)):
         return f"it takes {dtype} head sizes up to {widest}, not {size}"
+    if size > MAX_ACCUMULATOR_COLUMNS and card.shared_bytes < _LEAST_SLICED_BYTES:
+        return f"the {card.name} has shared memory for head sizes up to {MAX_ACCUMULATOR_COLUMNS}, not {size}"
     if _is_tiny_float32(problem):
         return f"it takes float32 head sizes from {_LEAST_FLOAT32_SIZE}, not {problem.d}"
     return None
@@ -64,10 +68,11 @@ def describe(problem: Problem, card: Card, *, backward: bool, deterministic: boo
     if backward:
         by_keys = configs.backward_configs(problem, card, deterministic=deterministic)[0]
         return Report(by_keys.columns, by_keys.rows)
-    config = configs.forward_config(problem, card)
+    config = configs.forward_config(value_slices(problem)[0], card)
     return Report(config.queries, config.keys)
 
 
+@for_each_value_slice
 def plan_forward(program: Program, problem: Problem, forward: Forward) -> None:
     aligned, config = aligned_copies(program, problem), configs.forward_config(problem, program.card)
     q = aligned.readable("q", problem.q, keys=False)

@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from fa_numba.problem import Problem
 
-MAX_HEAD_DIM = 256
+MAX_ACCUMULATOR_COLUMNS = 256  # in float32, they take half of a thread's registers
+MAX_HEAD_DIM = 2 * MAX_ACCUMULATOR_COLUMNS
+_WIDTHS = (64, 96, 128, 192, 256, 384, MAX_HEAD_DIM)
 
 
 class HeadDims(NamedTuple):
@@ -15,12 +17,12 @@ class HeadDims(NamedTuple):
     d: int
     d_v: int
 
+    @property
+    def needs_slices(self) -> bool:
+        """Whether a result is too wide for one accumulator, and so is made in two slices of its features."""
+        return max(self) > MAX_ACCUMULATOR_COLUMNS
+
 
 def head_dims_of(problem: Problem) -> HeadDims:
     """Rounds up to one of a few sizes, so that odd head sizes share their kernels with the tuned ones."""
-    return HeadDims(
-        *(
-            next(width for width in (64, 96, 128, 192, MAX_HEAD_DIM) if size <= width)
-            for size in (problem.d, problem.d_v)
-        )
-    )
+    return HeadDims(*(next(width for width in _WIDTHS if size <= width) for size in (problem.d, problem.d_v)))
