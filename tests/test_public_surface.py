@@ -19,13 +19,13 @@ pytestmark = pytest.mark.quick
 NAMES = {
     "fa_numba": {
         "__version__": "",
-        "attention": "q k v",
+        "attention": "q k v * out",
         "attention_backward": "dout q k v out lse * dlse",
         "attention_vjp": "q k v",
-        "attention_with_kvcache": "q k_cache v_cache",
+        "attention_with_kvcache": "q k_cache v_cache * out",
         "merge_attention": "outs lses * layout",
         "dropout_mask": "shape dropout_p seed",
-        "explain": "q k v",
+        "explain": "q k v * gpu",
         "BlockMask": "blocks block_size",
     },
     "fa_numba.reference": {

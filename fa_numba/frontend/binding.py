@@ -142,9 +142,11 @@ def _from_host(name: str, value: Any, device: Any, on_host: dict[str, Any]) -> D
     if name in INDICES and array.dtype.kind in "iu":
         array = _as_int32(array)
     if device is HOST or name not in MAY_STAY_ON_HOST:
-        return HOST, array, *HOST.describe(array)
-    array = device.upload(array)
-    return device, array, *device.describe(array)
+        device = HOST
+    else:
+        array = device.upload(array)
+    address, description = device.describe(array)
+    return device, array, address, description
 
 
 def names_of_values(kind: Kind) -> list[str]:

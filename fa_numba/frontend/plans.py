@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fa_numba.backends.cpu import plan as cpu
-from fa_numba.frontend.binding import HOST, Arguments, Call, Kind, arguments_of
+from fa_numba.frontend.binding import HOST, Arguments, Call, Kind, arguments_of, names_of_values
 from fa_numba.frontend.checks import check_element_alignment
 from fa_numba.frontend.index_checks import check_indices, limits_of
 from fa_numba.frontend.planners import Planned
@@ -23,7 +23,7 @@ from fa_numba.runtime.device import Card
 from fa_numba.runtime.executable import Executable
 from fa_numba.runtime.program import Program
 from fa_numba.runtime.symbolic import Trace
-from fa_numba.runtime.tensor import RuntimeScalar, Tensor
+from fa_numba.runtime.tensor import Tensor
 
 Planner = Callable[[Any, Card | None, Arguments], Planned]  # one of `planners`
 _MOST_PATHS = 128  # for one kind of call
@@ -59,6 +59,7 @@ class _Paths:
     pack_inputs: Any = None
     first: dict[int, Path] = field(default_factory=dict)
     count: int = 0
+    latest: Any = None, b"", ()  # the last plan, which the next layer of a model will want too
 
 
 def run(planner: Planner, call: Call) -> dict[str, Any]:
@@ -95,10 +96,14 @@ def plan_for(planner: Planner, call: Call) -> Plan:
     paths = _paths_of(planner, call.device, call.kind)
     if paths.pack_inputs is None:
         paths.pack_inputs = struct.Struct("".join("d" if type(n) is float else "q" for n in call.numbers)).pack
-    inputs, branches, failed = paths.pack_inputs(*call.numbers), paths.first, 0
+    inputs, plan = paths.pack_inputs(*call.numbers), paths.latest
+    if inputs == plan[1] and plan[0]:
+        return plan
+    branches, failed = paths.first, 0
     while path := branches.get(failed):
         if type(found := path.executable.evaluate(inputs)) is tuple:
-            return path, inputs, found
+            paths.latest = plan = path, inputs, found
+            return plan
         branches, failed = path.alternatives, found
     branches[failed] = path = _trace(planner, call)
     paths.count += 1
@@ -118,22 +123,25 @@ def _trace(planner: Planner, call: Call) -> Path:
     for argument in arguments.values():
         if isinstance(argument, Tensor):
             check_element_alignment(argument)
-    names, results, limits, sizes = _planned(planner, program, program.card, arguments)
-    executable = Executable(program, call.device, names, trace, [program.workspace_bytes, *sizes[1:]])
+    results, limits, sizes = _planned(planner, program, program.card, arguments)
+    executable = Executable(
+        program, call.device, _names(call.kind, results), trace, [program.workspace_bytes, *sizes[1:]]
+    )
     return Path(results, limits, executable.launch, executable)
 
 
 @functools.lru_cache(maxsize=1024)
 def _plan_on_host(planner: Planner, kind: Kind, numbers: tuple[Any, ...]) -> Plan:
     steps = cpu.Steps(())
-    steps.names, results, limits, sizes = _planned(planner, steps, None, arguments_of(kind, numbers, HOST))
+    results, limits, sizes = _planned(planner, steps, None, arguments_of(kind, numbers, HOST))
+    steps.names = _names(kind, results)
     return Path(results, limits, lambda _, values, stream: steps(tuple(values[:-1]))), b"", tuple(sizes)
 
 
 def _planned(
     planner: Planner, program: Any, card: Card | None, arguments: Arguments
-) -> tuple[tuple[str, ...], list[Result], slice | None, list[Any]]:
-    """Runs a planner. Returns the names of a launch's values, a path's first two fields, and the sizes."""
+) -> tuple[list[Result], slice | None, list[Any]]:
+    """Runs a planner. Returns a path's first two fields, and the sizes with 0 for the workspace."""
     tensors, problem = planner(program, card, arguments)
     sizes: list[Any] = [0]
 
@@ -148,5 +156,8 @@ def _planned(
         for each in tensors
     ]
     limits = limits_of(problem, arguments)
-    bound = [name for name, argument in arguments.items() if isinstance(argument, Tensor | RuntimeScalar)]
-    return (*bound, *(each.buffer for each in tensors)), results, place(limits) if limits else None, sizes
+    return results, place(limits) if limits else None, sizes
+
+
+def _names(kind: Kind, results: list[Result]) -> tuple[str, ...]:
+    return (*names_of_values(kind), *(result.name for result in results))

@@ -15,7 +15,7 @@ import pytest
 import fa_numba
 from fa_numba.frontend import planners, plans
 from fa_numba.frontend.absent_gpu import CARDS
-from fa_numba.frontend.binding import arguments_of, bind
+from fa_numba.frontend.binding import arguments_of, bind, names_of_values
 from fa_numba.frontend.checks import check_element_alignment
 from fa_numba.runtime import executable
 from fa_numba.runtime.arguments import signature
@@ -140,7 +140,7 @@ def afresh(planner, call):
         if isinstance(tensor, Tensor):
             check_element_alignment(tensor)
     results, _ = planner(program, program.card, arguments)
-    names = [*(name for name, *entry in call.kind if len(entry) != 1), *(tensor.buffer for tensor in results)]
+    names = [*names_of_values(call.kind), *(tensor.buffer for tensor in results)]
     launch = partial(executable.Executable(program, call.device, names).launch, b"")
     return [(tensor.buffer, tensor.dtype, tensor.shape) for tensor in results], program.workspace_bytes, launch
 
