@@ -137,7 +137,7 @@ class Symbol:
         return other // (1 << self)
 
     __eq__, __ne__, __lt__, __le__ = map(_operation, (operator.eq, operator.ne, operator.lt, operator.le))
-    __gt__, __ge__, _ceil = map(_operation, (operator.gt, operator.ge, math.ceil))
+    __gt__, __ge__, _ceil = map(_operation, (operator.gt, operator.ge, math.ceil))  # type: ignore[arg-type]
     __add__ = __radd__ = _operation(operator.add)
     __mul__ = __rmul__ = _operation(operator.mul)
     __and__ = __rand__ = _operation(operator.and_)
