@@ -39,14 +39,10 @@ class Choice(NamedTuple):
         self.backend.plan_forward(program, problem, forward, *prefill)
 
     def _plan_prefill(self, program: Any, problem: Problem, forward: Forward) -> None:
-        choose(problem, program.card, self.forced, backward=False, may_decode=False).plan_forward(
-            program, problem, forward
-        )
+        choose(problem, program.card, self.forced, backward=False).plan_forward(program, problem, forward)
 
 
-def choose(
-    problem: Problem, card: Card | None, forced: str | None, *, backward: bool, may_decode: bool = True
-) -> Choice:
+def choose(problem: Problem, card: Card | None, forced: str | None, *, backward: bool) -> Choice:
     """The first candidate that can run the problem. `card` is None for arrays on the host."""
     if card is None:
         if forced not in (None, "cpu"):
@@ -59,10 +55,7 @@ def choose(
     refusals: list[tuple[str, str]] = []
     for name in _CANDIDATES[forced]:
         choice = Choice(name, tuple(refusals), forced)
-        if name == "decode":
-            if may_decode and not backward and choice.backend.suits(problem, card):
-                return choice
-        elif name == "short":
+        if hasattr(choice.backend, "suits"):
             if choice.backend.suits(problem, card, backward=backward):
                 return choice
         elif (reason := choice.backend.unsupported_reason(problem, card)) is None:

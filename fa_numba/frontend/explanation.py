@@ -84,12 +84,9 @@ def explanation_of(call: Call) -> Explanation:
     uploads = [f"{name}: uploaded from the host" for name in call.on_host if card]
 
     def described(choice: Choice, plan: Callable[..., None], results: Any, flops_a_score: int) -> Pass:
-        which = (
-            {}
-            if choice.name == "decode"
-            else {"backward": results is backward, "deterministic": backward.deterministic}
+        report = choice.backend.describe(
+            problem, card, backward=results is backward, deterministic=backward.deterministic
         )
-        report = choice.backend.describe(problem, card, **which)
         workspace, copies = None, uploads
         if card:
             plan(program := Program(card), problem, results)

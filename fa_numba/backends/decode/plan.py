@@ -26,8 +26,10 @@ from fa_numba.runtime.program import Program
 _MOST_COST = 2**30  # of all sequences together, so that stream-K can add it up in 32 bits
 
 
-def suits(problem: Problem, card: Card) -> bool:
+def suits(problem: Problem, card: Card, *, backward: bool) -> bool:
     """Whether this back end should take the call. Of packed sequences, it takes those with few queries."""
+    if backward or problem.skipped:  # the second is the prefill that `plan_forward` hands on
+        return False
     if mma.unsupported_reason(problem, card) or problem.dtype == np.float64:
         return False
     if problem.dropout_p or problem.block_mask or not config_for(value_slices(problem)[0], card):
@@ -39,7 +41,7 @@ def suits(problem: Problem, card: Card) -> bool:
     return problem.n_q <= few * count and problem.n_k >= configs.MANY_KEYS * count
 
 
-def describe(problem: Problem, card: Card) -> Report:
+def describe(problem: Problem, card: Card, *, backward: bool, deterministic: bool) -> Report:
     config = _config(value_slices(problem)[0], card)
     return Report(config.rows, config.keys)
 
