@@ -16,13 +16,34 @@ from numba import from_dtype, njit, types
 from numba.core import cgutils
 from numba.core.codegen import JITCodeLibrary, JITCPUCodegen
 from numba.core.compiler_lock import global_compiler_lock
-from numba.extending import intrinsic
+from numba.extending import intrinsic, models, register_model
 from numba.np.arrayobj import populate_array
 
 from fa_numba.dsl.numbers import CPU_OPTIONS
 from fa_numba.dsl.vectors import I32, I64
 
 _WORDS = types.CPointer(types.int64)
+
+
+@register_model(types.NamedTuple)
+class _WholeTupleModel(models.TupleModel):
+    """Passes a named tuple as one value of a named type.
+
+    Numba would take it apart for each call, and spell out its nested type in each instruction, at great length.
+    """
+
+    def get_value_type(self) -> Any:
+        kind = ir.global_context.get_identified_type(f"tuple{self.fe_type._code}")
+        if kind.is_opaque:
+            kind.set_body(*super().get_value_type().elements)
+        return kind
+
+    get_argument_type = get_value_type
+
+    def as_argument(self, builder: Any, value: Any) -> Any:
+        return value
+
+    from_argument = as_argument
 
 
 def llvm_ir_of(entry: Callable[..., None]) -> tuple[str, str]:
