@@ -97,8 +97,7 @@ def _score_pipeline(
     if not any((problem.softcap, problem.alibi_slopes, problem.bias, problem.mask, problem.dropout_p, *functions)):
         return _optional(Callee(np.uint64(0), np.uint64(0)), None)
     real, scores, seed = precision_of(problem), (problem.n_q, problem.n_k), problem.seed
-    own_seed = RuntimeScalar(steps.bind(lambda memory: 0 if seed is None else memory.seed(seed)))
-    dropout = Dropout(own_seed, dropout_threshold(problem.dropout_p), scale=None)
+    dropout = Dropout(steps.seed(seed) if seed else np.uint64(0), dropout_threshold(problem.dropout_p), scale=None)
     options = ScoreOptions(
         softcap=_optional(real.type(problem.softcap or 0), problem.softcap),
         alibi_slopes=optional_array(problem.alibi_slopes and steps.converted(problem.alibi_slopes, real), real, 2),

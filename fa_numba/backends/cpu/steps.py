@@ -66,6 +66,10 @@ class Steps:
         name = self.bind(lambda memory: memory.view(tensor).astype(dtype, order="C"))
         return Tensor.compact(name, dtype, tensor.shape)
 
+    def seed(self, seed: RuntimeScalar | Tensor) -> RuntimeScalar:
+        """As an integer, whichever way it came."""
+        return RuntimeScalar(self.bind(lambda memory: memory.seed(seed)))
+
     def callee(self, spec: KernelSpec, *arguments: Any) -> Callee:
         pack = Packer(arguments)
         self._unprepared.append((spec, pack.outline))

@@ -13,11 +13,22 @@ from fa_numba.runtime.cpu.arguments import CACHE_LINE, Scratch
 
 KEY_TILE = 96
 DECODE_KEY_TILE = 32
+SECONDS_PER_PRODUCT = 3e-11  # on one core, roughly
 _JOB_BYTES = 2**17  # of a job's queries. With its other buffers they should stay in the L2 cache
 _MOST_JOB_ROWS, _FEWEST_JOB_ROWS = 256, 64  # with fewer, copying the keys would take a tenth of a job's time
 _MOST_JOB_PRODUCTS = 2**32  # a third of a second in the backward pass. Ctrl-C waits for the calling thread's job
 _JOBS_PER_THREAD = 4
 _SLACK = 8  # rows past a buffer's last that a matmul or a transposition may touch
+
+
+def has_queries(problem: Problem) -> bool:
+    return bool(problem.sequences and problem.heads and problem.n_q)
+
+
+def seconds_of(problem: Problem, real: np.dtype) -> float:
+    """A rough estimate of the tiled forward pass on one core, with no tile skipped."""
+    rows = problem.q.shape[0] * problem.heads * max(problem.n_q, lanes_of(real))
+    return rows * (problem.n_k + 16) * (problem.d + problem.d_v + 16) * SECONDS_PER_PRODUCT
 
 
 def lanes_of(real: np.dtype) -> int:

@@ -1,0 +1,79 @@
+"""Plans the forward pass on the host: the tiled kernel, the decoding kernel, or both."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fa_numba.backends.cpu.kernel_params import inputs_of, operand_of, optional_operand, precision_of
+from fa_numba.backends.cpu.params import Splits, Tiling
+from fa_numba.backends.cpu.steps import Memory, Steps
+from fa_numba.backends.cpu.tiling import (
+    DECODE_KEY_TILE,
+    KEY_TILE,
+    SECONDS_PER_PRODUCT,
+    decode_buffers,
+    forward_buffers,
+    has_queries,
+    lanes_of,
+    seconds_of,
+    tiling_of,
+)
+from fa_numba.problem import Forward, Problem
+from fa_numba.runtime.cpu.arguments import Pointer
+from fa_numba.runtime.cpu.threads import thread_count
+from fa_numba.runtime.program import KernelSpec
+
+_FORWARD, _DECODE = KernelSpec("fa_numba.backends.cpu.forward:build"), KernelSpec("fa_numba.backends.cpu.decode:build")
+_JOBS_PER_SEQUENCE, _FEWEST_SPLIT_KEYS = 64, 512  # in decoding
+_ROWS_PER_READ = 6  # reading a key takes about as long as its products with this many queries
+
+
+def plan_forward(steps: Steps, problem: Problem, forward: Forward) -> None:
+    if problem.cu_seqlens_q or problem.seqlens_q:
+        steps.add(_fill_padding, problem, forward)
+    if not has_queries(problem):
+        return
+    few, results = few_queries(problem), (operand_of(forward.out), optional_operand(forward.lse))
+    if few:
+        _plan_decode(steps, problem, few, results)
+    if few < problem.n_q:
+        _plan_tiles(steps, replace(problem, skipped=few), results)
+
+
+def few_queries(problem: Problem) -> int:
+    """Sequences with up to this many go to the decoding kernel."""
+    few = min(problem.n_q, lanes_of(precision_of(problem)) // 2)
+    if problem.cache is not None and problem.cu_seqlens_q is not None:  # prompts and single tokens in one batch
+        return few
+    has_many_keys = problem.cache is not None or problem.n_k > KEY_TILE
+    return few if few == problem.n_q and has_many_keys and problem.block_mask is None else 0
+
+
+def _plan_tiles(steps: Steps, problem: Problem, results: tuple[Any, ...]) -> None:
+    real = precision_of(problem)
+    tiling = tiling_of(problem, real, thread_count())
+    inputs = inputs_of(steps, problem, tiling)
+    buffers = forward_buffers(tiling, inputs.pitch, real)
+    steps.launch(_FORWARD, tiling.schedule.work_tiles, seconds_of(problem, real), inputs, *results, buffers)
+
+
+def _plan_decode(steps: Steps, problem: Problem, queries: int, results: tuple[Any, ...]) -> None:
+    real, pairs = precision_of(problem), problem.sequences * problem.kv_heads
+    tiling = Tiling(None, queries, problem.heads // problem.kv_heads, DECODE_KEY_TILE, problem.kv_heads)
+    inputs = inputs_of(steps, problem, tiling)
+    most = min(-(-_JOBS_PER_SEQUENCE // problem.kv_heads), problem.n_k // _FEWEST_SPLIT_KEYS + 1)
+    partials = steps.empty((most, queries, problem.sequences, problem.heads, inputs.pitch + 2), real)
+    finished = steps.zeros((pairs,), np.int64)
+    splits = Splits(most, _FEWEST_SPLIT_KEYS, Pointer(partials, real), Pointer(finished, finished.dtype))
+    rows = queries * tiling.heads + _ROWS_PER_READ
+    seconds = pairs * rows * (problem.n_k + 32) * (problem.d + problem.d_v + 16) * SECONDS_PER_PRODUCT
+    steps.launch(_DECODE, pairs * most, seconds, inputs, *results, splits, decode_buffers(tiling, inputs.pitch, real))
+
+
+def _fill_padding(problem: Problem, forward: Forward, memory: Memory) -> None:
+    memory.view(forward.out)[...] = 0
+    if forward.lse is not None:
+        memory.view(forward.lse)[...] = -np.inf if problem.sinks is None else memory.view(problem.sinks)[:, None]
