@@ -14,12 +14,13 @@ import typer
 from analysis.benchmark import free_memory, measure, rehearse_all
 from analysis.contenders import OURS, Contender
 from analysis.peers import LARGEST_ERROR, setup
-from analysis.workloads import random_shapes
+from analysis.workloads import SUITES, random_shapes
 
 
-def main(seed: int = 0, count: int = 60, rounds: int = 3, worst: int = 10) -> None:
+def main(seed: int = 0, count: int = 60, rounds: int = 3, worst: int = 10, suite: str | None = None) -> None:
+    """With `--suite`, the shapes are those of one of the benchmark's suites."""
     warnings.simplefilter("ignore", UserWarning)  # PyTorch warns of each back end that cannot run a shape
-    workloads = random_shapes(seed, count)
+    workloads = SUITES[suite] if suite else random_shapes(seed, count)
     rehearse_all([replace(work, peers=()) for work in workloads])
     rows = []
     for work in workloads:
@@ -28,7 +29,7 @@ def main(seed: int = 0, count: int = 60, rounds: int = 3, worst: int = 10) -> No
             raise SystemExit(f"{work.name} is wrong: its relative errors are {row['errors']}")
         free_memory()
 
-    print(f"{setup()}. Seed {seed}. A ratio is the fastest peer's time over ours.")
+    print(f"{setup()}. {f'Suite {suite}' if suite else f'Seed {seed}'}. A ratio is the fastest peer's time over ours.")
     for direction in Contender._fields:
         results = []
         for row in rows:

@@ -131,6 +131,18 @@ def _models() -> list[Workload]:
     ]
 
 
+def _short() -> list[Workload]:
+    plain = [
+        Workload(f"{batch}, {n}, {n}, {heads}, {d}", batch, heads, n, d, peers=(CUDNN, FLASH2, EFFICIENT))
+        for batch, n, heads, d in (
+            *((16384, 16, 4, 16), (4096, 49, 6, 32), (2048, 16, 8, 128), (2048, 24, 8, 64)),
+            *((1024, 64, 8, 64), (512, 64, 8, 128), (512, 77, 8, 64), (1024, 128, 8, 32)),
+        )
+    ]
+    swin = replace(plain[1], name=f"{plain[1].name}, bias with gradient", bias=True, bias_grad=True, peers=(EFFICIENT,))
+    return [*plain, swin]
+
+
 def _on_mma(dtype: str, peer: str, batch: int = 4) -> list[Workload]:
     return [replace(work, batch=batch, dtype=dtype, backend="mma", peers=(peer,)) for work in grid((64, 128), (4096,))]
 
@@ -140,6 +152,7 @@ SUITES = {
     "grid": [replace(work, peers=(CUDNN, FLASH2, PLAIN)) for work in grid()],
     "variants": _variants(),
     "models": _models(),
+    "short": _short(),
     "deterministic": [replace(work, deterministic=True, peers=(DEFAULT_BACKWARD,)) for work in grid()],
     "mma": _on_mma("bfloat16", FLASH2),
     "float32": _on_mma("float32", EFFICIENT),

@@ -19,6 +19,7 @@ T4 = Card("T4", (7, 5), 40, 65536)
 # Batch, queries, keys, heads and key heads: on both sides of the branches in planning.
 _SIZES = ((1, 130, 70, 2, 2), (3, 1000, 5000, 32, 8), (16, 4096, 4096, 16, 16), (1, 2048, 2048, 16, 1))
 _FEW_QUERIES = ((1, 1, 600, 8, 2), (3, 2, 40000, 8, 2), (200, 1, 2048, 32, 8))
+_SHORT = ((16384, 16, 16, 4, 4), (512, 49, 49, 8, 2), (1, 49, 49, 1024, 1024))
 
 
 def training(
@@ -123,4 +124,12 @@ CALLS: dict[str, tuple[Card, Callable[[NewArray], None]]] = dict(
     )
 )
 CALLS["decode bias mask"] = H100, partial(training, None, "float16", 64, 64, "bias mask", _FEW_QUERIES, backward=False)
+CALLS |= {
+    _name("short", card.name, *call): (card, partial(training, None, *call, _SHORT))
+    for card, *call in (
+        (H100, "bfloat16", 16, 16, ""),
+        (H100, "float16", 32, 32, "softcap alibi bias mask blocks sinks dropout padded"),
+        (A100, "bfloat16", 64, 64, "causal"),
+    )
+}
 CALLS["helpers"] = H100, helpers

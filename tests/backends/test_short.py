@@ -25,16 +25,11 @@ EVERYTHING = Case(30, 25, batch=3, d=64, features=f"softcap {PAIRWISE[2]}")
 @pytest.fixture
 def few_suffice(monkeypatch):
     """Any number of sequences takes the short kernels, and a block takes two."""
-
-    def forget_plans():
-        plans.plan_for.cache_clear()
-        plans._traces_of.cache_clear()
-
     monkeypatch.setattr(configs, "LEAST_PAIRS", 1)
     monkeypatch.setattr(configs, "sequences_per_block", lambda *_: 2)
-    forget_plans()
+    plans._paths_of.cache_clear()
     yield
-    forget_plans()
+    plans._paths_of.cache_clear()
 
 
 @pytest.fixture
@@ -100,8 +95,9 @@ def test_a_block_keeps_the_bias_and_its_gradient_only_while_its_steps_share_them
 
 
 @pytest.mark.wide
-def test_float32_bias(short):
-    bias = normal(np.random.default_rng(0), (2, 49, 49), np.float32) + 1000
+@pytest.mark.parametrize("batch", [1, 3])
+def test_float32_bias(short, batch):
+    bias = normal(np.random.default_rng(0), (batch, 2, 49, 49), np.float32) + 100
     bias[..., 5, :] = -1e9
     assert not short.check(**SWIN.inputs() | {"bias": bias})["out"][:, 5].any()
 

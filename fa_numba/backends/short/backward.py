@@ -49,13 +49,15 @@ from fa_numba.hardware.elements import Element
 from fa_numba.hardware.mma import matmul
 from fa_numba.hardware.smem import buffers
 from fa_numba.hardware.tiles import Tile, apply, zeros
+from fa_numba.hardware.unaligned_store import store_tile
 from fa_numba.hardware.warps import warp_number
 from fa_numba.runtime.program import Kernel
 
 _HUGE_LSE = HUGE_LSE[32]
 
 
-def build(config: Config, makes_dbias: bool) -> Kernel:
+def build(config: Config, adds_dbias: bool, stores_dbias: bool) -> Kernel:
+    """A bias's gradient is added to float32 sums if the bias broadcasts, and is otherwise stored."""
     element, tile, width, warps = Element(config.element, config.capability), config.tile, config.width, config.warps
     has_bias, bias_element = bool(config.bias_element), Element(config.bias_element or config.element)
     threads, layout, score_layout = WARP * warps, config.shared_memory(), ScoreLayout(False, WARP_ROWS, tile)
@@ -108,8 +110,11 @@ def build(config: Config, makes_dbias: bool) -> Kernel:
             dp = dropped(matmul(own_dout, v.T), kept)  # dP = dO V'
             ds = score_gradients(context, 0, p, dp, delta, saved, None).rounded(element)
             own_scores.column_block(1, tile).write(ds)
-            if makes_dbias:
-                dbias = dbias + p * (dropout_scaled(dp, params.mods) - delta)
+            dlogits = p * (dropout_scaled(dp, params.mods) - delta)
+            if adds_dbias:
+                dbias = dbias + dlogits
+            if stores_dbias:
+                store_tile(params.dbias, (step.sequence, step.head), dlogits.rounded(bias_element), context.row)
             store_tokens((matmul(ds, k) * params.scale).rounded(element), params.dq, loop.rows, context.row)
 
             cuda.syncthreads()
@@ -121,7 +126,7 @@ def build(config: Config, makes_dbias: bool) -> Kernel:
                     dropout_scaled(dv, params.mods).rounded(element), params.dv, loop.columns, WARP_ROWS * warp
                 )
                 dk, dv = zeros(WARP_ROWS, width), zeros(WARP_ROWS, width)
-            if makes_dbias:  # noqa: SIM102 - Numba drops only a branch on a constant
+            if adds_dbias:  # noqa: SIM102 - Numba drops only a branch on a constant
                 if following.sequence >= stop or not same_part(params.dbias, step, following):
                     limits = params.shape.queries.tokens, params.shape.keys.tokens
                     add_tile(

@@ -45,10 +45,13 @@ def plan_forward(program: Program, problem: Problem, forward: Forward) -> None:
 
 def plan_backward(program: Program, problem: Problem, backward: Backward) -> None:
     aligned, config = aligned_copies(program, problem), _config(problem, program.card, True)
-    arrays, dbias = aligned.of_backward(backward), aligned.bias_sums(backward)
+    arrays, scores = aligned.of_backward(backward), (problem.sequences, problem.heads, problem.n_q, problem.n_k)
+    stores_dbias = backward.dbias is not None and backward.dbias.shape == scores
+    dbias = backward.dbias if stores_dbias else aligned.bias_sums(backward)
     blocks, common = _blocks_and_common_params(problem, program.card, config)
     params = BackwardParams(*common, cast(np.float32, problem.scale), backward.lse, backward.dlse, dbias, **arrays)
-    program.launch(kernel_spec("short.backward:build", config, dbias is not None), blocks, params)
+    spec = kernel_spec("short.backward:build", config, dbias is not None and not stores_dbias, stores_dbias)
+    program.launch(spec, blocks, params)
     helpers.sink_gradients(program, problem, backward)
     aligned.finish()
 
