@@ -1,6 +1,6 @@
 """Ring attention: one sequence spread over the ranks of a `torch.distributed` group.
 
-Queries stay where they are. Keys and values travel round the ring, each block while the one before it is in use.
+Queries stay on their rank. Keys and values go round the ring, and each transfer overlaps the previous block's work.
 The sequence is cut into two chunks for each rank, and rank r holds the r-th from the start and the r-th from the end.
 Under a causal mask every rank then has the same work in every step.
 """
@@ -27,7 +27,7 @@ _ALL = slice(None)
 
 
 def ring_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *, group: Any = None, **options: Any) -> Any:
-    """This rank's shard of attention over the whole sequence, from its shards of q, k and v. It is differentiable.
+    """Attends over the whole sequence, given this rank's shards of q, k and v. Returns its shard, with autograd.
 
     Every rank of `group` must call it with the same shapes and options, and every rank must run the backward pass.
     With `causal=True` the shards must be those that `shard` cuts. The options are `causal`, `scale`, `softcap`,
@@ -37,7 +37,7 @@ def ring_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *, group: 
         return torch.compiler.disable(ring_attention)(q, k, v, group=group, **options)
     ring = _Ring(group)
     options = {name: value for name, value in options.items() if value is not None}
-    ring.agree({"q": q, "k": k, "v": v, **options})  # from here on, what one rank refuses they all refuse
+    ring.agree({"q": q, "k": k, "v": v, **options})  # so that any later error is raised on every rank
     _check_options(options)
     tensors, settings = split_options({"q": q, "k": k, "v": v}, options)
     follow_autocast(tensors)
@@ -51,7 +51,7 @@ def ring_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *, group: 
 
 
 def shard(tensor: torch.Tensor, dim: int = 1, *, group: Any = None) -> torch.Tensor:
-    """This rank's tokens of a tensor that holds the whole sequence along `dim`."""
+    """Returns this rank's tokens of a tensor that holds the whole sequence along `dim`."""
     ring = _Ring(group)
     if tensor.shape[dim] % (2 * ring.size):
         raise ValueError(
@@ -63,7 +63,7 @@ def shard(tensor: torch.Tensor, dim: int = 1, *, group: Any = None) -> torch.Ten
 
 
 def unshard(tensor: torch.Tensor, dim: int = 1, *, group: Any = None) -> torch.Tensor:
-    """The whole sequence on every rank, from each rank's shard. No gradient passes through it."""
+    """Gathers the ranks' shards into the whole sequence, on every rank. No gradient passes through it."""
     ring = _Ring(group)
     ring.agree({"tensor": tensor, "dim": dim})
     if tensor.shape[dim] % 2:
@@ -118,7 +118,7 @@ class _Ring:
             raise ValueError(f"rank {dist.get_rank()} is not a member of group")
 
     def agree(self, arguments: dict[str, Any]) -> None:
-        """Raises on every rank unless all have like arguments. A mismatch would hang or corrupt a transfer."""
+        """Raises on every rank unless all have matching arguments. A mismatch would hang or corrupt a transfer."""
         first = next(iter(arguments.values()))
         own = {name: _described(value, first) for name, value in arguments.items()}
         own["autocast"] = str([torch.get_autocast_dtype(on) for on in ("cpu", "cuda") if torch.is_autocast_enabled(on)])
@@ -131,11 +131,11 @@ class _Ring:
                     raise ValueError(f"the ranks disagree: {name} is {values[0]} on rank 0, but {value} on rank {rank}")
 
     def sendable(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Gloo sends from the host only."""
+        """Returns a contiguous tensor that the back end can send. Gloo sends only from the host."""
         return (tensor.cpu() if dist.get_backend(self.group) == "gloo" else tensor).contiguous()
 
     def pass_on(self, tensors: Sequence[torch.Tensor], first_tag: int = 0) -> _Transfer:
-        """Starts to send these to the next rank, and to receive their like from the one before."""
+        """Starts sending these tensors to the next rank, and receiving the same shapes from the previous one."""
         if self.size == 1:
             return _Transfer([], (), tensors, tensors[0].device)
         after, before = (dist.get_global_rank(self.group, (self.rank + step) % self.size) for step in (1, -1))
@@ -149,7 +149,7 @@ class _Ring:
         return _Transfer(dist.batch_isend_irecv(operations), outgoing, incoming, tensors[0].device)
 
     def circulate(self, k: torch.Tensor, v: torch.Tensor) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
-        """Each rank's number, keys and values, starting with our own. The next travel while the caller works."""
+        """Yields each rank's number, keys and values, our own first. The next transfer overlaps the caller's work."""
         for step in range(self.size - 1):
             transfer = self.pass_on((k, v))
             try:
@@ -168,7 +168,7 @@ def _described(value: Any, first: Any) -> str:
 
 
 class _Block(NamedTuple):
-    """The scores that one step computes: some of our queries against some of the visiting keys."""
+    """The scores that one step computes: some of this rank's queries against some of the received keys."""
 
     queries: slice
     keys: slice
@@ -192,7 +192,7 @@ def _blocks(ring: _Ring, tensors: Tensors, settings: Settings) -> Generator[_Blo
 
 
 class _RingAttention(torch.autograd.Function):
-    """Sums over steps are kept in the LSE's dtype, so that rounding does not grow with the number of ranks."""
+    """Both passes. They sum in the LSE's dtype, so that rounding does not grow with the number of ranks."""
 
     @staticmethod
     def forward(context: Any, ring: _Ring, settings: Settings, q: Any, k: Any, v: Any, sinks: Any) -> Any:
@@ -212,7 +212,7 @@ class _RingAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, dout: Any, dlse: Any) -> Any:  # type: ignore[override]
-        """With the whole sequence's output and LSE, each block's gradients are simply terms of the total."""
+        """Sums the blocks' gradients, each of which is computed with the whole sequence's output and LSE."""
         check_first_order()
         ring, (q, k, v, sinks, out, lse) = context.ring, context.saved_tensors
         dout = torch.zeros_like(out) if dout is None else dout

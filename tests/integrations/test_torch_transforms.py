@@ -258,6 +258,29 @@ def test_a_regions_budget_keeps_the_dropout_mask():
     assert_one_dropout_mask(compiled(attend), "cpu")
 
 
+def test_an_exported_program_keeps_the_dropout_mask_or_refuses_a_budget():
+    class Layer(torch.nn.Module):
+        def forward(self, q, k, v):
+            return dropped(q, k, v)
+
+    exported = torch.export.export(Layer(), tuple(randn("cpu", *[(1, 1, D, D)] * 3))).module()
+    assert_one_dropout_mask(compiled(exported), "cpu")
+    with (
+        torch._functorch.config.patch(activation_memory_budget=0.5),
+        pytest.raises(RuntimeError, match="memory budget"),
+    ):
+        weights_and_dv(compiled(exported), "cpu")
+
+
+def test_batched_gradients_are_right_or_refused():
+    """`is_grads_batched` uses PyTorch's older vmap."""
+    ours, plain, q = ours_and_plain()
+    expected = torch.autograd.functional.jacobian(plain, q)
+    assert_close([torch.autograd.functional.jacobian(ours, q)], [expected])
+    with pytest.raises(RuntimeError, match=r"storage|Batching rule"):
+        torch.autograd.functional.jacobian(ours, q, vectorize=True)
+
+
 @pytest.mark.parametrize("randomness", ["error", "same", "different"])
 def test_dropout_follows_vmaps_randomness(randomness):
     def attend(q, k, v):

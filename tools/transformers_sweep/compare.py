@@ -55,7 +55,8 @@ def _classes_by_config(module_name: str) -> list[list[type[PreTrainedModel]]]:
         return [not kind.__name__.endswith(ending) for ending in _PREFERRED_CLASSES], len(kind.__name__)
 
     groups: dict[type, list[type[PreTrainedModel]]] = {}
-    for _, kind in inspect.getmembers(importlib.import_module(module_name), inspect.isclass):
+    members: list[tuple[str, Any]] = inspect.getmembers(importlib.import_module(module_name), inspect.isclass)
+    for _, kind in members:
         is_model = issubclass(kind, PreTrainedModel) and kind.forward is not PreTrainedModel.forward
         if is_model and kind.__module__ == module_name and kind.config_class is not None:
             groups.setdefault(kind.config_class, []).append(kind)
@@ -76,7 +77,7 @@ def _check_one_of(classes: list[type[PreTrainedModel]]) -> Finding:
     return Finding("not built", classes[0].__name__, " | ".join(reasons) or "it takes no input that is known here")
 
 
-def _candidates(classes: list[type[PreTrainedModel]], failures: list[Exception]) -> Iterator[tuple[Any, Inputs]]:
+def _candidates(classes: list[Any], failures: list[Exception]) -> Iterator[tuple[Any, Inputs]]:
     for kind in classes:
         try:
             for config in tiny_configs(kind.config_class):
@@ -109,7 +110,8 @@ def build(kind: type[PreTrainedModel], config: PreTrainedConfig, implementation:
 
 
 def _compare(eager: PreTrainedModel, inputs: Inputs) -> Finding:
-    name, errors, step = type(eager).__name__, {}, "building"
+    name, step = type(eager).__name__, "building"
+    errors: dict[str, float] = {}
     with mock.patch.object(layer, "attention", side_effect=layer.attention) as attention:
         try:
             ours = build(type(eager), eager.config, "fa_numba")

@@ -51,7 +51,7 @@ def attend(tensors: Tensors, settings: Settings) -> Any:
     """Runs a forward call by the cheapest path that PyTorch's current modes allow."""
     follow_autocast(tensors)
     if settings.get("dropout_p") and "seed" not in tensors:
-        draw = _compiling().draw_seed if torch.compiler.is_dynamo_compiling() else random_seed
+        draw = _compiling().draw_seed if torch.compiler.is_compiling() else random_seed
         tensors["seed"] = draw(tensors["q"])
     if operators.are_needed(tensors):
         if not torch._C._are_functorch_transforms_active():

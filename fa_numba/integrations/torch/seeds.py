@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import torch
+import torch._functorch.config
+import torch.fx.traceback
 
 from fa_numba.frontend.setting_checks import seed_bits
 
@@ -16,3 +18,31 @@ def given_seed(seed: int, q: torch.Tensor) -> torch.Tensor:
     """Returns the seed's 64 bits as an int64 on q's device."""
     signed = (seed_bits(seed) + 2**63) % 2**64 - 2**63
     return torch.full((1,), signed, dtype=torch.int64, device=q.device)
+
+
+def opaque_seed(q: torch.Tensor, is_checkpointed: bool) -> torch.Tensor:
+    """Draws a seed in an operator of ours. Inductor would replace `randint` with a draw that it cannot repeat."""
+    # The compiler merges equal calls of an operator, but never two calls of `empty`.
+    return _seed_like(torch.empty(1, dtype=torch.int64, device=q.device), is_checkpointed)
+
+
+def may_recompute_anything() -> bool:
+    """Whether the compiler has been told to save memory, and may then recompute even a random draw."""
+    config, metadata = torch._functorch.config, torch.fx.traceback.get_current_meta()
+    has_local_budget = any("memory_budget" in str(key) for key in (*metadata, *metadata.get("custom", ())))
+    return config.activation_memory_budget < 1 or config.aggressive_recomputation or has_local_budget
+
+
+@torch.library.custom_op("fa_numba::seed_like", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,))
+def _seed_like(like: torch.Tensor, is_checkpointed: bool) -> torch.Tensor:
+    return random_seed(like)
+
+
+@_seed_like.register_fake
+def _(like: torch.Tensor, is_checkpointed: bool) -> torch.Tensor:
+    if not is_checkpointed and may_recompute_anything():
+        raise RuntimeError(
+            "an exported program's attention dropout cannot take a memory budget, which would draw another mask in "
+            "the backward pass; compile the model itself"
+        )
+    return torch.empty_like(like)

@@ -54,7 +54,7 @@ def attend(
     sinks = extras.get("s_aux", extras.get("sinks"))
     if "cu_seqlens_q" not in options:
         return _attend_with_sinks(q, k, v, sinks, options), None
-    out = _attend_with_sinks(*(x.flatten(0, 1) for x in (q, k, v)), sinks, options)
+    out = _attend_with_sinks(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), sinks, options)
     return out.unflatten(0, q.shape[:2]), None
 
 

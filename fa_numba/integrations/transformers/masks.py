@@ -34,7 +34,8 @@ def create_mask(**request: Any) -> LazyMask | torch.Tensor:
 
 def _visible(request: MaskRequest) -> torch.Tensor:
     """The boolean matrix, True where a query sees a key."""
-    visible = masking_utils.sdpa_mask(**request | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
+    request = request | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    visible = masking_utils.sdpa_mask(**request)
     assert visible is not None
     return visible
 

@@ -1,0 +1,45 @@
+"""A seeded sample of `tools.transformers_sweep`, and the architectures that have been wrong."""
+
+import random
+
+import pytest
+
+pytest.importorskip("torch")
+pytest.importorskip("transformers")
+
+from fa_numba.integrations.transformers import layer
+from tools.transformers_sweep.compare import architectures, check
+
+MODULES = architectures()
+MUST_MATCH = ["bridgetower", "deepseek_v32", "deepseek_v4", "falcon", "gemma4", "inkling2", "nemotron_asr_streaming"]
+SAMPLE = random.Random(0).sample(sorted(MODULES.keys() - MUST_MATCH), 6)
+
+
+def worst_finding(name):
+    if name not in MODULES:
+        pytest.skip(f"{name} does not use the attention interface in this version of Transformers")
+    return check(MODULES[name])[0]
+
+
+@pytest.mark.parametrize("name", MUST_MATCH)
+def test_an_architecture_matches(name):
+    finding = worst_finding(name)
+    assert finding.verdict == "matches", finding
+
+
+@pytest.mark.parametrize("name", SAMPLE)
+def test_no_architecture_is_wrong_or_crashes(name):
+    finding = worst_finding(name)
+    if finding.verdict in ("not built", "never calls attention"):
+        pytest.skip(str(finding))
+    assert finding.verdict in ("matches", "refused"), finding
+
+
+@pytest.mark.parametrize("lost", ["window", "mask", "cu_seq_lens_q"])
+def test_the_sweep_notices_a_lost_option(lost, monkeypatch):
+    attention = layer.attention
+    if lost == "cu_seq_lens_q":
+        monkeypatch.setattr(layer, "_collator_offsets", lambda *_: {})
+    else:
+        monkeypatch.setattr(layer, "attention", lambda *qkv, **options: attention(*qkv, **options | {lost: None}))
+    assert worst_finding("mistral").verdict == "wrong"
