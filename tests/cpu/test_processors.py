@@ -47,7 +47,7 @@ def forward_kernel():
 
 
 @pytest.mark.parametrize(
-    ("target", "elf_machine"),
+    ("other", "elf_machine"),
     [
         (Processor("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"), 183),
         pytest.param(
@@ -56,8 +56,8 @@ def forward_kernel():
     ],
     ids=["NEON", "AVX-512"],
 )
-def test_compiles_for_other_instruction_sets(target, elf_machine):
-    symbol, code = kernels.compiled(*forward_kernel(), target)
+def test_compiles_for_other_instruction_sets(other, elf_machine):
+    symbol, code = kernels.compiled(*forward_kernel(), other)
     assert symbol.encode() in code and int.from_bytes(code[18:20], "little") == elf_machine
 
 
