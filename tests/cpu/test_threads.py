@@ -24,10 +24,10 @@ posix_only = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and 
 def use_threads(monkeypatch):
     def use(count):
         monkeypatch.setenv("NUMBA_NUM_THREADS", str(count))
-        plans.plan_for.cache_clear()  # as in a process that started with this count
+        plans._plan_on_host.cache_clear()  # as in a process that started with this count
 
     yield use
-    plans.plan_for.cache_clear()
+    plans._plan_on_host.cache_clear()
 
 
 def assert_threads_change_no_bit(use_threads, inputs):
