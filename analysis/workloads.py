@@ -131,6 +131,18 @@ def _models() -> list[Workload]:
     ]
 
 
+def _wide() -> list[Workload]:
+    """Head sizes over 256."""
+    full = Workload("4 heads, d=512", 1, 4, 4096, 512, peers=(EFFICIENT,))
+    return [
+        full,
+        replace(full, name="4 heads, d=512 causal", causal=True),
+        replace(full, name="32 heads, d=512 causal", heads=32, causal=True),
+        replace(full, name="4 heads, d=384", d=384),
+        replace(full, name="4 heads, d=512 on mma", backend="mma"),
+    ]
+
+
 def _short() -> list[Workload]:
     plain = [
         Workload(f"{batch}, {n}, {n}, {heads}, {d}", batch, heads, n, d, peers=(CUDNN, FLASH2, EFFICIENT))
@@ -153,6 +165,7 @@ SUITES = {
     "variants": _variants(),
     "models": _models(),
     "short": _short(),
+    "wide": _wide(),
     "deterministic": [replace(work, deterministic=True, peers=(DEFAULT_BACKWARD,)) for work in grid()],
     "mma": _on_mma("bfloat16", FLASH2),
     "float32": _on_mma("float32", EFFICIENT),

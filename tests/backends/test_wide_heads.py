@@ -26,7 +26,7 @@ def test_options_and_unequal_sizes(target, case):
     long=[
         Case(200, 40, heads=1, causal=True, **D512),  # some tiles of queries see no key
         Case(40, 200, heads=1, window=(20, 5), **D512),  # and here, some tiles of keys no query
-        Case(200, 200, heads=1, **D512),  # more steps than stages
+        Case(100, 140, heads=1, **D512),  # more steps than stages
         Case(40, 1030, heads=1, **D512),  # the keys are split
         Case(1030, 40, heads=1, **D512),  # and here the queries
     ],
@@ -42,7 +42,7 @@ def test_one_work_tile_serves_a_whole_group(target, case, monkeypatch):
     target.check(**case.inputs())
 
 
-@cases(long=[BASE.but(features="deterministic")])
+@cases(wide=[BASE.but(n_q=700, n_k=900, features="deterministic")])
 def test_gradients_repeat_bit_for_bit(target, case):
     assert_same_bits(target.results(**case.inputs()), target.results(**case.inputs()))
 

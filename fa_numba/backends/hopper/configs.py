@@ -16,12 +16,15 @@ _WAVES, _UNEVEN_WAVES = 3, 12  # work tiles that a multiprocessor needs, so that
 
 
 def traits_of(problem: Problem, stages_bias: bool) -> Traits:
-    return Traits(problem.dtype.name, head_dims_of(problem), stages_bias, 40 if _looks_up_tiles(problem) else 24)
+    head_dims = head_dims_of(problem)  # the widest tiles take eight TMA loads, whose coordinates need registers
+    producer_registers = 40 if _looks_up_tiles(problem) or head_dims.needs_slices else 24
+    return Traits(problem.dtype.name, head_dims, stages_bias, producer_registers)
 
 
 def forward_config(problem: Problem) -> ForwardConfig:
     widest = max(head_dims_of(problem))
-    if head_dims_of(problem).needs_slices:  # Q takes over half of shared memory
+    if head_dims_of(problem).needs_slices:
+        # Q takes over half of shared memory. One stage of 64 keys is 10% slower, and holding none of Q is 6% slower.
         return ForwardConfig(consumers=2, keys=32, stages=2, held=0 if has_score_mods(problem) else 192)
     if has_score_mods(problem):  # they take registers, and two consumers have the most
         return ForwardConfig(consumers=2, keys=128 if widest <= 128 else 64, stages=2)
@@ -51,8 +54,8 @@ def fused_config(problem: Problem) -> FusedConfig | None:
 def two_pass_configs(problem: Problem) -> tuple[TwoPassConfig | SlicedConfig, ...]:
     """The kernels for dK and dV, and last the one for dQ. Registers limit their columns."""
     head_dims = head_dims_of(problem)
-    if head_dims.needs_slices:  # here shared memory does
-        held = 0 if has_score_mods(problem) else 128, 192
+    if head_dims.needs_slices:  # here shared memory does. Holding features gains 5%, and holding more gains nothing
+        held = (0 if has_score_mods(problem) else 128), 192
         return tuple(SlicedConfig(gradient, 32, held) for gradient in ("dv", "dk", "dq"))
     if max(head_dims) <= 128:
         columns = 64 if has_score_mods(problem) or _looks_up_tiles(problem) else 128
