@@ -98,7 +98,7 @@ def workloads() -> dict[str, tuple[Maker, Maker]]:
 
 
 def report_host_times() -> None:
-    """No new size is timed twice. Kernels are compiled beforehand, but the first plans are part of the timing."""
+    """No new size is timed twice. Kernels are compiled beforehand. A call's time includes freeing its input views."""
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
     from analysis.timing import host_microseconds
