@@ -126,10 +126,10 @@ CALLS: dict[str, tuple[Card, Callable[[NewArray], None]]] = dict(
 CALLS["decode bias mask"] = H100, partial(training, None, "float16", 64, 64, "bias mask", _FEW_QUERIES, backward=False)
 CALLS |= {
     _name("short", card.name, *call): (card, partial(training, None, *call, _SHORT))
-    for card, *call in (
-        (H100, "bfloat16", 16, 16, ""),
-        (H100, "float16", 32, 32, "softcap alibi bias mask blocks sinks dropout padded"),
-        (A100, "bfloat16", 64, 64, "causal"),
+    for card, call in (
+        (H100, ("bfloat16", 16, 16, "")),
+        (H100, ("float16", 32, 32, "softcap alibi bias mask blocks sinks dropout padded")),
+        (A100, ("bfloat16", 64, 64, "causal")),
     )
 }
 CALLS["helpers"] = H100, helpers

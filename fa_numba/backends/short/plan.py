@@ -36,10 +36,10 @@ def describe(problem: Problem, card: Card, *, backward: bool, deterministic: boo
 
 def plan_forward(program: Program, problem: Problem, forward: Forward) -> None:
     aligned, config = aligned_copies(program, problem), _config(problem, program.card, False)
-    inputs = [aligned.readable(name, getattr(problem, name), keys=name != "q") for name in "qkv"]
+    q, k, v = (aligned.readable(name, getattr(problem, name), keys=name != "q") for name in "qkv")
     results = aligned.writable("out", forward.out, keys=False), aligned.lse(forward)
     blocks, common = _blocks_and_common_params(problem, program.card, config)
-    program.launch(kernel_spec("short.forward:build", config), blocks, ForwardParams(*common, *inputs, *results))
+    program.launch(kernel_spec("short.forward:build", config), blocks, ForwardParams(*common, q, k, v, *results))
     aligned.finish()
 
 
@@ -49,7 +49,8 @@ def plan_backward(program: Program, problem: Problem, backward: Backward) -> Non
     stores_dbias = backward.dbias is not None and backward.dbias.shape == scores
     dbias = backward.dbias if stores_dbias else aligned.bias_sums(backward)
     blocks, common = _blocks_and_common_params(problem, program.card, config)
-    params = BackwardParams(*common, cast(np.float32, problem.scale), backward.lse, backward.dlse, dbias, **arrays)
+    operands = [arrays[name] for name in ("q", "k", "v", "out", "dout", "dq", "dk", "dv")]
+    params = BackwardParams(*common, cast(np.float32, problem.scale), backward.lse, backward.dlse, dbias, *operands)
     spec = kernel_spec("short.backward:build", config, dbias is not None and not stores_dbias, stores_dbias)
     program.launch(spec, blocks, params)
     helpers.sink_gradients(program, problem, backward)

@@ -1,4 +1,4 @@
-"""A step's logits. A warp keeps its tile of the bias in registers for as long as its steps share that tile."""
+"""A step's logits, and its tile of the bias, which a warp keeps in registers while its steps share it."""
 
 from __future__ import annotations
 
