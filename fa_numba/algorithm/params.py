@@ -93,7 +93,7 @@ class Traced(NamedTuple):
 
     graph: Any  # a `tracing.graph.Graph`
     precision: str  # of its floats
-    approximate: bool  # whether the hardware's exp2, log2 and reciprocal are accurate enough
+    rounding: str  # "exact", "fused" or "approximate": see `NodeEmitter`
 
 
 class UserFunction(NamedTuple):
@@ -117,13 +117,12 @@ class ScoreMods(NamedTuple):
 
     scale: Real | None  # None where the softmax applies it
     softcap: Real | None = None
-    alibi_slopes: Array | None = None  # (batch, head)
     bias: Bias | None = None
     mask: Array | None = None  # (batch, head, query, key)
     blocks: BlockSparsity | None = None
     sinks: Array | None = None  # (head,)
     dropout: Dropout | None = None
-    score_mod: UserFunction | None = None
+    score_mod: UserFunction | None = None  # it includes ALiBi
     mask_mod: UserFunction | None = None
 
 

@@ -1,7 +1,7 @@
 """The score pipeline, which turns the product q·k into the logit that enters the softmax.
 
-Every back end runs these functions, on one score at a time; `score_tiles` maps them over register tiles. Each returns
-the score unchanged when its option is None.
+The back ends run these functions on one score at a time; `score_tiles` maps them over register tiles. Each returns the
+score unchanged when its option is None. `user_mods` has the steps that are traced.
 """
 
 from __future__ import annotations
@@ -10,24 +10,13 @@ import math
 
 from fa_numba.algorithm.params import Array, Bias, BlockSparsity, Real, ScoreMods
 from fa_numba.algorithm.sequences import Head
-from fa_numba.dsl.numbers import cast_like, inline, int32, quotient, uint32, widened
+from fa_numba.dsl.numbers import cast_like, inline, quotient, uint32, widened
 
 
 @inline
 def biased_score(mods: ScoreMods, head: Head, product: Real, i: int, j: int) -> Real:
-    """The pipeline for query `i` and key `j`, up to where a user's `score_mod` takes over."""
-    score = capped(product * mods.scale, mods.softcap)
-    return after_cap(mods, head, score, i, j, slope_of(mods.alibi_slopes, head, score), None)
-
-
-@inline
-def after_cap(mods: ScoreMods, head: Head, score: Real, i: int, j: int, slope: Real | None, bias: Real | None) -> Real:
-    """The steps between the soft cap and a user's `score_mod`.
-
-    `slope` is from `slope_of`. `bias` is the bias's element if the kernel has loaded it already.
-    """
-    score = with_alibi(score, slope, head.shift, i, j)
-    return with_bias(score, mods.bias, bias, head, i, j)
+    """The pipeline for query `i` and key `j`, up to where `score_mod` takes over."""
+    return with_bias(capped(product * mods.scale, mods.softcap), mods.bias, None, head, i, j)
 
 
 @inline
@@ -53,22 +42,8 @@ def through_cap(gradient: Real, capped_score: Real, softcap: Real | None) -> Rea
 
 
 @inline
-def slope_of(slopes: Array | None, head: Head, precision: Real) -> Real | None:
-    """A head's ALiBi slope."""
-    if slopes is None:
-        return None
-    return cast_like(widened(slopes[uint32(head.sequence), uint32(head.number)]), precision)
-
-
-@inline
-def with_alibi(score: Real, slope: Real | None, shift: int, i: int, j: int) -> Real:
-    if slope is None:
-        return score
-    return score - slope * abs(cast_like(int32(i + shift - j), score))
-
-
-@inline
 def with_bias(score: Real, bias: Bias | None, loaded: Real | None, head: Head, i: int, j: int) -> Real:
+    """`loaded` is the bias's element, if the kernel has it already."""
     if bias is None:
         return score
     if loaded is None:

@@ -60,14 +60,12 @@ class ScoreContext(NamedTuple):
     loop: Mainloop
     layout: ScoreLayout
     row: int  # the warp's first
-    slope: Real | None
     rng: dropout.PhiloxState | None
 
 
 @inline
 def score_context(mods: ScoreMods, loop: Mainloop, layout: ScoreLayout, row: int) -> ScoreContext:
-    slope = score_mods.slope_of(mods.alibi_slopes, loop.head, mods.scale)
-    return ScoreContext(mods, loop, layout, int32(row), slope, dropout.philox_state_of(mods.dropout, loop.head))
+    return ScoreContext(mods, loop, layout, int32(row), dropout.philox_state_of(mods.dropout, loop.head))
 
 
 @inline
@@ -79,7 +77,7 @@ def logits(context: ScoreContext, step: int, products: Tile, bias: Fragment | No
     head, window, (column, is_partial) = context.loop.head, context.loop.window, tile_on(context.loop, step)
     i, j = context.layout.positions(context.row, column)
     mods, corners = context.mods, context.layout.corners(context.row, column)
-    s, saved = modified_scores(mods, head, head.number, i, j, corners, products, is_partial, context.slope, bias)
+    s, saved = modified_scores(mods, head, head.number, i, j, corners, products, is_partial, bias)
     overhangs = _hides_spare_rows(context) and context.row + s.rows > window.rows
     if overhangs or cuts(window, context.row, s.rows, column, s.columns):
         s = inside_window(s, window, s.numbered_rows(context.row), column)
@@ -96,12 +94,11 @@ def modified_scores(
     corners: Any,
     products: Tile,
     is_partial: bool,
-    slope: Any,
     bias: Any,
 ) -> tuple[Tile, SavedScores]:
-    """`logits` before the window. If the rows differ in their head, its `number` and `slope` are column vectors."""
+    """`logits` before the window. If the rows differ in their head, its `number` is a column vector."""
     capped = _capped(products, mods.scale, mods.softcap)
-    biased, inputs = _after_cap(mods, head, number, capped, i, j, slope, bias), inputs_at(head, number, i, j)
+    biased, inputs = _biased(mods, head, number, capped, i, j, bias), inputs_at(head, number, i, j)
     s = user_modified_tile(mods, mods.score_mod, biased, inputs, head, corners)
     if is_partial:
         s = user_masked(mods, _sparsity_masked(mods, head, number, s, i, j), inputs)
@@ -122,7 +119,7 @@ def _hides_spare_rows(context: ScoreContext) -> bool:
     A spare key would add to dQ. A spare query's results are dropped, but what padding holds in its bias or mask could
     rescale its warp's softmax, and so change how the other rows round.
     """
-    harmless = "scale", "softcap", "alibi_slopes", "blocks", "sinks", "dropout"
+    harmless = "scale", "softcap", "blocks", "sinks", "dropout"
     return context.layout.by_keys or has_mods_besides(context.mods, *harmless)
 
 
@@ -141,10 +138,10 @@ def _capped(products: Tile, scale: Real | None, softcap: Real | None) -> Tile:
 
 
 @intrinsic
-def _after_cap(mods: ScoreMods, head: Head, number: Any, s: Tile, i: Tile, j: Tile, slope: Any, bias: Any) -> Tile:
-    if mods.alibi_slopes is None and mods.bias is None:  # only to compile sooner
+def _biased(mods: ScoreMods, head: Head, number: Any, s: Tile, i: Tile, j: Tile, bias: Any) -> Tile:
+    if mods.bias is None:  # only to compile sooner
         return s
-    return apply(score_mods.after_cap, mods, heads_of(head, number), s, i, j, slope, bias and bias.widened())
+    return apply(score_mods.with_bias, s, mods.bias, bias and bias.widened(), heads_of(head, number), i, j)
 
 
 @intrinsic

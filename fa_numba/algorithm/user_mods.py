@@ -30,7 +30,7 @@ def traced_of(function: Any) -> Traced:
 def emitter_of(function: Any, graph: Graph, precision: str | None = None, *, exact: bool = False) -> NodeEmitter:
     traced = traced_of(function)
     arguments = dict(zip(traced.graph.arguments, function.arguments, strict=True))
-    return NodeEmitter(graph, arguments, precision or traced.precision, traced.approximate and not exact)
+    return NodeEmitter(graph, arguments, precision or traced.precision, "exact" if exact else traced.rounding)
 
 
 def evaluated(function: Any, graph: Graph, inputs: Mapping[str, Any]) -> list[Any]:

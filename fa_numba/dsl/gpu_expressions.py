@@ -25,13 +25,14 @@ _CONSTRAINTS = {"i16": "h", "i32": "r", "i64": "l", "float": "f", "double": "d"}
 class NodeEmitter:
     """Emits a node, given its operands as `Value`s. Pass an instance to `tracing.graph.evaluate`.
 
-    Floats are rounded as NumPy rounds them, so that all kernels agree on a comparison. With `approximate`, those that
-    reach no comparison, `floor` or cast may use the hardware's approximations and fused multiply-adds.
+    Floats are rounded as NumPy rounds them, so that all kernels agree on a comparison. Unless `rounding` is "exact",
+    those that reach no comparison, `floor` or cast may be "fused" into multiply-adds, or also be "approximate".
     """
 
-    def __init__(self, graph: Graph, arguments: Mapping[str, Value], precision: str, approximate: bool) -> None:
+    def __init__(self, graph: Graph, arguments: Mapping[str, Value], precision: str, rounding: str) -> None:
         self._arguments, self._precision = arguments, precision
-        self._loose = smooth_nodes(graph) if approximate else frozenset()
+        smooth = () if rounding == "exact" else smooth_nodes(graph)
+        self._loose = frozenset(node for node in smooth if node.op == "multiply" or rounding == "approximate")
         self._floats = {node.detail for node in graph.nodes if node.op == "load" and node.kind == kinds.FLOAT}
         real = F64 if precision == "float64" else F32
         self.types = {kinds.BOOL: BOOL, kinds.INT32: I32, kinds.INT64: I64, kinds.FLOAT: real}

@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from fa_numba.runtime.device import DEVICE_OF
 from fa_numba.runtime.foreign_arrays import adopt
 from fa_numba.tracing.graph import Graph
-from fa_numba.tracing.recording import kind_of_number
+from fa_numba.tracing.recording import NUMBERS, kind_of_number
 from fa_numba.tracing.tracer import trace
 
 FUNCTIONS = ("score_mod", "mask_mod")
@@ -38,7 +39,8 @@ def traced(options: Mapping[str, Any]) -> dict[str, Any]:
     if given is not None and type(given) is not dict and not isinstance(given, Mapping):
         raise TypeError(f"mod_args must be a dict of arrays and numbers by name, not {type(given).__name__}")
     mod_args = {name: _array_or_number(name, value) for name, value in given.items()} if given else {}
-    result, used = dict(options), list[str]()
+    result = dict(options)
+    used: list[str] = []
     for option in FUNCTIONS:
         if (function := options.get(option)) is not None:
             result[option] = graph = function if type(function) is Graph else trace(option, function, mod_args)
@@ -46,7 +48,7 @@ def traced(options: Mapping[str, Any]) -> dict[str, Any]:
     if (wanted := options.get("mod_grads")) is not None:
         result["mod_grads"] = _checked_names(wanted, mod_args)
         used += wanted
-    if mod_args and all(options.get(option) is None for option in FUNCTIONS):
+    if mod_args and options.get("score_mod") is None and options.get("mask_mod") is None:
         raise ValueError("mod_args is for score_mod and mask_mod, but both are None; pass one or drop mod_args")
     result["mod_args"] = {name: mod_args[name] for name in used}
     return result
@@ -56,12 +58,12 @@ def flattened(options: Mapping[str, Any]) -> dict[str, Any]:
     """The traced options, with each of `mod_args` under its `argument_name`."""
     result = traced(options)
     for name, value in result.pop("mod_args").items():
-        result[argument_name(name)] = _bits(value) if isinstance(value, int | float | np.generic) else value
+        result[argument_name(name)] = _bits(value) if isinstance(value, NUMBERS) else value
     return result
 
 
 def _array_or_number(name: str, value: Any) -> Any:
-    if isinstance(value, int | float | np.generic | np.ndarray):
+    if type(value) in DEVICE_OF or isinstance(value, (*NUMBERS, np.ndarray)):
         return value
     if (adopted := adopt(argument_name(name), value)) is not None:
         return adopted[1]
@@ -83,6 +85,6 @@ def _checked_names(names: Any, mod_args: Mapping[str, Any]) -> tuple[str, ...]:
     for name in names:
         if name not in mod_args:
             raise ValueError(f"mod_grads names {name!r}, but mod_args has only {sorted(mod_args)}")
-        if isinstance(mod_args[name], int | float | np.generic):
+        if isinstance(mod_args[name], NUMBERS):
             raise TypeError(f"mod_grads names {name!r}, which is a number; pass it as an array with no axes")
     return tuple(dict.fromkeys(names))

@@ -14,6 +14,7 @@ import numpy as np
 from fa_numba.tracing.graph import BOOL, FLOAT, INT32, INT64
 from fa_numba.tracing.semantics import OPERATIONS, Untraceable
 
+NUMBERS = (int, float, np.generic)
 _CASTS = {"bool": BOOL, "int32": INT32, "int64": INT64, "float32": FLOAT, "float64": FLOAT}
 _ELEMENTS = _CASTS | dict.fromkeys(("int8", "uint8", "int16", "uint16"), INT32)
 _ELEMENTS |= {"uint32": INT64, "float16": FLOAT, "bfloat16": FLOAT}
@@ -45,7 +46,7 @@ class Record(list[tuple[Any, ...]]):
 
     def argument(self, name: str, value: Any) -> Traced:
         """The stand-in for an array or a number of `mod_args`."""
-        if isinstance(value, int | float | np.generic):
+        if isinstance(value, NUMBERS):
             self.append(("number", name, kind_of_number(value)))
             return Traced(self, len(self) - 1)
         if (kind := kind_of_elements(value.dtype)) is None:
@@ -54,11 +55,13 @@ class Record(list[tuple[Any, ...]]):
         return Traced(self, len(self) - 1, ndim)
 
     def operand(self, value: Any) -> Any:
+        if type(value) is int and -(2**31) <= value < 2**31:  # the usual constant
+            return INT32, value
         if type(value) is Traced:
             if value.record is not self:
                 raise Untraceable("a value was kept from another call of the function; compute it anew")
             return value.position
-        if isinstance(value, int | float | np.generic) or (isinstance(value, np.ndarray) and not value.ndim):
+        if isinstance(value, NUMBERS) or (isinstance(value, np.ndarray) and not value.ndim):
             kind = kind_of_number(value)
             return kind, repr(float(value)) if kind == FLOAT else int(value)
         if self.captured is not None and hasattr(value, "__torch_function__"):
@@ -72,6 +75,8 @@ class Record(list[tuple[Any, ...]]):
 
 def kind_of_number(number: Any) -> str:
     """An integer is an int32 unless it needs more bits."""
+    if type(number) is int and -(2**31) <= number < 2**31:
+        return INT32
     kind = kind_of_elements(number.dtype) if hasattr(number, "dtype") else None
     if kind == FLOAT or isinstance(number, float):
         return FLOAT
@@ -185,6 +190,8 @@ def _call(record: Record, name: str, /, *operands: Any, **keywords: Any) -> Any:
     """Records a function or a method of NumPy's or PyTorch's."""
     if name in _NAMES and not keywords:
         return record.step(_NAMES[name], *operands)
+    if name == "clip" and len(operands) == 3 and not keywords and operands[1] is not None and operands[2] is not None:
+        return record.step("minimum", record.step("maximum", *operands[:2]), operands[2])  # as below, but sooner
     match name, operands, keywords:
         case "clip" | "clamp", (x, *ends), _ if keywords.keys() <= {"min", "max", "a_min", "a_max"}:
             low, high = (*ends, None, None)[:2]

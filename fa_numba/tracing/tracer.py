@@ -18,6 +18,7 @@ from fa_numba.tracing.recording import Record, Traced
 from fa_numba.tracing.semantics import Array, Untraceable, apply, as_term, indexed
 from fa_numba.tracing.terms import Term, constant, graph_of
 
+_INPUT_STEPS = {option: [("input", name) for name in names] for option, names in INPUTS.items()}
 _LIBRARIES = ("fa_numba.tracing", "numpy", "torch._", "torch.overrides", "cupy")
 
 
@@ -61,7 +62,7 @@ def _run(
     record: Record,
 ) -> Record:
     record.captured = captured
-    record += [("input", name) for name in INPUTS[option]]
+    record += _INPUT_STEPS[option]
     inputs = [Traced(record, position) for position in range(len(record))]
     arguments = {name: record.argument(name, mod_args[name]) for name in names_taken(option, function, mod_args)}
     try:

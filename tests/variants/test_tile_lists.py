@@ -73,7 +73,7 @@ def test_random_masks_on_packed_sequences_lose_no_score(bench):
 
 
 @pytest.mark.parametrize("by_keys", [False, True])
-@pytest.mark.parametrize("shape", [(2, 2, 150, 170), (1, 2, 150, 170), (2, 1, 1, 170), (1, 1, 150, 1)])
+@pytest.mark.parametrize("shape", [(2, 2, 150, 170), (1, 2, 150, 176), (2, 1, 1, 170), (1, 1, 150, 1)])
 def test_dense_masks_and_biases_give_exactly_their_tiles(bench, shape, by_keys):
     rng = np.random.default_rng(sum(shape))
 
@@ -83,7 +83,15 @@ def test_dense_masks_and_biases_give_exactly_their_tiles(bench, shape, by_keys):
 
     mask, bias = in_patches(), np.where(in_patches(), np.float32(np.nan), np.float32(-1e9))
     mask[..., -1, -1] ^= True
-    problem = problem_of(2, 2, 150, 170, mask=bench.put(mask), bias=bench.put(bias), left=60)
+    mask[..., 41::47, 7::43] ^= True
+    tensors = {"mask": bench.put(mask), "bias": bench.put(bias)}
+    if shape[3] > 170:  # the rows are then aligned, and read in chunks
+        mask, bias, tensors = (
+            mask[..., :170],
+            bias[..., :170],
+            {name: t.slice(3, 0, 170) for name, t in tensors.items()},
+        )
+    problem = problem_of(2, 2, 150, 170, **tensors, left=60)
     window = ~np.tri(150, 170, 20 - 61, bool)
     inside = exact_states(window[None])[0] == FULL  # what lies beyond the window's edge is not always read
     for b, found in enumerate(listed_states(bench, problem, [(150, 170)] * 2, by_keys)):

@@ -10,12 +10,12 @@ from collections.abc import Callable
 from typing import Any
 
 from fa_numba.algorithm.dropout import keeps, philox_state_of
-from fa_numba.algorithm.score_mods import biased, capped, slope_of, through_cap, with_alibi
+from fa_numba.algorithm.score_mods import biased, capped, through_cap
 from fa_numba.backends.cpu.params import LOGITS, Buffer, Operand, ScoreOptions, ScoreTile, UserGraphs
 from fa_numba.backends.cpu.user_mods import position, user_passes
 from fa_numba.backends.planning.tile_states import FULL
 from fa_numba.dsl.entries import received
-from fa_numba.dsl.numbers import cast_like, inline, quotient, uint32
+from fa_numba.dsl.numbers import cast_like, inline, int32, quotient, uint32
 from fa_numba.dsl.pointers import pointer_like, present, read_rows
 from fa_numba.dsl.vector_matmuls import transpose
 from fa_numba.dsl.vectors import lanes_of, load, store
@@ -58,19 +58,19 @@ def _to_biased(
     rows: Buffer,
 ) -> None:
     """Each option is a pass of its own, whose loop over the lanes LLVM vectorises."""
-    lanes, hidden = lanes_of(scores), cast_like(-math.inf, options.bias_floor)
+    lanes = lanes_of(scores)
     if options.softcap is not None:
         for vector in range(vectors):
             result = capped(load(scores + vector * pitch), present(options.softcap))
             store(scores + vector * pitch, result)
             store(capped_scores + vector * lanes, result)
     if options.alibi_slopes is not None:
-        slope = slope_of(present(options.alibi_slopes), tile, hidden)
+        slope = present(options.alibi_slopes)[uint32(tile.sequence), uint32(tile.number)]
         for vector in range(vectors):
             line = scores + vector * pitch
             for lane in range(lanes):
                 i, j = position(tile, vector, lane, lanes)
-                line[lane] = with_alibi(line[lane], slope, tile.shift, i, j)
+                line[lane] = line[lane] - slope * abs(cast_like(int32(i + tile.shift - j), slope))
     if options.bias is not None:
         _read_tile(values, rows, present(options.bias), tile)
         for vector in range(vectors):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from fa_numba.algorithm import score_mods
 from fa_numba.algorithm.params import Array, Divisor, Real, ScoreMods
-from fa_numba.algorithm.score_tiles import heads_of, inside_window, modified_scores
+from fa_numba.algorithm.score_tiles import inside_window, modified_scores
 from fa_numba.algorithm.sequences import Head, cuts, renumbered
 from fa_numba.backends.decode.params import PARTIAL_SPARE
 from fa_numba.dsl.numbers import divided, inline, int32, uint32
@@ -48,18 +48,10 @@ def unpacked(rows: PackedRows, row: int) -> tuple[int, int]:
 def packed_logits(mods: ScoreMods, rows: PackedRows, column: int, products: Tile) -> Tile:
     """As `score_tiles.logits`, for rows that differ in their head."""
     head, (numbers, i) = rows.head, apply(unpacked, rows, products.numbered_rows(0))
-    j, slopes = products.numbered_columns(column), _slopes(mods, head, numbers)
-    s, _ = modified_scores(mods, head, numbers, i, j, None, products, True, slopes, None)
+    s, _ = modified_scores(mods, head, numbers, i, products.numbered_columns(column), None, products, True, None)
     if cuts(head.window, 0, head.window.rows, column, s.columns):
         s = inside_window(s, head.window, i, column)
     return s
-
-
-@intrinsic
-def _slopes(mods: ScoreMods, head: Head, numbers: Tile) -> Tile | None:
-    if mods.alibi_slopes is None:
-        return None
-    return apply(score_mods.slope_of, mods.alibi_slopes, heads_of(head, numbers), mods.scale)
 
 
 @inline

@@ -113,9 +113,7 @@ def sink_gradients(program: Program, problem: Problem, backward: Backward, delta
 
 
 @contextmanager
-def mod_gradients(
-    program: Program, problem: Problem, backward: Backward | None, mods: ScoreMods
-) -> Iterator[ScoreMods]:
+def mod_gradients(program: Program, backward: Backward | None, mods: ScoreMods) -> Iterator[ScoreMods]:
     """Yields `mods` with zeroed sums, for the one kernel that adds to them, and then rounds those to `dmod_args`.
 
     The other kernels pass no `backward`. The sums are float64, since one element may take millions of atomic additions.
@@ -126,8 +124,8 @@ def mod_gradients(
         copies = _GRADIENT_COPIES if result.size <= _MOST_COPIED_ELEMENTS else 1
         sums[name] = program.scratch((copies, *result.shape), np.float64)
         fill(program, _in_rows(sums[name], 1), 0)
-    if sums and problem.score_mod and mods.score_mod:
-        gradients = tuple(map(sums.get, problem.score_mod.arguments))
+    if sums and mods.score_mod:
+        gradients = tuple(map(sums.get, mods.score_mod.traced.value.graph.arguments))
         mods = mods._replace(score_mod=mods.score_mod._replace(gradients=gradients))
     yield mods
     for name, total in sums.items():

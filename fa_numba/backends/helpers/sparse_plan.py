@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -64,13 +65,15 @@ def _scan(program: Program, problem: Problem, mods: ScoreMods, name: str, tile: 
     values = replace(
         values, shape=tuple(n if step else 1 for n, step in zip(values.shape, values.strides, strict=True))
     )
-    strip = tile[0] if name == "bias" else STRIP_ROWS  # most blocks of a bias are decided by their first row
+    in_chunks = name == "mask" and values.has_aligned_rows
+    # Most blocks of a bias are decided by their first row. A mask's are short, so that no warp has long to go.
+    strip = tile[0] if name == "bias" else math.gcd(tile[0], 4 * STRIP_ROWS if in_chunks else STRIP_ROWS)
     size = [own if step else MAX_LENGTH for own, step in zip((strip, tile[1]), values.strides[2:], strict=True)]
     grid = (*values.shape[:2], *map(ceil_div, values.shape[2:], size))
     is_needed = scans(problem, name)
     states = program.scratch((*grid[:3], grid[3] * is_needed), np.uint8)
     with program.only_if(is_needed):
-        arguments = states, values, floor, tuple(size), _diagonals(problem, values)
+        arguments = states, values, floor, tuple(size), _diagonals(problem, values), int(in_chunks)
         _launch(program, "dense_masks:build", (), max(states.size, 1), *arguments)
     return BlockSparsity(states.broadcast_to((problem.sequences, problem.heads, *states.shape[2:])), *size)
 

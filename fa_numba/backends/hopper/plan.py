@@ -131,7 +131,7 @@ def _launch(
     scores = *tile_score_mods_of(problem), problem.scale
     params = Params(problem_shape_of(problem), *scores, schedule, counter, sparse_tiles, **operands)
     spec = kernel_spec(f"hopper.{kernel}:build", configs.traits_of(problem, params.bias is not None), config)
-    with helpers.mod_gradients(program, problem, backward, params.mods) as mods:
+    with helpers.mod_gradients(program, backward, params.mods) as mods:
         program.launch(spec, multiprocessors if has_counter else schedule.work_tiles, params._replace(mods=mods))
 
 

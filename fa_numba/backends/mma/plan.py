@@ -106,7 +106,7 @@ def plan_backward(program: Program, problem: Problem, backward: Backward) -> Non
             *common, scale, statistics, dq_accum if has_dq else None, dbias if has_dq else None, *operands
         )
         builder = "mma.backward_dkv:build" if config.by_keys else "mma.backward_dq:build"
-        with helpers.mod_gradients(program, problem, backward if has_dq else None, params.mods) as mods:
+        with helpers.mod_gradients(program, backward if has_dq else None, params.mods) as mods:
             program.launch(kernel_spec(builder, traits, config), params.schedule.work_tiles, params._replace(mods=mods))
     if dq_accum is not None:
         schedule = plain_schedule(problem, kernels[0].columns)

@@ -25,6 +25,7 @@ from fa_numba.algorithm.params import (
     UserFunction,
     has_mods_besides,
 )
+from fa_numba.backends.planning.alibi import with_alibi_as_score_mod
 from fa_numba.problem import Cache, Problem
 from fa_numba.runtime.constants import constant
 from fa_numba.runtime.symbolic import cast
@@ -81,7 +82,7 @@ def _cached(problem: Problem, cache: Cache) -> KvCache:
 
 
 def score_mods_of(problem: Problem) -> ScoreMods:
-    real = partial(cast, problem.sum_dtype.type)
+    problem, real = with_alibi_as_score_mod(problem), partial(cast, problem.sum_dtype.type)
     scores = (problem.sequences, problem.heads, problem.n_q, problem.n_k)
     bias = mask = blocks = dropout = None
     if problem.bias is not None:
@@ -94,18 +95,18 @@ def score_mods_of(problem: Problem) -> ScoreMods:
     if problem.dropout_p:
         dropout = Dropout(problem.seed, dropout_threshold(problem.dropout_p), real(1 / (1 - problem.dropout_p)))
     softcap = None if problem.softcap is None else real(problem.softcap)
-    built_in = real(problem.scale), softcap, problem.alibi_slopes, bias, mask, blocks, problem.sinks, dropout
-    score_mod = _user_function(problem, problem.score_mod, approximate=problem.dtype.itemsize == 2)
-    return ScoreMods(*built_in, score_mod, _user_function(problem, problem.mask_mod, approximate=False))
+    built_in = real(problem.scale), softcap, bias, mask, blocks, problem.sinks, dropout
+    score_mod = _user_function(problem, problem.score_mod, "approximate" if problem.dtype.itemsize == 2 else "fused")
+    return ScoreMods(*built_in, score_mod, _user_function(problem, problem.mask_mod, "exact"))
 
 
-def _user_function(problem: Problem, graph: Graph | None, *, approximate: bool) -> UserFunction | None:
+def _user_function(problem: Problem, graph: Graph | None, rounding: str) -> UserFunction | None:
     """A graph with the `mod_args` that it reads."""
     if graph is None:
         return None
     mod_args = dict(problem.mod_args)
     arguments = (_kernel_array(mod_args[name]) for name in graph.arguments)
-    return UserFunction(constant(Traced(graph, problem.sum_dtype.name, approximate)), tuple(arguments))
+    return UserFunction(constant(Traced(graph, problem.sum_dtype.name, rounding)), tuple(arguments))
 
 
 def _kernel_array(argument: Any) -> Any:

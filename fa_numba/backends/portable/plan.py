@@ -41,7 +41,7 @@ def plan_backward(program: Program, problem: Problem, backward: Backward) -> Non
     """Launches one kernel for dQ and one for dK and dV, so that no two blocks add to the same result."""
     deltas = helpers.row_deltas(program, problem, backward)
     saved, mods = (backward.dout, backward.lse, deltas), score_mods_of(problem)
-    with helpers.mod_gradients(program, problem, backward, mods) as summing:
+    with helpers.mod_gradients(program, backward, mods) as summing:
         _launch(program, problem, summing, "backward:build_dq", (problem.d,), *saved, backward.dq, by_keys=False)
     features = (problem.d, problem.d_v)
     _launch(program, problem, mods, "backward:build_dkv", features, *saved, backward.dk, backward.dv, by_keys=True)

@@ -26,7 +26,7 @@ def logits(context: ScoreContext, products: Tile, bias: Fragment | None) -> tupl
     """Like `score_tiles.logits`, but the masks always apply, and queries past the sequence's end see nothing."""
     head, layout, row = context.loop.head, context.layout, context.row
     (i, j), corners = layout.positions(row, 0), layout.corners(row, 0)
-    s, saved = modified_scores(context.mods, head, head.number, i, j, corners, products, True, context.slope, bias)
+    s, saved = modified_scores(context.mods, head, head.number, i, j, corners, products, True, bias)
     if row + s.rows > head.window.rows or cuts(head.window, row, s.rows, 0, s.columns):
         s = inside_window(s, head.window, i, 0)
     return s, saved
