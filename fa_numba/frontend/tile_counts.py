@@ -17,7 +17,7 @@ from fa_numba.frontend.visible_scores import lengths_of
 from fa_numba.problem import Problem
 from fa_numba.runtime.tensor import Tensor
 
-_MOST_TILES, _MOST_ELEMENTS = 2**28, 2**32  # that are examined one by one
+_MOST_QUERIES, _MOST_TILES, _MOST_ELEMENTS = 2**24, 2**28, 2**32  # that are examined one by one
 
 
 class TileCounts(NamedTuple):
@@ -29,7 +29,7 @@ class TileCounts(NamedTuple):
 
 
 def tile_counts(problem: Problem, call: Call, tile: tuple[int, int]) -> TileCounts | None:
-    """None if the call's masks have only a shape or are too large to examine, or it has no tiles."""
+    """None if the call's masks have only a shape, if it is too large to examine, or if it has no tiles."""
     if not all(tile) or not (problem.sequences and problem.heads):
         return None
     is_scanned = scans if call.device.card else sparsity.scans
@@ -37,7 +37,7 @@ def tile_counts(problem: Problem, call: Call, tile: tuple[int, int]) -> TileCoun
     masks = [getattr(problem, name) for name in ("block_mask", *dense)]
     masks += [dict(problem.mod_args)[name] for name in (problem.mask_mod.arguments if problem.mask_mod else ())]
     tiles = problem.sequences * problem.heads * ceil_div(problem.n_q, tile[0]) * ceil_div(problem.n_k, tile[1])
-    if (problem.mask_mod or any(masks)) and tiles > _MOST_TILES:
+    if problem.n_q > _MOST_QUERIES or ((problem.mask_mod or any(masks)) and tiles > _MOST_TILES):
         return None
     if any(getattr(problem, name).size > _MOST_ELEMENTS for name in dense):
         return None

@@ -126,4 +126,4 @@ def test_a_huge_call_is_explained_at_once(gpu):
         assert fa_numba.explain(q, q, q, causal=True, gpu=gpu, **options).forward.flops == scores * 4 * 16
     many = np.broadcast_to(np.float16(0), (2**30, 4, 8, 16))
     assert fa_numba.explain(many, many, many, gpu=gpu).forward.flops == 2**33 * 16 * 4 * 16
-    assert time.process_time() - start < 10  # it once took half a minute, and then ran out of memory
+    assert time.process_time() - start < 5  # it once took half a minute, and then ran out of memory
