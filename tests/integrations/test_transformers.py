@@ -149,7 +149,7 @@ def test_sequences_packed_by_their_positions(name, calls):
 )
 def test_sequences_packed_by_a_collator(name, compiled, calls):
     """Llama 4 has chunks too, a compiled model keeps its mask of keys, and StableLM drops the offsets."""
-    (ours, eager), texts = pair(name), [[5, 6, 7, 8, 9], [10, 11, 12]]
+    (ours, eager), texts = pair(name), [[5, 6, 7, 8, 9], [*range(10, 22)]]
     collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
     inputs = collate([{"input_ids": text} for text in texts])
     if compiled:
@@ -309,6 +309,12 @@ def test_generate_compiles_its_steps_with_a_static_cache(place):
     made = greedy(model, inputs, 4, cache_implementation="static", compile_config=config, disable_compile=False)
     assert all(map(torch.equal, made.logits, expected.logits))
     assert len(graphs) == 1 and "fa_numba.attention" in graphs[0].code
+
+
+def test_a_model_that_chooses_keys_across_a_collators_texts_is_refused():
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    with pytest.raises(ValueError, match="pass use_cache=False"):
+        small("doge", "fa_numba")(**collate([{"input_ids": [5, 6]}, {"input_ids": [7]}]))
 
 
 def test_a_sparse_models_selection_of_keys():

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import importlib
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -118,7 +119,7 @@ def _compare(eager: PreTrainedModel, inputs: Inputs) -> Finding:
             for step, given in scenarios(eager, inputs).items():
                 errors |= _errors(ours, eager, step, given)
         except Exception as error:
-            verdict = "refused" if "'fa_numba'" in str(error) else "crashes"
+            verdict = "refused" if _is_refusal(error) else "crashes"
             return Finding(verdict, name, f"{step}: {_summary(error)}")
     detail = ", ".join(f"{scenario} {error:.0e}" for scenario, error in errors.items())
     if not all(error <= TOLERANCE for error in errors.values()):
@@ -134,7 +135,12 @@ def _errors(ours: PreTrainedModel, eager: PreTrainedModel, scenario: str, inputs
         return {}
     if scenario == "collator" and expected[0].shape[:2] != inputs["input_ids"].shape:
         return {}  # the model pools its tokens, so it takes one text in a row
-    result = _run(ours, scenario, inputs)
+    try:
+        result = _run(ours, scenario, inputs)
+    except ValueError as refusal:
+        if scenario == "collator" and _is_refusal(refusal):
+            return {"collator (refused)": 0.0}
+        raise
     # Eager attention ignores a collator's offsets, so agreeing with it there would be wrong.
     error = torch.inf if scenario == "collator" else _error(result, expected)
     if error <= TOLERANCE:
@@ -167,8 +173,23 @@ def _other_references(eager: PreTrainedModel, scenario: str, inputs: Inputs) -> 
     ]
     return {
         "each text alone": lambda: [torch.cat([_run(eager, "", text)[0] for text in texts], 1)],
-        "packed positions": lambda: _run(eager, "", packed),  # for models whose recurrent layers join the texts
+        # In some models a recurrent layer or a convolution joins the texts, whatever attention does.
+        "packed positions": lambda: _run(eager, "", packed),
+        "a block-diagonal mask": lambda: _run_block_diagonal(eager, inputs),
     }
+
+
+def _run_block_diagonal(eager: PreTrainedModel, inputs: Inputs) -> Results:
+    """Runs a collator's inputs with a mask that keeps the texts apart added to every call of eager attention."""
+    modeling = sys.modules[type(eager).__module__]
+    attend, ids = modeling.eager_attention_forward, (inputs["position_ids"] == 0).cumsum(1)
+    apart = torch.where(ids.mT == ids, 0, -torch.inf)[None, None]
+
+    def masked(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any) -> Any:
+        return attend(module, query, key, value, apart if attention_mask is None else attention_mask + apart, **options)
+
+    with mock.patch.object(modeling, "eager_attention_forward", masked):
+        return _run(eager, "", inputs)
 
 
 @torch.no_grad()
@@ -191,6 +212,10 @@ def _run(model: Any, scenario: str, inputs: Inputs) -> Results:
 def _error(results: Results, expected: Results) -> float:
     pairs = zip(results, expected, strict=True)
     return float(torch.stack([(result - exact).norm() / exact.norm().clamp(1e-30) for result, exact in pairs]).max())
+
+
+def _is_refusal(error: Exception) -> bool:
+    return "'fa_numba'" in str(error)
 
 
 def _summary(error: Exception) -> str:

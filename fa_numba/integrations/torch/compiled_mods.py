@@ -9,7 +9,7 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Callable
-from types import CodeType, FunctionType, SimpleNamespace
+from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -143,7 +143,8 @@ def _names_in(code: CodeType) -> set[str]:
 
 @torch.compiler.assume_constant_result
 def _traced_once(option: str, function: FunctionType, kinds: tuple[tuple[str, torch.dtype, int], ...]) -> Any:
-    graph = trace(option, function, {name: SimpleNamespace(dtype=dtype, ndim=ndim) for name, dtype, ndim in kinds})
+    arguments = {name: torch.empty((1,) * ndim, dtype=dtype, device="meta") for name, dtype, ndim in kinds}
+    graph = trace(option, function, arguments)
     return graph.text, graph.arguments
 
 

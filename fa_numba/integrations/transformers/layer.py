@@ -29,7 +29,7 @@ def attend(
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if q.shape[0] != k.shape[0]:  # learned queries, which the batch shares
         q = q.expand(k.shape[0], -1, -1, -1)
-    options, keys_in_use = _mask_options(module, q, k, attention_mask, extras.get("is_causal"))
+    options, keys_in_use, is_per_sequence = _mask_options(module, q, k, attention_mask, extras.get("is_causal"))
     if (bias := extras.get("position_bias")) is not None:
         bias = bias if keys_in_use is None else bias[..., :keys_in_use]
         options["bias"] = bias + options["bias"] if "bias" in options else bias
@@ -43,12 +43,14 @@ def attend(
         selected = _selected_keys(extras["indices"], q, k)
         options["mask"] = selected & options["mask"] if "mask" in options else selected
     if extras.get("cu_seq_lens_q") is not None:
-        options |= _collator_offsets(extras, q, k)
+        options |= _collator_offsets(module, extras, q, k)
     if "cu_seqlens_q" not in options:
         if (ids := _sequence_ids_from_positions(module, q, k, extras.get("position_ids"))) is not None:
             _keep_apart(options, ids, ids)
     elif not options.keys().isdisjoint(_NOT_WITH_OFFSETS):
         of_q, of_k = _sequence_ids(options.pop("cu_seqlens_q"), q), _sequence_ids(options.pop("cu_seqlens_k"), k)
+        if is_per_sequence:
+            _restart_positions(options, of_k)
         _keep_apart(options, of_q, of_k)
     options.update(scale=scaling, softcap=extras.get("softcap") or None, dropout_p=dropout or None)
     sinks = extras.get("s_aux", extras.get("sinks"))
@@ -79,11 +81,11 @@ def _mask_options(
             is_causal = getattr(module, "is_causal", True) and type(module).__name__ not in _WRONGLY_MARKED_CAUSAL
         return MaskOptions({"causal": True, "align": "top_left"} if is_causal and n_q > 1 else {})
     if isinstance(mask, LazyMask):
-        keywords, keys_in_use = mask.options
+        keywords = mask.options.keywords
         hides_nothing = not keywords.keys() - {"align"}
         if mask.matrix is None and (hides_nothing or mask.shape[2:] == (n_q, n_k)):
             # The layers of one model may be on several GPUs.
-            return MaskOptions(_moved(keywords, q.device), keys_in_use)
+            return mask.options._replace(keywords=_moved(keywords, q.device))
         mask = mask.build()
     if mask.shape[-1] not in (1, n_k):
         raise _unsupported(f"has {n_k} keys, but a mask for {mask.shape[-1]}")
@@ -106,11 +108,18 @@ def _selected_keys(indices: torch.Tensor, q: torch.Tensor, k: torch.Tensor) -> t
     return selected[:, None, :, :n_k]
 
 
-def _collator_offsets(extras: dict[str, Any], q: torch.Tensor, k: torch.Tensor) -> dict[str, Any]:
+def _collator_offsets(
+    module: torch.nn.Module, extras: dict[str, Any], q: torch.Tensor, k: torch.Tensor
+) -> dict[str, Any]:
     """Returns the offsets from a collator that packs sequences, as options of `attention`."""
     of_q, of_k = extras["cu_seq_lens_q"], extras.get("cu_seq_lens_k")
     if of_k is None:
         raise ValueError("cu_seq_lens_q and cu_seq_lens_k go together; pass both")
+    if extras.get("use_cache") and (extras.get("indices") is not None or _model_type(module) == "doge"):
+        raise ValueError(
+            "with a cache, this model may choose its keys across packed sequences, which "
+            "attn_implementation='fa_numba' then keeps apart; pass use_cache=False"
+        )
     # A model may drop queries or add keys, and still pass the offsets on. Checking waits for the GPU, so is kept rare.
     tokens = q.shape[0] * q.shape[1], k.shape[0] * k.shape[1]
     if tokens[0] != tokens[1] and (int(of_q[-1]), int(of_k[-1])) != tokens:
@@ -130,11 +139,21 @@ def _keep_apart(options: dict[str, Any], of_q: torch.Tensor, of_k: torch.Tensor)
     options["mask_mod"] = mask_mod
 
 
+def _restart_positions(options: dict[str, Any], ids: torch.Tensor) -> None:
+    """Makes the `mask_mod` count positions from the start of each packed sequence, as Llama 4's chunks must."""
+    function, starts = options["mask_mod"], torch.searchsorted(ids, ids, out_int32=True)
+
+    def mask_mod(b: Any, h: Any, p: Any, j: Any, q_offset: Any = 0, kv_offset: Any = 0) -> Any:
+        return function(b, h, p - starts[b, p], j - starts[b, j], q_offset, kv_offset)
+
+    options["mask_mod"] = mask_mod
+
+
 def _sequence_ids_from_positions(
     module: torch.nn.Module, q: torch.Tensor, k: torch.Tensor, positions: torch.Tensor | None
 ) -> torch.Tensor | None:
     """Finds a collator's sequences for a model that drops its offsets. Each starts at position 0."""
-    if getattr(getattr(module, "config", None), "model_type", None) not in _DROP_OFFSETS or positions is None:
+    if _model_type(module) not in _DROP_OFFSETS or positions is None:
         return None
     if not (positions.shape == q.shape[:2] == k.shape[:2] and q.shape[0] == 1):
         return None
@@ -146,6 +165,10 @@ def _sequence_ids(offsets: torch.Tensor, packed: torch.Tensor) -> torch.Tensor:
     """Returns the number of each token's sequence, as (batch, tokens)."""
     tokens = torch.arange(packed.shape[0] * packed.shape[1], device=packed.device)
     return torch.bucketize(tokens, offsets.to(tokens), right=True, out_int32=True).view(packed.shape[:2])
+
+
+def _model_type(module: torch.nn.Module) -> str | None:
+    return getattr(getattr(module, "config", None), "model_type", None)
 
 
 def _unsupported(reason: str) -> ValueError:

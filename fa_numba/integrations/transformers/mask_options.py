@@ -20,6 +20,7 @@ _PACKED_TERMS = ["causal_mask_function", "packed_sequence_mask_function"]
 class MaskOptions(NamedTuple):
     keywords: dict[str, Any]  # for `attention`
     keys_in_use: int | None = None  # no query sees a later key, as in the empty part of a static cache
+    depends_on_positions_only: bool = False  # whether the `mask_mod` can be applied to each packed sequence alone
 
 
 def options_for(request: MaskRequest) -> MaskOptions | None:
@@ -125,7 +126,11 @@ def _as_mask_mod(request: MaskRequest) -> MaskOptions | None:
     if is_compiling and (request.get("use_vmap") or has_two_sides):
         return None
     real = masking_utils.prepare_padding_mask(request["attention_mask"], request["kv_length"], request["kv_offset"])
-    if real is not None:
+    is_chunked = bool(request.get("allow_is_causal_skip")) and _window(request) is None
+    keywords: dict[str, Any] = {"align": "top_left"}
+    if real is not None and is_chunked:
+        keywords |= _padding(real[:, request["kv_offset"] :][:, : request["kv_length"]], is_top_left=True)
+    elif real is not None:
         function = masking_utils.and_masks(function, masking_utils.padding_mask_function(real))
 
     def mask_mod(b: Any, h: Any, p: Any, j: Any, q_offset: Any = 0, kv_offset: Any = 0) -> Any:
@@ -139,7 +144,7 @@ def _as_mask_mod(request: MaskRequest) -> MaskOptions | None:
             trace("mask_mod", mask_mod, offsets, captured={})
         except (TypeError, RuntimeError):
             return None
-    return MaskOptions({"mask_mod": mask_mod, "mod_args": offsets, "align": "top_left"})
+    return MaskOptions(keywords | {"mask_mod": mask_mod, "mod_args": offsets}, None, is_chunked)
 
 
 def _terms(function: Callable[..., Any]) -> Iterator[tuple[str, Any]]:
