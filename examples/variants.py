@@ -109,7 +109,7 @@ def draw(path: Path, n: int = 2048, tile: int = 128) -> None:
             states = tiles.any((1, 3)).astype(int) + tiles.all((1, 3))
             axes.imshow(states, ListedColormap([*colours.values()]), vmin=0, vmax=2, extent=(0, n, n, 0))
             in_partial = (weights > 0) & (states == 1).repeat(tile, 0).repeat(tile, 1)
-            axes.imshow(in_partial, ListedColormap([(0, 0, 0, 0), "#9c4a00"]), extent=(0, n, n, 0))
+            axes.imshow(in_partial, ListedColormap(["#00000000", "#9c4a00"]), extent=(0, n, n, 0))
         axes.set(title=name, xticks=[], yticks=[], xlabel="keys", ylabel="queries")
     panels[-1].axis("off")
     legend = [Patch(facecolor=colour, edgecolor="grey", label=f"{state} tile") for state, colour in colours.items()]

@@ -60,7 +60,8 @@ def _scan(program: Program, problem: Problem, mods: ScoreMods, name: str, tile: 
     """The states of a dense array's blocks. There are none if it is not worth scanning."""
     if not _may_scan(problem, name):
         return None
-    values, floor = mods.bias if name == "bias" else (mods.mask, None)  # type: ignore[misc]
+    option = getattr(mods, name)
+    values, floor = option if name == "bias" else (option, None)
     # An axis that broadcasts is one block long.
     values = replace(
         values, shape=tuple(n if step else 1 for n, step in zip(values.shape, values.strides, strict=True))

@@ -88,12 +88,12 @@ def _array_states(problem: Problem, name: str, array: np.ndarray, span: Span, ti
     blocks = problem.block_size if name == "block_mask" else (1, 1)
 
     def covered(axis: int) -> list[slice]:
-        length, size, block = span[axis - 1], tile[axis - 2], blocks[axis - 2]
+        length, size, block = (span.n_q, span.n_k)[axis - 2], tile[axis - 2], blocks[axis - 2]
         if array.shape[axis] == 1:
             return [slice(None)]
         return [slice(start // block, ceil_div(min(start + size, length), block)) for start in range(0, length, size)]
 
-    def by_tile(strips: list[np.ndarray], reduction: np.ufunc) -> np.ndarray:
+    def by_tile(strips: list[Any], reduction: np.ufunc) -> np.ndarray:
         rows = np.stack(strips, 2)
         return np.stack([reduction.reduce(rows[..., columns], 3) for columns in covered(3)], 3).astype(np.uint8)
 
