@@ -33,10 +33,9 @@ def position(tile: ScoreTile, vector: int, lane: int, lanes: int) -> tuple[int, 
 def user_passes(graphs: UserGraphs) -> UserPasses:
     elements, score_mod = dict(graphs.elements), graphs.score_mod
     slope, reads = (score_slope(score_mod), load_slopes(score_mod, graphs.wanted)) if score_mod else (None, None)
-    new_score, is_live, slope_at = (
-        graph and evaluator(graph, elements) for graph in (score_mod, graphs.mask_mod, slope)
-    )
-    add_terms = gradient_adder(reads, elements, graphs.wanted) if reads and reads.names else None
+    functions: list[Any] = [graph and evaluator(graph, elements) for graph in (score_mod, graphs.mask_mod, slope)]
+    new_score, is_live, slope_at = functions
+    add_terms: Any = gradient_adder(reads, elements, graphs.wanted) if reads and reads.names else None
 
     @inline
     def modified(options: ScoreOptions, score: Any, _: Any, inputs: Any) -> Any:
@@ -51,7 +50,7 @@ def user_passes(graphs: UserGraphs) -> UserPasses:
     def added(options: ScoreOptions, dlogit: Any, score: Any, inputs: Any) -> Any:
         if dlogit != 0:  # a hidden score's slope may be NaN
             copy = inputs[0], quotient(inputs[1], options.group)
-            add_terms(options.mod_args, score, inputs, dlogit, options.dmod_args, copy)  # type: ignore[misc]
+            add_terms(options.mod_args, score, inputs, dlogit, options.dmod_args, copy)
         return dlogit
 
     @inline
