@@ -16,8 +16,10 @@ _PROGRAM = (
 )
 
 
-def has_spare_cores() -> bool:
-    return (len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1) >= _LEAST_CORES
+def can_start_helper() -> bool:
+    """Whether there are cores to spare, and a Python to start. In a frozen program, `sys.executable` is the program."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return cores >= _LEAST_CORES and bool(sys.executable) and not getattr(sys, "frozen", False)
 
 
 @contextmanager
@@ -26,7 +28,7 @@ def compiling_elsewhere(*arguments: Any) -> Iterator[None]:
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     quiet = subprocess.DEVNULL
     with ExitStack() as cleanup:
-        with suppress(OSError, pickle.PicklingError):
+        with suppress(OSError, pickle.PicklingError, AttributeError):  # the last is how a local class fails to pickle
             task, command = pickle.dumps(arguments), [sys.executable, "-P", "-c", _PROGRAM]
             child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, env=environment)
             cleanup.enter_context(child)

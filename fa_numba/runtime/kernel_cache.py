@@ -22,7 +22,7 @@ from fa_numba.runtime.arguments import signature
 from fa_numba.runtime.compile_log import compiling
 from fa_numba.runtime.device import Binary
 from fa_numba.runtime.fingerprint import GPU_COMPILER, fingerprint, is_unchanged
-from fa_numba.runtime.helper_process import compiling_elsewhere, has_spare_cores
+from fa_numba.runtime.helper_process import can_start_helper, compiling_elsewhere
 from fa_numba.runtime.program import KernelSpec, Launch
 from fa_numba.runtime.toolkit import check_compiles_for, find_nvvm
 
@@ -46,12 +46,11 @@ def fetch_all(kernels: Sequence[Launch], capability: tuple[int, int]) -> None:
     wanted = {_identity(kernel.spec, kernel.arguments, capability): kernel for kernel in kernels}
     # Main kernels have the most arguments. They go first, so that little is left to do when Numba is done.
     missing = [wanted[identity] for identity in sorted(wanted, key=len, reverse=True) if identity not in _in_memory]
-    new = [
-        kernel for kernel in missing if not _path_of(_disk_identity(kernel.spec, kernel.arguments, capability)).exists()
-    ]
+    paths = [_path_of(_disk_identity(kernel.spec, kernel.arguments, capability)) for kernel in missing]
+    new = [kernel for kernel, path in zip(missing, paths, strict=True) if not os.path.exists(path)]
     futures = []
     with _collector_paused(), ExitStack() as stack:
-        if len(new) > 1 and has_spare_cores():  # this process asks for that kernel last, and waits for its lock
+        if len(new) > 1 and can_start_helper():  # this process asks for that kernel last, and waits for its lock
             stack.enter_context(compiling(f"{new[1].spec.builder} in a second process", folder()))
             stack.enter_context(compiling_elsewhere(new[1].spec, new[1].arguments, capability))
             missing.sort(key=lambda kernel: kernel is new[1])

@@ -113,7 +113,7 @@ def test_two_processes_compile_once_and_a_third_needs_no_numba(project):
 def test_numba_takes_the_next_kernel_while_ptxas_runs(project, monkeypatch):
     from fa_numba.runtime import compiler
 
-    monkeypatch.setattr(kernel_cache, "has_spare_cores", lambda: False)
+    monkeypatch.setattr(kernel_cache, "can_start_helper", lambda: False)
     both, assemble = threading.Barrier(2, timeout=60), compiler._assemble
     monkeypatch.setattr(compiler, "_assemble", lambda *given: (both.wait(), assemble(*given))[1])
     arguments = (Tensor.compact("a", np.dtype("f4"), (1,)),)
@@ -134,7 +134,7 @@ def test_a_second_process_compiles_one_kernel_if_it_can_start(project, monkeypat
             time.sleep(0.1)
         return compile_here(spec, *others)
 
-    monkeypatch.setattr(kernel_cache, "has_spare_cores", lambda: True)
+    monkeypatch.setattr(kernel_cache, "can_start_helper", lambda: True)
     monkeypatch.setattr(kernel_cache, "_compile", slowly)
     monkeypatch.setattr(sys, "executable", sys.executable if can_start else str(project.cache / "no python"))
     arguments = (Tensor.compact("a", np.dtype("f4"), (1,)),)
