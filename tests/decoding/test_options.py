@@ -39,6 +39,7 @@ PIECES = Step(n_q=3, features="slots pads softcap alibi sinks", window=(40, 0))
         BFLOAT.but(page=16, n_q=4, pairs=64),
         BFLOAT.but(n_q=20, pairs=32),
         BFLOAT.but(d=256, n_q=6),
+        BFLOAT.but(d=512, page=16, pairs=64, num_splits=2),
         BFLOAT.but(d=128, dtype="float32"),
     ],
     exhaustive=[

@@ -55,12 +55,11 @@ from fa_numba.runtime.program import Kernel
 
 _BOTH = 2 * WARPGROUP  # threads
 _WEIGHTS_BYTES = WARPGROUP_ROWS * SWIZZLE_BYTES
-_MOST_STAGES = 2
 
 
 class Smem(NamedTuple):
     s_rows: Pipeline  # Q or K; the gradient leaves through its stage
-    dp_rows: Pipeline | None  # dO or V
+    dp_rows: Any  # the pipeline of dO or V, or None in the kernel for dV
     s_columns: Pipeline  # K, or Q with the LSE and D
     dp_columns: Pipeline  # V or dO
 
@@ -79,12 +78,11 @@ def build(traits: Traits, config: SlicedConfig) -> Kernel:
     result_bytes = layout.tile_bytes(WARPGROUP_ROWS, width)
     s_rows = layout.pipeline(WARPGROUP_ROWS, d, 1, 1, writers=_BOTH, least_bytes=result_bytes)
     dp_rows = None if is_dv else layout.pipeline(WARPGROUP_ROWS, d_v, 1, WARPGROUP)
+    # `summed` is the streamed tile that the gradient's matmul reads. The `other` one's stage carries the exchange.
     summed = layout.pipeline(columns, width, 2, _BOTH, vectors=2 * (by_keys and not is_dv))
     other_width, exchange_bytes = d if is_dv else d_v, _WEIGHTS_BYTES + 4 * WARPGROUP_ROWS * columns
     room = (HOPPER_SHARED_BYTES - layout.nbytes) // max(layout.tile_bytes(columns, other_width), exchange_bytes)
-    other = layout.pipeline(
-        columns, other_width, min(room, _MOST_STAGES), _BOTH, vectors=2 * is_dv, least_bytes=exchange_bytes
-    )
+    other = layout.pipeline(columns, other_width, min(room, 2), _BOTH, vectors=2 * is_dv, least_bytes=exchange_bytes)
     smem = Smem(s_rows, dp_rows, *((other, summed) if is_dv else (summed, other)))
 
     @inline
@@ -101,8 +99,8 @@ def build(traits: Traits, config: SlicedConfig) -> Kernel:
     def send(product: Tile, exchange: Stage) -> Fragment:
         """The second consumer leaves its product in a stage that no matmul reads any more, and gets P or dS back."""
         _product_tile(exchange).write_accumulators(product)
-        both_consumers.sync()
-        both_consumers.sync()
+        both_consumers.sync()  # with `receive`
+        both_consumers.sync()  # with `reply`
         weights = _weights_tile(exchange).read()
         exchange.release_after_reads()
         return weights
@@ -126,6 +124,7 @@ def build(traits: Traits, config: SlicedConfig) -> Kernel:
 
     @inline
     def ds_step(params: Params, smem: Smem, context: ScoreContext, step: int, left: Any, statistics: Any) -> Any:
+        """The first consumer's step for dQ or dK. It returns dS, and the stage whose tile dS multiplies."""
         streamed = smem.s_columns.consumer_wait()
         products = matmul(left, streamed.tile.T)
         kept = kept_by_dropout(context, step)
@@ -140,6 +139,7 @@ def build(traits: Traits, config: SlicedConfig) -> Kernel:
 
     @inline
     def p_step(params: Params, smem: Smem, context: ScoreContext, step: int, left: Any, _: Any) -> Any:
+        """Likewise for dV, with P."""
         q = smem.s_columns.consumer_wait()
         products = matmul(left, q.tile.column_block(0, half_d).T)
         kept, lse = kept_by_dropout(context, step), q.vector(0)
@@ -171,7 +171,7 @@ def build(traits: Traits, config: SlicedConfig) -> Kernel:
     @inline
     def sum_second_half(params: Params, smem: Smem, work: WorkTile, warp: int) -> None:
         gradient, resident = zeros(WARP_ROWS, half), smem.s_rows.consumer_wait()
-        own = resident if is_dv else smem.dp_rows.consumer_wait()  # type: ignore[union-attr]
+        own = resident if is_dv else smem.dp_rows.consumer_wait()
         for head_in_group in range(heads_per_work_tile(params.shape, tiling)):
             steps = mainloop_of(params.shape, params.sparse_tiles, tiling, work, head_in_group).tile_range.steps
             if steps == 0:
@@ -180,7 +180,7 @@ def build(traits: Traits, config: SlicedConfig) -> Kernel:
             for _ in range(steps):
                 exchange = (smem.s_columns if is_dv else smem.dp_columns).consumer_wait()
                 product = matmul(left, (exchange.tile.column_block(1, half_d) if is_dv else exchange.tile).T).wait()
-                (both_consumers if is_dv else second_consumer).sync()
+                (both_consumers if is_dv else second_consumer).sync()  # no warp reads the stage any more
                 weights = send(product, exchange)
                 stage = (smem.dp_columns if is_dv else smem.s_columns).consumer_wait()
                 gradient = add_product(gradient, weights, stage, 1)
