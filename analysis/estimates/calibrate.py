@@ -1,4 +1,4 @@
-"""Fit the constants of `simulator.gpu.cards.Calibration`: `python -m analysis.estimates.calibrate [FILE]`."""
+"""Fit the constants of `simulator.gpu.cards.Calibration`: `python -m analysis.estimates.calibrate [FILE...]`."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 from scipy.optimize import least_squares
 
-from analysis.estimates import measurements
+from analysis.estimates.measurements import H100, H100_TILES, read
 from analysis.estimates.shapes import CALIBRATION
 from simulator import Estimate, Gpu
 from simulator.gpu.cards import Calibration
 from simulator.gpu.timing import kernel_time
 
-_GUESS = (1, 0.1, 0.1, 1000, 5e-6)  # of all but dram_share, which is a plain copy's: no calibration shape isolates it
+_GUESS = (0.1, 0.1, 100, 1000, 5e-6)  # of all but dram_share, which is a plain copy's: no calibration shape isolates it
 
 
 def seconds_with(calibration: Calibration, cost: Estimate) -> float:
@@ -23,9 +23,9 @@ def seconds_with(calibration: Calibration, cost: Estimate) -> float:
     return sum(kernel_time(launch.kernel, launch.dram, gpu).seconds for launch in cost._launches)
 
 
-def calibrate(path: Path = measurements.H100) -> Calibration:
+def calibrate(*paths: Path) -> Calibration:
     """Least squares on the logarithm of predicted over measured time, for the calibration shapes alone."""
-    measured = measurements.read(path, CALIBRATION)
+    measured = [one for path in paths or (H100, H100_TILES) for one in read(path, CALIBRATION)]
     costs = [one.estimate() for one in measured]
 
     def constants(factors: np.ndarray) -> Calibration:
@@ -36,9 +36,9 @@ def calibrate(path: Path = measurements.H100) -> Calibration:
             [m.seconds for m in measured]
         )
 
-    return constants(least_squares(errors, np.zeros(len(_GUESS)), diff_step=1e-3, ftol=1e-4).x)
+    return constants(least_squares(errors, np.zeros(len(_GUESS)), ftol=1e-5).x)
 
 
 if __name__ == "__main__":
-    for name, value in calibrate(Path(sys.argv[1]) if sys.argv[1:] else measurements.H100)._asdict().items():
+    for name, value in calibrate(*map(Path, sys.argv[1:]))._asdict().items():
         print(f"{name} = {value:.3g}")

@@ -10,6 +10,7 @@ import simulator
 from analysis.estimates.shapes import STANDARD, Shape
 
 H100 = Path(__file__).with_name("h100.csv")
+H100_TILES = H100.with_name("h100-tiles.csv")  # times only: its counters read as 0
 
 
 class Measurement(NamedTuple):
@@ -39,4 +40,6 @@ def _measurement(row: dict[str, str]) -> Measurement:
     sizes: dict[str, Any] = {name: int(row[name]) for name in Shape._fields[1:]}
     shape = Shape(row["purpose"], **sizes | {name: bool(sizes[name]) for name in ("causal", "backward")})
     blocks = None if shape.purpose == STANDARD else (int(row["query_rows"]), int(row["key_rows"]))
-    return Measurement(shape, blocks, float(row["microseconds"]) / 1e6, *(int(row[x]) for x in Measurement._fields[3:]))
+    return Measurement(
+        shape, blocks, float(row["microseconds"]) / 1e6, *(int(row.get(x, 0)) for x in Measurement._fields[3:])
+    )

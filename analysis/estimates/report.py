@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 import simulator
 from analysis.estimates import measurements
 from analysis.estimates.measurements import Measurement
-from analysis.estimates.shapes import CALIBRATION, HELD_OUT, L2_SWEEP, STANDARD
+from analysis.estimates.shapes import CALIBRATION, HELD_OUT, L2_SWEEP, LONG_BATCHES, STANDARD
 from analysis.simulator_figures import FOLDER, save_small
 from simulator import Estimate, Gpu
 from simulator.display import Report
@@ -112,7 +112,8 @@ def main(
         "  of those, K and V beyond L2": [pair for pair in held_out if is_beyond_l2(pair[0])],
         "sweep of N, not fitted": sweep,
         "standard attention, not fitted": compare(path, STANDARD),
-        "calibration": compare(path, CALIBRATION),
+        "long batches": compare(path, LONG_BATCHES),
+        "calibration, shipped tiles": compare(path, CALIBRATION),
     }
     print(table(sets).text())
     folder.mkdir(parents=True, exist_ok=True)

@@ -80,7 +80,7 @@ def _standard() -> Iterator[Shape]:
 
 
 def _long_batches() -> Iterator[Shape]:
-    """Many long causal heads, where the multiprocessors drift apart and stop sharing their reads."""
+    """Many long causal heads, whose multiprocessors are spread over more than the L2 cache holds."""
     yield Shape(LONG_BATCHES, 1, 8, 2, 131_072, 131_072, 128, causal=True)
     yield Shape(LONG_BATCHES, 1, 8, 8, 65_536, 65_536, 128, causal=True, backward=True)
     yield Shape(LONG_BATCHES, 1, 8, 2, 131_072, 131_072, 128, causal=True, backward=True)

@@ -84,6 +84,16 @@ def _refetched_rows(kernel: Kernel, cycles: np.ndarray, capacity: float) -> floa
     return float(stride * rows * (by_unit.sum() + (kernel.units - units) * regular[len(regular) // 4 :].mean()))
 
 
+class _Accesses(NamedTuple):
+    """Each array has a value for each access to a followed block, in order of time."""
+
+    tile: np.ndarray
+    address: np.ndarray  # in blocks
+    time: np.ndarray
+    loop_start: np.ndarray  # when its inner loop began
+    step_time: np.ndarray  # from one block of that loop to the next
+
+
 class _Replay(NamedTuple):
     kernel: Kernel
     tiles: Timeline
@@ -108,17 +118,17 @@ class _Replay(NamedTuple):
         """For each access in that interval: its work tile, whether it is the block's first, and whether a refetch."""
         running = np.flatnonzero((self.tiles.end > start) & (self.tiles.start < end))
         tiles = Timeline(*(column[running] for column in self.tiles))
-        tile, address, time = _accesses(self.kernel, tiles, self.stride, start, end)
+        accesses = _accesses(self.kernel, tiles, self.stride, start, end)
         # A work tile's unshared bytes take room too. They enter the cache evenly over its time.
         unshared = self.kernel.l2_bytes("reads", streamed=False) + self.kernel.l2_bytes("writes", streamed=False)
-        passing = np.diff(_total_by(np.append(start, time), tiles, unshared[tiles.block]))
-        return running[tile], *_least_recently_used(address, self.size, passing, self.capacity)
+        passing = np.diff(_total_by(np.append(start, accesses.time), tiles, unshared[tiles.block]))
+        is_first, refetched = _least_recently_used(accesses.address, self.size, passing, self.capacity)
+        reach = self.stride * self.capacity / self.size
+        return running[accesses.tile], is_first, refetched & ~_catches_up(accesses, is_first | refetched, reach)
 
 
-def _accesses(
-    kernel: Kernel, tiles: Timeline, stride: int, start: float, end: float
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The work tile, address and time of each access to a followed block, in order of time. Addresses count blocks."""
+def _accesses(kernel: Kernel, tiles: Timeline, stride: int, start: float, end: float) -> _Accesses:
+    """The accesses of those work tiles from time `start` to `end`."""
     assert kernel.trace.band is not None
     heads, blocks = kernel.heads_per_unit, len(kernel.trace.band.allowed)
     # One entry for each inner loop: a work tile streams its heads in turn.
@@ -134,7 +144,27 @@ def _accesses(
     address = ((high - np.cumsum(high - low))[loop] + np.arange(len(loop))) * stride
     time = begins[loop] + (address - first[loop]) * step_time[loop]
     order = np.argsort(time, kind="stable")
-    return tile[loop[order]], address[order], time[order]
+    loop = loop[order]
+    return _Accesses(tile[loop], address[order], time[order], begins[loop], step_time[loop])
+
+
+def _catches_up(accesses: _Accesses, missed: np.ndarray, reach: float) -> np.ndarray:
+    """Marks the misses that share an earlier one's fetch, because their multiprocessor is under `reach` blocks behind.
+
+    The timeline gives every step the same time. On a GPU, a multiprocessor that misses is slower, so those behind it in
+    the same stream catch up and stay with it. An H100 fetches once for about each cache's worth of their spread.
+    """
+    misses = np.flatnonzero(missed)
+    earliest = np.maximum(accesses.loop_start, accesses.time - reach * accesses.step_time)
+    shared = np.zeros(len(missed), bool)
+    fetched_at: dict[int, float] = {}
+    columns = (column[misses].tolist() for column in (accesses.address, accesses.time, earliest))
+    for access, address, time, since in zip(misses.tolist(), *columns, strict=True):
+        if address in fetched_at and fetched_at[address] >= since:
+            shared[access] = True
+        else:
+            fetched_at[address] = time
+    return shared
 
 
 def _total_by(times: np.ndarray, tiles: Timeline, amounts: np.ndarray) -> np.ndarray:

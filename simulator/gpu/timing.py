@@ -38,6 +38,8 @@ def work_tile_cycles(kernel: Kernel, gpu: Gpu) -> np.ndarray:
     busy, fitted = busy_cycles(kernel, gpu), gpu.calibration
     per_score = fitted.backward_softmax_cycles if "dout" in kernel.trace.uses else fitted.forward_softmax_cycles
     busy["tensor cores"] += per_score * kernel.padding * kernel.count("exponentials")
+    first, end = kernel.inner_range
+    busy["tensor cores"] += fitted.step_cycles * (end - first) * kernel.heads_per_unit
     return np.max(list(busy.values()), axis=0) + fitted.work_tile_cycles
 
 
@@ -52,7 +54,7 @@ def kernel_time(kernel: Kernel, dram: DramBytes, gpu: Gpu) -> Time:
     if not is_tiled(kernel):
         return Time(seconds, bound)
     cycles, fitted = work_tile_cycles(kernel, gpu), gpu.calibration
-    hertz, span = fitted.clock_share * gpu.clock_hz, _makespan(kernel, cycles)
+    hertz, span = gpu.clock_hz, _makespan(kernel, cycles)
     if fitted.launch_seconds + span / hertz < seconds:
         return Time(seconds, bound)
     share = kernel.units / gpu.multiprocessors

@@ -6,7 +6,7 @@ import pytest
 from analysis.estimates import measure, measurements
 from analysis.estimates.calibrate import calibrate
 from analysis.estimates.report import compare, errors, is_beyond_l2
-from analysis.estimates.shapes import CALIBRATION, HELD_OUT, shapes
+from analysis.estimates.shapes import CALIBRATION, HELD_OUT, LONG_BATCHES, shapes
 from fa_numba.backends.planning.kernel_params import schedule_of
 from fa_numba.problem import Problem
 from fa_numba.runtime.tensor import Tensor
@@ -22,6 +22,11 @@ def test_held_out_shapes_are_predicted():
     assert np.median(errors(pairs, "dram_read_bytes")) < 0.1
     assert np.median(errors(pairs, "seconds")) < 0.1
     assert errors(pairs, "seconds").max() < 0.25
+
+
+def test_multiprocessors_that_are_spread_out_still_share_their_fetches():
+    # A plain replay, in which none catches up with another, predicts 29 times the reads for the last of these.
+    assert errors(compare(measurements.H100, LONG_BATCHES), "dram_read_bytes").max() < 0.5
 
 
 def test_the_constants_are_those_that_the_calibration_shapes_give():
