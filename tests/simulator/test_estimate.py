@@ -73,19 +73,27 @@ def test_the_cache_is_least_recently_used(accesses, capacity):
 
 
 @pytest.mark.parametrize("backward", [False, True])
-@pytest.mark.parametrize(
-    ("limit", "value"), [("_USUAL_WORK_TILES", 1200), ("_MOST_ACCESSES", 0)], ids=["heads", "time"]
-)
-def test_replaying_a_sample_agrees_with_replaying_everything(monkeypatch, backward, limit, value):
+def test_replaying_a_sample_of_blocks_and_heads_agrees_with_replaying_all(monkeypatch, backward):
     options = {"heads": 12, "n": 24_000, "d": 128, "causal": True, "backward": backward, "blocks": (64, 128)}
     gpu = Gpu.named("H100", l2_bytes=16 * MIB)
-    monkeypatch.setattr(l2, limit, value)
+    monkeypatch.setattr(l2, "_USUAL_WORK_TILES", 1200)
     monkeypatch.setattr(l2, "_USUAL_ACCESSES", 100_000)
     sampled = estimate(gpu=gpu, **options).dram_read_bytes
     for name in ("_MOST_SAMPLES", "_FEWEST_SAMPLES", "_USUAL_ACCESSES", "_MOST_ACCESSES", "_USUAL_WORK_TILES"):
         monkeypatch.setattr(l2, name, 10**7)
     assert sampled == pytest.approx(estimate(gpu=gpu, **options).dram_read_bytes, rel=0.1)
     assert sampled > 1.2 * estimate(gpu=Gpu.named("H100", l2_bytes=2**32), **options).dram_read_bytes
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_replaying_intervals_of_time_agrees_with_replaying_all_of_it(monkeypatch, backward):
+    options = {"heads": 8, "kv_heads": 2, "n": 100_000, "d": 128, "causal": True, "backward": backward}
+    options |= {"gpu": Gpu.named("H100", l2_bytes=12 * MIB), "blocks": (64, 128)}
+    sampled = estimate(**options).dram_read_bytes
+    monkeypatch.setattr(l2, "_MOST_ACCESSES", 10**8)
+    whole = estimate(**options).dram_read_bytes
+    assert sampled != whole
+    assert sampled == pytest.approx(whole, rel=0.1)
 
 
 @pytest.mark.parametrize(
