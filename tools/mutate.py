@@ -11,13 +11,14 @@ from __future__ import annotations
 import ast
 import os
 import random
+import re
 import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -88,19 +89,30 @@ def _mutated(node: ast.AST) -> tuple[ast.expr, str] | None:
 
 
 def verdict(mutant: Mutant, tests: str, seconds: float) -> str:
+    """A mutant is caught by a test that fails with it, and passes without it."""
     with tempfile.TemporaryDirectory() as folder:
-        copy = Path(shutil.copytree(ROOT, Path(folder, "copy"), ignore=shutil.ignore_patterns(".*")))
+        copy = Path(shutil.copytree(ROOT, Path(folder, "copy"), ignore=shutil.ignore_patterns(".*", "__pycache__")))
         (copy / mutant.path.relative_to(ROOT)).write_bytes(mutant.source())
-        tests = tests or TESTS[mutant.path.parent.relative_to(_PACKAGE).as_posix()]
-        command = [sys.executable, "-m", "pytest", "-qx", "--tb=no", "-m", "not gpu", *shlex.split(tests)]
+        arguments = shlex.split(tests or TESTS[mutant.path.parent.relative_to(_PACKAGE).as_posix()])
         try:
-            result = subprocess.run(command, cwd=copy, capture_output=True, text=True, timeout=seconds)
+            failure = _first_failure(copy, arguments, seconds)
         except subprocess.TimeoutExpired:
             return f"UNDECIDED {mutant}"
+        if failure is None:
+            return f"SURVIVED {mutant}"
+        shutil.copy(mutant.path, copy / mutant.path.relative_to(ROOT))
+        if _first_failure(copy, [failure], None):
+            return f"UNDECIDED {mutant}, as {failure} fails without it too"
+    return f"caught {mutant} by {failure}"
+
+
+def _first_failure(checkout: Path, arguments: list[str], seconds: float | None) -> str | None:
+    command = [sys.executable, "-B", "-m", "pytest", "-qx", "--tb=no", "-m", "not gpu", *arguments]
+    result = subprocess.run(command, cwd=checkout, capture_output=True, text=True, timeout=seconds)
     if result.returncode not in (0, 1):
         raise RuntimeError(f"pytest could not run the tests:\n{result.stdout}{result.stderr}")
-    failures = (line.split()[1] for line in result.stdout.splitlines() if line.startswith(("FAILED", "ERROR")))
-    return f"caught {mutant} by {next(failures)}" if result.returncode else f"SURVIVED {mutant}"
+    failure = re.search(r"^(?:FAILED|ERROR) (.+?)(?: - .*)?$", result.stdout, re.MULTILINE)
+    return failure[1] if failure else None
 
 
 def main(
@@ -117,8 +129,8 @@ def main(
         raise typer.BadParameter(f"no mutant has {only!r} in its description")
     drawn, caught = random.Random(seed).sample([*found.values()], min(count, len(found))), 0
     with ThreadPoolExecutor(processes) as pool:
-        for line in pool.map(lambda mutant: verdict(mutant, tests, seconds), drawn):
-            print(line, flush=True)
+        for future in as_completed([pool.submit(verdict, mutant, tests, seconds) for mutant in drawn]):
+            print(line := future.result(), flush=True)
             caught += line.startswith("caught")
     print(f"{caught} of {len(drawn)} caught")
     raise typer.Exit(caught < len(drawn))
