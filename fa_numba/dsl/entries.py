@@ -62,7 +62,7 @@ def llvm_ir_of(entry: Callable[..., None]) -> tuple[str, str]:
 def _skip_numbas_machine_code() -> None:
     """Numba would optimise and assemble each small function, and again inside each caller: half of its time, unused.
 
-    These steps are private. If Numba renames one, compiling gets slower and stays right.
+    These steps are private to Numba, and are replaced only in the compiler's own process.
     """
     for step in ("_optimize_functions", "_optimize_final_module", "_finalize_specific"):
         setattr(JITCodeLibrary, step, lambda *_: None)

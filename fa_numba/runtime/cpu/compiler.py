@@ -1,13 +1,14 @@
 """Python to an object file with Numba. This runs as a child process, and reads its request from standard input.
 
-There Numba can skip its own optimisation of each small function, which is most of its time, without changing a setting
-of the caller's. The caller never loads Numba, and stays free to fork or be interrupted.
+There Numba can be set up for speed without touching the caller's own use of it. The caller never loads Numba, several
+kernels can compile at once, and the caller stays free to fork or be interrupted.
 """
 
 from __future__ import annotations
 
 import gc
 import json
+import os
 import pickle
 import pkgutil
 import sys
@@ -29,5 +30,8 @@ def compile_kernel(spec: KernelSpec, outline: Any, processor: Processor) -> tupl
 
 if __name__ == "__main__":
     gc.disable()  # Numba keeps nearly all that it makes
+    sys.modules["scipy"] = None  # type: ignore[assignment]  # Numba would spend a tenth of its time on finding BLAS
     symbol, code = compile_kernel(*pickle.load(sys.stdin.buffer))
     sys.stdout.buffer.write(json.dumps(symbol).encode() + b"\0" + code)
+    sys.stdout.flush()
+    os._exit(0)  # the caller need not wait while all that is freed

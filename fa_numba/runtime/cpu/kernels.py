@@ -52,7 +52,7 @@ def compiled(spec: KernelSpec, outline: Any, target: Processor) -> tuple[str, by
     """The entry's symbol and the object file."""
     # Numba's settings are for the caller's own functions. `target` already holds those that name a processor.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
-    environment |= {"NUMBA_OPT": "0", "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    environment |= {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     child = subprocess.run(
         [sys.executable, "-P", "-m", _COMPILER],
         input=pickle.dumps((spec, outline, target)),
