@@ -70,12 +70,12 @@ def passes_of(shape: Shape) -> dict[str, tuple[Call, Call]]:
     rng = np.random.default_rng(0)
     q, dout = rng.standard_normal((2, shape.batch, shape.heads, shape.n_q, shape.d), np.float32)
     k, v = rng.standard_normal((2, shape.batch, shape.kv_heads, shape.n_k, shape.d), np.float32)
-    tensors = [torch.from_numpy(array).requires_grad_(shape.n_q > 1) for array in (q, k, v)]
+    tensors: Any = [torch.from_numpy(array).requires_grad_(shape.n_q > 1) for array in (q, k, v)]
     options: dict[str, Any] = {"layout": "bhsd", "causal": shape.causal}
-    grouped = shape.heads != shape.kv_heads
+    their_options: dict[str, Any] = {"is_causal": shape.causal, "enable_gqa": shape.heads != shape.kv_heads}
 
     def theirs() -> tuple[torch.Tensor]:
-        return (torch.nn.functional.scaled_dot_product_attention(*tensors, is_causal=shape.causal, enable_gqa=grouped),)
+        return (torch.nn.functional.scaled_dot_product_attention(*tensors, **their_options),)
 
     passes: dict[str, tuple[Call, Call]] = {"forward": (lambda: (fa_numba.attention(q, k, v, **options),), theirs)}
     if shape.n_q > 1:

@@ -138,7 +138,7 @@ def dot_products(_: Any, c: Any, a: Any, b: Any, rows: Any, columns: Any, depth:
                     builder.store(llvm_call(builder, "fmuladd", line, other, builder.load(total)), total)
             sums = [folded(builder, builder.load(total), side, ir.IRBuilder.fadd) for total in totals]
             for size in (1 << bit for bit in range(side.bit_length() - 1)):  # a transposition that adds as it goes
-                sums = [builder.fadd(*_exchanged(builder, *sums[n : n + 2], size)) for n in range(0, len(sums), 2)]
+                sums = [builder.fadd(*_exchanged(builder, sums[n], sums[n + 1], size)) for n in range(0, len(sums), 2)]
             for n, line in enumerate(sums):
                 write(builder, _element(builder, c, c_pitch, r, 0, builder.add(j, I64(n * side))), line)
         builder.ret_void()

@@ -50,7 +50,9 @@ def plan_backward(steps: Steps, problem: Problem, backward: Backward) -> None:
         dmod_args = {name: sums.broadcast_to(pairs + sums.shape[2:]) for name, sums in mod_sums.items()}
         inputs, jobs = inputs_of(steps, problem, tiling, dbias, dmod_args), tiling.schedule.work_tiles
         operands = BackwardOperands(
-            *map(operand_of, (backward.dout, backward.out, backward.lse)),
+            dout=operand_of(backward.dout),
+            out=operand_of(backward.out),
+            lse=operand_of(backward.lse),
             dlse=optional_operand(backward.dlse),
             dq=operand_of(backward.dq),
             dk=operand_of(dk),
@@ -58,8 +60,8 @@ def plan_backward(steps: Steps, problem: Problem, backward: Backward) -> None:
             dsinks=optional_array(dsinks, np.dtype(np.float64), 3),
         )
         progress = steps.zeros((jobs + 1,), np.int64)
-        counters = (Pointer(tensor, progress.dtype) for tensor in (progress, progress.slice(0, jobs, jobs + 1)))
-        order = Order(chains, *counters, _pipeline_lead(problem, backward))  # type: ignore[call-arg]
+        oldest = Pointer(progress.slice(0, jobs, jobs + 1), progress.dtype)
+        order = Order(chains, Pointer(progress, progress.dtype), oldest, _pipeline_lead(problem, backward))
         buffers = backward_buffers(tiling, inputs.pitch, real)
         steps.launch(_BACKWARD, jobs, 2.5 * seconds_of(problem, real), inputs, operands, order, buffers)
     for sums, result in ((dk, backward.dk), (dv, backward.dv), (dbias, backward.dbias)):

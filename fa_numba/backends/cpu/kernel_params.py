@@ -56,7 +56,9 @@ def inputs_of(
     return Inputs(
         _shape_of(steps, problem),
         tiling,
-        *map(operand_of, (problem.q, problem.k, problem.v)),
+        q=operand_of(problem.q),
+        k=operand_of(problem.k),
+        v=operand_of(problem.v),
         pages=None if problem.cache is None else _optional(pages, problem.page_table),
         d=problem.d,
         d_v=problem.d_v,

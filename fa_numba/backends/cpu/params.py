@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from fa_numba.algorithm.params import Array, BlockSparsity, Dropout, PagedKv, ProblemShape, Real, TileSchedule
+from fa_numba.algorithm.params import Array, BlockSparsity, Dropout, PagedKv, ProblemShape, Real
 
 Buffer = Any  # a `Scratch` while planning, and inside a kernel a pointer to its thread's own memory
 
@@ -36,7 +36,7 @@ class Callee(NamedTuple):
 class Tiling(NamedTuple):
     """A job is some queries of some heads that share their keys. It meets the keys a tile at a time."""
 
-    schedule: TileSchedule | None  # whose heads count the jobs' sets of heads. Decoding has `Splits` instead
+    schedule: Any  # a `TileSchedule` whose heads count the jobs' sets of heads. Decoding has None, and `Splits`
     queries: int
     heads: int
     keys: int

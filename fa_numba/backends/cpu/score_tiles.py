@@ -122,7 +122,7 @@ def _read_tile(values: Buffer, rows: Buffer, array: Operand, tile: ScoreTile) ->
 def _draw_dropout(options: ScoreOptions, tile: Any, kept: Buffer, vectors: int) -> None:
     if options.dropout is not None:
         dropout, lanes = present(options.dropout), lanes_of(kept)
-        rng = philox_state_of(dropout, tile)
+        rng: Any = philox_state_of(dropout, tile)
         for vector in range(vectors):
             for lane in range(lanes):
                 i, j = position(tile, vector, lane, lanes)

@@ -51,7 +51,7 @@ class _Pool:
 
     def __init__(self, most_helpers: int) -> None:
         self.most_helpers, self._helpers = most_helpers, 0
-        self.launch = (ctypes.c_int64 * (FIRST_HELPER + most_helpers * HELPER_WORDS))()
+        self.launch: Any = (ctypes.c_int64 * (FIRST_HELPER + most_helpers * HELPER_WORDS))()
         self.launch[ACQUIRE], self.launch[RELEASE] = (
             ctypes.cast(ctypes.pythonapi[f"PyThread_{verb}_lock"], ctypes.c_void_p).value
             for verb in ("acquire", "release")
@@ -80,8 +80,8 @@ class _Pool:
 _idle_pools: list[_Pool] = []  # callers on different threads each take one
 
 
-def run(address: int, words: bytes, scratch_bytes: int, jobs: int, seconds: float, arrays: Any) -> None:
-    """Run all of a kernel's jobs. `arrays` holds the memory that `words` points to."""
+def run(address: int, words: Any, scratch_bytes: int, jobs: int, seconds: float, arrays: Any) -> None:
+    """Run all of a kernel's jobs. `words` is the bytes of its arguments, and `arrays` holds what they point to."""
     threads = threads_for(jobs, seconds)
     scratch = np.empty(threads * scratch_bytes + CACHE_LINE, np.uint8)
     start, kernel = -(-scratch.ctypes.data // CACHE_LINE) * CACHE_LINE, _Kernel(address)
