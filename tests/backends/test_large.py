@@ -51,7 +51,11 @@ def test_more_than_2_to_the_31_elements(target):
         assert bool((out_bits[start : start + 8192] == v_bits).all()), f"rows from {start} are not v"
 
 
-@cases(Case(4, 4, batch=65536, heads=1, d=16), Case(3, 3, heads=71280, d=16))
+@cases(
+    Case(4, 4, batch=65536, heads=1, d=16),
+    Case(3, 3, heads=71280, d=16),
+    Case(4, 4, batch=65536, heads=1, d=16, dtype="float32"),  # in 16 bits, mma takes its short kernels
+)
 def test_more_batch_entries_or_heads_than_a_grid_axis(target, case):
     target.check(**case.inputs())
 
