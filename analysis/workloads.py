@@ -146,10 +146,7 @@ def _wide() -> list[Workload]:
 def _short() -> list[Workload]:
     plain = [
         Workload(f"{batch}, {n}, {n}, {heads}, {d}", batch, heads, n, d, peers=(CUDNN, FLASH2, EFFICIENT))
-        for batch, n, heads, d in (
-            *((16384, 16, 4, 16), (4096, 49, 6, 32), (2048, 16, 8, 128), (2048, 24, 8, 64)),
-            *((1024, 64, 8, 64), (512, 64, 8, 128), (512, 77, 8, 64), (1024, 128, 8, 32)),
-        )
+        for batch, n, heads, d in ((16384, 16, 4, 16), (4096, 49, 6, 32), (1024, 64, 8, 64), (512, 64, 8, 128))
     ]
     swin = replace(plain[1], name=f"{plain[1].name}, bias with gradient", bias=True, bias_grad=True, peers=(EFFICIENT,))
     return [*plain, swin]

@@ -24,8 +24,9 @@ EVERYTHING = Case(30, 25, batch=3, d=64, features=f"softcap {PAIRWISE[2]}")
 
 @pytest.fixture
 def few_suffice(monkeypatch):
-    """Any number of sequences takes the short kernels, and a block takes two."""
+    """Any call that fits takes the short kernels, and a block takes two."""
     monkeypatch.setattr(configs, "LEAST_PAIRS", 1)
+    monkeypatch.setattr(configs, "is_faster", lambda *_: True)
     monkeypatch.setattr(configs, "sequences_per_block", lambda *_: 2)
     plans._paths_of.cache_clear()
     yield
@@ -52,6 +53,11 @@ def test_rule(target):
     assert (plan.backward.key_tile, plan.backward.workspace_bytes) == (16, 0)
     assert "many short sequences: the backward pass runs on mma's short kernel" in str(plan)
     assert explained(target, many, backend="mma").forward.short
+    for case in (many.but(n_q=65), many.but(n_q=128, n_k=128, d=64), many.but(features="bias")):
+        plan = explained(target, case)
+        assert plan.forward.short == bool(case.features) and not (plan.forward.short and plan.backward.short)
+    assert explained(target, many.but(n_q=65)).backward.short
+    assert explained(target, many.but(batch=512, features="bias")).backward.short
     others = [many.but(batch=many.batch - 1), many.but(kv_heads=1), many.but(n_k=129), many.but(d_v=136)]
     others += [many.but(dtype="float32"), many.but(features="packed")]
     refused = [explained(target, case) for case in others]

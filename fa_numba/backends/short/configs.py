@@ -1,4 +1,4 @@
-"""The tile and the head size that a call is compiled for, and how many blocks share a multiprocessor."""
+"""Which passes gain from the short kernels, their tiles, and their blocks. The rules come from timings on an H100."""
 
 from __future__ import annotations
 
@@ -9,18 +9,21 @@ from fa_numba.problem import Problem
 from fa_numba.runtime.device import Card
 
 LEAST_PAIRS = 256  # of a sequence and a key head
-TILES = (16, 32, 48, 64, 80, 96, 128)
+TILES = (16, 32, 64, 80, 128)
 WIDTHS = (16, 32, 64, 128)
-SEQUENCES_PER_BLOCK = 8
-SPARE_REGISTERS = 48
 
+_LEAST_PAIRS_WITH_BIAS = 1024
+_SPARE_REGISTERS = 48  # for addresses and the loop
 _MOST_BLOCKS = 16
 _REGISTERS = 2**16  # of a multiprocessor
 _RESERVED_BYTES = 1024  # of shared memory for each block
 
 
 def config_for(problem: Problem, card: Card, *, backward: bool) -> Config | None:
-    """None if the keys or the heads fit no tile that the card has room for."""
+    """None if the keys or the heads fit no tile that the card has room for.
+
+    Many queries over few keys get a larger tile, and so more warps.
+    """
     tile = next((size for size in TILES if problem.n_k <= size and min(problem.n_q, 64) <= size), None)
     width = next((size for size in WIDTHS if max(problem.d, problem.d_v) <= size), None)
     if tile is None or width is None:
@@ -32,12 +35,27 @@ def config_for(problem: Problem, card: Card, *, backward: bool) -> Config | None
     return config._replace(resident_blocks=min(by_memory, by_registers, _MOST_BLOCKS)) if by_memory else None
 
 
+def is_faster(problem: Problem, config: Config) -> bool:
+    """Whether a pass beats `hopper`'s, whose forward pass is already bound by memory when its tiles are full."""
+    if config.backward:  # with 256 pairs, adding up a bias's gradient made it the slower one
+        return not config.bias_element or bool(problem.sequences * problem.kv_heads >= _LEAST_PAIRS_WITH_BIAS)
+    is_small = config.tile <= 64 or config.tile * config.width <= 80 * 64
+    return bool(is_small and problem.n_q <= config.tile)
+
+
 def sequences_per_block(problem: Problem, card: Card, config: Config) -> int:
+    """Many short blocks are up to 15% faster than one wave of long ones, unless a block is costly to start and end.
+
+    It is with a bias, which a block loads and whose gradient it adds, and when it has a multiprocessor to itself.
+    """
     blocks_for_a_head = max(1, card.multiprocessors * config.resident_blocks // problem.kv_heads)
-    return min(ceil_div(problem.sequences, blocks_for_a_head), SEQUENCES_PER_BLOCK)
+    in_one_wave = ceil_div(problem.sequences, blocks_for_a_head)
+    if config.bias_element or (config.backward and config.tile > 64):
+        return in_one_wave
+    return min(in_one_wave, 4) if config.backward or config.width <= 32 else 1
 
 
 def _registers(config: Config) -> int:
     """About how many a thread needs. A float32 tile of 16 rows takes one for every two columns."""
     score_tiles = (1 + bool(config.bias_element)) * (1 + config.backward)
-    return SPARE_REGISTERS + (score_tiles * config.tile + (3 if config.backward else 1) * config.width) // 2
+    return _SPARE_REGISTERS + (score_tiles * config.tile + (3 if config.backward else 1) * config.width) // 2

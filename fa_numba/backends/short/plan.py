@@ -25,8 +25,10 @@ def suits(problem: Problem, card: Card, *, backward: bool) -> bool:
         return False
     if any(option is not None for option in (problem.cu_seqlens_q, problem.cache, problem.score_mod, problem.mask_mod)):
         return False
-    has_many = problem.sequences * problem.kv_heads >= configs.LEAST_PAIRS
-    return bool(has_many) and configs.config_for(problem, card, backward=backward) is not None
+    if problem.sequences * problem.kv_heads < configs.LEAST_PAIRS:  # first, so that other calls are traced only once
+        return False
+    config = configs.config_for(problem, card, backward=backward)
+    return config is not None and configs.is_faster(problem, config)
 
 
 def describe(problem: Problem, card: Card, *, backward: bool, deterministic: bool) -> Report:
