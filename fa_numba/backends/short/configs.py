@@ -44,9 +44,9 @@ def is_faster(problem: Problem, config: Config) -> bool:
 
 
 def sequences_per_block(problem: Problem, card: Card, config: Config) -> int:
-    """Many short blocks are up to 15% faster than one wave of long ones, unless a block is costly to start and end.
+    """Many short blocks are about 15% faster than one wave of long ones, unless a block is costly to start and end.
 
-    It is with a bias, which a block loads and whose gradient it adds, and when it has a multiprocessor to itself.
+    It is with a bias, which a block loads and whose gradient it adds, and in the largest backward tiles.
     """
     blocks_for_a_head = max(1, card.multiprocessors * config.resident_blocks // problem.kv_heads)
     in_one_wave = ceil_div(problem.sequences, blocks_for_a_head)
