@@ -137,7 +137,6 @@ def _wide() -> list[Workload]:
     return [
         full,
         replace(full, name="4 heads, d=512 causal", causal=True),
-        replace(full, name="32 heads, d=512 causal", heads=32, causal=True),
         replace(full, name="4 heads, d=384", d=384),
         replace(full, name="4 heads, d=512 on mma", backend="mma"),
     ]
