@@ -52,10 +52,8 @@ class _Pool:
     def __init__(self, most_helpers: int) -> None:
         self.most_helpers, self._helpers = most_helpers, 0
         self.launch: Any = (ctypes.c_int64 * (FIRST_HELPER + most_helpers * HELPER_WORDS))()
-        self.launch[ACQUIRE], self.launch[RELEASE] = (
-            ctypes.cast(ctypes.pythonapi[f"PyThread_{verb}_lock"], ctypes.c_void_p).value
-            for verb in ("acquire", "release")
-        )
+        for word, name in ((ACQUIRE, "PyThread_acquire_lock"), (RELEASE, "PyThread_release_lock")):
+            self.launch[word] = ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0
         self.in_use: Any = None  # the memory of a launch, which must outlast it even if the caller is interrupted twice
 
     def offer(self, helpers: int) -> None:
