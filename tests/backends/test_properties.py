@@ -50,7 +50,7 @@ def test_options(target, seed):
 @pytest.mark.only_on("cpu")
 @seeds(80, 0, 1000)
 def test_any_combination(target, seed):
-    """The host compiles nothing, so here every choice is free."""
+    """The host compiles few kernels, so here every choice is free."""
     rng = np.random.default_rng([3, seed])
     features = [feature for feature in FEATURES if rng.random() < 0.3]
     if "packed" in features:
