@@ -28,7 +28,9 @@ ROOT = Path(__file__).parents[1]
 _PACKAGE = ROOT / "fa_numba"
 
 # The tests for each folder, with those that compile the fewest kernels first.
-_TRAINING = " ".join(f"tests/backends/test_{name}.py" for name in ("shapes", "hard_inputs", "options"))
+_TRAINING = " ".join(
+    f"tests/backends/test_{name}.py" for name in ("shapes", "hard_inputs", "options", "splits", "wide_heads")
+)
 TESTS = {
     **{
         f"backends/{name}": f"{_TRAINING} tests/variants -k interpreted-{name}"

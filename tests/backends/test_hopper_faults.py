@@ -18,6 +18,7 @@ RELEASE = r"(?<!@run )mbarrier.arrive.shared::cta.b64 _, \[%\w+\];"
 FAULTS = {
     "no proxy fence": (r"fence.proxy.async.shared::cta;", "", "no fence.proxy.async"),
     "no matmul fence": (r"wgmma.fence.sync.aligned;", "", "no wgmma.fence"),
+    "no wait for the previous kernel": (r"griddepcontrol.wait;", "", "before griddepcontrol.wait"),
     "no opening barrier": (r"bar.sync 0;", "", "mbarrier.init"),
     "no wait for a matmul": (MATMUL_WAIT, "", "before the wait"),
     "wait for one matmul too few": (r"(wgmma.wait_group.sync.aligned) 1;", r"\1 2;", "before the wait|race"),

@@ -26,7 +26,8 @@ def planned(planner, n, **options):
     arrays = dict.fromkeys("qkv", x)
     if planner is planners.backward:
         arrays |= {"dout": x, "out": x, "lse": SimpleNamespace(shape=(1, 2, n), dtype="float32")}
-    planner(program := Program(gpu.card), gpu.card, arguments_of(bind(arrays, options, gpu.adopt).signature, gpu))
+    call = bind(arrays, options, gpu.adopt)
+    planner(program := Program(gpu.card), gpu.card, arguments_of(call.kind, call.numbers, gpu))
     return program
 
 

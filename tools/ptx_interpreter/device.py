@@ -101,6 +101,6 @@ class InterpretedDevice(SimpleDevice):
         def launch() -> None:
             self.launches.append(record := Launch(binary.name, blocks))
             memory = GlobalMemory(self._heap, packed, program.constants, record)
-            run_grid(program, binary.threads, binary.shared_bytes, memory, self._rng, self.step_limit)
+            run_grid(program, binary.threads, binary.shared_bytes, memory, self._rng, self.step_limit, binary.uses_pdl)
 
         return launch

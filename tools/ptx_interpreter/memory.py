@@ -99,17 +99,21 @@ def check_alignment(addresses: np.ndarray | int, alignment: int) -> None:
 
 
 class GlobalMemory:
-    """What one launch can address. Values are arrays of opaque elements, one for each address."""
+    """What one launch can address. Values are arrays of opaque elements, one for each address.
+
+    While it `is_stale`, the previous kernel may still be running. Loads then give zeros, and a store is a fault.
+    """
 
     def __init__(self, heap: Heap, parameters: bytes, constants: bytes, record: Launch):
-        self.heap, self.record = heap, record
+        self.heap, self.record, self.is_stale = heap, record, False
         own = Buffer.holding(parameters, PARAMETERS), Buffer.holding(constants, CONSTANTS)
         self.own = {buffer.address >> SLOT_BITS: buffer for buffer in own}
 
     def load(self, addresses: np.ndarray, size: int) -> np.ndarray:
         values = np.empty(addresses.shape, f"V{size}")
         for buffer, part, offsets in self._locate(addresses, size, "read"):
-            values[part] = buffer.windows(size)[offsets]
+            is_stale = self.is_stale and buffer.address >> SLOT_BITS not in self.own
+            values[part] = np.zeros((), values.dtype) if is_stale else buffer.windows(size)[offsets]
         return values
 
     def store(self, addresses: np.ndarray, values: np.ndarray) -> None:
@@ -136,6 +140,8 @@ class GlobalMemory:
         if low < buffer.address or high + size > buffer.address + buffer.size:
             offset = (low if low < buffer.address else high) - buffer.address
             raise Fault(f"access outside a buffer of {buffer.size} bytes: {size} bytes {counter} at offset {offset}")
+        if self.is_stale and counter != "read":
+            raise Fault("race: a write to global memory before griddepcontrol.wait")
         if slot not in self.own:
             traffic = self.record.by_buffer[buffer.address]
             setattr(traffic, counter, getattr(traffic, counter) + addresses.size * size)

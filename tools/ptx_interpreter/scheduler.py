@@ -178,7 +178,13 @@ def _run_block(program: Program, block: Block, file: RegisterFile, step_limit: i
 
 
 def run_grid(
-    program: Program, threads: int, shared_bytes: int, memory: GlobalMemory, rng: random.Random, step_limit: int
+    program: Program,
+    threads: int,
+    shared_bytes: int,
+    memory: GlobalMemory,
+    rng: random.Random,
+    step_limit: int,
+    uses_pdl: bool,
 ) -> None:
     idle, record = program.idle_registers[threads], memory.record
     file = idle.pop() if idle else RegisterFile(program.register_counts, threads)
@@ -188,6 +194,7 @@ def run_grid(
         for name, value in _special_registers(threads, record.blocks, index, shared_bytes).items():
             if name in program.places:
                 file.arrays[4][program.places[name][1]] = value
+        memory.is_stale = uses_pdl
         shared = SharedMemory(arrays, program.cell_bytes, threads // WARP)
         try:
             with np.errstate(all="ignore"):

@@ -183,9 +183,17 @@ def proxy_fence(op: Operands) -> Callable:
     return lambda block, lanes: block.shared.fence(lanes.warps)
 
 
+@instruction(r"griddepcontrol.wait")
+def wait_for_previous_kernel(op: Operands) -> Callable:
+    def run(block, lanes):
+        block.memory.is_stale = False
+
+    return run
+
+
 @instruction(r"setmaxnreg.(?:inc|dec).sync.aligned.u32", gate=whole_warpgroup)
 @instruction(r"fence(?:.sc|.acq_rel)?.(?:cta|gpu|sys)|membar.(?:cta|gl|sys)|fence.proxy.async.global")
-@instruction(r"fence.mbarrier_init.release.cluster|griddepcontrol.(?:wait|launch_dependents)|nanosleep.u32")
+@instruction(r"fence.mbarrier_init.release.cluster|griddepcontrol.launch_dependents|nanosleep.u32")
 @instruction(r"prefetch(?:.\w+)*(?:::\w+)?|cp.async.bulk.prefetch[\w:.]*|createpolicy[\w:.]*", Effect.STORE)
 def no_effect(op: Operands) -> Callable:
     """Global memory is always coherent here, and neither caches nor register budgets are modelled."""
