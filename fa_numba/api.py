@@ -10,7 +10,7 @@ from fa_numba.frontend import mods, planners, plans
 from fa_numba.frontend.absent_gpu import AbsentGpu
 from fa_numba.frontend.binding import Call, bind, check_writable
 from fa_numba.frontend.explanation import Explanation, explanation_of
-from fa_numba.frontend.kvcache_checks import check_distinct
+from fa_numba.frontend.kvcache_checks import note_shared_caches
 from fa_numba.frontend.options import (
     BACKWARD_OPTIONS,
     CACHE_OPTIONS,
@@ -140,6 +140,8 @@ def attention_with_kvcache(
     `sinks`, `return_lse`, `backend` and `out` as `attention` does.
     The last query sits at the last key. There is no backward pass.
 
+    Both caches may be float8_e4m3fn. For latent attention, `v_cache` is `k_cache[..., :d_v]`, and `k` comes alone.
+
     cache_seqlens=None    An integer or (B,): the tokens held before this call, left padding included. The caller
                           advances it. None means that the caches are full.
     k=None, v=None        New tokens, with the axes of q, which are written from `cache_seqlens` on.
@@ -153,11 +155,12 @@ def attention_with_kvcache(
                           The B + 1 offsets that pack q, k and v, and an optional hint.
     num_splits=None       The parts into which a GPU cuts each sequence's keys. If it is given, a sequence's result
                           does not depend on the others in the batch.
+    k_scale=1, v_scale=1  For FP8 caches: a number or (Hkv,) in float32. A true value is the stored one times its scale.
     """
     if not CACHE_OPTIONS.issuperset(options):
         raise unknown_option("attention_with_kvcache", options, CACHE_OPTIONS)
-    check_distinct(k_cache, v_cache, options)
     call = bind({"q": q, "k_cache": k_cache, "v_cache": v_cache} | ({} if out is None else {"out": out}), options)
+    note_shared_caches(call)
     plan = plans.plan_for(planners.kvcache, call)
     if "k" in call.on_host:
         check_writable(call, "k_cache", k_cache)

@@ -11,6 +11,7 @@ from fa_numba.tracing.graph import Graph
 
 MAX_LENGTH = 2**29 - 1  # of an array's token axis, so that sums of positions fit 32 bits
 MAX_SPLITS = 128  # of a cache's keys
+FLOAT8, FLOAT8_MAX = "float8_e4m3fn", 448  # the dtype of an FP8 cache, and its largest number
 
 
 def sum_dtype_of(dtype: np.dtype) -> np.dtype:
@@ -28,6 +29,10 @@ class Cache:
     batch_idx: Tensor | None  # (sequences,)
     leftpad: Tensor | None  # (sequences,)
     splits: int | None
+    is_latent: bool  # whether v is a view of k's first features
+    # Of an FP8 cache: a true value is the stored one times its scale, which is (kv_heads,) or the bits of a float64.
+    k_scale: Tensor | RuntimeScalar | np.uint64 | None
+    v_scale: Tensor | RuntimeScalar | np.uint64 | None
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,7 @@ class Append:
     """The new tokens that a call writes to its caches before it attends, with the axes of `Problem`."""
 
     k: Tensor
-    v: Tensor
+    v: Tensor  # it has no features if the cache is latent
     rotary: Rotary | None
 
 
@@ -113,6 +118,11 @@ class Problem:
     @property
     def page_table(self) -> Tensor | None:
         return None if self.cache is None else self.cache.page_table
+
+    @property
+    def is_float8(self) -> bool:
+        """Whether k and v are FP8 caches."""
+        return self.k.dtype.itemsize == 1
 
     @property
     def d(self) -> int:

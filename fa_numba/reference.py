@@ -75,7 +75,8 @@ def attention_backward(dout: Any, q: Any, k: Any, v: Any, *, dlse: Any = None, *
 def attention_with_kvcache(q: Any, k_cache: Any, v_cache: Any, **options: Any) -> Any:
     """Returns `out`, or `(out, lse)`. It appends to NumPy caches in place, and leaves those on a GPU as they are.
 
-    Rotated queries and keys are rounded to their own dtype, as if the caller had rotated them.
+    Rotated queries and keys are rounded to their own dtype, as if the caller had rotated them. A key for an FP8 cache
+    is rounded to float32 instead, in which it is divided by its scale.
     """
     arguments, restored = _without_cache(q, k_cache, v_cache, **options)
     results = attention(**arguments)
@@ -98,6 +99,8 @@ def _without_cache(
     rotary_sin: Any = None,
     rotary_interleaved: bool | None = None,
     cu_seqlens_q: Any = None,
+    k_scale: Any = None,
+    v_scale: Any = None,
     num_splits: int | None = None,  # changes no result
     **options: Any,
 ) -> tuple[dict[str, Any], Callable[[np.ndarray], np.ndarray]]:
@@ -112,6 +115,9 @@ def _without_cache(
     capacity = size if pages is None else size * pages.shape[1]
     levels = np.broadcast_to(capacity if cache_seqlens is None else _host(cache_seqlens), count).tolist()
 
+    is_float8 = k_cache.dtype.itemsize == 1
+    scales = [np.float32(1 if scale is None else _host(scale)).reshape(-1, 1) for scale in (k_scale, v_scale)]
+
     def places(number: int, start: int, stop: int) -> tuple[Any, ...]:
         """Indexing a cache with this gives (token, head, feature)."""
         j = np.arange(start, stop)
@@ -119,7 +125,7 @@ def _without_cache(
             return np.full_like(j, number if slots is None else slots[number]), slice(None), j
         return pages[number, j // size], slice(None), j % size
 
-    def rotated(x: np.ndarray, first: int) -> np.ndarray:
+    def rotated(x: np.ndarray, first: int, dtype: Any) -> np.ndarray:
         if rotary_cos is None:
             return x
         turn = (_float64(rotary_cos) + 1j * _float64(rotary_sin))[first : first + x.shape[1]]
@@ -127,28 +133,33 @@ def _without_cache(
         real, imaginary = (t, t + len(t)) if rotary_interleaved is False else (2 * t, 2 * t + 1)
         turned = (wide[..., real] + 1j * wide[..., imaginary]) * turn
         wide[..., real], wide[..., imaginary] = turned.real, turned.imag
-        return wide.astype(x.dtype)
+        return wide.astype(dtype)
 
     spans = []
     for number, level in enumerate(levels):
         own = (0, slice(None), slice(*offsets[number : number + 2])) if packed else number
         is_idle, stop = packed and offsets[number] == offsets[number + 1], level
         if k is not None and not is_idle:
-            new = rotated(_as_bhsd(k, axes)[own], level), _as_bhsd(v, axes)[own]
-            q[own], stop = rotated(q[own], level), level + new[0].shape[1]
-            for cache, tokens in zip(caches, new, strict=True):
-                cache[places(number, level, stop)] = tokens.swapaxes(0, 1)
+            new = [rotated(_as_bhsd(k, axes)[own], level, np.float32 if is_float8 else k.dtype)]
+            new += [] if v is None else [_as_bhsd(v, axes)[own]]  # a latent cache's values are part of its keys
+            q[own], stop = rotated(q[own], level, q.dtype), level + new[0].shape[1]
+            for cache, tokens, scale in reversed([*zip(caches, new, scales, strict=False)]):
+                tokens = tokens.swapaxes(0, 1)
+                if is_float8:
+                    with np.errstate(over="ignore"):
+                        tokens = np.clip(tokens.astype(np.float32) / scale, -448, 448)
+                cache[places(number, level, stop)] = tokens
         spans.append((0, 0) if is_idle else (0 if pads is None else int(pads[number]), stop))
 
     lengths = [stop - start for start, stop in spans]
     starts = np.cumsum([0, *lengths])
     shape = (1, starts[-1]) if packed else (count, max(lengths, default=0))
-    for name, cache in zip("kv", caches, strict=True):
+    for name, cache, scale in zip("kv", caches, scales, strict=True):
         gathered = np.zeros((*shape, cache.shape[1], cache.shape[3]), cache.dtype)
         for number, span in enumerate(spans):
             target = gathered[0, starts[number] :] if packed else gathered[number]
             target[: lengths[number]] = cache[places(number, *span)]
-        options[name] = gathered.swapaxes(1, 2)
+        options[name] = (_float64(gathered) * scale if is_float8 else gathered).swapaxes(1, 2)
     if packed:
         options |= {"cu_seqlens_q": offsets, "cu_seqlens_k": starts}
     else:

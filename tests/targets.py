@@ -65,6 +65,9 @@ class Target:
         assert isinstance(array, np.ndarray)
         return array
 
+    def first_features(self, array, count):
+        return array[..., :count]
+
     def put(self, value):
         """Moves NumPy arrays to the device. Lists stay on the host."""
         if isinstance(value, fa_numba.BlockMask):
@@ -122,6 +125,9 @@ class Interpreted(Target):
 
     def get(self, array):
         return self.device.download(array)
+
+    def first_features(self, array, count):
+        return type(array)(self.device, array.buffer, array.address - array.buffer.address, array.host[..., :count])
 
 
 class Gpu(Target):

@@ -36,6 +36,7 @@ class KvCache(NamedTuple):
     batch_idx: Array
     slot_count: int
     leftpad: Array
+    scales: tuple[Any, ...]  # of k and v, if they are FP8: each is (key head,), or the bits of a float64
 
 
 class PagedKv(NamedTuple):

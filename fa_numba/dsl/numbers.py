@@ -77,11 +77,30 @@ def clamp(value: int, low: int, high: int) -> int:
     return max(min(int32(value), int32(high)), int32(low))
 
 
+def _from_float8(element: Any) -> Any:
+    size = uint32(element & 0x7F)
+    normal = uint32((size << 20) + (120 << 23)).view(np.float32)
+    value = float32(np.nan) if size == 0x7F else normal if size >= 8 else float32(size) * float32(2**-9)
+    return -value if element < 0 else value
+
+
+def _to_float8(value: Any, array: Any) -> Any:
+    """It saturates."""
+    size = min(abs(float32(value)), float32(448))
+    bits = float32(size).view(np.uint32)
+    normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3)
+    subnormal = float32(size + float32(2**14)).view(np.uint32) & 0xF  # beside 2**14, float32's spacing is 2**-9
+    code = 0x7F if value != value else int32(subnormal) if size < float32(2**-6) else int32(normal)
+    return np.int8(code | float32(value).view(np.int32) >> 24 & 0x80)
+
+
 @by_type
 def widened(element: Any) -> Any:
     """An array's element as a number to compute with: float32, unless it is float64."""
     if element == types.uint16:  # the bits of a bfloat16
         return lambda element: uint32(uint32(element) << 16).view(np.float32)
+    if element == types.int8:
+        return _from_float8
     return (lambda element: element) if element == types.float64 else (lambda element: float32(element))
 
 
@@ -95,6 +114,8 @@ def cast_like(value: Any, other: Any) -> Any:
 @by_type
 def narrowed(value: Any, array: Any) -> Any:
     """`value` rounded to the nearest element of `array`'s type."""
+    if array.dtype == types.int8:
+        return _to_float8
     if array.dtype != types.uint16:
         element = array.dtype
         return lambda value, array: element(value)

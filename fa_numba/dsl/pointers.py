@@ -16,7 +16,7 @@ from fa_numba.dsl import target
 from fa_numba.dsl.vectors import I32, I64, constant, internal_function, read, steps, write
 
 I8, I16, F32, F64 = ir.IntType(8), ir.IntType(16), ir.FloatType(), ir.DoubleType()
-_STORED = {"float16": I16, "bfloat16": I16, "float32": F32, "float64": F64, "bool": I8}
+_STORED = {"float16": I16, "bfloat16": I16, "float32": F32, "float64": F64, "bool": I8, "float8_e4m3fn": I8}
 _BYTES = {I8: 1, I16: 2, F32: 4, F64: 8}
 _PREFETCHED_ROWS = 16  # the processor does not foresee rows that lie pages apart
 _CHUNK = 8  # elements that are converted at once
@@ -116,6 +116,8 @@ def widened_elements(builder: Any, stored: Any, dtype: str) -> Any:
         return builder.uitofp(stored, floats)
     if dtype == "bfloat16":
         return builder.bitcast(builder.shl(builder.zext(stored, words), constant(words, 16)), floats)
+    if dtype == "float8_e4m3fn":
+        return _widened_float8(builder, stored)
     if dtype != "float16":
         return stored
     if _converts_halves():
@@ -126,6 +128,17 @@ def widened_elements(builder: Any, stored: Any, dtype: str) -> Any:
     exponent = constant(words, 0x0F800000)
     special = builder.bitcast(builder.or_(moved, constant(words, 0x7F800000)), floats)
     return builder.select(builder.icmp_unsigned("==", builder.and_(bits, exponent), exponent), special, finite)
+
+
+def _widened_float8(builder: Any, stored: Any) -> Any:
+    """It goes by way of float16, since arithmetic on subnormal float32 numbers is slow."""
+    halves = _like(stored, I16)
+    moved = builder.and_(
+        builder.shl(builder.sext(stored, halves), constant(halves, 7)), constant(halves, 0xBF80 - 2**16)
+    )
+    is_nan = builder.icmp_unsigned("==", builder.and_(moved, constant(halves, 0x3F80)), constant(halves, 0x3F80))
+    small = widened_elements(builder, builder.select(is_nan, constant(halves, 0x7FFF), moved), "float16")
+    return builder.fmul(small, constant(small.type, 2.0**8))
 
 
 def _narrowed(builder: Any, value: Any, dtype: str) -> Any:
@@ -213,4 +226,4 @@ def _write_elements(builder: Any, numbers: Any, elements: Any, kind: Any, dtype:
 
 
 read_rows = _row_copier("read_rows", target.DTYPES, _read_elements)
-write_rows = _row_copier("write_rows", target.DTYPES[:-1], _write_elements)
+write_rows = _row_copier("write_rows", target.DTYPES[:4], _write_elements)

@@ -10,8 +10,16 @@ import numpy as np
 
 from fa_numba.block_mask import BlockMask
 from fa_numba.frontend import mods
-from fa_numba.frontend.options import INDICES, MAY_BE_INTEGER, MAY_STAY_ON_HOST, MODS, RUN_TIME_SETTINGS, SETTINGS
-from fa_numba.frontend.setting_checks import is_integer, seed_bits
+from fa_numba.frontend.options import (
+    INDICES,
+    MAY_BE_INTEGER,
+    MAY_STAY_ON_HOST,
+    MODS,
+    RUN_TIME_SETTINGS,
+    SCALES,
+    SETTINGS,
+)
+from fa_numba.frontend.setting_checks import check_scale, is_integer, is_real, seed_bits
 from fa_numba.runtime import foreign_arrays
 from fa_numba.runtime.device import DEVICE_OF, Description
 from fa_numba.runtime.tensor import RuntimeScalar, Tensor
@@ -111,6 +119,10 @@ def bind(
             values.append(seed_bits(int(value)) if name == "seed" else int(value) % 2**64)
             if name in INDICES:
                 on_host[name] = np.asarray(value)
+        elif name in SCALES and is_real(value):
+            check_scale(name, value if type(value) is int else float(value))
+            kind.append((name,))
+            values.append(mods.bits_of(float(value)))
         elif name == "block_mask":
             if not isinstance(value, BlockMask):
                 raise TypeError(f"block_mask must be a BlockMask(blocks, block_size), not {type(value).__name__}")
@@ -141,6 +153,9 @@ def _from_host(name: str, value: Any, device: Any, on_host: dict[str, Any]) -> D
     array = on_host[name] = _host_array(name, value)
     if name in INDICES and array.dtype.kind in "iu":
         array = _as_int32(array)
+    if name in SCALES and array.dtype.kind == "f":
+        for scale in array.ravel().tolist():
+            check_scale(name, scale)
     if device is HOST or name not in MAY_STAY_ON_HOST:
         device = HOST
     else:
@@ -197,6 +212,9 @@ def _host_array(name: str, value: Any) -> np.ndarray:
     if isinstance(value, list | tuple):  # which have no dtype of their own
         if name in ("alibi_slopes", "sinks") and array.dtype.kind == "i":
             return array.astype(np.float64)
+        if name in SCALES:
+            with np.errstate(over="ignore"):  # `check_scale` refuses the infinity
+                return array.astype(np.float32)
         if name in INDICES and not array.size:
             return array.astype(np.int32)
     return array

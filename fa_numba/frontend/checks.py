@@ -11,7 +11,7 @@ import numpy as np
 from fa_numba.frontend.binding import Arguments
 from fa_numba.frontend.layouts import Layout, layout_of
 from fa_numba.frontend.mods import FUNCTIONS, argument_name
-from fa_numba.problem import MAX_LENGTH, Problem
+from fa_numba.problem import FLOAT8, MAX_LENGTH, Problem
 from fa_numba.runtime.tensor import RuntimeScalar, Tensor
 from fa_numba.tracing.dependence import inputs_of
 
@@ -74,13 +74,15 @@ def plain_problem(arguments: Arguments, names: Iterable[str], layout: Layout, of
     given = [arguments[name] for name in names]
     check_dtype(given[0], FLOATS)
     shapes = ", ".join(f"{tensor.buffer} is {tensor.shape}" for tensor in given) + f", read as {layout.axes!r}"
+    is_cache = given[1].buffer == "k_cache"  # whose first axis counts slots or pages
+    if not (is_cache and given[1].dtype.name == FLOAT8):
+        check_dtype(given[1], [given[0].dtype], ", like q" + f", or {FLOAT8}" * is_cache)
+    check_dtype(given[2], [given[1].dtype], ", like k_cache" if is_cache else ", like q")
     for tensor in given[1:]:
-        check_dtype(tensor, [given[0].dtype], ", like q")
         if tensor.ndim != len(of_keys.axes):
             raise ValueError(f"q, k and v must have the same number of axes, but {shapes}")
     q, k, v = layout.standardised(given[0]), *map(of_keys.standardised, given[1:])
     (batch, heads, n_q, d), (_, kv_heads, n_k, _) = q.shape, k.shape
-    is_cache = given[1].buffer == "k_cache"  # whose first axis counts slots or pages
     rules = {
         "q, k and v must have the same batch size": k.shape[0] == v.shape[0] and (is_cache or batch == k.shape[0]),
         "k and v must have the same heads and tokens": k.shape[1:3] == v.shape[1:3],

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from fa_numba.frontend.binding import Arguments
+from fa_numba.frontend.binding import HOST, Arguments, Call, names_of_values
 from fa_numba.frontend.checks import (
     check_dtype,
     check_shape,
@@ -20,8 +19,10 @@ from fa_numba.frontend.checks import (
     with_window,
 )
 from fa_numba.frontend.layouts import Layout, layout_of
-from fa_numba.problem import MAX_LENGTH, Append, Cache, Problem, Rotary
-from fa_numba.runtime.tensor import Tensor
+from fa_numba.problem import FLOAT8, MAX_LENGTH, Append, Cache, Problem, Rotary
+from fa_numba.runtime.tensor import RuntimeScalar, Tensor
+
+_ONE = np.float64(1).view(np.uint64)
 
 
 def kvcache_problem_of(arguments: Arguments) -> tuple[Problem, Append | None, Layout]:
@@ -44,9 +45,32 @@ def kvcache_problem_of(arguments: Arguments) -> tuple[Problem, Append | None, La
     )
 
 
-def check_distinct(k_cache: Any, v_cache: Any, options: Mapping[str, Any]) -> None:
-    if k_cache is v_cache and options.get("k") is not options.get("v"):
-        raise ValueError("k_cache and v_cache are one array, so the new v would overwrite the new k; allocate two")
+def note_shared_caches(call: Call) -> None:
+    """Adds to a call's kind whether its two caches start at one address, which a planner cannot see."""
+    first = len(call.values) - len(call.arrays)  # q's place. The caches follow it
+    if not _start_together(call, call.values[first + 1], call.values[first + 2]):
+        return
+    addresses = dict(zip(names_of_values(call.kind), call.values, strict=True))
+    if {"k", "v"} <= addresses.keys() and not _start_together(call, addresses["k"], addresses["v"]):
+        raise ValueError(
+            "k_cache and v_cache are one array, so the new v would overwrite the new k; "
+            "allocate two, or for latent attention pass k alone"
+        )
+    call.kind += (("caches_start_together", True),)
+
+
+def _start_together(call: Call, first: Any, second: Any) -> bool:
+    if call.device is HOST:
+        return bool(first.size) and first.ctypes.data == second.ctypes.data
+    return bool(first) and first == second  # an empty array may have the address 0
+
+
+def _is_latent(problem: Problem, arguments: Arguments) -> bool:
+    """Whether v_cache is a view of k_cache's first features."""
+    if "caches_start_together" not in arguments or problem.d_v > problem.d:
+        return False
+    axes = zip(problem.v.shape, problem.v.strides, problem.k.strides, strict=True)
+    return all(step == key_step or extent == 1 for extent, step, key_step in axes)
 
 
 def _layouts(arguments: Arguments, *, packed: bool) -> tuple[Layout, Layout]:
@@ -63,21 +87,26 @@ def _new_tokens(problem: Problem, arguments: Arguments, layout: Layout) -> tuple
     k, v = arguments.get("k"), arguments.get("v")
     if k is None and v is None:
         return None
-    if k is None or v is None:
-        raise ValueError("k and v go together; pass both to append them to the caches, or neither")
+    is_latent = _is_latent(problem, arguments)
+    if k is None or (v is None and not is_latent):
+        raise ValueError(
+            "k and v go together; pass both to append them to the caches, or neither. "
+            "k goes alone only if v_cache is a view of k_cache's first features"
+        )
     if "cache_seqlens" not in arguments:
         raise ValueError("k and v are appended at cache_seqlens, which is None; pass the tokens held so far")
     is_free = problem.cu_seqlens_q is None and k.ndim == len(layout.axes)
     tokens = layout.standardised(k).shape[2] if is_free else problem.n_q
     if tokens > MAX_LENGTH:
         raise ValueError(f"k has {tokens} tokens; the most is {MAX_LENGTH}")
-    for new, cache in ((k, problem.k), (v, problem.v)):
+    for new, cache in ((k, problem.k), (v, problem.v))[: 1 if v is None else 2]:
         check_dtype(new, [problem.dtype], ", like q")
         shape = layout.shape((problem.q.shape[0], problem.kv_heads, tokens, cache.shape[3]))
         check_shape(new, [shape], f"the axes of q, with the heads and head size of {cache.buffer}")
         if cache.size and any(extent > 1 and not step for extent, step in zip(cache.shape, cache.strides, strict=True)):
             raise ValueError(f"{cache.buffer} is a broadcast view, so appended tokens would overwrite each other")
-    return layout.standardised(k), layout.standardised(v)
+    k = layout.standardised(k)
+    return k, k.slice(3, 0, 0) if is_latent else layout.standardised(v)
 
 
 def _cache(problem: Problem, arguments: Arguments, appended: int) -> Cache:
@@ -100,7 +129,21 @@ def _cache(problem: Problem, arguments: Arguments, appended: int) -> Cache:
             f"k_cache has {problem.k.shape[0]} slots for {sequences} sequences; "
             "give it one for each, or pass cache_batch_idx or page_table"
         )
-    return Cache(seqlens, appended, page_table, batch_idx, leftpad, arguments.get("num_splits"))
+    places, scales = (page_table, batch_idx, leftpad), (_scale(problem, arguments, f"{name}_scale") for name in "kv")
+    return Cache(seqlens, appended, *places, arguments.get("num_splits"), _is_latent(problem, arguments), *scales)
+
+
+def _scale(problem: Problem, arguments: Arguments, name: str) -> Tensor | RuntimeScalar | np.uint64 | None:
+    if not problem.is_float8:
+        if name in arguments:
+            raise ValueError(f"{name} is for caches of {FLOAT8}, but k_cache has dtype {problem.k.dtype}")
+        return None
+    scale = arguments.get(name, _ONE)
+    if not isinstance(scale, Tensor):
+        return scale
+    check_dtype(scale, ["float32"], ", unless it is a number")
+    check_shape(scale, [(problem.kv_heads,), ()], "a scale for each key head, or one for all")
+    return scale.broadcast_to((problem.kv_heads,))
 
 
 def _rotary(problem: Problem, arguments: Arguments, *, has_new_keys: bool) -> Rotary | None:

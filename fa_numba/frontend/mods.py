@@ -58,7 +58,7 @@ def flattened(options: Mapping[str, Any]) -> dict[str, Any]:
     """The traced options, with each of `mod_args` under its `argument_name`."""
     result = traced(options)
     for name, value in result.pop("mod_args").items():
-        result[argument_name(name)] = _bits(value) if isinstance(value, NUMBERS) else value
+        result[argument_name(name)] = bits_of(value) if isinstance(value, NUMBERS) else value
     return result
 
 
@@ -74,7 +74,7 @@ def _array_or_number(name: str, value: Any) -> Any:
     return np.asarray(value)
 
 
-def _bits(number: Any) -> NumberBits:
+def bits_of(number: Any) -> NumberBits:
     is_float = kind_of_number(number) == "float"
     return NumberBits(_as_word(_float_bits(number))[0] if is_float else int(number) % 2**64)
 

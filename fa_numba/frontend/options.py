@@ -27,6 +27,7 @@ class Array(NamedTuple):
     may_stay_on_host: bool = False  # beside GPU arrays; it is then uploaded in every call
     holds_indices: bool = False
     may_be_integer: bool = False  # which reaches the kernels as a run-time scalar
+    is_scale: bool = False  # it may be a number, likewise, and on the host it is checked to be positive
     schema: str = ""  # what a PyTorch operator takes for it besides a tensor
 
 
@@ -39,6 +40,7 @@ class Mod(NamedTuple):
 _FLAG = Setting(checks.flag, "bool {}")
 _WINDOW = Setting(checks.window, "SymInt left, SymInt right", at_run_time=True)
 _INDICES = Array(may_stay_on_host=True, holds_indices=True)
+_SCALE = Array(may_stay_on_host=True, is_scale=True, schema="float {}_number")
 
 
 class _CommonOptions(TypedDict, total=False):
@@ -90,6 +92,8 @@ class CacheOptions(_CommonOptions, total=False):
     rotary_sin: Annotated[Any, Array()]
     rotary_interleaved: Annotated[bool, _FLAG]
     num_splits: Annotated[int | None, Setting(checks.splits, "int {}")]
+    k_scale: Annotated[Any, _SCALE]
+    v_scale: Annotated[Any, _SCALE]
 
 
 class _InternalOptions(TypedDict, total=False):
@@ -114,6 +118,7 @@ ARRAYS = {name: entry for name, entry in _TABLE.items() if isinstance(entry, Arr
 MODS = frozenset(name for name, entry in _TABLE.items() if isinstance(entry, Mod))
 MAY_STAY_ON_HOST = frozenset(name for name, entry in ARRAYS.items() if entry.may_stay_on_host)
 MAY_BE_INTEGER = frozenset(name for name, entry in ARRAYS.items() if entry.may_be_integer)
+SCALES = frozenset(name for name, entry in ARRAYS.items() if entry.is_scale)
 INDICES = frozenset(name for name, entry in ARRAYS.items() if entry.holds_indices)
 FORWARD_OPTIONS = Options.__optional_keys__
 BACKWARD_OPTIONS = BackwardOptions.__optional_keys__

@@ -17,10 +17,20 @@ from fa_numba.problem import MAX_LENGTH, MAX_SPLITS
 _WIDEST = 2**40  # of a window: wider than any sequence, and well within int64
 _INTEGER = (int, np.integer)
 _REAL = (float, int, np.floating, np.integer)
+_LEAST_SCALE, _MOST_SCALE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
 
 
 def is_integer(value: Any) -> bool:
     return isinstance(value, _INTEGER) and not isinstance(value, bool)
+
+
+def is_real(value: Any) -> bool:
+    return isinstance(value, _REAL) and not isinstance(value, bool)
+
+
+def check_scale(name: str, value: float) -> None:
+    if not _LEAST_SCALE <= value <= _MOST_SCALE:
+        raise ValueError(f"{name} must be positive and finite in float32, not {value}")
 
 
 def seed_bits(seed: int) -> int:
@@ -39,7 +49,7 @@ def flag(name: str, value: Any) -> bool:
 
 
 def finite(name: str, value: Any) -> float:
-    if not isinstance(value, _REAL) or isinstance(value, bool):
+    if not is_real(value):
         raise TypeError(f"{name} must be a Python or NumPy number, not {value!r}")
     if abs(value) > sys.float_info.max if isinstance(value, int) else not math.isfinite(value):
         raise ValueError(f"{name} must be finite, not {value}")

@@ -67,7 +67,8 @@ def own_rows(rows: int, threads: int) -> dict[int, Value]:
 
 def load_rows(tile: SharedTile, row_address: RowAddress, rows: Value, columns: Value, threads: int) -> PendingCopies:
     """A block's `threads` start to fill a tile. All but its first `rows` and `columns` is zero, and is not read."""
-    row_threads = min(_ROW_THREADS, tile.row_bytes // CHUNK_BYTES)
+    # An FP8 tile may be paged, and so must follow `own_rows`.
+    row_threads = _ROW_THREADS if tile.element.is_float8 else min(_ROW_THREADS, tile.row_bytes // CHUNK_BYTES)
     own, byte, stride = thread() // row_threads, thread() % row_threads * CHUNK_BYTES, threads // row_threads
     row_bytes = i32(columns) * tile.element.nbytes
     places = {phase: swizzled(own + phase, byte) for phase in range(0, 8, math.gcd(stride, 8))}  # it repeats in 8 rows

@@ -18,11 +18,15 @@ class Element(Struct):
 
     @property
     def nbytes(self) -> int:
-        return {"float64": 8, "float32": 4}.get(self.name, 2)
+        return {"float64": 8, "float32": 4, "float8_e4m3fn": 1}.get(self.name, 2)
 
     @property
     def is_wide(self) -> bool:
         return self.nbytes > 2
+
+    @property
+    def is_float8(self) -> bool:
+        return self.nbytes == 1
 
     @property
     def ptx_name(self) -> str:

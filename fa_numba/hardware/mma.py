@@ -10,7 +10,8 @@ from itertools import accumulate, product
 from fa_numba.dsl.structs import intrinsic
 from fa_numba.dsl.values import F32, F64, I32, Value, cast, i32, operand_list, ptx, reinterpret, special_register
 from fa_numba.hardware.constants import AMPERE, HOPPER, WARP_ROWS
-from fa_numba.hardware.elements import Element
+from fa_numba.hardware.elements import FLOAT32, Element
+from fa_numba.hardware.float8 import in_column_order
 from fa_numba.hardware.smem import SharedTile
 from fa_numba.hardware.tiles import Fragment, Tile
 
@@ -30,6 +31,8 @@ def matmul(a: Fragment | SharedTile, b: SharedTile, plus: Tile | None = None, fi
     With wide numbers, the order along the depth follows from how they are read. So a transposed `b` goes with an `a`
     that is stored as it is used, or was `read`; and a plain `b` goes with one that is transposed, or was `rounded`.
     `finite` lets an infinite float32 operand give NaN, which is a tenth faster.
+
+    `b` may be FP8. If it is transposed, `a` must be in shared memory. If not, the result needs `ordered`.
     """
     depth, columns = b.shape
     m_tiles = (a.rows if isinstance(a, Fragment) else a.shape[0]) // WARP_ROWS
@@ -42,12 +45,19 @@ def matmul(a: Fragment | SharedTile, b: SharedTile, plus: Tile | None = None, fi
     return Tile.from_accumulators(*([value for block in m_tile for value in block] for m_tile in sums))
 
 
+@intrinsic
+def ordered(product: Tile, right: Element) -> Tile:
+    """A sum of products with plain right operands of this element, with its columns in their true order."""
+    return in_column_order(product) if right.is_float8 else product
+
+
 def _add_products(sums: Sums, a: Fragment | SharedTile, b: SharedTile, steps: int) -> None:
+    in_fours = b.element.is_float8 and b.transposed
     for step in range(steps):
-        lefts = [_left(a, m_tile, step) for m_tile in range(len(sums))]
-        for n, right in enumerate(_rights(b, range(len(sums[0])), step)):
+        lefts = [_left(a, m_tile, step, in_fours=in_fours) for m_tile in range(len(sums))]
+        for n, right in enumerate(_rights(b, range(len(sums[0])), step, a.element)):
             for m_tile, left in zip(sums, lefts, strict=True):
-                m_tile[n] = _whole_step(b.element, left, right, m_tile[n])
+                m_tile[n] = _whole_step(a.element, left, right, m_tile[n])
 
 
 def _whole_step(element: Element, left: Words, right: Words, plus: Words) -> Words:
@@ -114,15 +124,17 @@ def _split(words: Words, half: Value, clamp: str) -> tuple[Words, Words]:
     return highs, [reinterpret(low, I32) for low in lows]
 
 
-def _left(a: Fragment | SharedTile, m_tile: int, step: int) -> Words:
+def _left(a: Fragment | SharedTile, m_tile: int, step: int, *, in_fours: bool = False) -> Words:
     if isinstance(a, SharedTile):
-        return a.read_step(16 * m_tile, step, left=True)
+        return a.read_step_in_fours(16 * m_tile, step) if in_fours else a.read_step(16 * m_tile, step, left=True)
+    assert not in_fours
     return a.step(16 * m_tile, step)
 
 
-def _rights(b: SharedTile, blocks: range, step: int) -> Iterator[Words]:
+def _rights(b: SharedTile, blocks: range, step: int, widened_to: Element = FLOAT32) -> Iterator[Words]:
     for n in blocks[::2]:
-        words = b.read_step(8 * n, step, left=False)
+        is_float8 = b.element.is_float8
+        words = b.read_float8_step(8 * n, step, widened_to) if is_float8 else b.read_step(8 * n, step, left=False)
         yield from (words[:2], words[2:])
 
 

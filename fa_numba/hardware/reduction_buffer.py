@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 from fa_numba.dsl.structs import Struct
@@ -23,9 +25,7 @@ class ReductionBuffer(Struct):
 
     def put(self, warp: Any, first: Tile, second: Tile, tile: Tile) -> None:
         values = [value for vector in (first, second) for (value,) in vector.values] + tile.accumulators()
-        for quad in range(len(values) // 4):
-            store = f"st.shared.v4.f32 [$0 + {quad * _QUAD_BYTES}], {operand_list(1, 4)};"
-            ptx(store, self._address(warp), *values[4 * quad : 4 * quad + 4])
+        _write(self._address(warp), values)
 
     def vectors(self, warp: Any) -> tuple[Tile, Tile]:
         a, b, c, d = _read(self._address(warp), range(1))
@@ -37,6 +37,31 @@ class ReductionBuffer(Struct):
 
     def _address(self, warp: Any) -> Value:
         return shared_base() + i32(warp) * reduction_bytes(self.columns) + lane() * 16
+
+
+@dataclass(frozen=True)
+class AllReduce(Struct):
+    """Sums tiles of 16 rows over each run of so many `warps`, through shared memory from `start` on."""
+
+    start: int
+    warps: int
+
+    def summed(self, warp: Any, tile: Tile) -> Tile:
+        """Every warp of the run gets the same bits. A barrier of the block must come before the next call."""
+        if self.warps == 1:
+            return tile
+        quads, run = range(tile.columns // 8), i32(warp) // self.warps
+        first, tile_bytes = shared_base() + self.start + lane() * 16, len(quads) * _QUAD_BYTES
+        _write(first + i32(warp) * tile_bytes, tile.accumulators())
+        ptx(f"bar.sync $0, {WARP * self.warps};", run + 1)
+        parts = (_read(first + (run * self.warps + other) * tile_bytes, quads) for other in range(self.warps))
+        return reduce(operator.add, map(Tile.from_accumulators, parts))
+
+
+def _write(address: Value, values: list[Value]) -> None:
+    for quad in range(len(values) // 4):
+        store = f"st.shared.v4.f32 [$0 + {quad * _QUAD_BYTES}], {operand_list(1, 4)};"
+        ptx(store, address, *values[4 * quad : 4 * quad + 4])
 
 
 def _read(address: Value, quads: range) -> list[Value]:

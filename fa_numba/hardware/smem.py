@@ -14,6 +14,7 @@ from fa_numba.dsl.structs import Struct
 from fa_numba.dsl.values import F32, F64, I32, Value, count_up, i32, operand_list, ptx, shared_base
 from fa_numba.hardware.constants import CHUNK_BYTES, HOPPER, SWIZZLE_BYTES, WARP, WARP_ROWS, WARPGROUP
 from fa_numba.hardware.elements import Element
+from fa_numba.hardware.float8 import widened_pair
 from fa_numba.hardware.smem_layout import Region, SmemLayout
 from fa_numba.hardware.tiles import Fragment, Tile
 from fa_numba.hardware.warps import lane, thread
@@ -104,6 +105,23 @@ class SharedTile(Struct):
         address, offset = self._matrix_address(first, step, left=left)
         opcode = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * deep_rows}.shared.b16"
         return ptx(f"{opcode} {operand_list(0, 4)}, [$4 + {offset}];", address, outputs=[I32] * 4)
+
+    def read_float8_step(self, first: int, step: int, element: Element) -> list[Value]:
+        """`read_step` for a right operand in FP8, which it widens to `element`. See `float8` for the order."""
+        row, byte = (first, CHUNK_BYTES * step) if self.transposed else (16 * step, first)
+        opcode = f"ldmatrix.sync.aligned.m8n8.x2{'.trans' * (not self.transposed)}.shared.b16"
+        address = self.at(swizzled(lane() % 16, i32(0)), byte)
+        words = ptx(f"{opcode} {operand_list(0, 2)}, [$2 + {row * SWIZZLE_BYTES}];", address, outputs=[I32] * 2)
+        if self.transposed:
+            return [widened_pair(word, low, low + 1, element) for word in words for low in (0, 2)]
+        return [widened_pair(word, low, low + 2, element) for low in (0, 1) for word in words]
+
+    def read_step_in_fours(self, first: int, step: int) -> list[Value]:
+        """`read_step` for a 16-bit left operand, in the order of depth that a transposed FP8 right operand has."""
+        address = self.at(swizzled(lane() // 4, lane() % 4 * 8), 2 * CHUNK_BYTES * step)
+        loads = (f"ld.shared.v2.b32 {operand_list(0, 2)}, [$2 + {row * SWIZZLE_BYTES}];" for row in (first, first + 8))
+        rows = [ptx(load, address, outputs=[I32] * 2) for load in loads]
+        return [word for words in zip(*rows, strict=True) for word in words]
 
     def _matrix_address(self, first: int, step: int, *, left: bool) -> tuple[Value, int]:
         """The chunk that this lane names to ldmatrix or stmatrix, as an address and a constant offset."""

@@ -33,6 +33,12 @@ class SmemLayout:
         self.nbytes += stages * region.stage_bytes
         return region
 
+    def followed_by(self, element_bytes: int, **regions: tuple[int, ...]) -> SmemLayout:
+        """These regions, and then some whose elements have another size."""
+        layout = SmemLayout(element_bytes, self.nbytes, **regions)
+        layout.regions |= self.regions
+        return layout
+
     def reuse(self, nbytes: int) -> SmemLayout:
         """Makes room for a later use of the first `nbytes`, when the regions are no longer needed."""
         self.nbytes = max(self.nbytes, nbytes)

@@ -5,7 +5,7 @@
 | `None` | `None`, so that code behind an `is None` test is never compiled |
 | `int`, `float` | int32, float32 |
 | a NumPy scalar | that type |
-| `Tensor` | a strided array; bfloat16 elements appear as their uint16 bits |
+| `Tensor` | a strided array; bfloat16 elements appear as their uint16 bits, and FP8 ones as int8 |
 | `TensorMap` | the int32 offset of its descriptor among the kernel's tensor maps |
 | `RuntimeScalar` | uint64 |
 """

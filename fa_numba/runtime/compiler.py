@@ -25,6 +25,8 @@ from fa_numba.runtime.program import Kernel, KernelSpec
 from fa_numba.runtime.tensor import Tensor, TensorMap
 from fa_numba.runtime.toolkit import find_ptxas
 
+_BITS = {np.dtype(ml_dtypes.bfloat16): types.uint16, np.dtype(ml_dtypes.float8_e4m3fn): types.int8}
+
 
 def compile_kernel(
     spec: KernelSpec, arguments: tuple[Any, ...], capability: tuple[int, int], on_lowered: Callable[[], None]
@@ -50,8 +52,7 @@ def _numba_type(argument: Any) -> Any:
         case tuple():
             return types.BaseTuple.from_types([*map(_numba_type, argument)], type(argument))
         case Tensor():
-            dtype = np.dtype(np.uint16) if argument.dtype == ml_dtypes.bfloat16 else argument.dtype
-            return types.Array(from_dtype(dtype), argument.ndim, "A")
+            return types.Array(_BITS.get(argument.dtype) or from_dtype(argument.dtype), argument.ndim, "A")
     return from_dtype(as_scalar(argument).dtype)
 
 

@@ -1,6 +1,7 @@
 """On every architecture, each config that planning can choose builds a kernel that fits. Nothing is compiled."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,21 +10,28 @@ from fa_numba.backends.decode import configs as decode_configs
 from fa_numba.backends.decode import forward as decode_forward
 from fa_numba.backends.mma import backward_dkv, backward_dq, configs, forward, plan
 from fa_numba.backends.planning.value_slices import value_slices
-from fa_numba.problem import Problem
+from fa_numba.problem import Cache, Problem
 from fa_numba.runtime.tensor import Tensor
 from tests.cards import CARDS
-from tests.decoding.steps import Step, check
+from tests.decoding.steps import FLOAT8, Step, check
 from tests.targets import FLOATS, Interpreted
 
-SIZES = (64, 96, 128, 192, 256, 384, 512)
+SIZES = (64, 96, 128, 192, 256, 384, 512, 576)
 
 
 def problems(card):
     for dtype, d, d_v, softcap, group in itertools.product(FLOATS, SIZES, SIZES, (None, 5.0), (1, 32, 64)):
         shapes = (1, group, 1, d), (1, 1, 900, d), (1, 1, 900, d_v)
         problem = Problem(*(Tensor.compact("x", np.dtype(dtype), shape) for shape in shapes), 1.0, softcap=softcap)
-        if not plan.unsupported_reason(problem, card):
-            yield problem
+        for each in (problem, *with_caches(problem)):
+            if not plan.unsupported_reason(each, card):
+                yield each
+
+
+def with_caches(problem):
+    for dtype, is_latent in itertools.product((problem.dtype, FLOAT8), {False, problem.d_v <= problem.d}):
+        k, v = (Tensor.compact("x", dtype, tensor.shape) for tensor in (problem.k, problem.v))
+        yield replace(problem, k=k, v=v, cache=Cache(None, 0, None, None, None, None, is_latent, None, None))
 
 
 @pytest.mark.parametrize("name", CARDS)
@@ -32,11 +40,11 @@ def test_every_config_fits(name):
     for problem in problems(card):
         traits, sliced = configs.traits_of(problem, card), value_slices(problem)[0]
         chosen.add((forward, configs.traits_of(sliced, card), configs.forward_config(sliced, card)))
-        for deterministic in (False, True):
+        for deterministic in () if problem.cache else (False, True):
             for config in configs.backward_configs(problem, card, deterministic=deterministic):
                 chosen.add((backward_dkv if config.by_keys else backward_dq, traits, config))
-        if problem.dtype != np.float64 and (config := decode_configs.config_for(sliced, card)):
-            chosen.add((decode_forward, configs.traits_of(sliced, card), config))
+        if problem.dtype != np.float64 and (config := decode_configs.config_for(problem, card)):
+            chosen.add((decode_forward, decode_configs.traits_of(problem, card), config))
     assert {module for module, *_ in chosen} == {forward, backward_dkv, backward_dq, decode_forward}
     reserved = 1024 * (card.capability >= (8, 0))
     for module, traits, config in chosen:

@@ -3,6 +3,7 @@
 import dataclasses
 import zlib
 
+import ml_dtypes
 import numpy as np
 
 import fa_numba
@@ -11,6 +12,7 @@ from tests.accuracy import assert_accurate, largest, rounding
 from tests.cases import assert_same_bits, int32, normal
 
 CACHES = ("k_cache", "v_cache")
+FLOAT8 = np.dtype(ml_dtypes.float8_e4m3fn)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Step:
     causal: bool = True
     window: tuple | None = None
     num_splits: int | None = None
+    scales: str | None = None  # of an FP8 cache: "default", "numbers" or "arrays"
+    latent: bool = False
 
     def __str__(self):
         changed = [field.name for field in dataclasses.fields(self) if getattr(self, field.name) != field.default]
@@ -61,7 +65,11 @@ class Step:
 
         arguments["q"], sizes = tokens(self.n_q, self.heads, self.d), (self.d, self.d_v or self.d)
         if new:
-            arguments |= {name: tokens(new, self.kv_heads, d) for name, d in zip("kv", sizes, strict=True)}
+            names = "k" if self.latent else "kv"
+            arguments |= {name: tokens(new, self.kv_heads, d) for name, d in zip(names, sizes, strict=False)}
+        if self.scales in ("numbers", "arrays"):
+            scales = rng.uniform(0.01, 0.3, (2, self.kv_heads)).astype(np.float32)
+            arguments["k_scale"], arguments["v_scale"] = scales if self.scales == "arrays" else scales[:, 0].tolist()
         if packed:
             arguments["cu_seqlens_q"] = int32(0, *np.cumsum(self.n_q))
         slots, pads = np.arange(count), np.zeros(count, np.int32)
@@ -77,7 +85,13 @@ class Step:
             for own, pad, level in zip(pages, pads, self.levels, strict=True):
                 j = np.arange(pad, level)
                 cache[own[j // size], j % size] = normal(rng, (len(j), self.kv_heads, d), self.dtype)
+            if self.scales:
+                cache = (
+                    (cache / np.reshape(arguments.get(f"{name[0]}_scale", 1), (-1, 1))).clip(-448, 448).astype(FLOAT8)
+                )
             arguments[name] = self._laid_out(cache)
+        if self.latent:
+            arguments["v_cache"] = arguments["k_cache"][..., : sizes[1]]
         if self.page:
             stops = np.add(self.levels, self.n_q if packed and new else new)
             arguments["page_table"] = np.where(np.arange(most) * size < stops[:, None], pages, -1).astype(np.int32)
@@ -110,14 +124,23 @@ def results(target, **inputs):
     if target.kind == "cpu" and "k" in inputs:
         before = {name: inputs[name].copy() for name in CACHES}
     arguments = target.arguments(**inputs)
+    if is_latent(inputs):
+        arguments["v_cache"] = target.first_features(arguments["k_cache"], inputs["v_cache"].shape[-1])
     out, lse = fa_numba.attention_with_kvcache(**arguments, return_lse=True)
     found = {"out": target.get(out), "lse": target.get(lse)}
     for name in CACHES:
+        if name == "v_cache" and is_latent(inputs):
+            found[name] = found["k_cache"][..., : inputs[name].shape[-1]]
+            continue
         contents = np.frombuffer(target.contents(arguments[name]), inputs[name].dtype)
         found[name] = contents.reshape(inputs[name].shape).copy()
         if target.kind == "cpu" and "k" in inputs:
             inputs[name][...] = before[name]
     return found
+
+
+def is_latent(inputs):
+    return inputs["k_cache"].size and inputs["k_cache"].ctypes.data == inputs["v_cache"].ctypes.data
 
 
 def check(target, **inputs):
@@ -127,6 +150,8 @@ def check(target, **inputs):
 
 def judged(found, **inputs):
     expected = {name: inputs[name].copy() for name in CACHES}
+    if is_latent(inputs):
+        expected["v_cache"] = expected["k_cache"][..., : inputs["v_cache"].shape[-1]]
     plain, restored = reference._without_cache(**inputs | expected)
     assert_same_bits(expected, found, ["v_cache"] if "rotary_cos" in inputs else CACHES)
     keys, wanted = (caches["k_cache"].astype(np.float64) for caches in (found, expected))

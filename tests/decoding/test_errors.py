@@ -7,6 +7,7 @@ import pytest
 
 import fa_numba
 from tests.cases import int32
+from tests.decoding.steps import FLOAT8
 
 pytestmark = [pytest.mark.any_backend, pytest.mark.only_on("cpu", "interpreted")]
 
@@ -18,6 +19,7 @@ def zeros(*shape, dtype=np.float16):
 GOOD = {"q": zeros(2, 3, 4, 8), "k_cache": zeros(2, 10, 2, 8), "v_cache": zeros(2, 10, 2, 6), "cache_seqlens": [4, 0]}
 GOOD |= {"k": zeros(2, 3, 2, 8) + 1, "v": zeros(2, 3, 2, 6) + 1}
 ROTARY = {"rotary_cos": zeros(10, 4), "rotary_sin": zeros(10, 4)}
+FP8 = {"k_cache": zeros(2, 10, 2, 8, dtype=FLOAT8), "v_cache": zeros(2, 10, 2, 6, dtype=FLOAT8)}
 NO_APPEND = {"k": None, "v": None}
 
 WRONG_TYPES = [
@@ -25,12 +27,23 @@ WRONG_TYPES = [
     ({"block_table": int32(0)}, "did you mean 'page_table'?"),
     ({"k_cache": zeros(2, 10, 2, 8, dtype=np.float32)}, "k_cache has dtype float32; it must be float16, like q"),
     ({"v": zeros(2, 3, 2, 6, dtype=np.float32)}, "v has dtype float32; it must be float16, like q"),
+    ({"k_cache": FP8["k_cache"]}, "v_cache has dtype float16; it must be float8_e4m3fn, like k_cache"),
+    ({"v_cache": FP8["v_cache"]}, "v_cache has dtype float8_e4m3fn; it must be float16, like k_cache"),
+    (FP8 | {"k": zeros(2, 3, 2, 8, dtype=FLOAT8)}, "k has dtype float8_e4m3fn; it must be float16, like q"),
+    (FP8 | {"k_scale": np.ones(2)}, "k_scale has dtype float64; it must be float32, unless it is a number"),
+    (FP8 | {"k_scale": "1"}, "k_scale must be an array of numbers"),
     ({"cache_seqlens": 1.5}, "cache_seqlens has dtype float64; it must be int32 or int64"),
     ({"num_splits": 2.0}, "num_splits must be an integer or None, not 2.0"),
     (ROTARY | {"rotary_cos": zeros(10, 4, dtype=np.float64)}, "rotary_cos has dtype float64; it must be float16 or"),
 ]
 WRONG_VALUES = [
     ({"v": None}, "k and v go together"),
+    ({"k_scale": 2.0}, "k_scale is for caches of float8_e4m3fn, but k_cache has dtype float16"),
+    (FP8 | {"v_scale": [1, 2, 3]}, "v_scale has shape (3,); it must be (2,) or ()"),
+    *(
+        (FP8 | {"k_scale": scale}, "k_scale must be positive and finite in float32")
+        for scale in (0, -1.0, np.nan, np.float16("inf"), 1e39, 1e-46, 10**400, [1, 0], [1e39, 1])
+    ),
     ({"cache_seqlens": None}, "k and v are appended at cache_seqlens, which is None"),
     ({"cache_seqlens": [1, 2, 3]}, "cache_seqlens has shape (3,)"),
     ({"cache_seqlens": -1}, "cache_seqlens is -1; it must be from 0 to the capacity of 10 tokens"),

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fa_numba.backends.cpu.steps import Memory
-from fa_numba.problem import Append, Problem, Rotary, sum_dtype_of
+from fa_numba.problem import FLOAT8_MAX, Append, Problem, Rotary, sum_dtype_of
 from fa_numba.runtime.tensor import Tensor
 
 
@@ -26,8 +26,15 @@ class _Tokens(NamedTuple):
 def append_to_caches(problem: Problem, append: Append, memory: Memory) -> None:
     new = _tokens_of(problem, append.k, memory)
     k, v = (memory.view(tensor)[new.batch, :, new.token] for tensor in (append.k, append.v))
+    if problem.is_float8:
+        k = k.astype(problem.sum_dtype)  # so that it is not rounded to 16 bits between the rotation and the division
     if append.rotary is not None:
         _rotate(k, new.position, append.rotary, memory)
+    if problem.is_float8:
+        scales = scales_of(problem, memory).T[..., None]
+        k, v = (
+            np.clip(x.astype(np.float32) / by, -FLOAT8_MAX, FLOAT8_MAX) for x, by in zip((k, v), scales, strict=True)
+        )
     if (pages := memory.get("page_table")) is not None:
         page, row = np.divmod(new.position, problem.k.shape[2])
         place = pages[new.sequence, page]
@@ -36,7 +43,16 @@ def append_to_caches(problem: Problem, append: Append, memory: Memory) -> None:
             memory["cache_batch_idx"][new.sequence] if "cache_batch_idx" in memory else new.sequence,
             new.position,
         )
-    memory.view(problem.k)[place, :, row], memory.view(problem.v)[place, :, row] = k, v
+    memory.view(problem.k)[place, :, row], memory.view(problem.v)[place, :, row, : v.shape[2]] = k, v
+
+
+def scales_of(problem: Problem, memory: Memory) -> np.ndarray:
+    """An FP8 cache's scales, as (key head, 2)."""
+    scales = np.ones((problem.kv_heads, 2), np.float32)
+    for column, name in enumerate(("k_scale", "v_scale")):
+        if (scale := memory.get(name)) is not None:
+            scales[:, column] = np.uint64(scale).view(np.float64) if isinstance(scale, int) else scale
+    return scales
 
 
 def rotate_queries(problem: Problem, rotary: Rotary, rotated: Tensor, memory: Memory) -> None:

@@ -119,6 +119,10 @@ def read_keys(inputs: Inputs, k: Buffer, v: Buffer, head: Head, key: int, key_st
             start, target = first_element(operand, seq, head.kv_number, token), rows + done * inputs.pitch
             read_rows(target, inputs.pitch, start, operand.token, operand.feature, operand.dtype, count, columns)
         done += count
+    if inputs.kv_scales is not None:
+        scales = present(inputs.kv_scales)
+        multiply(k, done * inputs.pitch, scales[uint32(head.kv_number), 0])
+        multiply(v, done * inputs.pitch, scales[uint32(head.kv_number), 1])
 
 
 @inline

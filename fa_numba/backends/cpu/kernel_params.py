@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fa_numba.algorithm.params import BlockSparsity, Dropout, PagedKv, ProblemShape, Sequences
+from fa_numba.backends.cpu.append import scales_of
 from fa_numba.backends.cpu.params import Callee, Inputs, Operand, ScoreOptions, Tiling, UserGraphs
 from fa_numba.backends.cpu.sparsity import block_states
 from fa_numba.backends.cpu.steps import Steps
@@ -18,7 +19,7 @@ from fa_numba.runtime.cpu.arguments import Optional, Pointer
 from fa_numba.runtime.program import KernelSpec
 from fa_numba.runtime.tensor import RuntimeScalar, Tensor
 
-BYTE, INDEX = np.dtype(np.uint8), np.dtype(np.int32)
+BYTE, INDEX, FLOAT32 = np.dtype(np.uint8), np.dtype(np.int32), np.dtype(np.float32)
 _SCORE_PIPELINE = "fa_numba.backends.cpu.score_tiles:build"
 _LARGEST_FLOAT32_SCALE = 2.0**16
 
@@ -60,6 +61,7 @@ def inputs_of(
         k=operand_of(problem.k),
         v=operand_of(problem.v),
         pages=None if problem.cache is None else _optional(pages, problem.page_table),
+        kv_scales=_kv_scales(steps, problem),
         d=problem.d,
         d_v=problem.d_v,
         pitch=pitch_of(max(problem.d, problem.d_v), real),
@@ -70,6 +72,11 @@ def inputs_of(
         has_dropout=int(problem.dropout_p > 0),
         dropout_scale=real.type(1 / (1 - problem.dropout_p)),
     )
+
+
+def _kv_scales(steps: Steps, problem: Problem) -> Any:
+    name = problem.is_float8 and steps.bind(lambda memory: scales_of(problem, memory))
+    return optional_array(Tensor.compact(name, FLOAT32, (problem.kv_heads, 2)) if name else None, FLOAT32, 2)
 
 
 def _shape_of(steps: Steps, problem: Problem) -> ProblemShape:
@@ -84,7 +91,9 @@ def _shape_of(steps: Steps, problem: Problem) -> ProblemShape:
     shape = shape._replace(queries=optional_indices(shape.queries), keys=optional_indices(shape.keys))
     if problem.cache is None:
         return shape
-    shape = shape._replace(queries=shape.queries._replace(skipped=(problem.skipped,)))
+    shape = shape._replace(
+        queries=shape.queries._replace(skipped=(problem.skipped,)), cache=shape.cache._replace(scales=())
+    )
     if isinstance(shape.cache.seqlens, Tensor):
         return shape
     # One length for all. It is out of range only where every sequence is idle.

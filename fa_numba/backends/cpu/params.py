@@ -50,6 +50,7 @@ class Inputs(NamedTuple):
     k: Operand
     v: Operand
     pages: PagedKv | None  # without a pool, since it serves both k and v
+    kv_scales: Array | None  # of an FP8 cache: (key head, 2)
     d: int
     d_v: int
     pitch: int  # of a buffer's rows of features

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from fa_numba.backends.decode.params import Config
-from fa_numba.backends.mma.configs import fits, traits_of
+from fa_numba.backends.mma import configs as mma
+from fa_numba.backends.mma.params import Traits
+from fa_numba.backends.planning.head_dims import MAX_ACCUMULATOR_COLUMNS, HeadDims
 from fa_numba.hardware.constants import WARP_ROWS
 from fa_numba.problem import Problem
 from fa_numba.runtime.device import Card
@@ -24,13 +26,36 @@ _CONFIGS = (
     *(Config(rows, 32, 2, stages, 1) for stages in (3, 2) for rows in (16, 32)),
     Config(32, 16, 1, 2, 1),
 )
+# FP8 takes twice the keys for the same bytes in flight.
+_FLOAT8_CONFIGS = tuple(Config(rows, 128, 64 // rows, 3, blocks) for blocks in (2, 1) for rows in (16, 32))
+# For values too wide for one warp's accumulator.
+_SLICED_CONFIGS = tuple(
+    Config(rows, keys, 1, stages, blocks, slices=4)
+    for rows, keys, stages, blocks in (
+        *((16, keys, 2, 2) for keys in (64, 32)),
+        *((32, keys, stages, 1) for keys, stages in ((64, 3), (32, 4))),
+        (64, 32, 3, 1),
+        *((16, keys, stages, 1) for keys, stages in ((32, 3), (32, 2), (16, 2))),
+    )
+)
+
+
+def traits_of(problem: Problem, card: Card) -> Traits:
+    """Those of `mma`, with a head size that the slices divide."""
+    traits = mma.traits_of(problem, card)
+    d, d_v = traits.head_dims
+    return traits._replace(head_dims=HeadDims(128, d_v)) if d == 96 and d_v > MAX_ACCUMULATOR_COLUMNS else traits
 
 
 def config_for(problem: Problem, card: Card) -> Config | None:
     """The tile config, or None if the card has too little shared memory. The batch does not affect it."""
     queries = problem.n_q if problem.cu_seqlens_q is None else PACKED_QUERIES
     least = WARP_ROWS if problem.cu_seqlens_q is None else 2 * WARP_ROWS
-    fitting = [config for config in _CONFIGS if fits(config, traits_of(problem, card), card)]
+    table = (
+        _FLOAT8_CONFIGS * problem.is_float8 + _CONFIGS if problem.d_v <= MAX_ACCUMULATOR_COLUMNS else _SLICED_CONFIGS
+    )
+    candidates = (config._replace(is_latent=bool(problem.cache and problem.cache.is_latent)) for config in table)
+    fitting = [config for config in candidates if mma.fits(config, traits_of(problem, card), card)]
     most = max((config.rows for config in fitting), default=0)
     wanted = min(max(least, queries * problem.heads // problem.kv_heads), most)
     return next((config for config in fitting if config.rows >= wanted), None)

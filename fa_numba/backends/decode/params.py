@@ -13,22 +13,28 @@ PARTIAL_SPARE = 8  # floats after each row of a partial output: its row_max, its
 
 
 class Config(NamedTuple):
-    """A block has a warp for each 16 rows and each of the `key_warps` equal shares of a tile of keys."""
+    """A block has a warp for each 16 rows, each slice of the features, and each of `key_warps` shares of the keys."""
 
     rows: int
     keys: int
     key_warps: int
     stages: int  # all but one are in flight
     resident_blocks: int
+    slices: int = 1  # of both K's and V's features. With several, there is one key warp
+    is_latent: bool = False  # whether V is read from K's tiles
 
     @property
     def warps(self) -> int:
-        return self.rows // WARP_ROWS * self.key_warps
+        return self.rows // WARP_ROWS * self.slices * self.key_warps
 
     def shared_memory(self, traits: Traits) -> SmemLayout:
         (d, d_v), keys, stages = traits.head_dims, self.keys, self.stages
-        layout = SmemLayout(traits.element_bytes, q=(self.rows, d), k=(keys, d, stages), v=(keys, d_v, stages))
-        return layout.reuse(self.warps * reduction_bytes(d_v))
+        layout = SmemLayout(traits.element_bytes, q=(self.rows, d))
+        layout = layout.followed_by(
+            traits.kv_element_bytes, k=(keys, d, stages), v=(keys, d_v, 0 if self.is_latent else stages)
+        )
+        layout = layout.followed_by(4, scores=(WARP_ROWS, keys, self.warps if self.slices > 1 else 0))
+        return layout.reuse(self.warps * reduction_bytes(d_v // self.slices))
 
 
 class SplitSchedule(NamedTuple):

@@ -8,16 +8,14 @@ from dataclasses import replace
 import numpy as np
 
 from fa_numba.backends.decode import configs
-from fa_numba.backends.decode.configs import config_for
+from fa_numba.backends.decode.configs import config_for, traits_of
 from fa_numba.backends.decode.merge_plan import partial_outputs, plan_merge_splits
 from fa_numba.backends.decode.params import Config, Params, SplitSchedule
 from fa_numba.backends.mma import plan as mma
-from fa_numba.backends.mma.configs import traits_of
 from fa_numba.backends.mma.plan import aligned_copies
 from fa_numba.backends.planning.kernel_params import ceil_div, divisor_of, paged, problem_shape_of, tile_score_mods_of
 from fa_numba.backends.planning.kernel_specs import kernel_spec
 from fa_numba.backends.planning.report import Report
-from fa_numba.backends.planning.value_slices import for_each_value_slice, value_slices
 from fa_numba.hardware.constants import WARP_ROWS
 from fa_numba.problem import MAX_SPLITS, Forward, Problem
 from fa_numba.runtime.device import Card
@@ -32,7 +30,7 @@ def suits(problem: Problem, card: Card, *, backward: bool) -> bool:
         return False
     if mma.unsupported_reason(problem, card) or problem.dtype == np.float64:
         return False
-    if problem.dropout_p or problem.block_mask or not config_for(value_slices(problem)[0], card):
+    if problem.dropout_p or problem.block_mask or not config_for(problem, card):
         return False
     is_packed = problem.cu_seqlens_q is not None
     if problem.cache is not None:
@@ -42,11 +40,10 @@ def suits(problem: Problem, card: Card, *, backward: bool) -> bool:
 
 
 def describe(problem: Problem, card: Card, *, backward: bool, deterministic: bool) -> Report:
-    config = _config(value_slices(problem)[0], card)
+    config = _config(problem, card)
     return Report(config.rows, config.keys)
 
 
-@for_each_value_slice
 def plan_forward(
     program: Program, problem: Problem, forward: Forward, prefill: Callable[[Program, Problem, Forward], None]
 ) -> None:
@@ -114,4 +111,5 @@ def _splits(problem: Problem, config: Config, queries: int, workers: int) -> int
 
 
 def _token_bytes(problem: Problem) -> int:
-    return (problem.d + problem.d_v) * problem.dtype.itemsize
+    is_latent = problem.cache is not None and problem.cache.is_latent
+    return (problem.d + (0 if is_latent else problem.d_v)) * problem.k.dtype.itemsize

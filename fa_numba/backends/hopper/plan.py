@@ -37,6 +37,8 @@ def unsupported_reason(problem: Problem, card: Card) -> str | None:
         return "it needs compute capability 9.0, and the {} has {}.{}".format(card.name, *card.capability)
     if problem.dtype.itemsize != 2:
         return f"it takes float16 and bfloat16, not {problem.dtype.name}"
+    if problem.is_float8:
+        return "wgmma reads K and V from shared memory, and so cannot widen FP8"
     if max(problem.d, problem.d_v) > MAX_HEAD_DIM:
         return f"it takes head sizes up to {MAX_HEAD_DIM}, not {max(problem.d, problem.d_v)}"
     if problem.page_table is not None:

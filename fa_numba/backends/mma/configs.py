@@ -32,10 +32,10 @@ FORWARD = {  # by kind of kernel, and by the widest head that the row serves
     ("plain", 64): (_F(128, 64, 4, 2, holds_q=True),),
     ("plain", 128): (_F(128, 64, 4, 2), _F(128, 32, 4, 2)),
     ("plain", 256): (_F(64, 64, 4, 2), _F(128, 64, 8, 1), _F(64, 64, 4, 1)),
-    ("plain", 512): _SLICED_FORWARD,
+    ("plain", 576): _SLICED_FORWARD,
     ("lean", 128): (_F(64, 64, 4, 2), _F(64, 32, 4, 2)),
     ("lean", 256): (_F(64, 32, 4, 2),),
-    ("lean", 512): _SLICED_FORWARD,
+    ("lean", 576): _SLICED_FORWARD,
     ("float32", 64): (_F(64, 64, 4, 2),),
     ("float32", 128): (_F(64, 64, 4, 2), _F(64, 32, 4, 2), _F(128, 32, 8, 1)),
     ("float32", 256): (),
@@ -70,7 +70,8 @@ BY_QUERIES = {
 
 
 def traits_of(problem: Problem, card: Card) -> Traits:
-    return Traits(problem.dtype.name, problem.dtype.itemsize, head_dims_of(problem), card.capability)
+    q, k = problem.dtype, problem.k.dtype
+    return Traits(q.name, q.itemsize, head_dims_of(problem), card.capability, k.name, k.itemsize)
 
 
 def forward_config(problem: Problem, card: Card) -> ForwardConfig:
@@ -109,6 +110,7 @@ def _sliced(problem: Problem, card: Card, gradient: str) -> BackwardConfig:
 
 
 def _row(table: dict[tuple[str, int], tuple[Config, ...]], problem: Problem, card: Card) -> tuple[Config, ...]:
-    lean = has_score_mods(problem) or card.capability < AMPERE  # Turing's copies pass through registers
+    # Turing's copies pass through registers, and FP8 is widened there.
+    lean = has_score_mods(problem) or card.capability < AMPERE or problem.is_float8
     kind = problem.dtype.name if problem.dtype.itemsize > 2 else "lean" if lean else "plain"
     return next(row for (own, widest), row in table.items() if own == kind and widest >= max(head_dims_of(problem)))

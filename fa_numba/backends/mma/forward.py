@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from numba import cuda
 
+from fa_numba.algorithm.kv_scales import times_k_scale, times_v_scale
 from fa_numba.algorithm.mainloop import Tiling, mainloop_of
 from fa_numba.algorithm.partial_outputs import store_split
 from fa_numba.algorithm.scheduler import work_tile_at
@@ -19,7 +20,7 @@ from fa_numba.backends.mma.tile_io import column_at, load_tokens, store_tokens
 from fa_numba.hardware.constants import WARP
 from fa_numba.hardware.elements import Element
 from fa_numba.hardware.gmem import store_column_vector
-from fa_numba.hardware.mma import matmul
+from fa_numba.hardware.mma import matmul, ordered
 from fa_numba.hardware.smem import buffers
 from fa_numba.hardware.tiles import zeros
 from fa_numba.hardware.warps import warp_number
@@ -31,7 +32,8 @@ def build(traits: Traits, config: ForwardConfig) -> Kernel:
     block_m, block_n, warps, resident_blocks, holds_q = config
     warp_rows, threads, layout = block_m // warps, WARP * warps, config.shared_memory(traits)
     tiling, score_layout = Tiling(False, block_m, block_n), ScoreLayout(False, warp_rows, block_n)
-    q_smem, k_smem, v_smem = buffers(element, layout, "q", "k", "v")
+    kv_element = Element(traits.kv_element, traits.capability)
+    (q_smem,), (k_smem, v_smem) = buffers(element, layout, "q"), buffers(kv_element, layout, "k", "v")
 
     @cuda.jit
     def mma_forward(params: ForwardParams) -> None:
@@ -49,7 +51,7 @@ def build(traits: Traits, config: ForwardConfig) -> Kernel:
 
         for step in range(loop.tile_range.steps):
             new_v = load_tokens(v, params.v, loop.columns, column_at(loop, step), threads)
-            s = matmul(q, k.T)
+            s = times_k_scale(matmul(q, k.T), params.shape.cache, loop.head.kv_number)
             new_v.wait()
             new_k = load_tokens(k, params.k, loop.columns, column_at(loop, step + 1), threads)
             softmax, s, shift, alpha, needs_rescale = update_max(softmax, logits(context, step, s, None)[0], scale)
@@ -59,6 +61,7 @@ def build(traits: Traits, config: ForwardConfig) -> Kernel:
             o = matmul(dropped(weights, kept_by_dropout(context, step)).rounded(element), v, plus=o)
             new_k.wait()
 
+        o = times_v_scale(ordered(o, kv_element), params.shape.cache, loop.head.kv_number)
         if params.partials.size:
             store_split(params.partials, params.shape, work, context, o, softmax, scale)
             return

@@ -16,6 +16,8 @@ class Traits(NamedTuple):
     element_bytes: int
     head_dims: HeadDims
     capability: tuple[int, int]
+    kv_element: str  # the same as `element`, unless k and v are FP8 caches
+    kv_element_bytes: int
 
 
 class ForwardConfig(NamedTuple):
@@ -27,7 +29,8 @@ class ForwardConfig(NamedTuple):
 
     def shared_memory(self, traits: Traits) -> SmemLayout:
         d, d_v = traits.head_dims
-        return SmemLayout(traits.element_bytes, q=(self.queries, d), k=(self.keys, d), v=(self.keys, d_v))
+        layout = SmemLayout(traits.element_bytes, q=(self.queries, d))
+        return layout.followed_by(traits.kv_element_bytes, k=(self.keys, d), v=(self.keys, d_v))
 
 
 class BackwardConfig(NamedTuple):

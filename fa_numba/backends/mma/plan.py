@@ -9,7 +9,7 @@ from fa_numba.backends.helpers.sparse_plan import sparse_tile_lists
 from fa_numba.backends.mma import configs
 from fa_numba.backends.mma.params import BackwardParams, ForwardParams
 from fa_numba.backends.planning.aligned_copies import AlignedCopies
-from fa_numba.backends.planning.head_dims import MAX_ACCUMULATOR_COLUMNS, MAX_HEAD_DIM
+from fa_numba.backends.planning.head_dims import MAX_ACCUMULATOR_COLUMNS, why_too_wide
 from fa_numba.backends.planning.kernel_params import (
     paged,
     plain_schedule,
@@ -25,7 +25,7 @@ from fa_numba.problem import Backward, Forward, Problem
 from fa_numba.runtime.device import Card
 from fa_numba.runtime.program import Program
 from fa_numba.runtime.symbolic import cast
-from fa_numba.runtime.tensor import Tensor
+from fa_numba.runtime.tensor import ALIGNMENT, Tensor
 
 _LEAST_QUERY_BLOCK = 64  # queries; fewer would leave a block of the statistics kernel too little to do
 _LEAST_CAPABILITY = {"float16": (7, 5), "bfloat16": (8, 0), "float32": (8, 0)}
@@ -40,12 +40,23 @@ def unsupported_reason(problem: Problem, card: Card) -> str | None:
     if not _takes(dtype, card):
         needed = "8.0, 9.0 or 10.0" if dtype == "float64" else "{}.{}".format(*_LEAST_CAPABILITY[dtype])
         return "{} needs compute capability {}, and the {} has {}.{}".format(dtype, needed, card.name, *card.capability)
-    if size > (widest := _WIDEST.get(dtype, MAX_HEAD_DIM)):
+    if size > (widest := _WIDEST.get(dtype, size)):
         return f"it takes {dtype} head sizes up to {widest}, not {size}"
+    if reason := why_too_wide(problem) or (problem.is_float8 and _why_not_float8(problem)):
+        return reason
     if size > MAX_ACCUMULATOR_COLUMNS and card.shared_bytes < _LEAST_SLICED_BYTES:
         return f"the {card.name} has shared memory for head sizes up to {MAX_ACCUMULATOR_COLUMNS}, not {size}"
     if _is_tiny_float32(problem):
         return f"it takes float32 head sizes from {_LEAST_FLOAT32_SIZE}, not {problem.d}"
+    return None
+
+
+def _why_not_float8(problem: Problem) -> str | None:
+    """An FP8 cache is never copied."""
+    if problem.dtype.itemsize != 2:
+        return f"it takes FP8 caches with float16 or bfloat16 queries, not {problem.dtype.name}"
+    if any(cache.shape[3] % ALIGNMENT or not cache.has_aligned_rows for cache in (problem.k, problem.v)):
+        return f"it takes FP8 caches whose rows are contiguous, aligned, and a multiple of {ALIGNMENT} features long"
     return None
 
 

@@ -8,7 +8,8 @@ from fa_numba.problem import Problem
 
 MAX_ACCUMULATOR_COLUMNS = 256  # in float32, they take half of a thread's registers
 MAX_HEAD_DIM = 2 * MAX_ACCUMULATOR_COLUMNS
-_WIDTHS = (64, 96, 128, 192, 256, 384, MAX_HEAD_DIM)
+MAX_CACHED_KEY_DIM = 576  # for latent attention. Without a backward pass, no accumulator has K's features
+_WIDTHS = (64, 96, 128, 192, 256, 384, MAX_HEAD_DIM, MAX_CACHED_KEY_DIM)
 
 
 class HeadDims(NamedTuple):
@@ -21,6 +22,14 @@ class HeadDims(NamedTuple):
     def needs_slices(self) -> bool:
         """Whether a result is too wide for one accumulator, and so is made in two slices of its features."""
         return max(self) > MAX_ACCUMULATOR_COLUMNS
+
+
+def why_too_wide(problem: Problem) -> str | None:
+    if problem.d_v <= MAX_HEAD_DIM and problem.d <= (MAX_CACHED_KEY_DIM if problem.cache else MAX_HEAD_DIM):
+        return None
+    return f"it takes head sizes up to {MAX_HEAD_DIM}, not {max(problem.d, problem.d_v)}" + (
+        f" (or {MAX_CACHED_KEY_DIM} for a cache's keys)" * bool(problem.cache)
+    )
 
 
 def head_dims_of(problem: Problem) -> HeadDims:

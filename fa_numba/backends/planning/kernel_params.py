@@ -78,7 +78,8 @@ def _cached(problem: Problem, cache: Cache) -> KvCache:
     seqlens = cast(np.uint64, problem.n_k) if cache.seqlens is None else cache.seqlens
     appended = -1 if cache.appended and problem.cu_seqlens_q is not None else cache.appended
     batch_idx, leftpad = (tensor or placeholder(problem, np.int32, 1) for tensor in (cache.batch_idx, cache.leftpad))
-    return KvCache(seqlens, appended, batch_idx, (cache.page_table or problem.k).shape[0], leftpad)
+    scales = (cache.k_scale, cache.v_scale) * problem.is_float8
+    return KvCache(seqlens, appended, batch_idx, (cache.page_table or problem.k).shape[0], leftpad, scales)
 
 
 def score_mods_of(problem: Problem) -> ScoreMods:

@@ -10,7 +10,6 @@ import numpy as np
 COLUMNS = 64  # of a tile of scores, and of one panel of a result's features
 DEPTH = 16  # of the slices in which a matmul's operands pass through shared memory
 ACROSS = 16  # a block's threads form a grid this wide
-MAX_HEAD_SIZE = 512
 
 # (rows, threads, resident blocks): by the precision and the number of results that a kernel accumulates, and then by
 # the most panels in the widest of them. They were chosen for their registers, and have not been tuned by timing.

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from numba import cuda
 
 from fa_numba.algorithm.dropout import philox_state_of
+from fa_numba.algorithm.kv_scales import times_k_scale, times_v_scale
 from fa_numba.algorithm.params import Array, ProblemShape, ScoreMods, TileSchedule
 from fa_numba.algorithm.scalar_softmax import reciprocal, weight
 from fa_numba.algorithm.scheduler import work_tile_at
@@ -76,7 +77,7 @@ def build(config: TileConfig, panels: int, keys_of: Callable[..., Array] = rows_
 
             m_new = m
             for c in range(first_c, COLUMNS, lanes):
-                S[r, c] = visible_logit(mods, head, S[r, c], i + r, j + c)
+                S[r, c] = visible_logit(mods, head, times_k_scale(S[r, c], shape.cache, head.kv_number), i + r, j + c)
                 m_new = max(m_new, S[r, c])
             m_new = row_max(m_new, lanes)
 
@@ -100,6 +101,6 @@ def build(config: TileConfig, panels: int, keys_of: Callable[..., Array] = rows_
                 rows_of(lse, head.queries, number, i)[r] = m + math.log(l)
         cuda.syncthreads()
         scale_rows(O, factors)
-        store(rows_of(out, head.queries, number, i), O, real(1), down)
+        store(rows_of(out, head.queries, number, i), O, times_v_scale(real(1), shape.cache, head.kv_number), down)
 
     return Kernel(portable_forward, config.threads, resident_blocks=config.resident_blocks)

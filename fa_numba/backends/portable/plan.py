@@ -7,10 +7,11 @@ import math
 from fa_numba.algorithm.params import ScoreMods
 from fa_numba.backends.helpers import plan as helpers
 from fa_numba.backends.helpers.sparse_plan import sparse_tile_lists
+from fa_numba.backends.planning.head_dims import why_too_wide
 from fa_numba.backends.planning.kernel_params import ceil_div, paged, problem_shape_of, schedule_of, score_mods_of
 from fa_numba.backends.planning.kernel_specs import kernel_spec
 from fa_numba.backends.planning.report import Report
-from fa_numba.backends.portable.configs import COLUMNS, MAX_HEAD_SIZE, config_for, panels
+from fa_numba.backends.portable.configs import COLUMNS, config_for, panels
 from fa_numba.problem import Backward, Forward, Problem
 from fa_numba.runtime.device import Card
 from fa_numba.runtime.program import Program
@@ -18,9 +19,7 @@ from fa_numba.runtime.tensor import Tensor
 
 
 def unsupported_reason(problem: Problem, card: Card) -> str | None:
-    if (size := max(problem.d, problem.d_v)) > MAX_HEAD_SIZE:
-        return f"it takes head sizes up to {MAX_HEAD_SIZE}, not {size}"
-    return None
+    return why_too_wide(problem)
 
 
 def describe(problem: Problem, card: Card, *, backward: bool, deterministic: bool) -> Report:

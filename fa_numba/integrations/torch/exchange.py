@@ -14,10 +14,10 @@ from fa_numba.runtime.device import Description
 from fa_numba.runtime.driver import DriverDevice
 from fa_numba.runtime.tensor import ALIGNMENT
 
-_BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 _BYTE = np.dtype(np.uint8)
 _SHARED_NAMES = ("bool", "float16", "float32", "float64", *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)))
-_NUMPY_DTYPES = {getattr(torch, name): np.dtype(name) for name in _SHARED_NAMES} | {torch.bfloat16: _BFLOAT16}
+_ML_DTYPES = {torch.bfloat16: np.dtype(ml_dtypes.bfloat16), torch.float8_e4m3fn: np.dtype(ml_dtypes.float8_e4m3fn)}
+_NUMPY_DTYPES = {getattr(torch, name): np.dtype(name) for name in _SHARED_NAMES} | _ML_DTYPES
 _TORCH_DTYPES = {ours: theirs for theirs, ours in _NUMPY_DTYPES.items()}
 
 # The public way builds a Stream object for every launch, which takes about as long as the launch.
@@ -91,14 +91,18 @@ def as_array(name: str, tensor: torch.Tensor) -> np.ndarray:
         _refuse_dtype(name, tensor)
     if not tensor.is_cpu:
         raise TypeError(f"{name} is on {tensor.device}; move it to a CUDA device or to the CPU")
-    if tensor.dtype == torch.bfloat16:
-        return tensor.detach().resolve_neg().view(torch.int16).numpy().view(_BFLOAT16)
+    if (dtype := _ML_DTYPES.get(tensor.dtype)) is not None:  # which PyTorch cannot hand to NumPy
+        return tensor.detach().resolve_neg().view(_TORCH_DTYPES[_bits_of(dtype)]).numpy().view(dtype)
     return tensor.numpy(force=True)
 
 
 def as_tensor(result: Any) -> torch.Tensor:
     if not isinstance(result, np.ndarray):
         return result
-    if result.dtype == _BFLOAT16:
-        return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
+    if result.dtype in _ML_DTYPES.values():
+        return torch.from_numpy(result.view(_bits_of(result.dtype))).view(_TORCH_DTYPES[result.dtype])
     return torch.from_numpy(result)
+
+
+def _bits_of(dtype: np.dtype) -> np.dtype:
+    return np.dtype(f"i{dtype.itemsize}")

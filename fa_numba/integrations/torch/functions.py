@@ -9,16 +9,16 @@ from typing import Any, Unpack
 import torch
 
 from fa_numba.block_mask import BlockMask
-from fa_numba.frontend.kvcache_checks import check_distinct
 from fa_numba.frontend.options import (
     CACHE_OPTIONS,
     MODS,
+    SCALES,
     SETTINGS,
     CacheOptions,
     Options,
     unknown_option,
 )
-from fa_numba.frontend.setting_checks import is_integer
+from fa_numba.frontend.setting_checks import is_integer, is_real
 from fa_numba.integrations.torch import operators, passes, transforms
 from fa_numba.integrations.torch.eager import tracked_attention
 from fa_numba.integrations.torch.mods import add_mods
@@ -77,7 +77,6 @@ def attention_with_kvcache(
     for name in options:
         if name not in CACHE_OPTIONS:
             raise unknown_option("attention_with_kvcache", options, CACHE_OPTIONS)
-    check_distinct(k_cache, v_cache, options)
     tensors, settings = split_options({"q": q, "k_cache": k_cache, "v_cache": v_cache}, options)
     if operators.are_needed(tensors) or _needs_gradients(tensors):
         if torch._C._are_functorch_transforms_active():
@@ -99,7 +98,7 @@ def split_options(tensors: Tensors, options: Mapping[str, Any]) -> tuple[Tensors
             continue
         if name == "return_lse":  # the one setting that is not always passed on and checked
             SETTINGS[name](name, value)
-        if name in _SETTINGS or (name == "cache_seqlens" and is_integer(value)):
+        if name in _SETTINGS or (name == "cache_seqlens" and is_integer(value)) or (name in SCALES and is_real(value)):
             settings[name] = value
             continue
         if name in MODS:
@@ -147,11 +146,11 @@ def _tensor_from(name: str, value: Any, q: torch.Tensor) -> torch.Tensor:
     """Turns an option into a tensor. A list or a NumPy array stays on the host, where its values can be checked."""
     if name == "seed" and is_integer(value):
         return given_seed(int(value), q)
-    is_real = name in ("alibi_slopes", "sinks") and isinstance(value, list | tuple)
+    dtype = None
+    if isinstance(value, list | tuple) and name in ("alibi_slopes", "sinks", *SCALES):
+        dtype = torch.float32 if name in SCALES else torch.promote_types(q.dtype, torch.float32)
     try:
-        return torch.as_tensor(
-            value, dtype=torch.promote_types(q.dtype, torch.float32) if is_real else None, device="cpu"
-        )
+        return torch.as_tensor(value, dtype=dtype, device="cpu")
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"{name} must be a tensor, not {value!r:.60}") from error
 

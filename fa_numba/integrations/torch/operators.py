@@ -30,6 +30,12 @@ _SETTINGS, _DECODE_SETTINGS = (
 )
 _UNUSED = tuple(name for name, entry in (_OPTIONS | _DECODE_OPTIONS).items() if name in SETTINGS and not entry.schema)
 _MOD_SETTINGS, _SEPARATOR = "str score_mod, str mask_mod, str mod_names", ","
+# One name cannot be both a tensor and a number.
+_AS_NUMBER = {
+    name: entry.schema.format(name).split()[1]
+    for name, entry in ARRAYS.items()
+    if entry.schema and name in _DECODE_OPTIONS
+}
 _PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 
 
@@ -57,8 +63,7 @@ def backward(tensors: Tensors, settings: Settings) -> Tensors:
 
 
 def decode(tensors: Tensors, settings: Settings) -> Tensors:
-    keywords = _keywords(settings)
-    keywords["fill"] = keywords.pop("cache_seqlens", None)  # one name cannot be both a tensor and an integer
+    keywords = {_AS_NUMBER.get(name, name): value for name, value in _keywords(settings).items()}
     out, lse = _run(_decode, _DECODE_TENSORS, tensors, keywords)
     return {"out": out, "lse": lse}
 
@@ -150,8 +155,8 @@ def _backward(*arguments: Any, **keywords: Any) -> Any:
     mutates_args=_CACHES,
     schema=_schema(_DECODE_TENSORS, 3, _DECODE_SETTINGS, "(Tensor, Tensor)"),
 )
-def _decode(*arguments: Any, fill: int | None = None, **keywords: Any) -> Any:
-    keywords |= {"cache_seqlens": fill, "return_lse": True}
+def _decode(*arguments: Any, **keywords: Any) -> Any:
+    keywords |= {name: keywords.pop(own, None) for name, own in _AS_NUMBER.items()} | {"return_lse": True}
     return tuple(passes.decode(*_call(_DECODE_TENSORS, arguments, keywords)).values())
 
 

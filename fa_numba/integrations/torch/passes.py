@@ -11,6 +11,7 @@ import torch
 
 from fa_numba.frontend import planners, plans
 from fa_numba.frontend.binding import bind
+from fa_numba.frontend.kvcache_checks import note_shared_caches
 from fa_numba.frontend.options import MAY_STAY_ON_HOST
 from fa_numba.frontend.precompile import compile_both_passes
 from fa_numba.integrations.torch.exchange import as_tensor, describe
@@ -62,6 +63,8 @@ def _run(planner: plans.Planner, tensors: Tensors, settings: Settings) -> Tensor
         for name, tensor in tensors.items():  # the core's advice on a misplaced array is for CuPy
             check_place(name, tensor, next(iter(tensors.values())))
         raise
+    if planner is planners.kvcache:
+        note_shared_caches(call)
     plan = plans.plan_for(planner, call)
     if (executable := plan[0].executable) is None:
         return {name: as_tensor(result) for name, result in plans.execute(call, plan).items()}

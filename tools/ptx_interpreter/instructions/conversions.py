@@ -92,6 +92,14 @@ def float_to_float(op: Operands, mode: str, ftz: str, limit: str, result: str, p
     return Elementwise(op, pack, "b32", kind) if paired else Elementwise(op, convert, result, kind)
 
 
+@instruction(r"cvt.rn.f16x2.e4m3x2", Effect.PURE)
+def float8_to_float16(op: Operands) -> Callable:
+    def convert(pairs: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(pairs).view(ml_dtypes.float8_e4m3fn).astype(np.float16).view(np.uint32)
+
+    return Elementwise(op, convert, "b32", "b16")
+
+
 @instruction(r"cvt.(rna|rn|rz).tf32.f32", Effect.PURE)
 def float_to_tf32(op: Operands, mode: str) -> Callable:
     def convert(bits: np.ndarray) -> np.ndarray:

@@ -1,0 +1,59 @@
+"""Latent attention, in which `v_cache` is a view of `k_cache`'s first features."""
+
+import pytest
+
+import fa_numba
+from tests.cards import CARDS
+from tests.cases import cases
+from tests.decoding.steps import Step, check
+from tests.targets import Gpu
+
+pytestmark = pytest.mark.any_backend
+MLA = Step(levels=(70, 0, 33), heads=16, kv_heads=1, d=576, d_v=512, dtype="bfloat16", latent=True)
+
+
+@cases(
+    MLA,
+    MLA.but(levels=(150,), heads=5, n_q=3, num_splits=2, window=(100, 0)),
+    MLA.but(levels=(70,), heads=20, scales="numbers", page=16),
+    wide=[
+        MLA.but(levels=(900, 5, 3000), spare=20000, page=64),
+        MLA.but(levels=(300, 131), heads=128, n_q=2, page=64),
+        MLA.but(levels=(300, 131), heads=128, n_q=2, scales="numbers", dtype="float16"),
+        MLA.but(levels=(70, 9, 0, 130), n_q=(1, 0, 75, 2), page=16),
+        MLA.but(d=512, heads=32, features="sinks softcap"),
+        MLA.but(d=96, d_v=320, latent=False),
+        MLA.but(d=128, d_v=64, kv_heads=2, layout="bhsd"),
+        MLA.but(latent=False),
+    ],
+)
+def test_results(target, case):
+    check(target, **case.inputs())
+
+
+@pytest.mark.wide
+@pytest.mark.filterwarnings("ignore:this call runs without tensor cores")
+def test_float32(target):
+    check(target, **MLA.but(dtype="float32", heads=2).inputs())
+
+
+@pytest.mark.gpu
+def test_a_card_with_little_shared_memory():
+    with Gpu(None, CARDS["sm_86"]).opened() as target:
+        check(target, **MLA.but(heads=20, levels=(300, 4)).inputs())
+
+
+@pytest.mark.only_on("interpreted")
+def test_each_token_is_read_once(target):
+    arguments = target.arguments(**MLA.but(levels=(96,), appended=0).inputs())
+    fa_numba.attention_with_kvcache(**arguments | {"v_cache": target.first_features(arguments["k_cache"], 512)})
+    (launch,) = target.device.launches
+    assert launch.by_buffer[arguments["k_cache"].buffer.address].read == 96 * 576 * 2
+
+
+@pytest.mark.only_on("cpu")
+def test_v_may_be_given_only_as_a_view_of_k(target):
+    inputs = Step(d=16, d_v=8, latent=True).inputs()
+    check(target, **inputs, v=inputs["k"][..., :8])
+    with pytest.raises(ValueError, match="for latent attention pass k alone"):
+        fa_numba.attention_with_kvcache(**inputs, v=inputs["k"][..., :8] + 1)
