@@ -1,7 +1,7 @@
 """Widens FP8 numbers in registers, on their way from shared memory to mma.sync.
 
 ldmatrix moves pairs of bytes, so a lane gets four neighbouring features where mma.sync expects two pairs that lie eight
-apart. Along a matmul's depth that does no harm, if both operands are read so. Along its columns, it permutes the result.
+apart. Along a matmul's depth that does no harm, if both operands are read so. Along its columns, it permutes them.
 """
 
 from __future__ import annotations

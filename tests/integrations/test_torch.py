@@ -237,6 +237,22 @@ def test_decoding_writes_to_the_callers_cache(place, backend, quick_inductor):
         step(q, k, v, k_cache, v_cache, 90)
 
 
+@everywhere
+@pytest.mark.parametrize("backend", [None, "inductor"])
+def test_a_latent_fp8_cache(place, backend, quick_inductor):
+    q, k, _, keys, _ = randn(place, *CACHE_SHAPES)
+    cache, v_scale = (keys * 8).to(torch.float8_e4m3fn), torch.tensor([0.5, 2.0], device=place)
+
+    def step(q, k, cache):
+        scales = {"k_scale": 0.125, "v_scale": v_scale}
+        return attention_with_kvcache(q, cache, cache[..., :32], k=k, cache_seqlens=40, **scales)
+
+    out = (compiled(step, backend) if backend else step)(q, k, cache)
+    held = cache[:, :41].cpu().double()
+    assert torch.equal(held[:, 40:], (k * 8).to(cache.dtype).cpu().double())
+    assert_close([out], [attention(q.cpu().double(), held / 8, held[..., :32] * v_scale.cpu()[:, None])])
+
+
 def test_decoding_passes_opcheck_and_has_no_gradient():
     q, k, v, *caches = randn("cpu", *CACHE_SHAPES)
     torch.library.opcheck(torch.ops.fa_numba.attention_with_kvcache.default, (q, *caches, k, v), {"fill": 5})

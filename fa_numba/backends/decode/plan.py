@@ -81,8 +81,7 @@ def _config(problem: Problem, card: Card) -> Config:
 
 
 def _schedule(problem: Problem, card: Card, config: Config) -> SplitSchedule:
-    group, is_packed = problem.heads // problem.kv_heads, problem.cu_seqlens_q is not None
-    queries = min(problem.n_q, max(1, config.rows // group)) if is_packed else problem.n_q
+    group, queries = problem.heads // problem.kv_heads, _most_queries(problem, config)
     row_tiles = ceil_div(queries * group, config.rows)
     spread = max(1, card.multiprocessors // (problem.kv_heads * row_tiles))  # workers, with a block on each
     # Fewer workers mean fewer partial outputs: up to 9% faster, where one block keeps a multiprocessor busy.
@@ -96,6 +95,17 @@ def _schedule(problem: Problem, card: Card, config: Config) -> SplitSchedule:
     rows = row_tiles, divisor_of(group), queries
     least_range = ceil_div(configs.LEAST_SPLIT, config.keys) + configs.START_COST
     return SplitSchedule(workers, problem.kv_heads, *rows, divisor_of(splits), configs.START_COST, least_range)
+
+
+def _most_queries(problem: Problem, config: Config) -> int:
+    """Of a sequence that this kernel takes. Packed ones get a tile of rows, or more if their mean asks for a few."""
+    if problem.cu_seqlens_q is None:
+        return problem.n_q
+    most = max(1, config.rows // (problem.heads // problem.kv_heads))
+    if most < configs.PACKED_QUERIES and not (problem.cache and problem.cache.splits):  # else the batch must not matter
+        mean = ceil_div(problem.n_q, problem.sequences)
+        most = max(most, mean) if mean <= configs.PACKED_QUERIES else most
+    return min(problem.n_q, most)
 
 
 def _splits(problem: Problem, config: Config, queries: int, workers: int) -> int:
