@@ -105,7 +105,7 @@ def _shipped(card: Card, heads: int, n: int, d: int, direction: str, causal: boo
         steps, rows = kernel_schedules.forward_steps(problem), report.query_tile
     else:
         named = {name: arrays[name] for name in ("dout", "out", "lse", "dq", "dk", "dv")}
-        backward = Backward(**named, dlse=None, dbias=None, dsinks=None, deterministic=deterministic)
+        backward = Backward(**named, dlse=None, dbias=None, dsinks=None, deterministic=deterministic, dmod_args=())
         hopper.plan_backward(program, problem, backward)
         steps, rows = kernel_schedules.backward_steps(problem, deterministic), report.key_tile
     name = f"{direction}, d = {d}{', causal' * causal}, {report.query_tile} x {report.key_tile}"

@@ -120,6 +120,10 @@ class Problem:
         return None if self.cache is None else self.cache.page_table
 
     @property
+    def is_latent(self) -> bool:
+        return self.cache is not None and self.cache.is_latent
+
+    @property
     def is_float8(self) -> bool:
         """Whether k and v are FP8 caches."""
         return self.k.dtype.itemsize == 1

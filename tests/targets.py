@@ -45,6 +45,8 @@ class Target:
         self.marks = () if self.kind == "cpu" else getattr(pytest.mark, self.kind)
 
     def holds(self, case):
+        if self.backend is None:  # which must take every case
+            return True
         return max(case.d, case.d_v or 0) <= promises(self.backend, (self.card or HOPPER).capability).get(case.dtype, 0)
 
     @contextmanager

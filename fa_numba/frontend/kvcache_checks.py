@@ -99,14 +99,14 @@ def _new_tokens(problem: Problem, arguments: Arguments, layout: Layout) -> tuple
     tokens = layout.standardised(k).shape[2] if is_free else problem.n_q
     if tokens > MAX_LENGTH:
         raise ValueError(f"k has {tokens} tokens; the most is {MAX_LENGTH}")
-    for new, cache in ((k, problem.k), (v, problem.v))[: 1 if v is None else 2]:
+    for new, cache in [(k, problem.k)] if v is None else [(k, problem.k), (v, problem.v)]:
         check_dtype(new, [problem.dtype], ", like q")
         shape = layout.shape((problem.q.shape[0], problem.kv_heads, tokens, cache.shape[3]))
         check_shape(new, [shape], f"the axes of q, with the heads and head size of {cache.buffer}")
         if cache.size and any(extent > 1 and not step for extent, step in zip(cache.shape, cache.strides, strict=True)):
             raise ValueError(f"{cache.buffer} is a broadcast view, so appended tokens would overwrite each other")
     k = layout.standardised(k)
-    return k, k.slice(3, 0, 0) if is_latent else layout.standardised(v)
+    return k, k.slice(3, 0, 0) if is_latent or v is None else layout.standardised(v)
 
 
 def _cache(problem: Problem, arguments: Arguments, appended: int) -> Cache:

@@ -13,6 +13,7 @@ from fa_numba.hardware.elements import Element
 from fa_numba.hardware.gmem import RowAddress
 from fa_numba.hardware.smem import Buffer, SharedTile, read_row_vector, swizzled
 from fa_numba.hardware.tiles import Tile
+from fa_numba.hardware.tma import fence_async_proxy
 from fa_numba.hardware.warps import thread
 
 _ROW_THREADS = SWIZZLE_BYTES // CHUNK_BYTES
@@ -58,6 +59,13 @@ def wait_for_groups(element: Element, pending: int) -> None:
     if element.capability >= AMPERE:
         ptx(f"cp.async.wait_group {pending};")
     ptx("bar.sync 0;")
+
+
+@intrinsic
+def wait_for_own_copies() -> None:
+    """Waits for this thread's copies. After a barrier, wgmma may read what they wrote."""
+    ptx("cp.async.wait_all;")
+    fence_async_proxy()
 
 
 def own_rows(rows: int, threads: int) -> dict[int, Value]:

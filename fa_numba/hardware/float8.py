@@ -44,7 +44,7 @@ def in_column_order(tile: Tile) -> Tile:
 
     def in_order(row: tuple[Value, ...]) -> tuple[Value, ...]:
         fours = (row[start : start + 4] for start in range(0, len(row), 4))
-        return tuple(fetched(*four[pair : pair + 2], half) for four in fours for half in range(2) for pair in (0, 2))
+        return tuple(fetched(four[at], four[at + 1], half) for four in fours for half in range(2) for at in (0, 2))
 
     return Tile(tuple(map(in_order, tile.values)))
 

@@ -112,7 +112,7 @@ class Stage(Struct):
         tma.fence_async_proxy()
         self._arrive(_RESULT)
 
-    def release(self, when: Value | None = None) -> None:
+    def release(self, when: Any = None) -> None:
         """Each of the stage's readers calls this when it is done. One arrival for a warpgroup is no faster."""
         self._arrive(_EMPTY, when)
 

@@ -19,13 +19,16 @@ _QUAD_BYTES = 16 * WARP  # four registers of each lane: 8 columns of a tile, or 
 
 @dataclass(frozen=True)
 class ReductionBuffer(Struct):
-    """Holds two column vectors and a tile of 16 rows for each warp, at the start of shared memory."""
+    """Holds two column vectors and a tile of 16 rows for each warp, in shared memory from `start` on."""
 
     columns: int
+    start: int = 0
 
-    def put(self, warp: Any, first: Tile, second: Tile, tile: Tile) -> None:
-        values = [value for vector in (first, second) for (value,) in vector.values] + tile.accumulators()
-        _write(self._address(warp), values)
+    def put_vectors(self, warp: Any, first: Tile, second: Tile) -> None:
+        _write(self._address(warp), [value for vector in (first, second) for (value,) in vector.values])
+
+    def put_tile(self, warp: Any, tile: Tile) -> None:
+        _write(self._address(warp) + _QUAD_BYTES, tile.accumulators())
 
     def vectors(self, warp: Any) -> tuple[Tile, Tile]:
         a, b, c, d = _read(self._address(warp), range(1))
@@ -36,7 +39,7 @@ class ReductionBuffer(Struct):
         return Tile.from_accumulators(_read(address, range(1, 1 + columns // 8)))
 
     def _address(self, warp: Any) -> Value:
-        return shared_base() + i32(warp) * reduction_bytes(self.columns) + lane() * 16
+        return shared_base() + self.start + i32(warp) * reduction_bytes(self.columns) + lane() * 16
 
 
 @dataclass(frozen=True)

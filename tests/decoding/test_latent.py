@@ -15,6 +15,7 @@ MLA = Step(levels=(70, 0, 33), heads=16, kv_heads=1, d=576, d_v=512, dtype="bflo
 @cases(
     MLA,
     MLA.but(levels=(150,), heads=5, n_q=3, num_splits=2, window=(100, 0)),
+    MLA.but(levels=(200, 0, 3), heads=24, n_q=3, page=16, num_splits=2),
     MLA.but(levels=(70,), heads=20, scales="numbers", page=16),
     wide=[
         MLA.but(levels=(900, 5, 3000), spare=20000, page=64),
@@ -22,6 +23,7 @@ MLA = Step(levels=(70, 0, 33), heads=16, kv_heads=1, d=576, d_v=512, dtype="bflo
         MLA.but(levels=(300, 131), heads=128, n_q=2, scales="numbers", dtype="float16"),
         MLA.but(levels=(70, 9, 0, 130), n_q=(1, 0, 75, 2), page=16),
         MLA.but(levels=(70, 9, 130), n_q=(2, 1, 3), heads=64, page=16),
+        MLA.but(d=400, d_v=328, heads=40, dtype="float16", features="alibi", window=(40, 0)),
         MLA.but(d=512, heads=32, features="sinks softcap"),
         MLA.but(d=96, d_v=320, latent=False),
         MLA.but(d=128, d_v=64, kv_heads=2, layout="bhsd"),

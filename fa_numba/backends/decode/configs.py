@@ -6,7 +6,7 @@ from fa_numba.backends.decode.params import Config
 from fa_numba.backends.mma import configs as mma
 from fa_numba.backends.mma.params import Traits
 from fa_numba.backends.planning.head_dims import MAX_ACCUMULATOR_COLUMNS, HeadDims
-from fa_numba.hardware.constants import WARP_ROWS
+from fa_numba.hardware.constants import HOPPER, WARP_ROWS
 from fa_numba.problem import Problem
 from fa_numba.runtime.device import Card
 
@@ -34,10 +34,10 @@ _SLICED_CONFIGS = tuple(
     for rows, keys, stages, blocks in (
         *((16, keys, 2, 2) for keys in (64, 32)),
         *((32, keys, stages, 1) for keys, stages in ((64, 3), (32, 4))),
-        (64, 32, 3, 1),
         *((16, keys, stages, 1) for keys, stages in ((32, 3), (32, 2), (16, 2))),
     )
 )
+_WGMMA_CONFIG = Config(64, 64, 1, 2, 1, slices=2, uses_wgmma=True, held=128)
 
 
 def traits_of(problem: Problem, card: Card) -> Traits:
@@ -51,11 +51,16 @@ def config_for(problem: Problem, card: Card) -> Config | None:
     """The tile config, or None if the card has too little shared memory. The batch does not affect it."""
     queries = problem.n_q if problem.cu_seqlens_q is None else PACKED_QUERIES
     least = WARP_ROWS if problem.cu_seqlens_q is None else 2 * WARP_ROWS
-    table = (
-        _FLOAT8_CONFIGS * problem.is_float8 + _CONFIGS if problem.d_v <= MAX_ACCUMULATOR_COLUMNS else _SLICED_CONFIGS
-    )
-    candidates = (config._replace(is_latent=bool(problem.cache and problem.cache.is_latent)) for config in table)
+    candidates = (config._replace(is_latent=problem.is_latent) for config in _table(problem, card))
     fitting = [config for config in candidates if mma.fits(config, traits_of(problem, card), card)]
     most = max((config.rows for config in fitting), default=0)
     wanted = min(max(least, queries * problem.heads // problem.kv_heads), most)
     return next((config for config in fitting if config.rows >= wanted), None)
+
+
+def _table(problem: Problem, card: Card) -> tuple[Config, ...]:
+    if problem.d_v <= MAX_ACCUMULATOR_COLUMNS:
+        return _FLOAT8_CONFIGS * problem.is_float8 + _CONFIGS
+    if problem.is_latent and card.capability == HOPPER and problem.k.dtype.itemsize == 2:
+        return (*_SLICED_CONFIGS, _WGMMA_CONFIG)
+    return _SLICED_CONFIGS

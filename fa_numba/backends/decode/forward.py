@@ -1,11 +1,7 @@
-"""Decoding: a few queries against many keys, where only memory's bandwidth counts.
+"""Decoding: a few queries against many keys, where memory's bandwidth counts most.
 
-A block streams its split of one head's K and V through shared memory, several stages ahead of the arithmetic. Its warps
-divide each tile's keys, keep a softmax each, and combine them at the end. If the split is the whole sequence, the block
-writes the output. Otherwise it writes a partial output for `merge_splits`.
-
-Where the output is too wide for one warp, as in latent attention, the warps divide the features instead. Each computes
-its slice's part of the scores, they add those up, and each keeps its slice of the output.
+A block runs a mainloop over its split of one head's keys, and then combines its warps' results. If the split is the
+whole sequence, it writes the output. Otherwise it writes a partial output for `merge_splits`.
 """
 
 from __future__ import annotations
@@ -14,25 +10,19 @@ import math
 
 from numba import cuda
 
-from fa_numba.algorithm.kv_scales import times_k_scale, times_v_scale
-from fa_numba.algorithm.mainloop import Tokens
 from fa_numba.algorithm.params import Real
 from fa_numba.algorithm.sequences import Head, head_of
-from fa_numba.algorithm.softmax import Softmax, finish_softmax, online_softmax, start_softmax
-from fa_numba.algorithm.tile_ranges import TileRange
-from fa_numba.backends.decode import pack_gqa
+from fa_numba.algorithm.softmax import Softmax, finish_softmax
+from fa_numba.backends.decode import latent_mainloop, mainloop, pack_gqa
+from fa_numba.backends.decode.mainloop import share_of
 from fa_numba.backends.decode.params import Config, Params
 from fa_numba.backends.decode.prefetch import prefetcher
 from fa_numba.backends.decode.split_kv import cost_of, is_decoded, is_stream_k, range_of, split_of, workers_of
 from fa_numba.backends.mma.params import Traits
-from fa_numba.backends.mma.tile_io import find_pages, load_from_pages
-from fa_numba.dsl.numbers import LOG2_E, divided, float32, inline, int32, quotient, uint32
+from fa_numba.dsl.numbers import LOG2_E, float32, inline, int32, quotient, uint32
 from fa_numba.hardware.constants import HOPPER, WARP, WARP_ROWS
-from fa_numba.hardware.cp_async import commit_group, wait_for_groups
 from fa_numba.hardware.elements import Element
-from fa_numba.hardware.mma import matmul, ordered
-from fa_numba.hardware.reduction_buffer import AllReduce, ReductionBuffer
-from fa_numba.hardware.smem import buffers
+from fa_numba.hardware.reduction_buffer import ReductionBuffer
 from fa_numba.hardware.tiles import Tile, apply, exp2, maximum, where, zeros
 from fa_numba.hardware.warps import grid_dependency_wait, warp_number
 from fa_numba.runtime.program import Kernel
@@ -40,61 +30,11 @@ from fa_numba.runtime.program import Kernel
 
 def build(traits: Traits, config: Config) -> Kernel:
     element, (d, d_v) = Element(traits.element, traits.capability), traits.head_dims
-    block_m, block_n, key_warps, stages, resident_blocks, slices, is_latent = config
-    kv_element, depth, width = Element(traits.kv_element, traits.capability), d // slices, d_v // slices
-    threads, warp_keys, uses_pdl = WARP * config.warps, block_n // key_warps, traits.capability >= HOPPER
-    lead, pending, warp_features = stages - 1, stages - 2, 16 * math.ceil(width / 16 / key_warps)
-    layout, reduction = config.shared_memory(traits), ReductionBuffer(width)
-    (q_smem,), over_slices = buffers(element, layout, "q"), AllReduce(layout.regions["scores"].start, slices)
-    k_smem, v_smem = buffers(kv_element, layout, "k", "k" if is_latent else "v")
+    block_m, block_n, key_warps, slices = config.rows, config.keys, config.key_warps, config.slices
+    width, uses_pdl = d_v // slices, traits.capability >= HOPPER
+    reduction, warp_features = ReductionBuffer(width), 16 * math.ceil(width / 16 / key_warps)
+    attend = (latent_mainloop if config.uses_wgmma else mainloop).build(traits, config, reduction)
     prefetch_first_tile = prefetcher(block_n, d, d_v)
-
-    @inline
-    def share_of(warp: int) -> tuple[int, int, int]:
-        """Which of the rows, the features and the keys a warp has."""
-        row_warp, run = quotient(warp, slices * key_warps), quotient(warp, key_warps)
-        return row_warp, int32(run - row_warp * slices), int32(warp - run * key_warps)
-
-    @inline
-    def attend(params: Params, head: Head, first_row: int, split: TileRange, warp: int) -> None:
-        """Leaves this warp's softmax and unnormalised output in the reduction buffer."""
-        group, cache, (row_warp, own_slice, key_warp) = params.schedule.group, params.shape.cache, share_of(warp)
-        rows = pack_gqa.packed_rows(head, group, first_row + WARP_ROWS * row_warp)
-        keys, column = Tokens(head.keys, divided(head.number, group)[0]), int32(split.first * block_n)
-        stop = min(int32(column + split.steps * block_n), head.keys.length)
-        pages = find_pages(params.k, keys, column, block_n, threads)
-        pack_gqa.load_q(q_smem.stage(), params.q, pack_gqa.packed_rows(head, group, first_row), threads).add_to_group()
-        q, o = q_smem.stage().row_block(row_warp, WARP_ROWS).column_block(own_slice, depth), zeros(WARP_ROWS, width)
-        softmax, stage = start_softmax(o), int32(0)
-
-        for step in range(split.steps + lead):  # the first steps only load
-            if step >= lead:
-                wait_for_groups(element, pending)  # the oldest tile has come, and all are done with the one before
-            # A step early, and ahead of this step's copies, since loads return in order.
-            next_pages = find_pages(params.k, keys, int32(column + block_n), block_n, threads)
-            if column < stop:
-                new_k = load_from_pages(k_smem.stage(stage), params.k, keys, column, stop, pages, threads)
-                if is_latent:
-                    new_k.add_to_group()
-                else:
-                    new_v = load_from_pages(v_smem.stage(stage), params.v, keys, column, stop, pages, threads)
-                    (new_k + new_v).add_to_group()
-            commit_group(element)
-            column, stage = int32(column + block_n), int32(0) if stage == lead else int32(stage + 1)
-            if step >= lead and rows.remaining > 0:
-                k = k_smem.stage(stage).row_block(key_warp, warp_keys).column_block(own_slice, depth)
-                v = v_smem.stage(stage).row_block(key_warp, warp_keys).column_block(own_slice, width)
-                first_key = int32(column - stages * block_n + key_warp * warp_keys)
-                products = times_k_scale(over_slices.summed(warp, matmul(q, k.T)), cache, keys.head)
-                s = pack_gqa.packed_logits(params.mods, rows, first_key, products)
-                softmax, weights, alpha, needs_rescale = online_softmax(softmax, s, params.softmax_scale)
-                if needs_rescale:
-                    o = o * alpha
-                o = matmul(weights.rounded(element), v, plus=o)
-            pages = next_pages
-
-        wait_for_groups(element, 0)
-        reduction.put(warp, softmax.row_max, softmax.row_sum, times_v_scale(ordered(o, kv_element), cache, keys.head))
 
     @inline
     def combine(first_warp: int, feature: int, softmax_scale: Real) -> tuple[Softmax, Tile]:
@@ -112,7 +52,7 @@ def build(traits: Traits, config: Config) -> Kernel:
 
     @inline
     def epilogue(params: Params, head: Head, first_row: int, partial: int, is_whole: bool, warp: int) -> None:
-        (row_warp, own_slice, key_warp), scale = share_of(warp), params.softmax_scale
+        (row_warp, own_slice, key_warp), scale = share_of(warp, slices, key_warps), params.softmax_scale
         rows = pack_gqa.packed_rows(head, params.schedule.group, first_row + WARP_ROWS * row_warp)
         feature = int32(own_slice * width + key_warp * warp_features)
         if rows.remaining <= 0 or feature >= d_v:
@@ -166,4 +106,4 @@ def build(traits: Traits, config: Config) -> Kernel:
                 cuda.syncthreads()
             sequence, start = int32(sequence + 1), int32(start + cost)
 
-    return Kernel(decode, threads, layout.nbytes, resident_blocks, uses_pdl)
+    return Kernel(decode, WARP * config.warps, config.shared_memory(traits).nbytes, config.resident_blocks, uses_pdl)

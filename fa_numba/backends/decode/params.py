@@ -22,6 +22,8 @@ class Config(NamedTuple):
     resident_blocks: int
     slices: int = 1  # of both K's and V's features. With several, there is one key warp
     is_latent: bool = False  # whether V is read from K's tiles
+    uses_wgmma: bool = False  # see `latent_mainloop`
+    held: int = 0  # columns of Q that wgmma takes from registers
 
     @property
     def warps(self) -> int:
@@ -33,7 +35,11 @@ class Config(NamedTuple):
         layout = layout.followed_by(
             traits.kv_element_bytes, k=(keys, d, stages), v=(keys, d_v, 0 if self.is_latent else stages)
         )
-        layout = layout.followed_by(4, scores=(WARP_ROWS, keys, self.warps if self.slices > 1 else 0))
+        if self.uses_wgmma:
+            layout = layout.followed_by(traits.element_bytes, weights=(self.rows, keys))
+            layout = layout.followed_by(1, factors=(self.rows // WARP_ROWS, reduction_bytes(0)))
+        else:
+            layout = layout.followed_by(4, scores=(WARP_ROWS, keys, self.warps if self.slices > 1 else 0))
         return layout.reuse(self.warps * reduction_bytes(d_v // self.slices))
 
 

@@ -121,5 +121,4 @@ def _splits(problem: Problem, config: Config, queries: int, workers: int) -> int
 
 
 def _token_bytes(problem: Problem) -> int:
-    is_latent = problem.cache is not None and problem.cache.is_latent
-    return (problem.d + (0 if is_latent else problem.d_v)) * problem.k.dtype.itemsize
+    return (problem.d + (0 if problem.is_latent else problem.d_v)) * problem.k.dtype.itemsize

@@ -1,0 +1,94 @@
+"""The decoding kernel's loop over a split's keys, with mma.sync.
+
+A block streams K and V through shared memory, several stages ahead of the arithmetic. Its warps divide each tile's
+keys, and keep a softmax each.
+
+Where the output is too wide for one warp, as in latent attention, the warps divide the features instead. Each computes
+its slice's part of the scores, they add those up, and each keeps its slice of the output.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from fa_numba.algorithm.kv_scales import times_k_scale, times_v_scale
+from fa_numba.algorithm.mainloop import Tokens
+from fa_numba.algorithm.sequences import Head
+from fa_numba.algorithm.softmax import online_softmax, start_softmax
+from fa_numba.algorithm.tile_ranges import TileRange
+from fa_numba.backends.decode import pack_gqa
+from fa_numba.backends.decode.params import Config, Params
+from fa_numba.backends.mma.params import Traits
+from fa_numba.backends.mma.tile_io import find_pages, load_from_pages
+from fa_numba.dsl.numbers import divided, inline, int32, quotient
+from fa_numba.hardware.constants import WARP, WARP_ROWS
+from fa_numba.hardware.cp_async import commit_group, wait_for_groups
+from fa_numba.hardware.elements import Element
+from fa_numba.hardware.mma import matmul, ordered
+from fa_numba.hardware.reduction_buffer import AllReduce, ReductionBuffer
+from fa_numba.hardware.smem import buffers
+from fa_numba.hardware.tiles import zeros
+
+Attend = Callable[[Params, Head, int, TileRange, int], None]
+
+
+@inline
+def share_of(warp: int, slices: int, key_warps: int) -> tuple[int, int, int]:
+    """Which of the rows, the features and the keys a warp has."""
+    row_warp, run = quotient(warp, slices * key_warps), quotient(warp, key_warps)
+    return row_warp, int32(run - row_warp * slices), int32(warp - run * key_warps)
+
+
+def build(traits: Traits, config: Config, reduction: ReductionBuffer) -> Attend:
+    element, kv_element = (Element(name, traits.capability) for name in (traits.element, traits.kv_element))
+    _, block_n, key_warps, stages, _, slices, is_latent, *_ = config
+    depth, width = (size // slices for size in traits.head_dims)
+    threads, warp_keys, lead, pending = WARP * config.warps, block_n // key_warps, stages - 1, stages - 2
+    layout = config.shared_memory(traits)
+    (q_smem,), over_slices = buffers(element, layout, "q"), AllReduce(layout.regions["scores"].start, slices)
+    k_smem, v_smem = buffers(kv_element, layout, "k", "k" if is_latent else "v")
+
+    @inline
+    def attend(params: Params, head: Head, first_row: int, split: TileRange, warp: int) -> None:
+        """Leaves this warp's softmax and unnormalised output in the reduction buffer."""
+        group, cache = params.schedule.group, params.shape.cache
+        row_warp, own_slice, key_warp = share_of(warp, slices, key_warps)
+        rows = pack_gqa.packed_rows(head, group, first_row + WARP_ROWS * row_warp)
+        keys, column = Tokens(head.keys, divided(head.number, group)[0]), int32(split.first * block_n)
+        stop = min(int32(column + split.steps * block_n), head.keys.length)
+        pages = find_pages(params.k, keys, column, block_n, threads)
+        pack_gqa.load_q(q_smem.stage(), params.q, pack_gqa.packed_rows(head, group, first_row), threads).add_to_group()
+        q, o = q_smem.stage().row_block(row_warp, WARP_ROWS).column_block(own_slice, depth), zeros(WARP_ROWS, width)
+        softmax, stage = start_softmax(o), int32(0)
+
+        for step in range(split.steps + lead):  # the first steps only load
+            if step >= lead:
+                wait_for_groups(element, pending)  # the oldest tile has come, and all are done with the one before
+            # A step early, and ahead of this step's copies, since loads return in order.
+            next_pages = find_pages(params.k, keys, int32(column + block_n), block_n, threads)
+            if column < stop:
+                new_k = load_from_pages(k_smem.stage(stage), params.k, keys, column, stop, pages, threads)
+                if is_latent:
+                    new_k.add_to_group()
+                else:
+                    new_v = load_from_pages(v_smem.stage(stage), params.v, keys, column, stop, pages, threads)
+                    (new_k + new_v).add_to_group()
+            commit_group(element)
+            column, stage = int32(column + block_n), int32(0) if stage == lead else int32(stage + 1)
+            if step >= lead and rows.remaining > 0:
+                k = k_smem.stage(stage).row_block(key_warp, warp_keys).column_block(own_slice, depth)
+                v = v_smem.stage(stage).row_block(key_warp, warp_keys).column_block(own_slice, width)
+                first_key = int32(column - stages * block_n + key_warp * warp_keys)
+                products = times_k_scale(over_slices.summed(warp, matmul(q, k.T)), cache, keys.head)
+                s = pack_gqa.packed_logits(params.mods, rows, first_key, products)
+                softmax, weights, alpha, needs_rescale = online_softmax(softmax, s, params.softmax_scale)
+                if needs_rescale:
+                    o = o * alpha
+                o = matmul(weights.rounded(element), v, plus=o)
+            pages = next_pages
+
+        wait_for_groups(element, 0)
+        reduction.put_vectors(warp, softmax.row_max, softmax.row_sum)
+        reduction.put_tile(warp, times_v_scale(ordered(o, kv_element), cache, keys.head))
+
+    return attend
