@@ -12,7 +12,7 @@ import numpy as np
 import typer
 
 from fa_numba.backends.helpers import plan as helpers
-from fa_numba.runtime import kernel_cache
+from fa_numba.runtime import cache_files, kernel_cache
 from fa_numba.runtime.executable import Executable
 from fa_numba.runtime.program import Program
 from fa_numba.runtime.tensor import Tensor
@@ -88,7 +88,7 @@ def _kernel() -> str:
 
 
 def _cache() -> str:
-    folder = kernel_cache.folder()
+    folder = cache_files.folder()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

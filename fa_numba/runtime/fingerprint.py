@@ -15,6 +15,7 @@ from importlib import metadata, util
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fa_numba.runtime import cache_files
 from fa_numba.runtime.toolkit import find_ptxas
 
 GPU_COMPILER = "fa_numba.runtime.compiler"
@@ -25,7 +26,7 @@ class _Source(NamedTuple):
     path: Path
     text: bytes
     digest: str
-    imports: tuple[str, ...]  # "module", or "module:member", whose member may be a module too
+    imports: list[str]  # "module", or "module:member", whose member may be a module too
 
 
 def fingerprint(builder: str) -> str:
@@ -65,16 +66,29 @@ def _sources(builder: str, compiler: str) -> dict[str, _Source]:
 def _read(module: str) -> _Source | None:
     if (path := _path_of(module)) is None:
         return None
-    text = path.read_bytes()
+    text, package = path.read_bytes(), module if path.stem == "__init__" else module.rpartition(".")[0]
+    # Parsing would be most of a first call's time when its kernels are on disk, so the outcome is kept there too.
+    entry = cache_files.path_of(f"{_parser()} {package} {hashlib.sha256(text).hexdigest()}", ".source")
+    if (found := cache_files.read(entry)) is None:
+        cache_files.write(entry, found := (_parse(text, package), b""))
+    return _Source(path, text, *found[0])
+
+
+@cache
+def _parser() -> str:
+    return f"{sys.version} {hashlib.sha256(Path(__file__).read_bytes()).hexdigest()}"
+
+
+def _parse(text: bytes, package: str) -> tuple[str, list[str]]:
+    """The last two fields of `_Source`."""
     tree, imports = ast.parse(text), list[str]()
-    package = module if path.stem == "__init__" else module.rpartition(".")[0]
     for statement in _strip_docstrings(tree):
         if isinstance(statement, ast.Import):
             imports += (alias.name for alias in statement.names)
         elif isinstance(statement, ast.ImportFrom):
             parent = util.resolve_name("." * statement.level + (statement.module or ""), package)
             imports += (f"{parent}:{alias.name}" for alias in statement.names)
-    return _Source(path, text, hashlib.sha256(ast.dump(tree, annotate_fields=False).encode()).hexdigest(), (*imports,))
+    return hashlib.sha256(ast.dump(tree, annotate_fields=False).encode()).hexdigest(), imports
 
 
 def _strip_docstrings(node: Any) -> Iterator[ast.stmt]:

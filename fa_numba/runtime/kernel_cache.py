@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 import gc
-import hashlib
-import json
 import os
 import sys
 import threading
 import time
-import uuid
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
@@ -19,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from fa_numba.runtime.arguments import signature
+from fa_numba.runtime.cache_files import Entry, folder, path_of, read, write
 from fa_numba.runtime.compile_log import compiling
 from fa_numba.runtime.device import Binary
 from fa_numba.runtime.fingerprint import GPU_COMPILER, fingerprint, is_unchanged
@@ -29,16 +26,7 @@ from fa_numba.runtime.toolkit import check_compiles_for, find_nvvm
 SUFFIX = ".kernel"
 _LOCK_TIMEOUT = 30.0  # seconds spent waiting for another process to compile the same kernel
 
-Entry = tuple[Any, bytes]  # a description that JSON can hold, and machine code
-
 _in_memory: dict[str, Binary] = {}
-
-
-def folder() -> Path:
-    if chosen := os.environ.get("FA_NUMBA_CACHE_DIR"):
-        return Path(os.path.expanduser(chosen))
-    user_cache = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
-    return Path(user_cache or os.path.expanduser("~/.cache"), "fa-numba")
 
 
 def fetch_all(kernels: Sequence[Launch], capability: tuple[int, int]) -> None:
@@ -46,7 +34,7 @@ def fetch_all(kernels: Sequence[Launch], capability: tuple[int, int]) -> None:
     wanted = {_identity(kernel.spec, kernel.arguments, capability): kernel for kernel in kernels}
     # Main kernels have the most arguments. They go first, so that little is left to do when Numba is done.
     missing = [wanted[identity] for identity in sorted(wanted, key=len, reverse=True) if identity not in _in_memory]
-    paths = [_path_of(_disk_identity(kernel.spec, kernel.arguments, capability)) for kernel in missing]
+    paths = [path_of(_disk_identity(kernel.spec, kernel.arguments, capability), SUFFIX) for kernel in missing]
     new = [kernel for kernel, path in zip(missing, paths, strict=True) if not os.path.exists(path)]
     futures = []
     with _collector_paused(), ExitStack() as stack:
@@ -92,16 +80,16 @@ def binary_for(
 
 def stored(identity: str, builder: str, compiler: str, make: Callable[[], Entry], *, recompile: bool = False) -> Entry:
     """What the disk holds for `identity`, or else what `make` returns, which is then written there."""
-    path = _path_of(identity)
-    entry = None if recompile else _read(path)
+    path = path_of(identity, SUFFIX)
+    entry = None if recompile else read(path)
     if entry is None:
         with _compile_lock(path):
-            entry = None if recompile else _read(path)
+            entry = None if recompile else read(path)
             if entry is None:
                 with compiling(builder, path.parent):
                     entry = make()
                 if is_unchanged(builder, compiler):
-                    _write(path, entry)
+                    write(path, entry)
     return entry
 
 
@@ -111,10 +99,6 @@ def _identity(spec: KernelSpec, arguments: tuple[Any, ...], capability: tuple[in
 
 def _disk_identity(spec: KernelSpec, arguments: tuple[Any, ...], capability: tuple[int, int]) -> str:
     return f"{_identity(spec, arguments, capability)} {fingerprint(spec.builder)}"
-
-
-def _path_of(identity: str) -> Path:
-    return folder() / (hashlib.sha256(identity.encode()).hexdigest()[:40] + SUFFIX)
 
 
 def _compile(
@@ -138,26 +122,6 @@ def _collector_paused() -> Iterator[None]:
     finally:
         if was_collecting:
             gc.enable()
-
-
-def _read(path: Path) -> Entry | None:
-    try:
-        header, _, code = zlib.decompress(path.read_bytes()).partition(b"\0")  # zlib verifies a checksum
-        key, fields = json.loads(header)
-        return (fields, code) if key == path.stem else None
-    except (OSError, zlib.error, ValueError, TypeError):
-        return None
-
-
-def _write(path: Path, entry: Entry) -> None:
-    fields, code = entry
-    draft = path.with_suffix(f".{uuid.uuid4().hex}")
-    try:
-        draft.write_bytes(zlib.compress(json.dumps([path.stem, fields]).encode() + b"\0" + code))
-        draft.replace(path)  # atomic, so that no reader sees half a file
-    except OSError:
-        with suppress(OSError):
-            draft.unlink()
 
 
 @contextmanager

@@ -65,6 +65,10 @@ class Project:
     def builds(self):
         return len((self.source / "builds.log").read_text())
 
+    @property
+    def entries(self):
+        return set(self.cache.glob(f"*{kernel_cache.SUFFIX}"))
+
     def fetch(self, value=7, dtype="f4", length=1, capability=(8, 0), **options):
         arguments = (Tensor.compact("a", np.dtype(dtype), (length,)),)
         return kernel_cache.binary_for(KernelSpec(f"{self.module}:build", (value,)), arguments, capability, **options)
@@ -107,7 +111,7 @@ def test_two_processes_compile_once_and_a_third_needs_no_numba(project):
     imported_numba, seconds = project.start_process().communicate()[0].split()
     assert (project.builds, imported_numba) == (1, "False")
     assert float(seconds) < 0.5
-    assert [path.suffix for path in project.cache.iterdir()] == [kernel_cache.SUFFIX]
+    assert [path.suffix for path in project.cache.iterdir() if path.suffix != ".source"] == [kernel_cache.SUFFIX]
 
 
 def test_numba_takes_the_next_kernel_while_ptxas_runs(project, monkeypatch):
@@ -168,6 +172,15 @@ def test_the_disk_returns_what_was_compiled(project):
     assert project.builds == 1
 
 
+def test_a_later_process_parses_only_the_source_that_changed(project, monkeypatch):
+    project.fetch_as_a_new_process_would()
+    parsed, parse = [], fingerprint._parse
+    monkeypatch.setattr(fingerprint, "_parse", lambda text, package: parsed.append(text) or parse(text, package))
+    (project.source / "deeper/sizes.py").write_text("SIZE = 1  # a comment")
+    project.fetch_as_a_new_process_would()
+    assert parsed == [b"SIZE = 1  # a comment"] and project.builds == 1
+
+
 def test_settings_types_and_target_make_a_new_kernel_but_shapes_do_not(project):
     first = project.fetch()
     assert project.fetch(length=99) is first
@@ -183,7 +196,7 @@ def test_settings_types_and_target_make_a_new_kernel_but_shapes_do_not(project):
 )
 def test_a_damaged_entry_is_compiled_again_and_repaired(project, damage):
     project.fetch()
-    (entry,) = project.cache.iterdir()
+    (entry,) = project.entries
     entry.write_bytes(damage(entry.read_bytes()))
     again, repaired = (project.fetch_as_a_new_process_would() for _ in range(2))
     assert again.cubin == repaired.cubin and project.builds == 2
@@ -191,9 +204,9 @@ def test_a_damaged_entry_is_compiled_again_and_repaired(project, damage):
 
 def test_an_entry_under_another_kernel_s_name_is_not_used(project):
     project.fetch()
-    (entry,) = project.cache.iterdir()
+    (entry,) = project.entries
     project.fetch(value=8)
-    (other,) = set(project.cache.iterdir()) - {entry}
+    (other,) = project.entries - {entry}
     other.replace(entry)
     assert SEVEN in project.fetch_as_a_new_process_would().ptx
 
@@ -218,7 +231,7 @@ def test_a_process_whose_source_changed_under_it_stores_nothing(project):
     project.fetch()
     (project.source / "helper.py").write_text("SIZE = 2")
     project.fetch(value=8)
-    assert len(list(project.cache.iterdir())) == 1
+    assert len(project.entries) == 1
 
 
 def test_a_cache_that_cannot_be_written_still_serves_from_memory(project):
@@ -229,7 +242,7 @@ def test_a_cache_that_cannot_be_written_still_serves_from_memory(project):
 def test_a_lock_that_is_never_released_only_delays(project, monkeypatch):
     fcntl = pytest.importorskip("fcntl")
     project.fetch()
-    (entry,) = project.cache.iterdir()
+    (entry,) = project.entries
     monkeypatch.setattr(kernel_cache, "_LOCK_TIMEOUT", 0.1)
     with entry.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
