@@ -36,10 +36,11 @@ def gradients(
     tensors["dout"] = torch.zeros_like(tensors["out"]) if dout is None else dout
     if dlse is not None:
         tensors["dlse"] = dlse
-    wanted: Settings = {"bias_grad": "bias" in learned}
+    if "bias" in learned:
+        settings = {**settings, "bias_grad": True}
     if "score_mod" in settings and (mod_grads := names_among(learned)):
-        wanted["mod_grads"] = tuple(mod_grads)
-    found = backward(tensors, {**settings, **wanted})
+        settings = {**settings, "mod_grads": tuple(mod_grads)}
+    found = backward(tensors, settings)
     return {name: found.get(f"d{name}") for name in names}
 
 

@@ -135,7 +135,10 @@ def follow_autocast(tensors: Tensors) -> None:
 
 
 def _needs_gradients(tensors: Tensors) -> bool:
-    return torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors.values()])
+    for tensor in tensors.values():  # in half the time of `any`
+        if tensor.requires_grad:
+            return torch.is_grad_enabled()
+    return False
 
 
 def _returned(results: Tensors, settings: Settings) -> Any:

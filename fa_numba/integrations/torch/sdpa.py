@@ -28,13 +28,12 @@ def scaled_dot_product_attention(
     check_tensor("query", query)
     check_tensor("key", key)
     check_tensor("value", value)
-    if isinstance(scale, torch.Tensor) and scale.ndim == 0 and not scale.requires_grad:
+    if scale is not None and isinstance(scale, torch.Tensor) and scale.ndim == 0 and not scale.requires_grad:
         scale = scale.item()
     if dropout_p == 1:
         return scaled_dot_product_attention(query, key, value, attn_mask, 0.0, is_causal, scale, enable_gqa) * 0
-    masks, settings = {}, {"causal": is_causal, "align": "top_left", "scale": scale, "dropout_p": dropout_p or None}
-    if attn_mask is not None:
-        masks = _masks(attn_mask, settings)
+    settings = {"causal": is_causal, "align": "top_left", "scale": scale, "dropout_p": dropout_p or None}
+    masks = {} if attn_mask is None else _masks(attn_mask, settings)
     q, k, v = query.shape, key.shape, value.shape
     if not (len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1] and (enable_gqa or q[1] == k[1])):
         return _broadcast(query, key, value, enable_gqa, masks | settings)
