@@ -247,6 +247,35 @@ def test_inductor_keeps_the_dropout_mask_under_a_budget(place, budget, quick_ind
         assert not torch.equal(*twice(*randn(place, *[(1, 1, D, D)] * 3, grad=True)))
 
 
+def with_seed(q, k, v, seed):
+    return attention(q, k, v, layout="bhsd", dropout_p=0.5, seed=seed)
+
+
+def with_own_draw(q, k, v):
+    return with_seed(q, k, v, torch.randint(2**31, (1,)) + 1)
+
+
+OWN_DRAWS = {
+    "plain": with_own_draw,
+    "checkpoint": lambda *qkv: checkpoint(with_own_draw, *qkv, use_reentrant=False),
+    "vmap": lambda q, k, v: torch.vmap(with_own_draw, (0, None, None), randomness="same")(q[None], k, v)[0],
+}
+
+
+@pytest.mark.parametrize("attend", OWN_DRAWS.values(), ids=OWN_DRAWS)
+def test_a_seed_that_the_graph_draws_keeps_its_mask_or_refuses_a_budget(attend):
+    assert_one_dropout_mask(compiled(attend), "cpu")
+    for setting in ({"activation_memory_budget": 0.5}, {"aggressive_recomputation": True}):
+        with torch._functorch.config.patch(setting), pytest.raises(RuntimeError, match=r"comes from aten\.randint"):
+            weights_and_dv(compiled(attend), "cpu")
+
+
+def test_a_seed_from_outside_the_graph_takes_a_budget():
+    attend = compiled(lambda q, k, v, seed: with_seed(q + torch.rand_like(q), k, v, seed + 1))
+    with torch._functorch.config.patch(activation_memory_budget=0.0):
+        assert_one_dropout_mask(lambda *qkv: attend(*qkv, torch.randint(2**31, (1,))), "cpu")
+
+
 def test_a_regions_budget_keeps_the_dropout_mask():
     if not hasattr(torch.autograd.graph, "region_activation_memory_budget"):
         pytest.skip("this PyTorch has only a global budget")

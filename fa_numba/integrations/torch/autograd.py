@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 
 from fa_numba.integrations.torch.mods import names_among
 from fa_numba.integrations.torch.passes import Settings, Tensors
+from fa_numba.integrations.torch.seeds import check_repeatable
 
 
 def save_for_backward(
@@ -18,6 +19,8 @@ def save_for_backward(
     """Saves a forward call in autograd's context. `learned` names the tensors that need a gradient."""
     if "alibi_slopes" in learned:
         raise ValueError("alibi_slopes requires a gradient, which attention lacks; detach it, or learn a bias instead")
+    if "seed" in tensors and settings.get("dropout_p"):
+        check_repeatable()
     context.save_for_backward(*tensors.values(), out, lse)
     context.set_materialize_grads(False)  # an unused LSE then costs nothing
     context.call = tuple(tensors), settings, learned

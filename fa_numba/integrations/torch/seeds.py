@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 import torch._functorch.config
 import torch.fx.traceback
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from fa_numba.frontend.setting_checks import seed_bits
 
@@ -33,6 +34,27 @@ def may_recompute_anything() -> bool:
     return config.activation_memory_budget < 1 or config.aggressive_recomputation or has_local_budget
 
 
+def check_repeatable() -> None:
+    """Raises if the attention call that was just traced has a random seed, which the backward pass may draw anew."""
+    if (mode := get_proxy_mode()) is None or not may_recompute_anything():
+        return
+    operator = torch.ops.fa_numba.attention.default
+    position = [argument.name for argument in operator._schema.arguments].index("seed")
+    calls = mode.tracer.graph.find_nodes(op="call_function", target=operator)
+    pending, visited = [seed for call in calls[-1:] for seed in call.args[position : position + 1] if seed], set()
+    while pending:
+        if (node := pending.pop()) in visited or (node.target is torch.ops.fa_numba.seed_like.default and node.args[1]):
+            continue
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            raise RuntimeError(
+                f"attention's dropout seed comes from {node.target}, which a memory budget may run again in the "
+                "backward pass, for another mask. Leave out seed, or draw it outside the compiled function. In place "
+                "of an exported program, compile the model itself"
+            )
+        visited.add(node)
+        pending += node.all_input_nodes
+
+
 @torch.library.custom_op("fa_numba::seed_like", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,))
 def _seed_like(like: torch.Tensor, is_checkpointed: bool) -> torch.Tensor:
     return random_seed(like)
@@ -40,9 +62,4 @@ def _seed_like(like: torch.Tensor, is_checkpointed: bool) -> torch.Tensor:
 
 @_seed_like.register_fake
 def _(like: torch.Tensor, is_checkpointed: bool) -> torch.Tensor:
-    if not is_checkpointed and may_recompute_anything():
-        raise RuntimeError(
-            "an exported program's attention dropout cannot take a memory budget, which would draw another mask in "
-            "the backward pass; compile the model itself"
-        )
     return torch.empty_like(like)
