@@ -16,7 +16,7 @@ from tests.integrations.places import get, on_gpu, torch
 # isort: split
 from fa_numba.integrations.distributed import ring_attention
 from tests.integrations import ring_rank
-from tests.integrations.ring_rank import CASES, CAUSAL, DISAGREEMENTS, MISTAKES, ON_THE_CPU
+from tests.integrations.ring_rank import CAUSAL, DISAGREEMENTS, HIDDEN_DISAGREEMENTS, MISTAKES
 
 SECONDS = 150
 
@@ -38,15 +38,15 @@ def outcomes_of(folder, ranks, backend, place):
     return [torch.load(folder / f"{rank}.pt") for rank in range(ranks)]
 
 
-def check_results(results, case):
+def check_results(results, inputs):
     assert isinstance(results, dict), results
-    assert_accurate({name: get(result) for name, result in results.items()}, **case.inputs())
+    assert_accurate({name: get(result) for name, result in results.items()}, **inputs)
 
 
 def check_errors(outcomes):
-    for message in (*MISTAKES, *DISAGREEMENTS):
+    for message in (*MISTAKES, *DISAGREEMENTS, *HIDDEN_DISAGREEMENTS):
         raised = {ranks_own[message] for ranks_own in outcomes}
-        assert len(raised) == 1 and message in str(raised) and ("disagree" in str(raised)) == (message in DISAGREEMENTS)
+        assert len(raised) == 1 and message in str(raised) and ("disagree" in str(raised)) == (message not in MISTAKES)
     assert f"need a multiple of {2 * len(outcomes)}" in outcomes[0]["uneven"]
 
 
@@ -57,7 +57,20 @@ def check_balance_and_overlap(outcomes):
     # The gradients that were sent after one block are awaited only after the next.
     first, middle, last = ["start", block, "start", "wait"], ["start", block, "wait", "start", "wait"], [block, "wait"]
     backward = first + middle * (ranks - 2) + last + ["start", "wait"]
-    assert [ranks_own["trace"] for ranks_own in outcomes] == [[*forward, "backward", *backward]] * ranks
+    assert [ranks_own["causal trace"] for ranks_own in outcomes] == [[*forward, "backward", *backward]] * ranks
+
+
+def check_skipping(outcomes):
+    """A narrow window reaches the two neighbours, however many ranks there are. The other calls reach none."""
+    ranks = len(outcomes)
+    for name, transfers in {"window": min(ranks - 1, 2), "documents": 0, "mask_mod": 0}.items():
+        for ranks_own in outcomes:
+            events = ranks_own[f"{name} trace"]
+            assert events[: events.index("backward")].count("start") == transfers, name
+            assert events.count("start") == (3 * transfers + 1 if transfers else 0), name
+    for name, scores in {"documents": 3 * 3 + 1 + 4 * 4, "mask_mod": 2 * ranks * 4 * 4}.items():
+        events = [event for ranks_own in outcomes for event in ranks_own[f"{name} trace"]]
+        assert sum(event for event in events if isinstance(event, int)) == 2 * scores, name  # in both passes
 
 
 # One test for each ring, since workers of pytest-xdist would each start the processes of a shared fixture.
@@ -66,9 +79,12 @@ def check_balance_and_overlap(outcomes):
 )
 def test_a_ring_agrees_with_one_device(tmp_path, ring):
     outcomes = outcomes_of(tmp_path, *ring)
-    for name, case in (CASES | (ON_THE_CPU if "cpu" in ring else {})).items():
-        check_results(outcomes[-1][name], case)
-    check_results(outcomes[-1]["subgroup"], CAUSAL)
+    for name, inputs in ring_rank.calls_on(ring[2]).items():
+        print(name)  # shown if it fails
+        check_results(outcomes[-1][name], inputs)
+    check_results(outcomes[-1]["subgroup"], CAUSAL.inputs())
+    if "cpu" in ring:
+        check_skipping(outcomes)
     if len(outcomes) > 1:
         check_errors(outcomes)
         check_balance_and_overlap(outcomes)
