@@ -25,7 +25,10 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 import fa_numba
 from fa_numba.frontend import planners, plans
-from fa_numba.integrations.torch import attention, attention_with_kvcache, passes, scaled_dot_product_attention
+from fa_numba.frontend.binding import bind
+from fa_numba.frontend.explanation import explanation_of
+from fa_numba.integrations.torch import attention, attention_with_kvcache, scaled_dot_product_attention
+from fa_numba.integrations.torch.exchange import describe
 
 SHAPES = [(2, 70, 4, 64), (2, 90, 2, 64), (2, 90, 2, 64)]
 BASE = Case(70, 90, batch=2, kv_heads=1, causal=True)
@@ -208,9 +211,9 @@ def test_lists_are_taken_and_checked(place):
 @everywhere
 def test_views_are_read_in_place(place):
     (qkv,) = randn(place, (2, 70, 3, 4, 64))
-    arrays = passes._arguments(dict(zip("qkv", qkv.unbind(2), strict=True)), {})
-    assert fa_numba.explain(**arrays).forward.copies == ()
-    addresses = [array.tensor.data_ptr() if place == "cuda" else array.ctypes.data for array in arrays.values()]
+    call = bind(dict(zip("qkv", qkv.unbind(2), strict=True)), {}, describe)
+    assert explanation_of(call).forward.copies == ()
+    addresses = [value if place == "cuda" else value.ctypes.data for value in call.values]
     assert addresses == [view.data_ptr() for view in qkv.unbind(2)]
     assert torch.equal(causal(*qkv.unbind(2)), causal(*(view.contiguous() for view in qkv.unbind(2))))
 
