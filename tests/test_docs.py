@@ -28,7 +28,7 @@ def test_links_lead_to_files_and_headings(pytestconfig):
         return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
     pages = [pytestconfig.rootpath / "README.md", *pytestconfig.rootpath.glob("docs/*.md")]
-    for page in pages:
+    for page in [*pages, pytestconfig.rootpath / "CONTRIBUTING.md"]:
         for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text("utf-8")):
             linked = page.parent / path if path else page
             assert linked.exists() and (not anchor or anchor in anchors(linked)), (page.name, path, anchor)
