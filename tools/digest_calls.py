@@ -105,6 +105,7 @@ _DECODING = (
     (None, "bfloat16", 128, "append rotary pages"),
     (None, "float16", 64, "append packed slots scores"),
     (None, "float16", 64, "prefill pages"),
+    ("mma", "float16", 64, "prefill pages"),
     ("portable", "float32", 64, "pages"),
 )
 

@@ -92,11 +92,17 @@ class Stage(Struct):
     def load(self, tensor_map: Value, corner: Sequence[Any], vectors: Sequence[Value] = ()) -> None:
         """Starts to fill the stage by TMA. `vectors` are addresses of a float32 for each of the tile's rows."""
         tile, barrier, vectors = self.tile, self._barrier(_FULL), [*vectors]
-        nbytes = tile.nbytes + 4 * tile.rows * len(vectors)
-        ptx(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {nbytes};", barrier)
+        _expect(barrier, tile.nbytes + 4 * tile.rows * len(vectors))
         tma.load_tile(tile, tensor_map, corner, barrier)
         for index, source in enumerate(vectors):
             tma.load_bytes(self.metadata + 4 * tile.rows * index, source, 4 * tile.rows, barrier)
+
+    def gather(self, tensor_map: Value, corners: Sequence[Sequence[Any]]) -> None:
+        """`load`, for a tile whose equal blocks of rows each come from a place of their own."""
+        tile, barrier = self.tile, self._barrier(_FULL)
+        _expect(barrier, tile.nbytes)
+        for index, corner in enumerate(corners):
+            tma.load_tile(tile.row_block(index, tile.rows // len(corners)), tensor_map, corner, barrier)
 
     def vector(self, index: int) -> Tile:
         """One of the vectors that came with the tile, as a row vector."""
@@ -133,6 +139,11 @@ class Stage(Struct):
 
     def _arrive(self, barrier: int, when: Value | None = None) -> None:
         ptx("mbarrier.arrive.shared::cta.b64 _, [$0];", self._barrier(barrier), when=when)
+
+
+def _expect(barrier: Value, nbytes: int) -> None:
+    """The producer's arrival. The stage is full once TMA has written so many bytes."""
+    ptx(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {nbytes};", barrier)
 
 
 @dataclass(frozen=True)

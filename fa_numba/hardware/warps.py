@@ -79,9 +79,14 @@ def warp_number() -> Value:
 
 
 @intrinsic
-def elected() -> Value:
-    """True in one lane of the warp."""
-    return ptx("{ .reg .pred one; elect.sync _|one, -1; selp.s32 $0, 1, 0, one; }", outputs=[I32])[0] > 0
+def elected(tells_ptxas: bool = False) -> Value:
+    """True in one lane of the warp.
+
+    ptxas knows that one lane takes the branch only if the test is for equality. Otherwise it puts each TMA copy in a
+    loop over the active lanes, which takes about ten instructions and some registers.
+    """
+    (flag,) = ptx("{ .reg .pred one; elect.sync _|one, -1; selp.s32 $0, 1, 0, one; }", outputs=[I32])
+    return flag.equals(0) ^ True if tells_ptxas else flag > 0
 
 
 @intrinsic

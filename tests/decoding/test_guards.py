@@ -82,7 +82,9 @@ def test_idle_sequences_may_have_any_length(target):
 
 @on_device
 @pytest.mark.parametrize("entry", ["-1", "just past the end", "largest"])
-@cases(Step(page=16, n_q=2), Step(features="slots"), PACKED.but(page=7), PACKED.but(features="slots"))
+@cases(
+    Step(page=16, n_q=2), Step(features="slots"), PACKED.but(page=7), PACKED.but(page=16), PACKED.but(features="slots")
+)
 def test_wrong_page_or_slot_touches_nothing_outside_the_pool(target, case, entry):
     """Nor does the append land in someone else's page."""
     inputs, name = case.inputs(), "page_table" if case.page else "cache_batch_idx"
@@ -98,7 +100,11 @@ def test_wrong_page_or_slot_touches_nothing_outside_the_pool(target, case, entry
 
 
 @on_device
-@cases(PACKED.but(features="slots pads", pairs=8), UNEVEN.but(page=7, n_q=(1, 9, 0, 70, 1), pairs=8))
+@cases(
+    PACKED.but(features="slots pads", pairs=8),
+    PACKED.but(page=16),
+    UNEVEN.but(page=7, n_q=(1, 9, 0, 70, 1), pairs=8),
+)
 def test_any_indices_stay_inside_the_arrays(target, case):
     rng, inputs = np.random.default_rng(0), case.inputs()
     names = [name for name, array in inputs.items() if getattr(array, "dtype", None) == np.int32]
@@ -111,7 +117,13 @@ def test_any_indices_stay_inside_the_arrays(target, case):
 
 
 @pytest.mark.parametrize("garbage", [0, np.inf])
-@cases(Step(features="slots pads", num_splits=2), UNEVEN.but(page=16), PACKED.but(features="pads"), PACKED.but(page=7))
+@cases(
+    Step(features="slots pads", num_splits=2),
+    UNEVEN.but(page=16),
+    PACKED.but(features="pads"),
+    PACKED.but(page=7),
+    PACKED.but(page=16),
+)
 def test_unused_rows_and_pages_change_no_bit(target, case, garbage):
     inputs = case.inputs()
     other = {name: np.nan_to_num(inputs[name], nan=garbage) for name in CACHES}

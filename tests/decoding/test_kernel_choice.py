@@ -54,7 +54,8 @@ def test_attention_does_not_decode_otherwise(target, case):
         (Step(levels=(700,), appended=0), ["decode", "merge_splits"]),
         (UNEVEN, ["append", "decode", "merge_splits"]),
         (PACKED, ["append", "hopper_forward", "decode"]),
-        (PACKED.but(page=16), ["append", "mma_forward", "decode"]),
+        (PACKED.but(page=16), ["append", "hopper_forward", "decode"]),
+        (PACKED.but(page=7), ["append", "mma_forward", "decode"]),
     ],
     ids=str,
 )

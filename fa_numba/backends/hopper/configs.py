@@ -12,13 +12,14 @@ from fa_numba.hardware.constants import ATOM_COLUMNS
 from fa_numba.problem import Problem
 from fa_numba.runtime.device import Card
 
+LEAST_BOX_ROWS = 16  # of a page, in one TMA copy. One thread looks up all the boxes of a tile, and starts their copies
 _WAVES, _UNEVEN_WAVES = 3, 12  # work tiles that a multiprocessor needs, so that all end at about the same time
 
 
 def traits_of(problem: Problem, stages_bias: bool) -> Traits:
     head_dims = head_dims_of(problem)  # the widest tiles take eight TMA loads, whose coordinates need registers
     producer_registers = 40 if _looks_up_tiles(problem) or head_dims.needs_slices else 24
-    return Traits(problem.dtype.name, head_dims, stages_bias, producer_registers)
+    return Traits(problem.dtype.name, head_dims, stages_bias, producer_registers, problem.page_table is not None)
 
 
 def forward_config(problem: Problem) -> ForwardConfig:
@@ -36,6 +37,14 @@ def forward_config(problem: Problem) -> ForwardConfig:
         return ForwardConfig(consumers=2, keys=128, stages=2)
     # 96 keys leave room for a second Q. At 256, 80 keys would fit, but divide few lengths and are no faster.
     return ForwardConfig(consumers=2, keys=96 if widest == 192 else 64, stages=2)
+
+
+def box_rows(problem: Problem, keys: int) -> int:
+    """How many of a tile's `keys` one TMA copy brings: the most that never cross the end of a page."""
+    if problem.page_table is None:
+        return keys
+    sizes = range(keys, 0, -LEAST_BOX_ROWS)
+    return next(rows for rows in sizes if keys % rows == 0 and problem.k.shape[2] % rows == 0)
 
 
 def fused_config(problem: Problem) -> FusedConfig | None:

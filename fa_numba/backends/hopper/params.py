@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from fa_numba.algorithm.params import Array, ProblemShape, Real, ScoreMods, Statistics, TileSchedule
+from fa_numba.algorithm.params import Array, PagedKv, ProblemShape, Real, ScoreMods, Statistics, TileSchedule
 from fa_numba.backends.planning.head_dims import HeadDims
 from fa_numba.hardware.constants import ATOM_COLUMNS, WARPGROUP_ROWS
 
@@ -21,6 +21,7 @@ class Traits(NamedTuple):
     head_dims: HeadDims
     stages_bias: bool  # whether TMA brings the bias to shared memory
     producer_registers: int  # the consumers share the rest
+    reads_pages: bool
 
 
 class ForwardConfig(NamedTuple):
@@ -85,6 +86,13 @@ class TmaArray(NamedTuple):
     ragged: int | None  # RAGGED_ROWS, when tiles must stop at the end of their sequence
 
 
+class Pages(NamedTuple):
+    """The pages of k and v, whose `TmaArray`s then describe the pools."""
+
+    kv: PagedKv
+    box_rows: Any  # a `runtime.constants.constant`: the keys in one TMA copy
+
+
 class Params(NamedTuple):
     shape: ProblemShape
     mods: ScoreMods
@@ -111,3 +119,4 @@ class Params(NamedTuple):
     dq_accum: Array | Unused = None  # see `hardware.dq_accum`
     dq_states: Array | Unused = None
     dbias: Array | Unused = None
+    pages: Pages | tuple[()] = ()  # unlike None, () takes up no parameter

@@ -10,11 +10,12 @@ from fa_numba.backends.decode.merge_plan import plan_merge_splits, prefill_parti
 from fa_numba.backends.helpers import plan as helpers
 from fa_numba.backends.helpers.sparse_plan import sparse_tile_lists
 from fa_numba.backends.hopper import configs, traffic
-from fa_numba.backends.hopper.params import FUSED_KEYS, Params
+from fa_numba.backends.hopper.params import FUSED_KEYS, Pages, Params
 from fa_numba.backends.hopper.tensor_maps import can_describe, is_ragged, staged_bias_array, tma_array
 from fa_numba.backends.planning.aligned_copies import AlignedCopies
 from fa_numba.backends.planning.head_dims import MAX_HEAD_DIM, head_dims_of
 from fa_numba.backends.planning.kernel_params import (
+    paged,
     placeholder,
     plain_schedule,
     problem_shape_of,
@@ -27,6 +28,7 @@ from fa_numba.backends.planning.splits import with_splits
 from fa_numba.backends.planning.value_slices import for_each_value_slice
 from fa_numba.hardware.constants import HOPPER, WARPGROUP_ROWS
 from fa_numba.problem import Backward, Forward, Problem
+from fa_numba.runtime.constants import constant
 from fa_numba.runtime.device import Card
 from fa_numba.runtime.program import Program
 from fa_numba.runtime.tensor import Tensor
@@ -41,8 +43,15 @@ def unsupported_reason(problem: Problem, card: Card) -> str | None:
         return "wgmma reads K and V from shared memory, and so cannot widen FP8"
     if max(problem.d, problem.d_v) > MAX_HEAD_DIM:
         return f"it takes head sizes up to {MAX_HEAD_DIM}, not {max(problem.d, problem.d_v)}"
-    if problem.page_table is not None:
-        return "its TMA loads do not follow page tables"
+    return None if problem.page_table is None else _unsupported_pages(problem)
+
+
+def _unsupported_pages(problem: Problem) -> str | None:
+    if (size := problem.k.shape[2]) % configs.LEAST_BOX_ROWS:
+        return f"it takes pages of a multiple of {configs.LEAST_BOX_ROWS} tokens, not {size}"
+    for pool in (problem.k, problem.v):
+        if pool.has_aligned_rows and not can_describe(pool, ragged=True):  # mma reads such a pool without a copy
+            return f"its TMA loads cannot follow the strides of {pool.buffer}"
     return None
 
 
@@ -55,7 +64,10 @@ def plan_forward(program: Program, problem: Problem, forward: Forward) -> None:
     aligned, config = _aligned_copies(program, problem), configs.forward_config(problem)
     arrays = {name: aligned.readable(name, getattr(problem, name), keys=name != "q") for name in "qkv"}
     arrays["out"] = aligned.writable("out", forward.out, keys=False)
-    operands = _tma_arrays(problem, arrays, q=WARPGROUP_ROWS, k=config.keys, v=config.keys, out=WARPGROUP_ROWS)
+    keys = configs.box_rows(problem, config.keys)
+    operands = _tma_arrays(problem, arrays, q=WARPGROUP_ROWS, k=keys, v=keys, out=WARPGROUP_ROWS)
+    if problem.page_table is not None:
+        operands["pages"] = Pages(paged(problem, arrays["k"]), constant(keys))
     operands |= {"bias": staged_bias_array(problem, config.queries), "lse": aligned.lse(forward)}
     split = with_splits(problem, program.card, config.queries)
     operands |= {"partials": prefill_partials(program, split), "head_splits": split.splits}

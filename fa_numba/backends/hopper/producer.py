@@ -5,11 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from fa_numba.algorithm.mainloop import Mainloop, Tiling, Tokens, heads_per_work_tile, mainloop_of, tile_on
+from fa_numba.algorithm.paged_kv import in_pool, look_up
 from fa_numba.algorithm.scheduler import WorkTile
+from fa_numba.algorithm.sequences import SeqInfo
 from fa_numba.algorithm.statistics import first_statistic
-from fa_numba.backends.hopper.params import Params, TmaArray
-from fa_numba.dsl.numbers import inline, quotient
+from fa_numba.backends.hopper.params import Pages, Params, TmaArray
+from fa_numba.dsl.numbers import clamp, inline, quotient
 from fa_numba.dsl.structs import intrinsic, scalar
+from fa_numba.dsl.values import i32
 from fa_numba.hardware.constants import WARPGROUP_ROWS
 from fa_numba.hardware.gmem import element_address
 from fa_numba.hardware.pipeline import Pipeline
@@ -51,11 +54,29 @@ def corner_of(array: TmaArray, tokens: Tokens, row: Any) -> tuple[Any, ...]:
 def _load_streamed(streamed: Operand, params: Params, loop: Mainloop, column: Any) -> None:
     """A pipeline with room for vectors also gets the LSE and D of the tile's queries."""
     (pipeline, array), vectors = streamed, []
+    if len(params.pages.type):
+        _load_pages(streamed, params.pages, loop.columns, column)
+        return
     if pipeline.metadata_bytes:
         batch, head, first = scalar(first_statistic, params.statistics, params.shape, loop.head)
         statistics = params.statistics.lse, params.statistics.delta
         vectors = [element_address(each, (batch, head, first + column)) for each in statistics]
     pipeline.producer_acquire().load(array.tensor_map, corner_of(array, loop.columns, column), vectors)
+
+
+def _load_pages(streamed: Operand, pages: Pages, tokens: Tokens, column: Any) -> None:
+    """Loads a tile in boxes that each lie within one page. They are looked up while the stage is still in use.
+
+    Each box is addressed as a sequence of its own, which ends with the real one. So TMA writes zeros for the rows past
+    that end, and does not read them.
+    """
+    (pipeline, array), rows, corners = streamed, pages.box_rows.type.instance_class.value, []
+    for ahead in range(0, pipeline.buffer.rows, rows):
+        page, row = scalar(look_up, pages.kv, tokens.seq.batch, column + ahead)
+        length = scalar(clamp, tokens.seq.length - column - ahead, 0, rows)
+        box = SeqInfo(i32(scalar(in_pool, pages.kv, page)), i32(row), length)
+        corners.append(corner_of(array, Tokens(box, tokens.head), 0))
+    pipeline.producer_acquire().gather(array.tensor_map, corners)
 
 
 @intrinsic

@@ -45,7 +45,7 @@ def hopper_kernel(
     (produce_first, produce_second), consume, store, consumers, store_warps, ping_pong = roles
     storage = SharedStorage((layout.messages(WorkTile, readers=1 + store_warps + WARPGROUP * consumers), smem))
     consumer_registers, producer_registers = _share_registers(consumers, traits.producer_registers)
-    by_keys, rows = tiling.by_keys, tiling.rows
+    by_keys, rows, reads_pages = tiling.by_keys, tiling.rows, traits.reads_pages
 
     @inline
     def schedule_and_produce(params: Params, smem: Any, work_tiles: MessagePipeline) -> None:
@@ -69,7 +69,7 @@ def hopper_kernel(
         warp = warp_number()
         if warp < WARPGROUP_WARPS:
             give_up_registers(producer_registers)
-            if warp < 2 + store_warps and elected():
+            if warp < 2 + store_warps and elected(reads_pages):
                 if warp == 0:
                     schedule_and_produce(params, smem, work_tiles)
                     return

@@ -1,0 +1,94 @@
+"""Prefill through pages on `hopper`, which loads a tile of keys in boxes that each lie within one page.
+
+A kernel is compiled for each size of box. `Step` fills unused rows and pages with NaN, and unused entries with -1.
+"""
+
+import numpy as np
+import pytest
+
+import fa_numba
+from tests.backends.test_hopper_assembly import troubles
+from tests.cards import Collector
+from tests.cases import assert_same_bits, cases
+from tests.decoding.steps import BFLOAT, CACHES, Step, check, results
+
+pytestmark = [pytest.mark.any_backend, pytest.mark.only_on("interpreted", "gpu")]
+interpreted = pytest.mark.only_on("interpreted")
+ON_HOPPER = {"backend": "hopper"}
+CHUNK = Step(levels=(200, 0, 31), n_q=40, heads=2, kv_heads=1, page=16)
+D128 = BFLOAT.but(levels=(300, 0), n_q=140, heads=4, page=16)
+
+
+def in_slots(inputs):
+    """The same call on contiguous caches."""
+    table = inputs["page_table"]
+    slots = {name: inputs[name][table].reshape(len(table), -1, *inputs[name].shape[2:]) for name in CACHES}
+    return inputs | slots | {"page_table": None}
+
+
+@pytest.fixture(autouse=True)
+def needs_hopper(target):
+    if getattr(target, "capability", (9, 0)) != (9, 0):
+        pytest.skip("hopper needs compute capability 9.0")
+
+
+@cases(
+    CHUNK,
+    CHUNK.but(levels=(7, 8, 9, 23, 24, 25, 88), spare=0),
+    CHUNK.but(page=48, levels=(300, 55), window=(70, 0), kv_heads=2),
+    CHUNK.but(page=80, levels=(1, 0), appended=0, causal=False),
+    CHUNK.but(levels=(1100,), heads=1),
+    wide=[
+        D128,
+        CHUNK.but(page=64),
+        CHUNK.but(page=256, levels=(600, 216)),
+        CHUNK.but(page=32, d=96),
+        D128.but(page=64),
+        D128.but(page=256),
+        D128.but(features="softcap alibi sinks", window=(100, 0)),
+    ],
+    exhaustive=[D128.but(d=192, d_v=128), D128.but(d=256), D128.but(d=512), CHUNK.but(d=59)],
+)
+def test_pages_give_the_bits_of_a_contiguous_cache(target, case):
+    inputs = case.inputs() | ON_HOPPER
+    assert_same_bits(check(target, **inputs), results(target, **in_slots(inputs)), ["out", "lse"])
+
+
+def test_pages_with_heads_second(target):
+    check(target, **CHUNK.but(layout="bhsd", kv_heads=2, pairs=8).inputs() | ON_HOPPER)
+
+
+@interpreted
+def test_only_the_tokens_held_are_read(target):
+    arguments = target.arguments(**CHUNK.but(heads=1, appended=0, causal=False).inputs() | ON_HOPPER)
+    fa_numba.attention_with_kvcache(**arguments)
+    (launch,) = target.device.launches
+    assert [launch.traffic(arguments[name]).read for name in CACHES] == [sum(CHUNK.levels) * CHUNK.d * 2] * 2
+
+
+def test_page_size_that_hopper_refuses(target):
+    with pytest.raises(ValueError, match="it takes pages of a multiple of 16 tokens, not 24"):
+        results(target, **CHUNK.but(page=24).inputs() | ON_HOPPER)
+
+
+def test_pool_that_only_mma_reads_in_place(target):
+    """Its pages are not a whole number of tokens apart."""
+    inputs = CHUNK.inputs()
+    pool = inputs["v_cache"]
+    inputs["v_cache"] = np.pad(pool.reshape(len(pool), -1), [(0, 0), (0, 8)])[:, :-8].reshape(pool.shape)
+    with pytest.raises(ValueError, match="cannot follow the strides of v_cache"):
+        results(target, **inputs | ON_HOPPER)
+    check(target, **inputs)
+
+
+@interpreted
+@cases(
+    CHUNK,
+    D128,
+    exhaustive=[D128.but(page=64), D128.but(page=256), *(D128.but(d=d) for d in (192, 256, 512))],
+)
+def test_what_ptxas_makes_of_the_kernels(target, case):
+    target.device = Collector()
+    fa_numba.attention_with_kvcache(**target.arguments(**case.but(appended=0).inputs() | ON_HOPPER))
+    (binary,) = target.device.binaries
+    assert not troubles(binary, 0)
