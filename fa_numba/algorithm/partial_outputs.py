@@ -22,9 +22,10 @@ def store_split(
 ) -> None:
     """A warp stores its unnormalised output, with its row_max and its row_sum."""
     head, (_, split) = context.loop.head, divided(work.head, shape.splits)
-    index = int32(head.sequence * (shape.splits.value + 1) + split)
+    seq = head.queries
+    index = int32(seq.batch * (shape.splits.value + 1) + split)
     o, row_max, row_sum = dropout_scaled(o, context.mods), softmax.row_max * scale, softmax.row_sum.row_sum()
-    _store(partials, head.number, context.row, index, head.queries.length, o, row_max, row_sum)
+    _store(partials, head.number, seq.start + context.row, index, seq.start + seq.length, o, row_max, row_sum)
 
 
 @intrinsic

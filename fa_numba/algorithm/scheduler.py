@@ -20,25 +20,29 @@ class WorkTile(NamedTuple):
 @inline
 def work_tile_at(schedule: TileSchedule, row_seqs: Sequences, sequences: int, number: int, rows: int) -> WorkTile:
     """The work tile with this number. `row_seqs` are the queries or the keys, whichever are cut into `rows`."""
-    first_pair = min(
-        int32(quotient(number, schedule.l2_group * schedule.tiles) * schedule.l2_group), schedule.last_l2_group
-    )
+    batch, head, tile = position_at(schedule, schedule.tiles, number)
+    sequence = _sequence_of_tile(row_seqs.offsets, row_seqs.tokens, sequences, batch, tile, rows)
+    own_tile = int32(tile - first_tile(row_seqs.offsets, seq_info_of(row_seqs, sequence), sequence, rows))
+    return WorkTile(sequence, head, int32(own_tile * rows) if own_tile >= 0 else row_seqs.tokens)
+
+
+@inline
+def position_at(schedule: TileSchedule, tiles: int, number: int) -> tuple[int, int, int]:
+    """The batch entry, the head and the tile that a work tile's number stands for, if each head has so many `tiles`."""
+    first_pair = min(int32(quotient(number, schedule.l2_group * tiles) * schedule.l2_group), schedule.last_l2_group)
     pairs = (
         schedule.l2_group
         if first_pair < schedule.last_l2_group
         else int32(schedule.heads * schedule.batches - first_pair)
     )
-    within = int32(number - first_pair * schedule.tiles)
+    within = int32(number - first_pair * tiles)
     rank = quotient(within, pairs)
     pair = int32(first_pair + within - rank * pairs)
     fastest = schedule.batches if schedule.batch_first else schedule.heads
     slow = quotient(pair, fastest)
     fast = int32(pair - slow * fastest)
     batch, head = (fast, slow) if schedule.batch_first else (slow, fast)
-    tile = int32(schedule.tiles - 1 - rank) if schedule.backwards else rank
-    sequence = _sequence_of_tile(row_seqs.offsets, row_seqs.tokens, sequences, batch, tile, rows)
-    own_tile = int32(tile - first_tile(row_seqs.offsets, seq_info_of(row_seqs, sequence), sequence, rows))
-    return WorkTile(sequence, head, int32(own_tile * rows) if own_tile >= 0 else row_seqs.tokens)
+    return batch, head, int32(tiles - 1 - rank) if schedule.backwards else rank
 
 
 @inline

@@ -78,6 +78,19 @@ def head_of(shape: ProblemShape, sequence: int, number: int) -> Head:
 
 
 @inline
+def owner_of(shape: ProblemShape, offsets: Array | None, batch: int, token: int) -> tuple[int, int]:
+    """A token's sequence, and its number there. That is negative if no sequence owns it."""
+    if offsets is None:
+        return batch, token
+    low, high = int32(0), int32(shape.sequences - 1)
+    while low < high:
+        middle = int32(uint32(low + high + 1) >> 1)
+        low, high = (middle, high) if offsets[uint32(middle)] <= token else (low, int32(middle - 1))
+    seq = seq_info_of(shape.queries, low)
+    return low, int32(token - seq.start) if token < seq.start + seq.length else int32(-1)
+
+
+@inline
 def renumbered(head: Head, number: int) -> Head:
     """Another query head of the same group."""
     return Head(head.sequence, number, head.kv_number, head.queries, head.keys, head.shift, head.window)

@@ -90,5 +90,5 @@ def test_pool_that_only_mma_reads_in_place(target):
 def test_what_ptxas_makes_of_the_kernels(target, case):
     target.device = Collector()
     fa_numba.attention_with_kvcache(**target.arguments(**case.but(appended=0).inputs() | ON_HOPPER))
-    (binary,) = target.device.binaries
-    assert not troubles(binary, 0)
+    assert {binary.name for binary in target.device.binaries} == {"hopper_forward"}
+    assert not any(troubles(binary, 0) for binary in target.device.binaries)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
-from fa_numba.backends.decode.params import PARTIAL_SPARE, MergeParams
+from fa_numba.backends.decode.params import MERGE_THREADS, PARTIAL_SPARE, MergeParams
 from fa_numba.backends.planning.head_dims import head_dims_of
 from fa_numba.backends.planning.kernel_params import ceil_div, placeholder, problem_shape_of
 from fa_numba.backends.planning.kernel_specs import kernel_spec
 from fa_numba.problem import Forward, Problem
+from fa_numba.runtime.device import Card
 from fa_numba.runtime.program import Program
 from fa_numba.runtime.tensor import Tensor
 
@@ -26,13 +29,23 @@ def plan_merge_splits(
     shape, most_queries = problem_shape_of(problem), partials.shape[1]
     # Without what it does not read, one kernel serves more calls.
     shape = shape._replace(keys=shape.keys._replace(offsets=None, lengths=None), cache=())
-    usual_queries = min(most_queries, ceil_div(problem.q.shape[0] * problem.n_q, problem.sequences))
+    sequences, usual_queries = _merge_grid(problem, program.card, most_queries)
     workers = workers or placeholder(problem, np.int32, 2)
     params = MergeParams(
         shape, problem.sinks, splits, most_queries, usual_queries, partials, workers, results.out, results.lse
     )
     spec = kernel_spec("decode.merge_splits:build", head_dims_of(problem).d_v, program.card.has_pdl)
-    program.launch(spec, problem.sequences * usual_queries * problem.heads, params)
+    program.launch(spec, sequences * usual_queries * problem.heads, params)
+
+
+def _merge_grid(problem: Problem, card: Card, most_queries: int) -> tuple[int, int]:
+    """The sequences that the merge has blocks for, and the queries of each."""
+    if problem.cu_seqlens_q is None or problem.skipped:
+        return problem.q.shape[0], most_queries
+    # Prompts raise the mean, though they are not merged here. So blocks that may be idle must fit one wave.
+    wave = card.multiprocessors * (MERGE_THREADS // head_dims_of(problem).d_v)
+    in_one_wave = max(1, wave // (problem.sequences * problem.heads))
+    return problem.sequences, min(most_queries, ceil_div(problem.n_q, problem.sequences), in_one_wave)
 
 
 def prefill_partials(program: Program, problem: Problem) -> Tensor:
@@ -40,4 +53,5 @@ def prefill_partials(program: Program, problem: Problem) -> Tensor:
     if problem.splits == 1:
         return placeholder(problem, np.float32, 4)
     program.copies.append("out: it is merged from float32 splits of the keys, so that the few queries fill the GPU")
-    return partial_outputs(program, problem, problem.n_q, problem.sequences * problem.splits)
+    unpacked = replace(problem, cu_seqlens_q=None)  # packed sequences share one batch entry
+    return partial_outputs(program, unpacked, problem.n_q, unpacked.sequences * problem.splits)

@@ -12,16 +12,14 @@ from numba import cuda
 from fa_numba.algorithm.params import Array, Real
 from fa_numba.algorithm.scalar_softmax import weight
 from fa_numba.algorithm.score_mods import sink_of
-from fa_numba.algorithm.sequences import head_of
+from fa_numba.algorithm.sequences import head_of, owner_of
 from fa_numba.algorithm.softmax import finish_row
-from fa_numba.backends.decode.params import PARTIAL_SPARE, MergeParams
+from fa_numba.backends.decode.params import MERGE_THREADS, PARTIAL_SPARE, MergeParams
 from fa_numba.dsl.numbers import float32, inline, int32, narrowed, quotient, uint32
 from fa_numba.hardware.constants import WARP
 from fa_numba.hardware.gmem import load_floats
 from fa_numba.hardware.warps import dot_with_lanes, grid_dependency_wait, max_over_lanes, sum_over_lanes
 from fa_numba.runtime.program import Kernel
-
-_RESIDENT_THREADS = 768  # each then has 80 registers, and with fewer it spills
 
 
 def build(width: int, uses_pdl: bool) -> Kernel:
@@ -54,6 +52,11 @@ def build(width: int, uses_pdl: bool) -> Kernel:
         queries_vary = shape.queries.offsets is not None or shape.queries.lengths is not None
         if uses_pdl and (queries_vary or stream_k):
             grid_dependency_wait()
+        by_token = len(shape.queries.skipped) > 0  # a mixed batch's prompts, whose partial outputs are packed like q
+        if by_token:
+            sequence, i = owner_of(shape, shape.queries.offsets, int32(0), query)
+            if i < 0:
+                return
         head = head_of(shape, sequence, number)
         if head.queries.length == 0 or head.queries.length > params.most_queries:
             return
@@ -62,7 +65,8 @@ def build(width: int, uses_pdl: bool) -> Kernel:
             entry = params.sequence_workers[uint32(sequence)]
             first_worker, workers = entry[0], entry[1]
         while i < head.queries.length and workers > 1:
-            top, total, o = merged(params.partials[number, uint32(i)], int32(sequence + first_worker), workers, feature)
+            own, first_partial = (query, int32(0)) if by_token else (i, int32(sequence + first_worker))
+            top, total, o = merged(params.partials[number, uint32(own)], first_partial, workers, feature)
             factor, lse = finish_row(top, total, sink_of(params.sinks, head, top))
             batch, token = uint32(head.queries.batch), uint32(head.queries.start + i)
             if feature < params.out.shape[3]:
@@ -71,4 +75,4 @@ def build(width: int, uses_pdl: bool) -> Kernel:
                 params.lse[batch, number, token] = lse
             i = int32(i + usual_queries)
 
-    return Kernel(merge_splits, width, resident_blocks=_RESIDENT_THREADS // width, uses_pdl=uses_pdl)
+    return Kernel(merge_splits, width, resident_blocks=MERGE_THREADS // width, uses_pdl=uses_pdl)

@@ -10,6 +10,7 @@ from fa_numba.hardware.constants import WARP_ROWS
 from fa_numba.hardware.smem_layout import SmemLayout, reduction_bytes
 
 PARTIAL_SPARE = 8  # floats after each row of a partial output: its row_max, its row_sum, and padding to a whole sector
+MERGE_THREADS = 768  # of the merge, on a multiprocessor. Each then has 80 registers, and with fewer it spills
 
 
 class Config(NamedTuple):

@@ -10,7 +10,7 @@ from numba.cuda import types
 from fa_numba.algorithm.kv_scales import times_k_scale, times_v_scale
 from fa_numba.algorithm.paged_kv import cache_seqlen_of, place_of, slot_of
 from fa_numba.algorithm.params import Array, ProblemShape, Real, Rotation
-from fa_numba.algorithm.sequences import seq_info_of
+from fa_numba.algorithm.sequences import owner_of
 from fa_numba.backends.helpers.configs import THREADS
 from fa_numba.backends.helpers.thread_indices import lane, row_among
 from fa_numba.dsl.numbers import by_type, clamp, float32, inline, int32, narrowed, uint32, widened
@@ -38,7 +38,7 @@ def build(uses_pdl: bool) -> Kernel:
         if not exists:
             return
         b, h, t, kv_heads = uint32(batch), uint32(head), uint32(token), uint32(k.shape[1])
-        sequence, i = _owner(shape, shape.queries.offsets, int32(b), int32(t))
+        sequence, i = owner_of(shape, shape.queries.offsets, int32(b), int32(t))
         if i < 0:
             return
         level = cache_seqlen_of(shape.cache.seqlens, sequence)
@@ -61,19 +61,6 @@ def build(uses_pdl: bool) -> Kernel:
                 _copy(pool[place, h, row], v[b, h, t], 0, times_v_scale(float32(1), shape.cache, h))
 
     return Kernel(append, THREADS, uses_pdl=uses_pdl)
-
-
-@inline
-def _owner(shape: ProblemShape, offsets: Array | None, batch: int, token: int) -> tuple[int, int]:
-    """A token's sequence, and its number there. That is negative if no sequence owns it."""
-    if offsets is None:
-        return batch, token
-    low, high = int32(0), int32(shape.sequences - 1)
-    while low < high:
-        middle = int32(uint32(low + high + 1) >> 1)
-        low, high = (middle, high) if offsets[uint32(middle)] <= token else (low, int32(middle - 1))
-    seq = seq_info_of(shape.queries, low)
-    return low, int32(token - seq.start) if token < seq.start + seq.length else int32(-1)
 
 
 @inline

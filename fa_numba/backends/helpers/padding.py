@@ -11,13 +11,16 @@ from fa_numba.algorithm.params import Array, Sequences
 from fa_numba.algorithm.sequences import seq_info_of
 from fa_numba.backends.helpers.configs import THREADS
 from fa_numba.dsl.numbers import by_type, inline, narrowed, quotient, unravel, widened
+from fa_numba.hardware.warps import grid_dependency_wait
 from fa_numba.runtime.program import Kernel
 
 
-def build() -> Kernel:
+def build(uses_pdl: bool) -> Kernel:
     @cuda.jit
     def clear_padding(rows: Array, value: Any, seqs: Sequences, sequences: int, shares: int) -> None:
         """`shares` blocks take each batch entry."""
+        if uses_pdl:
+            grid_dependency_wait()
         batches, heads, tokens, width = rows.shape
         batch = quotient(cuda.blockIdx.x, shares)
         start, stop = tokens_in_use(seqs, sequences, batches, batch)
@@ -28,7 +31,7 @@ def build() -> Kernel:
             token = types.int64(row) + (stop - start if row >= start else 0)
             rows[batch, head, token, column] = _filling(value, head, rows)
 
-    return Kernel(clear_padding, THREADS)
+    return Kernel(clear_padding, THREADS, uses_pdl=uses_pdl)
 
 
 @inline

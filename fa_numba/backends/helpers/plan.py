@@ -68,7 +68,8 @@ def clear_padding(program: Program, problem: Problem, tensor: Tensor, *, keys: b
     batches = rows.shape[0]
     enough = _BLOCKS_TO_FILL_A_MULTIPROCESSOR * program.card.multiprocessors
     shares = min(ceil_div(enough, max(batches, 1)), ceil_div(math.prod(rows.shape[1:]), THREADS))
-    program.launch(kernel_spec("helpers.padding:build"), batches * shares, rows, filling, seqs, shape.sequences, shares)
+    spec = kernel_spec("helpers.padding:build", program.card.has_pdl)
+    program.launch(spec, batches * shares, rows, filling, seqs, shape.sequences, shares)
 
 
 def row_deltas(program: Program, problem: Problem, backward: Backward) -> Tensor:

@@ -15,11 +15,11 @@ from fa_numba.backends.hopper.tensor_maps import can_describe, is_ragged, staged
 from fa_numba.backends.planning.aligned_copies import AlignedCopies
 from fa_numba.backends.planning.head_dims import MAX_HEAD_DIM, head_dims_of
 from fa_numba.backends.planning.kernel_params import (
+    counted_schedule_of,
     paged,
     placeholder,
     plain_schedule,
     problem_shape_of,
-    schedule_of,
     tile_score_mods_of,
 )
 from fa_numba.backends.planning.kernel_specs import kernel_spec
@@ -139,7 +139,7 @@ def _launch(
     """
     by_keys, multiprocessors = "dk" in operands, program.card.multiprocessors
     sparse_tiles = sparse_tile_lists(program, problem, *tile, by_keys=by_keys)
-    schedule = schedule_of(problem, tile[0], by_keys=by_keys)
+    schedule = counted_schedule_of(problem, tile[0], by_keys=by_keys)
     has_counter = schedule.work_tiles > multiprocessors
     counter = program.scratch((1,), np.int64) if has_counter else placeholder(problem, np.int64, 1)
     scores = *tile_score_mods_of(problem), problem.scale

@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 from numba import cuda
 
 from fa_numba.algorithm.mainloop import Tiling
-from fa_numba.algorithm.scheduler import WorkTile, work_tile_at
+from fa_numba.algorithm.prompt_scheduler import TileCounts, count_tiles, counted_tile_at, work_tile_count
+from fa_numba.algorithm.scheduler import WorkTile
 from fa_numba.algorithm.sequences import seq_info_of
 from fa_numba.backends.hopper.params import Params, Traits
 from fa_numba.dsl.numbers import inline, int32
@@ -46,21 +47,23 @@ def hopper_kernel(
     storage = SharedStorage((layout.messages(WorkTile, readers=1 + store_warps + WARPGROUP * consumers), smem))
     consumer_registers, producer_registers = _share_registers(consumers, traits.producer_registers)
     by_keys, rows, reads_pages = tiling.by_keys, tiling.rows, traits.reads_pages
+    tile_counts = layout.lane_table()
 
     @inline
-    def schedule_and_produce(params: Params, smem: Any, work_tiles: MessagePipeline) -> None:
+    def schedule_and_produce(params: Params, smem: Any, work_tiles: MessagePipeline, counts: TileCounts) -> None:
         """A block's first work tile is fixed. It draws the others, so a block that starts late takes fewer."""
         row_seqs, number = params.shape.keys if by_keys else params.shape.queries, cuda.blockIdx.x
-        while number < params.schedule.work_tiles:
-            work = work_tile_at(params.schedule, row_seqs, params.shape.sequences, number, rows)
+        while number < work_tile_count(params.schedule, counts):
+            work = counted_tile_at(params.schedule, counts, row_seqs, params.shape.sequences, number, rows)
             if work.row < seq_info_of(row_seqs, work.sequence).length:
                 work_tiles.send(work)
                 produce_first(params, smem, work)
             if not params.counter.size:
                 break
+            draws = work_tile_count(params.schedule, counts)
             if number < cuda.gridDim.x:  # only now, so that the first loads do not wait for it
-                start_counter(params.counter, params.schedule.work_tiles)
-            number = int32(work_tiles.uniform(draw_number(params.counter, params.schedule.work_tiles)) + cuda.gridDim.x)
+                start_counter(params.counter, draws)
+            number = int32(work_tiles.uniform(draw_number(params.counter, draws)) + cuda.gridDim.x)
         work_tiles.send((-1, 0, 0))
 
     def kernel(params: Params) -> None:
@@ -68,10 +71,11 @@ def hopper_kernel(
         grid_dependency_wait()
         warp = warp_number()
         if warp < WARPGROUP_WARPS:
+            counts = count_tiles(params.shape.queries, params.shape.sequences, rows, tile_counts)
             give_up_registers(producer_registers)
             if warp < 2 + store_warps and elected(reads_pages):
                 if warp == 0:
-                    schedule_and_produce(params, smem, work_tiles)
+                    schedule_and_produce(params, smem, work_tiles, counts)
                     return
                 work = work_tiles.receive()
                 while work.sequence >= 0:

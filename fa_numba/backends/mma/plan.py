@@ -11,10 +11,10 @@ from fa_numba.backends.mma.params import BackwardParams, ForwardParams
 from fa_numba.backends.planning.aligned_copies import AlignedCopies
 from fa_numba.backends.planning.head_dims import MAX_ACCUMULATOR_COLUMNS, why_too_wide
 from fa_numba.backends.planning.kernel_params import (
+    counted_schedule_of,
     paged,
     plain_schedule,
     problem_shape_of,
-    schedule_of,
     tile_score_mods_of,
 )
 from fa_numba.backends.planning.kernel_specs import kernel_spec
@@ -136,5 +136,5 @@ def _common_params(
 ) -> tuple[ProblemShape, ScoreMods, Real, TileSchedule, Tensor | None]:
     """The fields that every kernel's parameters start with."""
     sparse_tiles = sparse_tile_lists(program, problem, rows, columns, by_keys=by_keys)
-    schedule = schedule_of(problem, rows, by_keys=by_keys)
+    schedule = counted_schedule_of(problem, rows, by_keys=by_keys)
     return problem_shape_of(problem), *tile_score_mods_of(problem), schedule, sparse_tiles

@@ -170,6 +170,15 @@ def schedule_of(problem: Problem, rows: int, *, by_keys: bool) -> TileSchedule:
     )
 
 
+def counted_schedule_of(problem: Problem, rows: int, *, by_keys: bool) -> TileSchedule:
+    """`schedule_of`, for a kernel that counts a mixed batch's tiles. Only prompts then need room for a partial tile."""
+    schedule = schedule_of(problem, rows, by_keys=by_keys)
+    if not problem.skipped:
+        return schedule
+    tiles = problem.n_q // rows + min(problem.sequences, problem.n_q // (problem.skipped + 1))
+    return schedule._replace(work_tiles=schedule.heads * tiles, tiles=tiles)
+
+
 def plain_schedule(problem: Problem, rows: int) -> TileSchedule:
     """A schedule for short kernels, whose work tiles of `rows` queries all cost the same."""
     batches, tiles = problem.q.shape[0], tile_count(problem_shape_of(problem).queries, problem.sequences, rows)

@@ -23,7 +23,9 @@ def with_splits(problem: Problem, card: Card, rows: int, *, by_keys: bool = Fals
         heads, n_rows, columns = problem.kv_heads, problem.n_k, problem.n_q
     if columns < 2 * _LEAST_SPLIT or not _can_split(problem):
         return problem
-    tiles, blocks = problem.sequences * heads * ceil_div(n_rows, rows), card.multiprocessors * resident_blocks
+    if problem.cu_seqlens_q is not None:  # the likeliest mixed batch has one prompt, and otherwise single tokens
+        n_rows -= problem.sequences - 1
+    tiles, blocks = problem.q.shape[0] * heads * ceil_div(n_rows, rows), card.multiprocessors * resident_blocks
     if tiles >= card.multiprocessors:
         return problem
     if problem.left is not None and problem.right is not None:
@@ -39,6 +41,13 @@ def with_splits(problem: Problem, card: Card, rows: int, *, by_keys: bool = Fals
 
 def _can_split(problem: Problem) -> bool:
     """Lists of tiles are not split. With `num_splits`, a sequence's result must not depend on the batch."""
-    if problem.dtype == np.float64 or problem.cu_seqlens_q is not None or (problem.cache and problem.cache.splits):
+    if problem.dtype == np.float64 or (problem.cache and problem.cache.splits):
+        return False
+    if problem.cu_seqlens_q is not None and not _surely_has_a_prompt(problem):  # the merge might have nothing to do
         return False
     return all(option is None for option in (problem.block_mask, problem.mask_mod, problem.mask, problem.bias))
+
+
+def _surely_has_a_prompt(problem: Problem) -> bool:
+    """Whether a packed batch on a KV cache has more queries than the decoding kernel could take."""
+    return problem.cache is not None and problem.n_q > problem.skipped * problem.sequences > 0
