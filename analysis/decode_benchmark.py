@@ -165,12 +165,12 @@ def main(
         return math.ceil(LARGE_BYTES / TOKEN_BYTES / sum(lengths)) * len(lengths) * max(lengths) <= tokens
 
     names, rows = (OURS, *PEERS, PAGED, APPENDING), []
-    _header("Batch", "Keys", "MiB", *(f"{name}, µs" for name in names), "Ours, TB/s", "Speed-up")
+    print_header("Batch", "Keys", "MiB", *(f"{name}, µs" for name in names), "Ours, TB/s", "Speed-up")
     for lengths in filter(fits, GRID):
         rows.append(row := measure(pool, lengths, names, between, rounds))
         times = (f"{row.microseconds[name]:.1f}" if name in row.microseconds else "none" for name in names)
         speeds = f"{row.terabytes_a_second:.2f}", f"{row.speedup:.2f}"
-        _line(len(lengths), f"{lengths[0] // K}k", row.nbytes >> 20, *times, *speeds)
+        print_row(len(lengths), f"{lengths[0] // K}k", row.nbytes >> 20, *times, *speeds)
     speedups = [row.speedup for row in rows]
     slowest = min(row.terabytes_a_second for row in rows if row.nbytes >= LARGE_BYTES)
     print(f"\n{len(rows)} of {len(GRID)} shapes fit the card's memory.")
@@ -178,20 +178,20 @@ def main(
     print(f"Caches from {LARGE_BYTES >> 20} MiB: at least {slowest / bandwidth:.1%} of the copy bandwidth.")
     print(f"Pages of {PAGE} tokens: at most {max(row.cost_of_pages for row in rows):.3f} times the time.\n")
 
-    _header("Lengths", "MiB", "µs", "The same keys evenly spread, µs", "Ratio")
+    print_header("Lengths", "MiB", "µs", "The same keys evenly spread, µs", "Ratio")
     for lengths in filter(fits, UNEVEN):
         spread = (sum(lengths) // len(lengths),) * len(lengths)
         uneven, even = (measure(pool, each, [OURS], between, rounds).microseconds[OURS] for each in (lengths, spread))
         label = f"1 x {lengths[0] // K}k and {len(lengths) - 1} x {lengths[1]}"
-        _line(label, sum(lengths) * TOKEN_BYTES >> 20, f"{uneven:.1f}", f"{even:.1f}", f"{uneven / even:.2f}")
+        print_row(label, sum(lengths) * TOKEN_BYTES >> 20, f"{uneven:.1f}", f"{even:.1f}", f"{uneven / even:.2f}")
 
 
-def _header(*titles: str) -> None:
-    _line(*titles)
+def print_header(*titles: str) -> None:
+    print_row(*titles)
     print("|---" * len(titles) + "|")
 
 
-def _line(*cells: object) -> None:
+def print_row(*cells: object) -> None:
     print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
