@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from fa_numba.algorithm.params import Array, PagedKv, ProblemShape, Real, ScoreMods, Statistics, TileSchedule
+from fa_numba.algorithm.params import Array, ProblemShape, Real, ScoreMods, Statistics, TileSchedule
 from fa_numba.backends.planning.head_dims import HeadDims
 from fa_numba.hardware.constants import ATOM_COLUMNS, WARPGROUP_ROWS
 
@@ -89,7 +89,7 @@ class TmaArray(NamedTuple):
 class Pages(NamedTuple):
     """The pages of k and v, whose `TmaArray`s then describe the pools."""
 
-    kv: PagedKv
+    kv: Any  # a `PagedKv`
     box_rows: Any  # a `runtime.constants.constant`: the keys in one TMA copy
 
 
@@ -119,4 +119,4 @@ class Params(NamedTuple):
     dq_accum: Array | Unused = None  # see `hardware.dq_accum`
     dq_states: Array | Unused = None
     dbias: Array | Unused = None
-    pages: Pages | tuple[()] = ()  # unlike None, () takes up no parameter
+    pages: Any = ()  # `Pages`. Unlike None, () takes up no parameter

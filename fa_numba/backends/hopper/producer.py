@@ -74,7 +74,7 @@ def _load_pages(streamed: Operand, pages: Pages, tokens: Tokens, column: Any) ->
     for ahead in range(0, pipeline.buffer.rows, rows):
         page, row = scalar(look_up, pages.kv, tokens.seq.batch, column + ahead)
         length = scalar(clamp, tokens.seq.length - column - ahead, 0, rows)
-        box = SeqInfo(i32(scalar(in_pool, pages.kv, page)), i32(row), length)
+        box = SeqInfo._make(map(i32, (scalar(in_pool, pages.kv, page), row, length)))
         corners.append(corner_of(array, Tokens(box, tokens.head), 0))
     pipeline.producer_acquire().gather(array.tensor_map, corners)
 
