@@ -17,7 +17,7 @@ LEAST_SPLIT = 64  # keys
 LEAST_TO_SPLIT = 384  # keys; a shorter sequence is done sooner whole than a second kernel could merge it
 SMALL_SPLIT_BYTES = 2**20  # up to here, an uneven batch loses less than reading its lengths would cost
 START_COST = 2  # of a sequence, in tiles of keys
-BUSY_TILE_BYTES = 2**15  # with this much K and V a step for 16 rows, one block uses a multiprocessor's bandwidth
+BUSY_BYTES = 2**16  # with this much K and V in flight for 16 rows, one block uses a multiprocessor's bandwidth
 
 # Best first: a call takes the first that has rows enough and fits. At d=128 on an H100, more stages or 128 keys a tile
 # were no faster than the first, and 32 keys or a third resident block were up to 12% slower.

@@ -85,7 +85,8 @@ def _schedule(problem: Problem, card: Card, config: Config) -> SplitSchedule:
     row_tiles = ceil_div(queries * group, config.rows)
     spread = max(1, card.multiprocessors // (problem.kv_heads * row_tiles))  # workers, with a block on each
     # Fewer workers mean fewer partial outputs: up to 9% faster, where one block keeps a multiprocessor busy.
-    is_enough = config.rows == WARP_ROWS and config.keys * _token_bytes(problem) >= configs.BUSY_TILE_BYTES
+    in_flight = (config.stages - 1) * config.keys * _token_bytes(problem)
+    is_enough = config.rows == WARP_ROWS and in_flight >= configs.BUSY_BYTES
     workers = spread if is_enough else spread * config.resident_blocks
     splits = (problem.cache and problem.cache.splits) or _splits(problem, config, queries, workers)
     if splits:
