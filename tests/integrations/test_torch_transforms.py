@@ -276,6 +276,24 @@ def test_a_seed_from_outside_the_graph_takes_a_budget():
         assert_one_dropout_mask(lambda *qkv: attend(*qkv, torch.randint(2**31, (1,))), "cpu")
 
 
+def test_a_nested_region_keeps_the_dropout_mask_or_refuses_a_budget():
+    region = torch.compiler.nested_compile_region(dropped)
+
+    def attend(*qkv):
+        return region(*qkv) + 0 * region(*qkv)  # a region with one use is inlined
+
+    assert_one_dropout_mask(compiled(attend), "cpu")
+    with torch._functorch.config.patch(activation_memory_budget=0.5), pytest.raises(RuntimeError, match="nested"):
+        weights_and_dv(compiled(attend), "cpu")
+
+
+def test_control_flow_needs_a_seed_from_outside():
+    attend = compiled(lambda q, k, v, seed: torch.cond(q.sum() > 0, with_seed, with_seed, (q, k, v, seed)))
+    assert_one_dropout_mask(lambda *qkv: attend(*qkv, torch.randint(2**31, (1,))), "cpu")
+    with pytest.raises(RuntimeError, match="control-flow operator may run again"):
+        weights_and_dv(compiled(lambda q, k, v: torch.cond(q.sum() > 0, dropped, dropped, (q, k, v))), "cpu")
+
+
 def test_a_regions_budget_keeps_the_dropout_mask():
     if not hasattr(torch.autograd.graph, "region_activation_memory_budget"):
         pytest.skip("this PyTorch has only a global budget")
