@@ -34,7 +34,7 @@ def test_results(target, case):
 
 
 @pytest.mark.filterwarnings("ignore:this call runs without tensor cores")
-@cases(PLAIN.but(dtype="float32", d=11, d_v=7, levels=(70, 3), pairs=5), wide=[PLAIN.but(d=40, page=5)])
+@cases(PLAIN.but(dtype="float32", d=11, d_v=7, levels=(70, 3), pairs=5, page=5), wide=[PLAIN.but(d=40)])
 def test_what_tensor_cores_cannot_take(target, case):
     check(target, **case.inputs())
 
