@@ -75,6 +75,8 @@ class Problem:
     sinks: Tensor | None = None  # (heads,); any float
     dropout_p: float = 0.0
     seed: RuntimeScalar | Tensor | None = None  # a tensor is (1,), of any 32- or 64-bit integer
+    # For a shard of a larger call, a (1,) uint64: the number there of its first sequence, plus 2**32 its first head's.
+    dropout_origin: Tensor | None = None
     cu_seqlens_q: Tensor | None = None  # these four are int32 or int64
     cu_seqlens_k: Tensor | None = None
     seqlens_q: Tensor | None = None

@@ -70,7 +70,16 @@ def clears(near: Any, far: Any, threshold: int, i: Any, j: Any) -> Any:
 def philox_state_of(dropout: Dropout | None, head: Head) -> PhiloxState | None:
     if dropout is None:
         return None
-    return philox_state(seed_value(dropout.seed), head.sequence, head.number)
+    sequence, number = _counted_from(dropout.origin, head.sequence, head.number)
+    return philox_state(seed_value(dropout.seed), sequence, number)
+
+
+@inline
+def _counted_from(origin: Any, sequence: int, head: int) -> tuple[Any, Any]:
+    if origin is None:
+        return uint32(sequence), uint32(head)
+    first_head, first_sequence = halves(uint64(seed_value(origin)))
+    return uint32(first_sequence + uint32(sequence)), uint32(first_head + uint32(head))
 
 
 @by_type

@@ -87,6 +87,7 @@ class Dropout(NamedTuple):
     seed: Any  # a uint64, or an array of one integer
     threshold: int  # an entry is dropped when its 16 random bits are under this
     scale: Real  # 1 / (1 - p)
+    origin: Any = None  # see `Problem.dropout_origin`; held as the seed is
 
 
 class Traced(NamedTuple):

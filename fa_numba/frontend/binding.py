@@ -206,6 +206,7 @@ def _host_array(name: str, value: Any) -> np.ndarray:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         foreign_arrays.refuse_torch_tensor(name, value)
+        foreign_arrays.refuse_jax_tracer(name, value)
         raise TypeError(f"{expected}, but NumPy cannot read this {type(value).__name__}: {error}") from error
     if array.dtype.kind in "OSU":
         raise TypeError(f"{expected}, not {value!r:.60}")

@@ -215,7 +215,8 @@ def _with_masks(problem: Problem, arguments: Arguments) -> Problem:
 
 def _with_dropout(problem: Problem, arguments: Arguments) -> Problem:
     if rate := arguments.get("dropout_p"):
-        return replace(problem, dropout_p=rate, seed=checked_seed(arguments.get("seed")))
+        seed = checked_seed(arguments.get("seed"))
+        return replace(problem, dropout_p=rate, seed=seed, dropout_origin=arguments.get("dropout_origin"))
     if "seed" in arguments:
         checked_seed(arguments["seed"])
     return problem

@@ -39,6 +39,15 @@ def refuse_torch_tensor(name: str, value: Any) -> None:
         ) from None
 
 
+def refuse_jax_tracer(name: str, value: Any) -> None:
+    """Given an argument that cannot be read as an array, points to the JAX functions if it is a tracer."""
+    if (core := sys.modules.get("jax.core")) and isinstance(value, core.Tracer):
+        raise TypeError(
+            f"{name} is a JAX tracer, which holds no data; "
+            "use the functions of fa_numba.integrations.jax, which work under jit, grad and vmap"
+        ) from None
+
+
 def _is_on_gpu(array: Any) -> bool:
     if hasattr(array, "__dlpack_device__"):
         return array.__dlpack_device__()[0] in (_DLPACK_CUDA, _DLPACK_CUDA_MANAGED)

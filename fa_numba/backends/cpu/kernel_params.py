@@ -107,8 +107,9 @@ def _score_pipeline(
     functions = problem.score_mod, problem.mask_mod
     if not any((problem.softcap, problem.alibi_slopes, problem.bias, problem.mask, problem.dropout_p, *functions)):
         return _optional(Callee(np.uint64(0), np.uint64(0)), None)
-    real, scores, seed = precision_of(problem), (problem.n_q, problem.n_k), problem.seed
-    dropout = Dropout(steps.seed(seed) if seed else np.uint64(0), dropout_threshold(problem.dropout_p), scale=None)
+    real, scores = precision_of(problem), (problem.n_q, problem.n_k)
+    seed, origin = (steps.seed(each) if each else np.uint64(0) for each in (problem.seed, problem.dropout_origin))
+    dropout = Dropout(seed, dropout_threshold(problem.dropout_p), None, origin)
     options = ScoreOptions(
         softcap=_optional(real.type(problem.softcap or 0), problem.softcap),
         alibi_slopes=optional_array(problem.alibi_slopes and steps.converted(problem.alibi_slopes, real), real, 2),

@@ -94,7 +94,8 @@ def score_mods_of(problem: Problem) -> ScoreMods:
         live = _as_bytes(problem.block_mask).broadcast_to(scores[:2] + problem.block_mask.shape[2:])
         blocks = BlockSparsity(live, *problem.block_size)
     if problem.dropout_p:
-        dropout = Dropout(problem.seed, dropout_threshold(problem.dropout_p), real(1 / (1 - problem.dropout_p)))
+        threshold, scale = dropout_threshold(problem.dropout_p), real(1 / (1 - problem.dropout_p))
+        dropout = Dropout(problem.seed, threshold, scale, problem.dropout_origin)
     softcap = None if problem.softcap is None else real(problem.softcap)
     built_in = real(problem.scale), softcap, bias, mask, blocks, problem.sinks, dropout
     score_mod = _user_function(problem, problem.score_mod, "approximate" if problem.dtype.itemsize == 2 else "fused")

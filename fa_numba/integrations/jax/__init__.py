@@ -1,0 +1,17 @@
+"""Attention on JAX's arrays, under its transformations.
+
+| Module | Job |
+|---|---|
+| `functions`, `nn` | The public functions, which turn options into arrays and settings |
+| `autodiff` | The derivative |
+| `primitive` | A pass as a JAX primitive: its types, and its rule for `vmap` |
+| `sharding` | Divides a pass between devices |
+| `lowering` | One device's part, as calls to XLA's foreign function interface (FFI) |
+| `handlers`, `ffi` | What those calls run, and XLA's C structures |
+| `passes` | What all of these know of a pass |
+"""
+
+from fa_numba.integrations.jax.functions import attention
+from fa_numba.integrations.jax.nn import dot_product_attention
+
+__all__ = ["attention", "dot_product_attention"]

@@ -1,0 +1,71 @@
+"""Runs a pass when XLA calls for it, on XLA's buffers and on one of its threads."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from fa_numba.frontend import plans
+from fa_numba.frontend.binding import bind
+from fa_numba.integrations.jax import ffi
+from fa_numba.integrations.jax.passes import Pass, Shape
+from fa_numba.runtime.tensor import ALIGNMENT
+
+TARGET = "fa_numba_attention"
+_REMEMBERED = 1024  # passes
+
+
+def run_on_cpu(frame: ffi.Frame) -> None:
+    one, results = _read(frame.attribute())
+    views = [*map(_view, [*one.arrays.values(), *results], frame.addresses())]
+    call = bind(dict(zip(one.arrays, views, strict=False)), one.settings, has_flat_mods=True)
+    path, inputs, _ = plan = plans.plan_for(one.planner, call)
+    plans.check(call, plan)
+    path.launch(inputs, [*call.values, *views[len(one.arrays) :], None], 0)
+
+
+def run_on_gpu(frame: ffi.Frame) -> None:
+    """Queues the kernels on XLA's stream. The last result is the workspace."""
+    path, inputs, sizes = _gpu_plan(frame.attribute(), frame.device_ordinal())
+    if frame.last_result_size() < sizes[0]:
+        raise ValueError("this program was compiled for another GPU or another version of fa-numba; compile it again")
+    addresses = frame.addresses()
+    if math.gcd(*addresses) % ALIGNMENT:
+        raise ValueError(f"attention got a buffer that does not start at a multiple of {ALIGNMENT} bytes; copy it")
+    path.launch(inputs, addresses, frame.stream())
+
+
+@functools.cache
+def gpu(ordinal: int) -> Any:
+    """The part of a `Device` that plans and launches. XLA provides the memory and the stream."""
+    from fa_numba.runtime.driver import DriverDevice  # the CPU needs no CUDA library
+
+    class XlaGpu(DriverDevice):
+        strides_in_bytes = True
+
+    return XlaGpu(ordinal)
+
+
+@functools.lru_cache(maxsize=_REMEMBERED)
+def _read(text: bytes) -> tuple[Pass, list[Shape]]:
+    """A pass and its results."""
+    one = Pass.from_text(text)
+    return one, [*one.checked()[0].values()]
+
+
+@functools.lru_cache(maxsize=_REMEMBERED)
+def _gpu_plan(text: bytes, ordinal: int) -> plans.Plan:
+    return Pass.from_text(text).plan(gpu(ordinal))
+
+
+def _view(array: Shape, address: int) -> np.ndarray:
+    nbytes = math.prod(array.shape) * array.dtype.itemsize
+    return np.ndarray(array.shape, array.dtype, (ctypes.c_char * nbytes).from_address(address) if nbytes else None)
+
+
+ffi.register(TARGET, "cpu", run_on_cpu)
+ffi.register(TARGET, "CUDA", run_on_gpu)

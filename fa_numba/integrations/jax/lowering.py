@@ -1,0 +1,63 @@
+"""One device's part of a pass, as calls to the handlers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from fa_numba.frontend.binding import HOST
+from fa_numba.integrations.batching import Arrays, Settings, can_fold, run_folded
+from fa_numba.integrations.jax import handlers
+from fa_numba.integrations.jax.passes import Pass, Shape
+from fa_numba.runtime.kernel_cache import fetch_all
+
+Run = Callable[[Arrays, Settings], Arrays]
+
+
+def call_cpu(arrays: Arrays, settings: Settings) -> Arrays:
+    one = Pass.of(arrays, settings)
+    one.plan(HOST)
+    return _call(one, arrays)
+
+
+def call_gpu(arrays: Arrays, settings: Settings) -> Arrays:
+    """Plans and compiles now, since XLA must be told the size of the workspace."""
+    one, device = Pass.of(arrays, settings), handlers.gpu(_first_gpu())
+    path, _, sizes = one.plan(device)
+    fetch_all(path.executable.kernels, device.card.capability)
+    return _call(one, arrays, Shape((sizes[0],), jnp.dtype(jnp.uint8)))
+
+
+def _first_gpu() -> int:
+    return jax.local_devices(backend="cuda")[0].local_hardware_id
+
+
+def _call(one: Pass, arrays: Arrays, *workspace: Shape) -> Arrays:
+    results, _ = one.checked()
+    types = [jax.ShapeDtypeStruct(*each) for each in (*results.values(), *workspace)]
+    return dict(zip(results, jax.ffi.ffi_call(handlers.TARGET, types)(*arrays.values(), call=one.to_text()), strict=False))
+
+
+def run_mapped(run: Run, arrays: Arrays, settings: Settings, mapped_axes: int) -> Arrays:
+    """Runs a pass on each sample. The first axes of the arrays count samples, and have extent 1 where those share."""
+    if not mapped_axes:
+        return run(arrays, settings)
+    extents = jnp.broadcast_shapes(*(array.shape[:mapped_axes] for array in arrays.values()))
+    size, shared, mapped = math.prod(extents), {}, {}
+    for name, array in arrays.items():
+        sample = array.shape[mapped_axes:]
+        if math.prod(array.shape[:mapped_axes]) == 1:
+            shared[name] = array.reshape(sample)
+        else:
+            mapped[name] = jnp.broadcast_to(array, extents + sample).reshape(size, *sample)
+    if not mapped:
+        results = run(shared, settings)
+        return {name: result.reshape(extents + result.shape) for name, result in results.items()}
+    if can_fold(shared | mapped, settings, mapped):
+        results = run_folded(run, shared | mapped, settings, mapped, size, jnp.broadcast_to)
+    else:
+        results = jax.lax.map(lambda sample: run(shared | sample, settings), mapped)
+    return {name: result.reshape(extents + result.shape[1:]) for name, result in results.items()}

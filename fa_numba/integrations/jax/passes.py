@@ -1,0 +1,85 @@
+"""A pass without its data: the shapes of its arrays by name, and its settings. A backward pass is one with `dout`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fa_numba.frontend import planners, plans
+from fa_numba.frontend.binding import HOST, Call, Described, arguments_of, bind
+from fa_numba.frontend.checks import problem_of
+from fa_numba.frontend.layouts import Layout
+from fa_numba.frontend.mods import FUNCTIONS
+from fa_numba.frontend.results import backward_of, forward_of
+from fa_numba.integrations.batching import Arrays, Settings
+from fa_numba.runtime.tensor import Tensor
+from fa_numba.tracing.graph import from_text
+
+FrozenSettings = tuple[tuple[str, Any], ...]  # as JAX takes a static argument
+
+
+class Shape(NamedTuple):
+    """A compact array, as XLA passes all of them."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+
+def shape_of(name: str, array: Any, mapped_axes: int = 0) -> Shape:
+    """An array as the core sees it. JAX has no 64-bit integers by default, so two uint32 stand for one."""
+    shape = Shape(tuple(map(int, array.shape[mapped_axes:])), np.dtype(array.dtype))
+    is_word = name in ("seed", "dropout_origin") and shape == ((2,), np.uint32)
+    return Shape((1,), np.dtype(np.uint64)) if is_word else shape
+
+
+def described(name: str, array: Any, device: Any = HOST) -> Described:
+    """What `bind` needs to know of an array that has no address yet."""
+    shape, dtype = shape_of(name, array)
+    return device, array, 0, (shape, Tensor.compact(name, dtype, shape).strides, dtype, 0)
+
+
+def frozen(settings: Settings) -> FrozenSettings:
+    return tuple(sorted(settings.items()))
+
+
+class Pass(NamedTuple):
+    arrays: Mapping[str, Shape]
+    settings: Settings
+
+    @staticmethod
+    def of(arrays: Arrays, settings: Settings, mapped_axes: int = 0) -> Pass:
+        """The pass for one sample of arrays whose first axes come from `vmap`."""
+        return Pass({name: shape_of(name, array, mapped_axes) for name, array in arrays.items()}, settings)
+
+    @property
+    def planner(self) -> plans.Planner:
+        return planners.backward if "dout" in self.arrays else planners.forward
+
+    def checked(self) -> tuple[dict[str, Shape], Layout]:
+        """Makes the checks that hold on every device. Returns the results, in a plan's order, and the layout."""
+        call = self._bound(HOST)
+        arguments = arguments_of(call.kind, call.numbers, HOST)
+        problem, layout = problem_of(arguments)
+        _, results = (backward_of if "dout" in self.arrays else forward_of)(arguments, problem, layout)
+        return {result.buffer: Shape(result.shape, result.dtype) for result in results}, layout
+
+    def plan(self, device: Any) -> plans.Plan:
+        return plans.plan_for(self.planner, self._bound(device))
+
+    def _bound(self, device: Any) -> Call:
+        return bind(dict(self.arrays), self.settings, lambda *named: described(*named, device), has_flat_mods=True)
+
+    def to_text(self) -> str:
+        """The form in which a compiled program holds the pass. It means the same in another process."""
+        arrays = {name: (shape, dtype.name) for name, (shape, dtype) in self.arrays.items()}
+        return json.dumps([arrays, dict(frozen(self.settings))], default=lambda graph: graph.text)
+
+    @staticmethod
+    def from_text(text: bytes) -> Pass:
+        arrays, settings = json.loads(text)
+        for name, value in settings.items():
+            settings[name] = from_text(value) if name in FUNCTIONS else tuple(value) if type(value) is list else value
+        return Pass({name: Shape(tuple(shape), np.dtype(dtype)) for name, (shape, dtype) in arrays.items()}, settings)
