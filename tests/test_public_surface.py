@@ -54,6 +54,11 @@ NAMES = {
         "shard": "tensor dim * group",
         "unshard": "tensor dim * group",
     },
+    "fa_numba.integrations.jax": {
+        "attention": "q k v",
+        "dot_product_attention": "query key value bias mask * scale is_causal query_seq_lengths key_value_seq_lengths "
+        "local_window_size implementation return_residual",
+    },
     "fa_numba.integrations.transformers": {"register": ""},
     "simulator": {
         **dict.fromkeys(("GPUS", "SCHEDULES", "Machine", "Run", "Table", "Verdict", "Estimate"), ""),
@@ -109,7 +114,7 @@ def missing(names, thing):
 @pytest.mark.parametrize("module", NAMES)
 def test_names_and_parameters(module):
     if ".integrations." in module:
-        pytest.importorskip("transformers" if module.endswith("transformers") else "torch")
+        pytest.importorskip(last if (last := module.rpartition(".")[2]) in ("transformers", "jax") else "torch")
     for name, parameters in NAMES[module].items():
         thing = getattr(importlib.import_module(module), name)
         if parameters:

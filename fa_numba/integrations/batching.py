@@ -7,6 +7,7 @@ from typing import Any
 
 Arrays = dict[str, Any]
 Settings = dict[str, Any]
+Run = Callable[[Arrays, Settings], Arrays]  # runs a pass, and returns its results by name
 
 # The options that broadcast over the batch, and how many axes each has in full. The first two are batch and heads.
 BROADCAST_AXES = {"bias": 4, "mask": 4, "block_mask": 4, "alibi_slopes": 2}
@@ -35,7 +36,7 @@ def can_fold(arrays: Arrays, settings: Settings, mapped: Container[str]) -> bool
 
 
 def run_folded(
-    run: Callable[[Arrays, Settings], Arrays],
+    run: Run,
     arrays: Arrays,
     settings: Settings,
     mapped: Container[str],

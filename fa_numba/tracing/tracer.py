@@ -19,7 +19,7 @@ from fa_numba.tracing.semantics import Array, Untraceable, apply, as_term, index
 from fa_numba.tracing.terms import Term, constant, graph_of
 
 _INPUT_STEPS = {option: [("input", name) for name in names] for option, names in INPUTS.items()}
-_LIBRARIES = ("fa_numba.tracing", "numpy", "torch._", "torch.overrides", "cupy")
+_LIBRARIES = ("fa_numba.tracing", "numpy", "torch._", "torch.overrides", "cupy", "jax._")
 
 
 class _BadStep(Exception):

@@ -10,3 +10,15 @@ def quick_inductor():
     """Spares it a minute of probing the CPU's vector instructions with a C++ compiler. Our graphs use none."""
     with importlib.import_module("torch._inductor.config").patch({"cpp.vec_isa_ok": False}):
         yield
+
+
+@pytest.fixture
+def place(request):
+    """Makes a platform JAX's default. PyTorch's tests give `place` directly, and so do not come here."""
+    jax = importlib.import_module("jax")
+    try:
+        device = jax.devices(request.param)[0]
+    except RuntimeError as error:
+        pytest.skip(f"JAX sees no GPU: {error}")
+    with jax.default_device(device):
+        yield request.param

@@ -5,7 +5,7 @@
 | `functions`, `nn` | The public functions, which turn options into arrays and settings |
 | `autodiff` | The derivative |
 | `primitive` | A pass as a JAX primitive: its types, and its rule for `vmap` |
-| `sharding` | Divides a pass between devices |
+| `sharding`, `meshes` | Divide a pass between devices |
 | `lowering` | One device's part, as calls to XLA's foreign function interface (FFI) |
 | `handlers`, `ffi` | What those calls run, and XLA's C structures |
 | `passes` | What all of these know of a pass |

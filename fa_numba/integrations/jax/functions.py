@@ -14,7 +14,7 @@ from fa_numba.frontend import mods
 from fa_numba.frontend.binding import HOST, Described, arguments_of, bind
 from fa_numba.frontend.checks import problem_of
 from fa_numba.frontend.index_checks import check_indices, limits_of
-from fa_numba.frontend.options import BACKWARD_OPTIONS, INDICES, MODS, SETTINGS, Options, unknown_option
+from fa_numba.frontend.options import BACKWARD_OPTIONS, MODS, SETTINGS, Options, unknown_option
 from fa_numba.frontend.setting_checks import is_integer, seed_bits
 from fa_numba.integrations.jax import autodiff
 from fa_numba.integrations.jax.passes import described

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
 from fa_numba.frontend.binding import HOST
-from fa_numba.integrations.batching import Arrays, Settings, can_fold, run_folded
+from fa_numba.integrations.batching import Arrays, Run, Settings, can_fold, run_folded
 from fa_numba.integrations.jax import handlers
 from fa_numba.integrations.jax.passes import Pass, Shape
 from fa_numba.runtime.kernel_cache import fetch_all
-
-Run = Callable[[Arrays, Settings], Arrays]
 
 
 def call_cpu(arrays: Arrays, settings: Settings) -> Arrays:
@@ -37,8 +34,10 @@ def _first_gpu() -> int:
 
 def _call(one: Pass, arrays: Arrays, *workspace: Shape) -> Arrays:
     results, _ = one.checked()
-    types = [jax.ShapeDtypeStruct(*each) for each in (*results.values(), *workspace)]
-    return dict(zip(results, jax.ffi.ffi_call(handlers.TARGET, types)(*arrays.values(), call=one.to_text()), strict=False))
+    if not any(math.prod(result.shape) for result in results.values()):  # XLA cannot capture a call with no launch
+        return {name: jnp.empty(*result) for name, result in results.items()}
+    call = jax.ffi.ffi_call(handlers.TARGET, [jax.ShapeDtypeStruct(*each) for each in (*results.values(), *workspace)])
+    return dict(zip(results, call(*arrays.values(), call=one.to_text()), strict=False))
 
 
 def run_mapped(run: Run, arrays: Arrays, settings: Settings, mapped_axes: int) -> Arrays:

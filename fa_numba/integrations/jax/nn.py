@@ -11,7 +11,7 @@ import numpy as np
 from fa_numba.frontend.setting_checks import is_integer
 from fa_numba.integrations.jax.functions import attention
 
-_MASKED_SCORE = -0.7  # times the largest float, as in `jax.nn`
+_MASKED_SCORE = -0.7 * float(np.finfo(np.float32).max)  # as in `jax.nn`
 
 
 def dot_product_attention(
@@ -41,7 +41,7 @@ def dot_product_attention(
     window: Any = (local_window_size,) * 2 if is_integer(local_window_size) else local_window_size
     queries, keys = _clipped(query_seq_lengths, q), _clipped(key_value_seq_lengths, k)
     # Only these can hide all the keys from a query.
-    may_hide_all = mask is not None or keys is not None or (window is not None and q.shape[1] > k.shape[1])
+    may_hide_all = any(each is not None for each in (bias, mask, keys, window if q.shape[1] > k.shape[1] else None))
     results = attention(
         q,
         k,
@@ -63,8 +63,7 @@ def dot_product_attention(
     out = out.reshape(*query.shape[:-1], out.shape[-1])
     if not return_residual:
         return out
-    residual = jnp.maximum(lse, _MASKED_SCORE * jnp.finfo(lse.dtype).max)
-    return out, residual.astype(out.dtype).reshape(query.shape[:-1])
+    return out, jnp.maximum(lse, _MASKED_SCORE).astype(out.dtype).reshape(query.shape[:-1])
 
 
 def _clipped(lengths: Any, array: jax.Array) -> Any:

@@ -16,7 +16,7 @@ from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from fa_numba.integrations.batching import Arrays, Settings
+from fa_numba.integrations.batching import Arrays, Run, Settings
 from fa_numba.integrations.jax import lowering, sharding
 from fa_numba.integrations.jax.passes import FrozenSettings, Pass, frozen
 
@@ -62,7 +62,9 @@ def _result_types(*operands: Any, names: tuple[str, ...], settings: FrozenSettin
 def _add_mapped_axis(
     operands: Sequence[Any], axes: Sequence[int | None], *, mapped_axes: int, **parameters: Any
 ) -> tuple[list[Any], list[int]]:
-    moved = [each[None] if axis is None else jnp.moveaxis(each, axis, 0) for each, axis in zip(operands, axes, strict=True)]
+    moved = [
+        each[None] if axis is None else jnp.moveaxis(each, axis, 0) for each, axis in zip(operands, axes, strict=True)
+    ]
     results = _pass_p.bind(*moved, mapped_axes=mapped_axes + 1, **parameters)
     return results, [0] * len(results)
 
@@ -72,11 +74,11 @@ def _refuse_derivative(*_: Any, **__: Any) -> NoReturn:
     raise NotImplementedError("fa_numba's attention has no second derivative")
 
 
-def _lower(
-    run: lowering.Run, *operands: Any, names: tuple[str, ...], settings: FrozenSettings, mapped_axes: int
-) -> list[Any]:
+def _lower(run: Run, *operands: Any, names: tuple[str, ...], settings: FrozenSettings, mapped_axes: int) -> list[Any]:
     on_one_device = functools.partial(lowering.run_mapped, run, mapped_axes=mapped_axes)
-    return sharding.run_sharded(on_one_device, dict(zip(names, operands, strict=True)), dict(settings), mapped_axes)
+    arrays = dict(zip(names, operands, strict=True))
+    results = sharding.run_sharded(on_one_device, arrays, dict(settings), mapped_axes)
+    return [results[name] for name in Pass.of(arrays, dict(settings), mapped_axes).checked()[0]]
 
 
 batching.primitive_batchers[_pass_p] = _add_mapped_axis

@@ -11,30 +11,34 @@ import hashlib
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.custom_partitioning import ArrayMapping, CompoundFactor, SdyShardingRule, custom_partitioning
+from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 
 from fa_numba.frontend.mods import FUNCTIONS, argument_name
-from fa_numba.integrations.batching import BROADCAST_AXES, Arrays, Settings
+from fa_numba.integrations.batching import BROADCAST_AXES, Arrays, Run, Settings
+from fa_numba.integrations.jax import meshes
+from fa_numba.integrations.jax.meshes import MeshAxes
 from fa_numba.integrations.jax.passes import Pass
 from fa_numba.tracing.graph import INT32, Graph, evaluate
 from fa_numba.tracing.terms import Term, graph_of, term_of
 
 Labels = tuple[str | None, ...]
-MeshAxes = tuple[Any, ...]
 _FIRST = {"b": "first sequence", "h": "first head"}  # as `mod_args`, whose names no function's parameter can have
 
 
-def run_sharded(
-    run: Callable[[Arrays, Settings], Arrays], arrays: Arrays, settings: Settings, mapped_axes: int
-) -> list[Any]:
-    """Returns the results of a pass, in order. `run` takes one device's shards."""
+def run_sharded(run: Run, arrays: Arrays, settings: Settings, mapped_axes: int) -> Arrays:
+    """Returns the results of a pass. `run` takes one device's shards."""
+    mesh = jax.typeof(arrays["q"]).sharding.mesh
+    if mesh.manual_axes:  # JAX cannot divide a custom call any further inside `shard_map`
+        if left := [axis for axis, size in mesh.shape.items() if size > 1 and axis not in mesh.manual_axes]:
+            warnings.warn(f"attention gathers its arrays over {left}; add those axes to shard_map", RuntimeWarning, 1)
+        return run(arrays, settings)
     one = Pass.of(arrays, settings, mapped_axes)
     labels, result_labels, extents = _labels_of(one, arrays, mapped_axes)
 
@@ -43,19 +47,20 @@ def run_sharded(
         return run(arrays, settings)
 
     def partition(mesh: Any, operands: tuple[Arrays, Any], results: Arrays) -> tuple[Any, ...]:
+        mesh = meshes.finest(mesh, operands[1].sharding)
         split = _Split.following(mesh, operands[0] | results, labels | result_labels, extents)
 
         def on_shards(arrays: Arrays, digest: Any) -> Arrays:
-            return split.run(run, arrays, settings, mapped_axes, result_labels)
+            return split.run(run, arrays, settings, mapped_axes, labels | result_labels)
 
         return mesh, on_shards, split.shardings(result_labels), (split.shardings(labels), operands[1].sharding)
 
     # XLA is shown neither `run` nor the settings until it partitions, which is after JAX has looked in its disk cache.
     digest = np.frombuffer(hashlib.sha256(one.to_text().encode()).digest(), np.uint32)
     in_order = [[each[name] for name in sorted(each)] for each in (labels, result_labels)]  # as JAX flattens a dict
-    whole.def_partition(partition, sharding_rule=_rule([*in_order[0], (None,)], in_order[1], extents))
-    results = whole(arrays, jnp.asarray(digest))
-    return [results[name] for name in result_labels]
+    rule = _rule([*in_order[0], (None,)], in_order[1], extents)
+    whole.def_partition(partition, sharding_rule=rule, decode_shardings=False)
+    return whole(arrays, jnp.asarray(digest))
 
 
 def _labels_of(
@@ -85,9 +90,7 @@ def _labels_of(
 
 def _rule(operands: list[Labels], results: list[Labels], extents: Mapping[str, int]) -> SdyShardingRule:
     """Tells XLA which axes go together, so that it carries their shardings from one array to another."""
-    heads, kv_heads = extents.get("h", 1), extents.get("k", 1)
-    is_grouped = 1 < kv_heads < heads
-    factors = {"h": CompoundFactor("k", "group") if is_grouped else "k" if kv_heads == heads else "h"}
+    factors = {"k": "h"} if extents.get("k") == extents.get("h") else {}
     whole: list[str] = []
 
     def factor(label: str | None) -> Any:
@@ -96,8 +99,7 @@ def _rule(operands: list[Labels], results: list[Labels], extents: Mapping[str, i
         return factors.get(label, label)
 
     mappings = [tuple(ArrayMapping(*map(factor, labels)) for labels in side) for side in (operands, results)]
-    sizes = {"group": heads // kv_heads} if is_grouped else {}
-    return SdyShardingRule(*mappings, need_replication_factors=tuple(whole), **sizes)
+    return SdyShardingRule(*mappings, need_replication_factors=tuple(whole))
 
 
 @dataclass(frozen=True)
@@ -113,15 +115,15 @@ class _Split:
         """Takes each label's axes from the first array that has it sharded, starting with q."""
         axes: dict[str, MeshAxes] = {}
         for name in sorted(types, key=lambda name: name != "q"):
-            for label, entry in zip(labels[name], types[name].sharding.spec, strict=False):
+            for label, entry in zip(labels[name], meshes.axes_of(types[name], mesh), strict=True):
                 label = "h" if label == "k" else label
                 if label and entry and not axes.get(label):
                     taken = [*itertools.chain(*axes.values())]
-                    free = tuple(axis for axis in (entry if type(entry) is tuple else [entry]) if axis not in taken)
-                    axes[label] = _dividing(mesh, free, extents[label])
+                    free = tuple(axis for axis in entry if axis not in taken)
+                    axes[label] = meshes.dividing(mesh, free, extents[label])
                     if axes[label] != free:
                         warnings.warn(f"attention gathers {name}, which is sharded unevenly", RuntimeWarning, 1)
-        return _Split(mesh, axes | {"k": _dividing(mesh, axes.get("h", ()), extents.get("k", 1))}, extents)
+        return _Split(mesh, axes | {"k": meshes.dividing(mesh, axes.get("h", ()), extents.get("k", 1))}, extents)
 
     def shardings(self, labels: Mapping[str, Labels]) -> dict[str, Any]:
         return {
@@ -130,22 +132,31 @@ class _Split:
         }
 
     def run(
-        self,
-        run: Callable[[Arrays, Settings], Arrays],
-        arrays: Arrays,
-        settings: Settings,
-        mapped_axes: int,
-        result_labels: Mapping[str, Labels],
+        self, run: Run, arrays: Arrays, settings: Settings, mapped_axes: int, labels: Mapping[str, Labels]
     ) -> Arrays:
         """Runs one device's shards."""
         arrays, settings = self._renumbered(arrays, settings, mapped_axes)
-        sharing = self._axes_of("h")[len(self.axes["k"]) :]  # the devices along these hold the same key heads
-        held = Pass.of(arrays, settings, mapped_axes)
-        results = run(arrays, settings)
-        for name, labels in result_labels.items():
-            own = [axis for label in labels for axis in self._axes_of(label)]
+        if "k" in self.extents and self.axes["k"] != self._axes_of("h"):
+            results = self._run_on_own_key_heads(run, arrays, settings, labels["k"].index("k"))
+        else:
+            results = run(arrays, settings)
+        for name in results:
+            own = [axis for label in labels[name] for axis in self._axes_of(label)]
             if partial := tuple(axis for axis in self._axes_of("b") + self._axes_of("h") if axis not in own):
                 results[name] = jax.lax.psum(results[name], partial)
+        return results
+
+    def _run_on_own_key_heads(self, run: Run, arrays: Arrays, settings: Settings, axis: int) -> Arrays:
+        """For a device that holds more key heads than its query heads read. They lie along `axis`."""
+        group = self.extents["h"] // self.extents["k"]
+        heads = self.extents["h"] // meshes.device_count(self.mesh, self.axes["h"])
+        own = (self._first("h") + jnp.arange(0, heads, math.gcd(heads, group))) // group - self._first("k")
+        index = (*[slice(None)] * axis, own)
+        results = run(arrays | {name: arrays[name][index] for name in "kv"}, settings)
+        for name in "kv" if "dout" in arrays else ():
+            part = results[f"d{name}"]
+            shape = (*part.shape[:axis], *arrays[name].shape[axis:])
+            results[f"d{name}"] = jnp.zeros(shape, part.dtype).at[index].add(part)
         return results
 
     def _renumbered(self, arrays: Arrays, settings: Settings, mapped_axes: int) -> tuple[Arrays, Settings]:
@@ -156,7 +167,9 @@ class _Split:
             added["dropout_origin"] = jnp.array([firsts.get(label, 0) for label in "bh"], np.uint32)
         for option in settings.keys() & FUNCTIONS:
             settings[option] = graph = _shifted(settings[option], [*firsts])
-            added |= {argument_name(_FIRST[label]): firsts[label] for label in firsts if _FIRST[label] in graph.arguments}
+            added |= {
+                argument_name(_FIRST[label]): firsts[label] for label in firsts if _FIRST[label] in graph.arguments
+            }
         return arrays | {name: jnp.expand_dims(added[name], range(mapped_axes)) for name in sorted(added)}, settings
 
     def _axes_of(self, label: str | None) -> MeshAxes:
@@ -165,18 +178,7 @@ class _Split:
     def _first(self, label: str) -> Any:
         """The number in the whole of this device's first sequence or head."""
         axes = self.axes[label]
-        return jax.lax.axis_index(axes) * (self.extents[label] // _devices(self.mesh, axes))
-
-
-def _devices(mesh: Any, axes: MeshAxes) -> int:
-    return math.prod(mesh.shape[axis] for axis in axes)
-
-
-def _dividing(mesh: Any, axes: MeshAxes, extent: int) -> MeshAxes:
-    """As many of the leading axes as divide an extent evenly."""
-    while extent % _devices(mesh, axes):
-        axes = axes[:-1]
-    return axes
+        return jax.lax.axis_index(axes) * (self.extents[label] // meshes.device_count(self.mesh, axes)) if axes else 0
 
 
 def _shifted(graph: Graph, labels: list[str]) -> Graph:

@@ -1,0 +1,206 @@
+"""`fa_numba.integrations.jax` on one device, against the reference and against `jax.nn`."""
+
+import functools
+import inspect
+import os
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import fa_numba
+from tests.accuracy import assert_accurate
+from tests.cases import PAIRWISE, Case, int32
+from tests.examples import examples
+from tests.integrations.jax_calls import assert_close, cpu_only, dtype_on, everywhere, jax, randn, split, with_gradients
+
+# isort: split
+from jax.experimental.serialize_executable import serialize
+
+from fa_numba.integrations.jax import attention, dot_product_attention
+
+jnp = jax.numpy
+SHAPES = (2, 40, 4, 64), (2, 50, 2, 64), (2, 50, 2, 64)
+SCORES = np.random.default_rng(2).standard_normal((2, 4, 40, 50), np.float32)
+
+
+def plain(*inputs, **options):
+    """JAX's own attention, in full float32."""
+    with jax.default_matmul_precision("highest"):
+        return jax.nn.dot_product_attention(*(x.astype(np.float32) for x in inputs), **options)
+
+
+@everywhere
+@pytest.mark.parametrize("features", ["", PAIRWISE[2], PAIRWISE[4], "t5 documents"])
+def test_options_meet_the_accuracy_rule(place, features):
+    inputs = Case(40, 50, 2, 4, 2, dtype=dtype_on(place), features=features, causal=True).inputs()
+    arrays, results = split(inputs)
+    assert_accurate(jax.device_get(jax.jit(results)(arrays)), **inputs)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float64", marks=pytest.mark.wide)])
+def test_dtypes_without_jit(dtype):
+    inputs = Case(20, 30, dtype=dtype, layout="bhsd", window=(5, None)).inputs()
+    arrays, results = split(inputs)
+    with jax.enable_x64(dtype == "float64"), jax.default_device(jax.devices("cpu")[0]):
+        assert_accurate(jax.device_get(results(arrays)), **inputs)
+
+
+NN_OPTIONS = {
+    "plain": {"scale": 0.2},
+    "causal": {"is_causal": True, "local_window_size": (7, 3)},
+    "window": {"local_window_size": 4},
+    "lengths": {"query_seq_lengths": int32(25, 99), "key_value_seq_lengths": int32(0, 31), "is_causal": True},
+    "mask that hides rows": {"mask": (SCORES[:, :1] > 0) & (np.arange(40)[:, None] % 9 > 0)},
+}
+
+
+@cpu_only
+@pytest.mark.parametrize("options", NN_OPTIONS.values(), ids=NN_OPTIONS)
+def test_means_what_jax_nn_does(place, options):
+    def results(function, *inputs):
+        attend = functools.partial(function, **options)
+        return with_gradients(attend)(*inputs), attend(*inputs, return_residual=True)[1]
+
+    ours, theirs = (
+        jax.jit(results, static_argnums=0)(each, *randn(place, *SHAPES)) for each in (dot_product_attention, plain)
+    )
+    assert_close(ours[0], theirs[0])
+    np.testing.assert_allclose(ours[1], theirs[1], rtol=1e-5, atol=1e-5, strict=True)
+
+
+@cpu_only
+def test_jax_nn_with_no_batch_a_traced_scale_and_rows_that_a_bias_hides(place):
+    hidden = np.where(np.arange(40)[:, None] % 9, 0, np.finfo(np.float32).min).astype(np.float32)
+    inputs = *(x[0] for x in randn(place, *SHAPES)), SCORES[0], jnp.float32(0.1)
+
+    def results(function):
+        attend = jax.jit(lambda q, k, v, bias, scale: function(q, k, v, bias, scale=scale))
+        return with_gradients(attend)(*inputs), attend(*inputs[:3], SCORES[0] + hidden, inputs[4])
+
+    assert_close(results(dot_product_attention), results(plain))
+
+
+def test_has_the_signature_of_jax_nn():
+    ours, theirs = (
+        [(each.name, each.kind, each.default) for each in inspect.signature(function).parameters.values()]
+        for function in (dot_product_attention, jax.nn.dot_product_attention)
+    )
+    assert ours == theirs
+
+
+def scanned(attend):
+    return lambda q, k, v: jax.lax.scan(lambda x, _: (jax.checkpoint(attend)(x, k, v), None), q, length=2)[0]
+
+
+def mapped_over_queries(attend):
+    return lambda q, k, v: jax.vmap(attend, (2, None, None), 1)(jnp.stack([q, q / 2, -q], 2), k, v)
+
+
+def mapped_twice(attend):
+    inner = jax.vmap(attend, (None, 0, 0))
+    return lambda q, k, v: jax.vmap(inner, (0, None, None))(jnp.stack([q, -q]), jnp.stack([k, v]), jnp.stack([v, k]))
+
+
+@everywhere
+@pytest.mark.parametrize("transform", [scanned, mapped_over_queries, mapped_twice])
+def test_transformations(place, transform):
+    inputs = randn(place, *SHAPES)
+    ours = jax.jit(with_gradients(transform(functools.partial(dot_product_attention, is_causal=True))))
+    theirs = jax.jit(with_gradients(transform(functools.partial(plain, is_causal=True))))
+    assert_close(ours(*inputs), theirs(*(x.astype(np.float32) for x in inputs)))
+
+
+@cpu_only
+@pytest.mark.parametrize(("features", "calls"), [("bias mask padded alibi", 2), ("dropout sinks", None)])
+def test_vmap_gives_each_sample_its_own_results(place, features, calls):
+    arrays, results = split(Case(20, 30, 2, dtype="float32", features=features).inputs())
+    queries = jnp.stack([arrays["q"], -arrays["q"], arrays["q"] / 2])
+
+    def finite_results(q):
+        return jax.tree.map(lambda x: jnp.maximum(x, -1e4), results(arrays | {"q": q}))
+
+    program = jax.jit(jax.vmap(finite_results)).lower(queries)
+    assert_close(program.compile()(queries), jax.jit(lambda all: jax.lax.map(finite_results, all))(queries))
+    assert ("while" in program.as_text()) == (calls is None)
+
+
+@cpu_only
+def test_dropout_takes_a_key(place):
+    q, k, v = randn(place, *SHAPES)
+    attend = jax.jit(lambda seed: attention(q, k, v, dropout_p=0.5, seed=seed))
+    low, high = map(int, jax.random.bits(jax.random.key(3), (2,), np.uint32))
+    expected = fa_numba.reference.attention(*jax.device_get((q, k, v)), dropout_p=0.5, seed=low + (high << 32))
+    assert_close([attend(jax.random.key(3)), attend(jax.random.PRNGKey(3))], [expected] * 2)
+    assert not np.allclose(attend(jax.random.key(4)), expected, atol=0.1)
+    assert_close(attend(7), fa_numba.reference.attention(*jax.device_get((q, k, v)), dropout_p=0.5, seed=7))
+
+
+@everywhere
+@pytest.mark.parametrize(("batch", "n_q", "n_k"), [(0, 4, 4), (1, 0, 4), (1, 4, 0)])
+def test_empty_arrays(place, batch, n_q, n_k):
+    inputs = randn(place, (batch, n_q, 2, 64), *[(batch, n_k, 2, 64)] * 2)
+    for result, like in zip(jax.jit(with_gradients(attention))(*inputs), (inputs[0], *inputs), strict=True):
+        np.testing.assert_array_equal(result, np.zeros(like.shape, like.dtype), strict=True)
+
+
+@cpu_only
+def test_compiled_program_runs_in_another_process(place, tmp_path, pytestconfig):
+    """That process also ends with calls still queued."""
+    arrays, results = split(Case(20, 30, dtype="float32", features="t5 documents").inputs())
+    program = jax.jit(results).lower(arrays).compile()
+    (tmp_path / "program").write_bytes(pickle.dumps((serialize(program), arrays, jax.device_get(program(arrays)))))
+    script = """if True:
+        import pickle, sys, jax, numpy, fa_numba.integrations.jax
+        from jax.experimental.serialize_executable import deserialize_and_load
+        serialized, arrays, expected = pickle.load(open(sys.argv[1], "rb"))
+        program = deserialize_and_load(*serialized, backend="cpu")
+        jax.tree.map(numpy.testing.assert_array_equal, program(arrays), expected)
+        queued = [program(arrays) for _ in range(50)]
+    """
+    command, environment = [sys.executable, "-c", script, tmp_path / "program"], os.environ | {"JAX_PLATFORMS": "cpu"}
+    subprocess.run(command, cwd=pytestconfig.rootpath, env=environment, check=True, timeout=120)
+
+
+BAD = {
+    "no option 'casual'; did you mean 'causal'": lambda q: attention(q, q, q, casual=True),
+    "JAX finds which gradients": lambda q: attention(q, q, q, bias_grad=True),
+    "must have the same head size": lambda q: attention(q, q[..., :8], q),
+    "k has dtype float16; it must be float32": lambda q: attention(q, q.astype(np.float16), q),
+    "q has dtype int32": lambda q: attention(*[q.astype(int)] * 3),
+    "scale must be .* not .*Tracer": lambda q: attention(q, q, q, scale=q.sum()),
+    "causal must be .* not .*Tracer": lambda q: attention(q, q, q, causal=q.sum() > 0),
+    "window must be .* not .*Tracer": lambda q: attention(q, q, q, window=(q.argmax(), 0)),
+    "dropout_p must be .* not .*Tracer": lambda q: attention(q, q, q, dropout_p=q.sum()),
+    r"seqlens_q\[1\] is 41": lambda q: attention(q, q, q, seqlens_q=[3, 41]),
+    "needs a seed: pass seed=<a key": lambda q: attention(q, q, q, dropout_p=0.1),
+    "seed must be a key": lambda q: attention(q, q, q, dropout_p=0.1, seed="a"),
+    "pass one key": lambda q: attention(q, q, q, dropout_p=0.1, seed=jax.random.split(jax.random.key(0))),
+    "bias must be an array of numbers": lambda q: attention(q, q, q, bias=jax.random.key(0)),
+    "test_jax.py.*pass arrays in mod_args": lambda q: attention(q, q, q, mask_mod=lambda b, h, p, j: q[b, p, h, 0] > 0),
+    "test_jax.py.*use NumPy's functions": lambda q: attention(q, q, q, score_mod=lambda s, b, h, p, j: jnp.tanh(s)),
+    "implementation must be": lambda q: dot_product_attention(q, q, q, implementation="triton"),
+    "alibi_slopes needs a gradient": jax.grad(lambda q: attention(q, q, q, alibi_slopes=q[0, 0, :, 0]).sum()),
+    "no second derivative": jax.grad(lambda q: jax.grad(lambda q: attention(q, q, q).sum())(q).sum()),
+    "has no second derivative": jax.hessian(lambda q: attention(q, q, q).sum()),
+    "q is a JAX tracer.*fa_numba.integrations.jax": lambda q: fa_numba.attention(q, q, q),
+    "bias is a JAX tracer": lambda q: fa_numba.attention_vjp(*[np.ones((4, 4), np.float32)] * 3, bias=q[0, 0, 0, 0]),
+    "'x'] is a JAX tracer": lambda q: fa_numba.attention(
+        *[np.ones((4, 4), np.float32)] * 3, score_mod=lambda s, b, h, p, j, x: s * x, mod_args={"x": q.sum()}
+    ),
+}
+
+
+@pytest.mark.parametrize("message", BAD)
+def test_bad_input_fails_while_tracing(message):
+    with pytest.raises((TypeError, ValueError, NotImplementedError), match=message):
+        jax.eval_shape(BAD[message], jax.ShapeDtypeStruct(SHAPES[0], np.float32))
+
+
+@cpu_only
+def test_traced_lengths_are_checked_when_the_cpu_runs_them(place):
+    attend = jax.jit(lambda lengths: attention(*randn(place, *SHAPES), seqlens_q=lengths))
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"seqlens_q\[1\] is 41"):
+        attend(int32(3, 41)).block_until_ready()

@@ -1,0 +1,134 @@
+"""`fa_numba.integrations.jax` on four CPU devices."""
+
+import re
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+
+from tests.accuracy import assert_accurate
+from tests.cases import Case
+from tests.integrations.jax_calls import assert_close, cpu_only, jax, randn, split, with_gradients
+
+# isort: split
+from fa_numba.integrations.jax import attention, dot_product_attention
+
+pytestmark = [cpu_only, pytest.mark.usefixtures("place")]
+P, AxisType = jax.P, jax.sharding.AxisType
+MOVES = ("all-gather", "all-to-all", "collective-permute")
+BOTH, HEADS, WHOLE = P("x", None, "y"), P(None, None, "y"), P()
+
+
+def mesh_of(shape, kind=AxisType.Auto):
+    return jax.make_mesh(shape, ("x", "y"), (kind,) * 2, devices=jax.devices("cpu"))
+
+
+def put(array, mesh, spec):
+    return jax.device_put(array, jax.NamedSharding(mesh, spec))
+
+
+def run(function, *inputs):
+    """The results, and the collectives that moved data for them."""
+    compiled = jax.jit(function).lower(*inputs).compile()
+    return compiled(*inputs), [name for name in MOVES if f" {name}(" in compiled.as_text()]
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "heads", "kv_heads", "of_queries", "of_keys", "features"),
+    [
+        ((2, 2), 4, 2, BOTH, BOTH, "alibi bias mask block_mask sinks dropout padded dlse"),
+        ((2, 2), 4, 4, BOTH, BOTH, "t5 documents"),
+        ((2, 2), 4, 1, BOTH, P("x"), ""),
+        ((2, 2), 6, 3, BOTH, P("x"), "dropout"),
+        ((1, 4), 4, 4, P(None, "y"), P(None, "y"), "packed alibi dropout"),
+    ],
+)
+def test_shards_stay_where_they_are(kind, shape, heads, kv_heads, of_queries, of_keys, features):
+    inputs = Case(20, 30, 2, heads, kv_heads, dtype="float32", features=features, causal=True).inputs()
+    (arrays, results), mesh = split(inputs), mesh_of(shape, kind)
+    specs = {"q": of_queries, "dout": of_queries, "k": of_keys, "v": of_keys, "dlse": P("x", "y")}
+    found, moves = run(results, {name: put(array, mesh, specs.get(name, WHOLE)) for name, array in arrays.items()})
+    assert_accurate(jax.device_get(found), **inputs)
+    assert found["out"].sharding.is_equivalent_to(jax.NamedSharding(mesh, of_queries), found["out"].ndim)
+    assert found["dq"].sharding.is_equivalent_to(found["out"].sharding, found["out"].ndim)
+    assert not moves
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_sharded_tokens_are_gathered(kind):
+    inputs = Case(20, 32, dtype="float32", causal=True).inputs()
+    (arrays, results), mesh = split(inputs), mesh_of((2, 2), kind)
+    found, moves = run(results, put(arrays, mesh, P(None, "x", "y")))
+    assert_accurate(jax.device_get(found), **inputs)
+    assert moves
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_a_mapped_axis_may_be_sharded(kind):
+    inputs, mesh = randn("cpu", *[(2, 20, 4, 64)] * 3), mesh_of((2, 2), kind)
+    lengths = np.array([[7], [20]], np.int32)
+
+    def results(function):
+        attend = jax.vmap(lambda q, k, v, n: function(q, k, v, key_value_seq_lengths=n))
+        return lambda lengths, *inputs: jax.value_and_grad(lambda xs: (attend(*xs, lengths) ** 2).sum())(inputs)
+
+    found, moves = run(results(dot_product_attention), put(lengths, mesh, P("x")), *put(inputs, mesh, BOTH))
+    assert_close(found, jax.jit(results(jax.nn.dot_product_attention))(lengths, *put(inputs, mesh, WHOLE)))
+    assert not moves
+
+
+def test_projections_may_be_split_more_ways_than_there_are_key_heads():
+    mesh, inputs = mesh_of((1, 4)), randn("cpu", (2, 20, 8 * 64), *[(2, 20, 2 * 64)] * 2)
+
+    def layer(function):
+        return with_gradients(lambda *flat: function(*(x.reshape(2, 20, -1, 64) for x in flat), is_causal=True))
+
+    program = jax.jit(layer(dot_product_attention)).lower(*put(inputs, mesh, HEADS)).compile()
+    found = program(*put(inputs, mesh, HEADS))
+    assert_close(found, jax.jit(layer(jax.nn.dot_product_attention))(*inputs))
+    assert found[0].sharding.shard_shape(found[0].shape) == (2, 20, 2, 64)
+    gathered_heads = re.findall(r"f32\[2,20,(\d+),64\]\S* all-gather", program.as_text())
+    assert set(gathered_heads) == {"1"}  # each device joins the halves of its own key head
+
+
+@pytest.mark.parametrize("meshes", [1, 2])
+def test_shardings_may_begin_inside_jit(meshes):
+    inputs, mesh = randn("cpu", *[(2, 20, 4, 64)] * 3), mesh_of((2, 2))
+    other = jax.NamedSharding(mesh if meshes == 1 else jax.sharding.Mesh(mesh.devices.ravel(), "z"), WHOLE)
+
+    def layer(q, k, v):
+        return attention(jax.lax.with_sharding_constraint(q, jax.NamedSharding(mesh, BOTH)), k, v)
+
+    found, moves = run(layer, *jax.device_put(inputs, other))
+    assert_close(found, jax.nn.dot_product_attention(*inputs))
+    assert not moves
+
+
+def test_an_uneven_shard_is_gathered_with_a_warning():
+    inputs, sharding = randn("cpu", *[(3, 20, 4, 64)] * 3), jax.NamedSharding(mesh_of((2, 2)), BOTH)
+    with pytest.warns(RuntimeWarning, match="gathers [qkv], which is sharded unevenly"):
+        found = jax.jit(lambda *inputs: attention(*jax.lax.with_sharding_constraint(inputs, sharding)))(*inputs)
+    assert_close(found, jax.nn.dot_product_attention(*inputs))
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.parametrize("spec", [BOTH, P("x")], ids=["whole mesh", "part of it"])
+def test_shard_map_sums_the_gradient_of_what_devices_share(spec, kind):
+    mesh = mesh_of((2, 2), kind)
+    *inputs, bias = randn("cpu", *[(2, 20, 4, 64)] * 3, (20, 20))
+    attend = jax.shard_map(
+        lambda q, k, v, bias: attention(q, k, v, bias=bias),
+        mesh=mesh,
+        in_specs=(spec, spec, spec, WHOLE),
+        out_specs=spec,
+        axis_names=set(spec) - {None},
+    )
+
+    def results(attend):
+        return jax.value_and_grad(lambda inputs: (attend(*inputs) ** 2).sum())
+
+    with nullcontext() if spec == BOTH else pytest.warns(RuntimeWarning, match=r"gathers its arrays over \['y'\]"):
+        found, moves = run(results(attend), (*put(inputs, mesh, BOTH), put(bias, mesh, WHOLE)))
+    assert_close(found, jax.jit(results(jax.nn.dot_product_attention))((*inputs, bias)))
+    assert bool(moves) == (spec != BOTH)
