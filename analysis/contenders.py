@@ -15,10 +15,9 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import fa_numba
 from analysis.peers import sdpa
-from analysis.workloads import BLOCK, DEFAULT_BACKWARD, FLEX, PLAIN, Workload
+from analysis.workloads import BLOCK, DEFAULT_BACKWARD, FLEX, OURS, PLAIN, Workload
 from fa_numba.cli import plain
 
-OURS = "fa-numba"
 _SEED = 1
 _PLAIN_SCORES = 2**29
 Data = dict[str, torch.Tensor]

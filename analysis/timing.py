@@ -17,22 +17,8 @@ _CYCLES_TO_QUEUE_A_CALL = 2_000_000  # a millisecond; autograd can take most of 
 _SLOW = 10.0  # a contender this many times slower than the fastest is timed only once
 
 
-def milliseconds(contenders: Mapping[str, Callable[[], Any]], rounds: int = 3) -> dict[str, float]:
-    """The median time of each contender, all on the default stream.
-
-    The card slows by 10% or more as it draws power, so whoever ran second would lose. Each turn therefore starts from
-    rest, and the order alternates. The card spins while the host queues a turn's calls, so no host time counts.
-    """
-    estimates = {name: _turn(run, 1) for name, run in contenders.items()}
-    times: dict[str, list[float]] = {name: [] for name, ms in estimates.items() if ms < _SLOW * min(estimates.values())}
-    for turn in range(rounds):
-        for name in [*times][:: 1 if turn % 2 else -1]:
-            time.sleep(_REST)
-            times[name].append(_turn(contenders[name], min(max(2, round(_TURN / estimates[name])), _MOST_REPEATS)))
-    return estimates | {name: statistics.median(own) for name, own in times.items()}
-
-
 def _turn(run: Callable[[], Any], repeats: int) -> float:
+    """On the default stream. The card spins while the host queues the calls, so no host time counts."""
     start, end = cupy.cuda.Event(), cupy.cuda.Event()
     torch.cuda._sleep(_CYCLES_TO_QUEUE_A_CALL * (repeats + 1))
     run()
@@ -42,6 +28,23 @@ def _turn(run: Callable[[], Any], repeats: int) -> float:
     end.record()
     end.synchronize()
     return cupy.cuda.get_elapsed_time(start, end) / repeats
+
+
+def milliseconds(
+    contenders: Mapping[str, Callable[[], Any]], rounds: int = 3, time_turn: Callable[..., float] = _turn
+) -> dict[str, float]:
+    """The median time of each contender. `time_turn(run, repeats)` gives the time of one of its calls.
+
+    The card slows by 10% or more as it draws power, so whoever ran second would lose. Each turn therefore starts from
+    rest, and the order alternates.
+    """
+    estimates = {name: time_turn(run, 1) for name, run in contenders.items()}
+    times: dict[str, list[float]] = {name: [] for name, ms in estimates.items() if ms < _SLOW * min(estimates.values())}
+    for turn in range(rounds):
+        for name in [*times][:: 1 if turn % 2 else -1]:
+            time.sleep(_REST)
+            times[name].append(time_turn(contenders[name], min(max(2, round(_TURN / estimates[name])), _MOST_REPEATS)))
+    return estimates | {name: statistics.median(own) for name, own in times.items()}
 
 
 def host_microseconds(run: Callable[[], Any], calls: int = 200, rounds: int = 9) -> float:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+OURS = "fa-numba"
 CUDNN, FLASH2, EFFICIENT, FLEX, PLAIN = "cuDNN", "FlashAttention-2", "memory-efficient", "FlexAttention", "plain CuPy"
 BLOCK = 128  # of the block mask
 

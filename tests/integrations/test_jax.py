@@ -35,7 +35,7 @@ def plain(*inputs, **options):
 @everywhere
 @pytest.mark.parametrize("features", ["", PAIRWISE[2], PAIRWISE[4], "t5 documents"])
 def test_options_meet_the_accuracy_rule(place, features):
-    inputs = Case(40, 50, 2, 4, 2, dtype=dtype_on(place), features=features, causal=True).inputs()
+    inputs = Case(130, 140, 2, 4, 2, dtype=dtype_on(place), features=features, causal=True).inputs()
     arrays, results = split(inputs)
     assert_accurate(jax.device_get(jax.jit(results)(arrays)), **inputs)
 
@@ -180,7 +180,7 @@ BAD = {
     "pass one key": lambda q: attention(q, q, q, dropout_p=0.1, seed=jax.random.split(jax.random.key(0))),
     "bias must be an array of numbers": lambda q: attention(q, q, q, bias=jax.random.key(0)),
     "test_jax.py.*pass arrays in mod_args": lambda q: attention(q, q, q, mask_mod=lambda b, h, p, j: q[b, p, h, 0] > 0),
-    "test_jax.py.*use NumPy's functions": lambda q: attention(q, q, q, score_mod=lambda s, b, h, p, j: jnp.tanh(s)),
+    "(?s)test_jax.py.*use NumPy's functions": lambda q: attention(q, q, q, score_mod=lambda s, b, h, p, j: jnp.tanh(s)),
     "implementation must be": lambda q: dot_product_attention(q, q, q, implementation="triton"),
     "alibi_slopes needs a gradient": jax.grad(lambda q: attention(q, q, q, alibi_slopes=q[0, 0, :, 0]).sum()),
     "no second derivative": jax.grad(lambda q: jax.grad(lambda q: attention(q, q, q).sum())(q).sum()),
@@ -204,3 +204,9 @@ def test_traced_lengths_are_checked_when_the_cpu_runs_them(place):
     attend = jax.jit(lambda lengths: attention(*randn(place, *SHAPES), seqlens_q=lengths))
     with pytest.raises(jax.errors.JaxRuntimeError, match=r"seqlens_q\[1\] is 41"):
         attend(int32(3, 41)).block_until_ready()
+
+
+@everywhere
+def test_examples_of_the_docs_run(place, pytestconfig):
+    exec(examples(pytestconfig, "jax.md"), names := {})
+    assert np.isfinite(names["gradients"]["table"]).all() and names["gradients"]["table"].any()

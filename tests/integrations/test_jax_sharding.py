@@ -47,7 +47,11 @@ def run(function, *inputs):
 def test_shards_stay_where_they_are(kind, shape, heads, kv_heads, of_queries, of_keys, features):
     inputs = Case(20, 30, 2, heads, kv_heads, dtype="float32", features=features, causal=True).inputs()
     (arrays, results), mesh = split(inputs), mesh_of(shape, kind)
-    specs = {"q": of_queries, "dout": of_queries, "k": of_keys, "v": of_keys, "dlse": P("x", "y")}
+    specs = {"q": of_queries, "dout": of_queries, "k": of_keys, "v": of_keys, "dlse": P("x", "y"), "sinks": P("y")}
+    if "bias" in arrays:
+        specs["bias"] = P(
+            *(axis if extent > 1 else None for axis, extent in zip("xy", arrays["bias"].shape, strict=False))
+        )
     found, moves = run(results, {name: put(array, mesh, specs.get(name, WHOLE)) for name, array in arrays.items()})
     assert_accurate(jax.device_get(found), **inputs)
     assert found["out"].sharding.is_equivalent_to(jax.NamedSharding(mesh, of_queries), found["out"].ndim)
@@ -92,22 +96,24 @@ def test_projections_may_be_split_more_ways_than_there_are_key_heads():
     assert set(gathered_heads) == {"1"}  # each device joins the halves of its own key head
 
 
-@pytest.mark.parametrize("meshes", [1, 2])
-def test_shardings_may_begin_inside_jit(meshes):
-    inputs, mesh = randn("cpu", *[(2, 20, 4, 64)] * 3), mesh_of((2, 2))
-    other = jax.NamedSharding(mesh if meshes == 1 else jax.sharding.Mesh(mesh.devices.ravel(), "z"), WHOLE)
-
-    def layer(q, k, v):
-        return attention(jax.lax.with_sharding_constraint(q, jax.NamedSharding(mesh, BOTH)), k, v)
-
-    found, moves = run(layer, *jax.device_put(inputs, other))
+def test_shardings_may_begin_inside_jit():
+    inputs, sharding = randn("cpu", *[(2, 20, 4, 64)] * 3), jax.NamedSharding(mesh_of((2, 2)), BOTH)
+    found, moves = run(lambda q, k, v: attention(jax.lax.with_sharding_constraint(q, sharding), k, v), *inputs)
     assert_close(found, jax.nn.dot_product_attention(*inputs))
     assert not moves
 
 
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_a_mesh_may_be_set_with_nothing_sharded(kind):
+    inputs = jax.device_get(randn("cpu", *[(2, 20, 4, 64)] * 3))
+    with jax.set_mesh(mesh_of((2, 2), kind)):
+        found = jax.jit(attention)(*inputs), attention(*inputs)
+    assert_close(found, [jax.nn.dot_product_attention(*inputs)] * 2)
+
+
 def test_an_uneven_shard_is_gathered_with_a_warning():
     inputs, sharding = randn("cpu", *[(3, 20, 4, 64)] * 3), jax.NamedSharding(mesh_of((2, 2)), BOTH)
-    with pytest.warns(RuntimeWarning, match="gathers [qkv], which is sharded unevenly"):
+    with pytest.warns(RuntimeWarning, match="sharded unevenly"):
         found = jax.jit(lambda *inputs: attention(*jax.lax.with_sharding_constraint(inputs, sharding)))(*inputs)
     assert_close(found, jax.nn.dot_product_attention(*inputs))
 

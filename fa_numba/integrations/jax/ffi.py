@@ -29,9 +29,8 @@ def _extensible(name: str, /, **fields: Any) -> Any:
 
 _Version = _extensible("XLA_FFI_Api_Version", major_version=c_int32, minor_version=c_int32)
 _Metadata = _struct("XLA_FFI_Metadata", struct_size=c_size_t, api_version=_Version, traits=c_uint32)
-_MetadataExtension = _struct(
-    "XLA_FFI_Metadata_Extension", struct_size=c_size_t, type=c_int32, next=c_void_p, metadata=POINTER(_Metadata)
-)
+_Extension = _struct("XLA_FFI_InternalExtension", struct_size=c_size_t, type=c_int32, next=c_void_p)
+_MetadataExtension = _struct("XLA_FFI_Metadata_Extension", extension_base=_Extension, metadata=POINTER(_Metadata))
 _ErrorArguments = _extensible("XLA_FFI_Error_Create_Args", message=c_char_p, errc=c_int32)
 _StreamArguments = _extensible("XLA_FFI_Stream_Get_Args", ctx=c_void_p, stream=c_void_p)
 _OrdinalArguments = _extensible("XLA_FFI_DeviceOrdinal_Get_Args", ctx=c_void_p, device_ordinal=c_int32)
@@ -46,7 +45,8 @@ _Api = _extensible(
     XLA_FFI_DeviceOrdinal_Get=CFUNCTYPE(c_void_p, POINTER(_OrdinalArguments)),
 )
 _Buffer = _extensible("XLA_FFI_Buffer", dtype=c_int32, data=c_size_t, rank=c_int64, dims=POINTER(c_int64))
-_Buffers = _extensible("XLA_FFI_Args", size=c_int64, types=c_void_p, buffers=POINTER(POINTER(_Buffer)))
+# XLA_FFI_Rets has the same layout.
+_Buffers = _extensible("XLA_FFI_Args", size=c_int64, types=c_void_p, args=POINTER(POINTER(_Buffer)))
 _ByteSpan = _struct("XLA_FFI_ByteSpan", ptr=c_void_p, len=c_size_t)
 _Attributes = _extensible(
     "XLA_FFI_Attrs", size=c_int64, types=c_void_p, names=c_void_p, attrs=POINTER(POINTER(_ByteSpan))
@@ -74,12 +74,12 @@ class Frame:
     def addresses(self) -> list[int]:
         """Those of the operands, and then those of the results."""
         lists = self._frame.args, self._frame.rets
-        return [buffer[0].data for each in lists for buffer in each.buffers[: each.size]]
+        return [buffer[0].data for each in lists for buffer in each.args[: each.size]]
 
     def last_result_size(self) -> int:
         """The extent of the last result, which has one axis."""
         results = self._frame.rets
-        return results.buffers[results.size - 1][0].dims[0]
+        return results.args[results.size - 1][0].dims[0]
 
     def stream(self) -> int:
         return self._ask(self._frame.api[0].XLA_FFI_Stream_Get, _StreamArguments).stream or 0
@@ -116,7 +116,7 @@ def register(target: str, platform: str, handler: Callable[[Frame], None]) -> No
 def _answer_metadata_query(frame: Any) -> bool:
     """Answers the call with which XLA learns about a new handler. Returns False for any other call."""
     extension = frame.extension_start and _MetadataExtension.from_address(frame.extension_start)
-    if not extension or extension.type != _METADATA_EXTENSION:
+    if not extension or extension.extension_base.type != _METADATA_EXTENSION:
         return False
     metadata = extension.metadata[0]
     metadata.api_version.major_version, metadata.api_version.minor_version = _VERSION

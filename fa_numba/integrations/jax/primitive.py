@@ -74,14 +74,19 @@ def _refuse_derivative(*_: Any, **__: Any) -> NoReturn:
     raise NotImplementedError("fa_numba's attention has no second derivative")
 
 
-def _lower(run: Run, *operands: Any, names: tuple[str, ...], settings: FrozenSettings, mapped_axes: int) -> list[Any]:
-    on_one_device = functools.partial(lowering.run_mapped, run, mapped_axes=mapped_axes)
-    arrays = dict(zip(names, operands, strict=True))
-    results = sharding.run_sharded(on_one_device, arrays, dict(settings), mapped_axes)
-    return [results[name] for name in Pass.of(arrays, dict(settings), mapped_axes).checked()[0]]
+def lower_for(platform: str, run: Run) -> None:
+    """Makes `run` compute one device's part of a pass on a platform."""
+
+    def lower(*operands: Any, names: tuple[str, ...], settings: FrozenSettings, mapped_axes: int) -> list[Any]:
+        arrays = dict(zip(names, operands, strict=True))
+        on_one_device = functools.partial(lowering.run_mapped, run, mapped_axes=mapped_axes)
+        results = sharding.run_sharded(on_one_device, arrays, dict(settings), mapped_axes)
+        return [results[name] for name in Pass.of(arrays, dict(settings), mapped_axes).checked()[0]]
+
+    mlir.register_lowering(_pass_p, mlir.lower_fun(lower), platform=platform)
 
 
 batching.primitive_batchers[_pass_p] = _add_mapped_axis
 ad.primitive_jvps[_pass_p] = _refuse_derivative
-mlir.register_lowering(_pass_p, mlir.lower_fun(functools.partial(_lower, lowering.call_cpu)), platform="cpu")
-mlir.register_lowering(_pass_p, mlir.lower_fun(functools.partial(_lower, lowering.call_gpu)), platform="cuda")
+lower_for("cpu", lowering.call_cpu)
+lower_for("cuda", lowering.call_gpu)
