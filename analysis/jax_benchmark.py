@@ -63,12 +63,22 @@ def errors(work: Workload) -> list[float]:
     """The relative errors of out, dq, dk and dv against plain attention in float32, on one head of one sequence."""
 
     def part(array: jax.Array) -> jax.Array:
-        return array[:1, :, :1].astype(jnp.float32)
+        return array[0, :, :1].astype(jnp.float32)
+
+    def plain(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        """A thousand queries at a time, so that the scores of several processes fit in memory."""
+
+        @jax.checkpoint
+        def row(position: jax.Array) -> jax.Array:
+            mask = jnp.arange(work.n) <= position if work.causal else None
+            return jax.nn.dot_product_attention(q[position][None], k, v, mask=mask)[0]
+
+        return jax.lax.map(row, jnp.arange(work.n), batch_size=1024)
 
     @jax.jit
     def relative_errors(data: list[jax.Array], results: list[jax.Array]) -> list[jax.Array]:
         *inputs, dout = map(part, data)
-        out, pullback = jax.vjp(functools.partial(jax.nn.dot_product_attention, is_causal=work.causal), *inputs)
+        out, pullback = jax.vjp(plain, *inputs)
         pairs = zip(map(part, results), (out, *pullback(dout)), strict=True)
         return [jnp.linalg.vector_norm(result - exact) / jnp.linalg.vector_norm(exact) for result, exact in pairs]
 
