@@ -25,7 +25,7 @@ from analysis.timing import milliseconds
 from analysis.workloads import CUDNN, OURS, Workload, grid
 from fa_numba.integrations.jax import dot_product_attention
 
-FUNCTIONS = {
+FUNCTIONS: dict[str, Callable[..., Any]] = {
     OURS: dot_product_attention,
     CUDNN: functools.partial(jax.nn.dot_product_attention, implementation="cudnn"),
 }

@@ -97,7 +97,7 @@ def test_python_runs_during_a_kernel(use_threads, monkeypatch):
     """Only a thread that gets the GIL during the one kernel call can see some jobs claimed and others not."""
     use_threads(1)
     monkeypatch.setattr(threads, "_UNINTERRUPTED_SECONDS", 1e9)
-    monkeypatch.setattr(threads, "_idle_pools", [pool := threads._Pool(0)])
+    monkeypatch.setattr(threads, "_idle_pools", {False: [pool := threads._Pool(0)]})
     x, seen = np.ones((8000, 64), np.float32), set()
     caller = threading.Thread(target=fa_numba.attention, args=(x, x, x))
     caller.start()

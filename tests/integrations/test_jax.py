@@ -6,11 +6,13 @@ import os
 import pickle
 import subprocess
 import sys
+from collections import defaultdict
 
 import numpy as np
 import pytest
 
 import fa_numba
+from fa_numba.runtime.cpu import threads
 from tests.accuracy import assert_accurate
 from tests.cases import PAIRWISE, Case, int32
 from tests.examples import examples
@@ -206,7 +208,16 @@ def test_traced_lengths_are_checked_when_the_cpu_runs_them(place):
         attend(int32(3, 41)).block_until_ready()
 
 
-@everywhere
+@cpu_only
+def test_xla_does_not_pass_its_flushing_of_subnormals_to_numpy_calls(place, monkeypatch):
+    monkeypatch.setenv("NUMBA_NUM_THREADS", "2")
+    monkeypatch.setattr(threads, "_idle_pools", defaultdict(list))  # so that XLA's thread starts a helper
+    q, tiny = np.zeros((8, 512, 4, 64), np.float32), np.float32(2**-130)
+    jax.jit(attention)(q, q, q).block_until_ready()
+    assert (fa_numba.attention(q, q, q + tiny) == tiny).all()
+
+
+@cpu_only
 def test_examples_of_the_docs_run(place, pytestconfig):
     exec(examples(pytestconfig, "jax.md"), names := {})
     assert np.isfinite(names["gradients"]["table"]).all() and names["gradients"]["table"].any()

@@ -64,7 +64,8 @@ def _gpu_plan(text: bytes, ordinal: int) -> plans.Plan:
 
 def _view(array: Shape, address: int) -> np.ndarray:
     nbytes = math.prod(array.shape) * array.dtype.itemsize
-    return np.ndarray(array.shape, array.dtype, (ctypes.c_char * nbytes).from_address(address) if nbytes else None)
+    memory: Any = (ctypes.c_char * nbytes).from_address(address) if nbytes else None
+    return np.ndarray(array.shape, array.dtype, memory)
 
 
 ffi.register(TARGET, "cpu", run_on_cpu)

@@ -56,8 +56,9 @@ def dot_product_attention(
         seqlens_k=keys,
         return_lse=may_hide_all or return_residual,
     )
-    out, lse = results if may_hide_all or return_residual else (results, None)
-    lse = None if lse is None else jax.lax.stop_gradient(lse).swapaxes(1, 2)
+    if not (may_hide_all or return_residual):
+        return results.reshape(*query.shape[:-1], v.shape[-1])
+    out, lse = results[0], jax.lax.stop_gradient(results[1]).swapaxes(1, 2)
     if may_hide_all:
         out = _with_mean_where_hidden(out, lse, v, queries)
     out = out.reshape(*query.shape[:-1], out.shape[-1])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,7 +71,7 @@ class Pass(NamedTuple):
         return plans.plan_for(self.planner, self._bound(device))
 
     def _bound(self, device: Any) -> Call:
-        return bind(dict(self.arrays), self.settings, lambda *named: described(*named, device), has_flat_mods=True)
+        return bind(dict(self.arrays), self.settings, partial(described, device=device), has_flat_mods=True)
 
     def to_text(self) -> str:
         """The form in which a compiled program holds the pass. It means the same in another process."""

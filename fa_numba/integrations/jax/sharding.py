@@ -75,7 +75,8 @@ def _labels_of(
     mapped = jnp.broadcast_shapes(*(array.shape[:mapped_axes] for array in arrays.values()))
     shapes = {name: array.shape for name, array in arrays.items()}
     shapes |= {name: mapped + result.shape for name, result in results.items()}
-    labels, extents = {}, {}
+    labels: dict[str, Labels] = {}
+    extents: dict[str, int] = {}
     for name, shape in shapes.items():
         count = len(shape) - mapped_axes
         own = letters.get(name, letters.get(name.removeprefix("d"), " " * count))

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import ctypes
 import os
+import sys
 import threading
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -75,7 +77,9 @@ class _Pool:
         self.launch[HELPERS], self.in_use = 0, None
 
 
-_idle_pools: list[_Pool] = []  # callers on different threads each take one
+# Callers on different threads each take one. A helper inherits from the thread that starts it whether subnormal numbers
+# are flushed to zero, as they are on XLA's threads. So the pools are kept apart by that.
+_idle_pools: defaultdict[bool, list[_Pool]] = defaultdict(list)
 
 
 def run(address: int, words: Any, scratch_bytes: int, jobs: int, seconds: float, arrays: Any) -> None:
@@ -84,7 +88,8 @@ def run(address: int, words: Any, scratch_bytes: int, jobs: int, seconds: float,
     scratch = np.empty(threads * scratch_bytes + CACHE_LINE, np.uint8)
     start, kernel = -(-scratch.ctypes.data // CACHE_LINE) * CACHE_LINE, _Kernel(address)
     quota = min(max(int(jobs * _UNINTERRUPTED_SECONDS / seconds), 1), jobs)
-    pool = _take_pool(threads - 1)
+    idle = _idle_pools[sys.float_info.min / 2 == 0]
+    pool = _take_pool(idle, threads - 1)
     pool.in_use, launch = (words, scratch, arrays), pool.launch
     launch[KERNEL:HELPERS] = address, ctypes.cast(words, ctypes.c_void_p).value, start, scratch_bytes, jobs, quota, 0
     launch[CLAIMED] = launch[FINISHED] = 0
@@ -98,14 +103,14 @@ def run(address: int, words: Any, scratch_bytes: int, jobs: int, seconds: float,
     finally:
         pool.finish()
         finished = launch[FINISHED]
-        _idle_pools.append(pool)
+        idle.append(pool)
     if finished != jobs:
         raise RuntimeError(f"a CPU kernel finished only {finished} of its {jobs} jobs")
 
 
-def _take_pool(helpers: int) -> _Pool:
+def _take_pool(idle: list[_Pool], helpers: int) -> _Pool:
     try:
-        pool = _idle_pools.pop()
+        pool = idle.pop()
     except IndexError:
         pool = None
     return pool if pool and pool.most_helpers >= helpers else _Pool(max(helpers, os.cpu_count() or 1))
