@@ -20,5 +20,6 @@ def place(request):
         device = jax.devices(request.param)[0]
     except RuntimeError as error:
         pytest.skip(f"JAX sees no GPU: {error}")
+    jax.config.update("jax_disable_most_optimizations", request.param == "cpu")  # they take most of a test's time
     with jax.default_device(device):
         yield request.param

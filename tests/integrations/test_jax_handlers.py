@@ -95,9 +95,8 @@ def test_gpu_handler_in_the_interpreter(place, interpreted_gpu, features):
 
 @cpu_only
 @pytest.mark.interpreted
-@pytest.mark.parametrize(
-    "backend", ["hopper", *(pytest.param(each, marks=pytest.mark.wide) for each in ("mma", "portable"))]
-)
+@pytest.mark.wide
+@pytest.mark.parametrize("backend", ["hopper", "mma", "portable"])
 def test_gpu_kernels_drop_the_same_entries_of_a_shard(place, interpreted_gpu, backend):
     q, k, v = (Case(16, 16, batch=2).inputs()[name] for name in "qkv")
     mesh = jax.make_mesh((2, 2), ("x", "y"), devices=jax.devices("cpu"))
