@@ -1,52 +1,21 @@
 """Models with attn_implementation="fa_numba", against the same models with eager attention."""
 
 import copy
-import functools
 
 import pytest
 
 from tests.examples import examples
+from tests.hub import load, why_no_hub
 from tests.integrations.places import everywhere, gpu_only, torch
 
 transformers = pytest.importorskip("transformers")
 
-from fa_numba.integrations.transformers import layer, register  # noqa: E402
+from fa_numba.integrations.transformers import layer  # noqa: E402
 from fa_numba.integrations.transformers.masks import create_mask  # noqa: E402
+from tests.integrations.tiny_models import CONFIGS, SIZES, kind_of, small  # noqa: E402
 
-register()
-
-SIZES = {"vocab_size": 99, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2, "pad_token_id": 0}
-DECODER = SIZES | {"intermediate_size": 64, "num_key_value_heads": 1, "head_dim": 64, "initializer_range": 0.08}
-DECODER |= {"bos_token_id": None, "eos_token_id": None}
-CONFIGS = {
-    "gpt2": SIZES | {"bos_token_id": None, "eos_token_id": None, "initializer_range": 0.08},
-    "bert": SIZES | {"intermediate_size": 64, "initializer_range": 0.08},
-    "llama": DECODER,
-    "mistral": DECODER | {"sliding_window": 8},
-    "gemma2": DECODER | {"sliding_window": 8, "attn_logit_softcapping": 0.5},
-    "gpt_oss": DECODER | {"sliding_window": 8, "num_local_experts": 2, "num_experts_per_tok": 1},
-    "llama4_text": DECODER | {"attention_chunk_size": 8, "intermediate_size_mlp": 64, "num_local_experts": 2},
-    "modernbert": SIZES | {"intermediate_size": 64, "local_attention": 8, "initializer_range": 0.08},
-    "t5": SIZES | {"d_ff": 64, "num_decoder_layers": 2, "decoder_start_token_id": 0, "eos_token_id": None},
-}
-OWN_ATTENTION = {"bloom": SIZES, "xglm": SIZES, "longformer": SIZES | {"intermediate_size": 64, "attention_window": 8}}
-SHARED_KEYS = DECODER | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "sliding_window": 8, "global_head_dim": 64}
-SHARED_KEYS |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "vocab_size_per_layer_input": 99}
-OTHERS = OWN_ATTENTION | {"gemma4_text": SHARED_KEYS, "doge": DECODER, "stablelm": DECODER}
 PRETRAINED = ("openai-community/gpt2", "google-bert/bert-base-uncased", "HuggingFaceTB/SmolLM2-135M-Instruct")
 TEXTS = ["The capital of France is", "Keys and values travel round the ring, one block at a time, while"]
-
-
-def kind_of(name):
-    if "bert" in name or name == "longformer":
-        return transformers.AutoModelForMaskedLM
-    return transformers.AutoModelForSeq2SeqLM if name == "t5" else transformers.AutoModelForCausalLM
-
-
-def small(name, implementation, **changes):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(name, **(CONFIGS | OTHERS)[name] | changes)
-    return kind_of(name).from_config(config, attn_implementation=implementation).eval()
 
 
 def pair(name):
@@ -317,6 +286,48 @@ def test_a_model_that_chooses_keys_across_a_collators_texts_is_refused():
         small("doge", "fa_numba")(**collate([{"input_ids": [5, 6]}, {"input_ids": [7]}]))
 
 
+def drop_offsets(_layer, arguments, keywords):
+    return arguments, {name: value for name, value in keywords.items() if not name.startswith("cu_seq_lens")}
+
+
+@pytest.mark.parametrize("how", ["loaded", "switched", "copied", "compiled"])
+def test_a_model_that_drops_a_collators_offsets_is_refused(how):
+    """As Moshi does in Transformers 5.17. Here only the last layer loses them."""
+    model = small("llama", "eager" if how == "switched" else "fa_numba")
+    model.set_attn_implementation("fa_numba")
+    model = copy.deepcopy(model) if how == "copied" else model
+    model.model.layers[-1].register_forward_pre_hook(drop_offsets, with_kwargs=True)
+    if how == "compiled":
+        torch.compiler.reset()
+        model.compile(backend="eager")
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    with pytest.raises(ValueError, match=r"is not given the cu_seq_lens_q that its model was given; pad the batch"):
+        model(**collate([{"input_ids": [5, 6]}, {"input_ids": [7]}]))
+    torch.compiler.reset()
+    model._compiled_call_impl = None
+    assert_agree(model, small("llama", "eager"), batch("none"))  # the next call is not taken for a packed one
+
+
+def test_a_collators_offsets_compile_whole_with_checkpointing():
+    ours, eager = (small("llama", implementation, num_hidden_layers=1) for implementation in ("fa_numba", "eager"))
+    ours.train().gradient_checkpointing_enable()
+    torch.compiler.reset()
+    ours.compile(fullgraph=True, backend="eager")
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    assert_agree(ours, eager, collate([{"input_ids": [5, 6, 7]}, {"input_ids": [8, 9]}]) | {"use_cache": False})
+
+
+def test_a_model_with_its_own_attention_refuses_a_collators_offsets():
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    with pytest.raises(ValueError, match="cannot keep its packed sequences apart"):
+        small("longformer", "fa_numba")(**collate([{"input_ids": [5, 6]}, {"input_ids": [7]}]))
+
+
+def test_a_model_with_a_class_for_each_implementation_is_refused():
+    with torch.device("meta"), pytest.raises(ValueError, match=r"SamVisionConfig computes .* with 'eager' or 'sdpa'"):
+        transformers.AutoModel.from_config(transformers.SamConfig(), attn_implementation="fa_numba")
+
+
 def test_a_sparse_models_selection_of_keys():
     q, k, v = torch.randn(3, 1, 1, 4, 8)
     own_key = torch.tensor([[[0, -1], [1, 1], [-1, 2], [3, 4]]])
@@ -349,25 +360,6 @@ def test_float16_generation_is_as_accurate_as_eager_attention(place, name, cache
         exact = eager.float()(made.sequences, **replay).logits[:, -13:-1]
     own, allowed = errors([torch.stack(made.logits, 1), baseline], [exact, exact])
     assert own <= 2 * allowed
-
-
-@functools.cache
-def why_no_hub():
-    """One quick question, since loading a model without a network retries for minutes."""
-    import huggingface_hub
-
-    try:
-        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(PRETRAINED[0], "config.json"), timeout=10)
-    except Exception as error:  # each version of the client has its own
-        return f"the model hub cannot be reached: {error}"
-    return None
-
-
-def load(kind, name, **options):
-    try:
-        return kind.from_pretrained(name, local_files_only=why_no_hub() is not None, **options)
-    except OSError as error:
-        pytest.skip(why_no_hub() or f"{name} cannot be loaded: {error}")
 
 
 @pytest.mark.parametrize("name", PRETRAINED)

@@ -43,3 +43,13 @@ def test_the_sweep_notices_a_lost_option(lost, monkeypatch):
     else:
         monkeypatch.setattr(layer, "attention", lambda *qkv, **options: attention(*qkv, **options | {lost: None}))
     assert worst_finding("mistral").verdict == "wrong"
+
+
+def test_moshi_matches_or_refuses_a_collators_offsets():
+    """In Transformers 5.17 they never reach its attention."""
+    assert worst_finding("moshi").verdict == "matches"
+
+
+def test_git_is_refused_as_it_is_built():
+    finding = worst_finding("git")
+    assert finding.verdict == "refused" and "computes attention itself" in finding.detail

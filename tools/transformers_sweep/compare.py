@@ -215,7 +215,7 @@ def _error(results: Results, expected: Results) -> float:
 
 
 def _is_refusal(error: Exception) -> bool:
-    return "'fa_numba'" in str(error)
+    return "attn_implementation='fa_numba'" in str(error)
 
 
 def _summary(error: Exception) -> str:

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 
 from fa_numba.integrations.torch import attention
+from fa_numba.integrations.transformers import packed_calls, paged
 from fa_numba.integrations.transformers.mask_options import MaskOptions, is_readable
 from fa_numba.integrations.transformers.masks import LazyMask
 
 _NOT_WITH_OFFSETS = ("bias", "mask", "mask_mod", "seqlens_k")
+_NOT_WITH_PAGES = ("position_bias", "indices", "block_indices")
 _DROP_OFFSETS = ("falcon", "nemotron", "stablelm")  # they give their layers `position_ids`, but no `cu_seq_lens_q`
 _WRONGLY_MARKED_CAUSAL = ("BridgeTowerSelfAttention",)  # on image tokens; eager attention never reads the mark
 
@@ -26,6 +28,13 @@ def attend(
     **extras: Any,
 ) -> tuple[torch.Tensor, None]:
     """Takes (batch, heads, tokens, head size). Returns (batch, tokens, heads, head size), and no attention weights."""
+    sinks, softcap = extras.get("s_aux", extras.get("sinks")), extras.get("softcap") or None
+    if "write_index" in extras:
+        if attention_mask is not None or any(extras.get(name) is not None for name in _NOT_WITH_PAGES):
+            raise _unsupported("has a mask or a bias of its own in continuous batching", "use generate")
+        return paged.attend(module, query, key, value, extras, scale=scaling, softcap=softcap, sinks=sinks), None
+    if packed_calls.is_paged(config := getattr(module, "config", None)):
+        raise _unsupported("is not given the paged cache of continuous batching", "use generate")
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if q.shape[0] != k.shape[0]:  # learned queries, which the batch shares
         q = q.expand(k.shape[0], -1, -1, -1)
@@ -47,13 +56,14 @@ def attend(
     if "cu_seqlens_q" not in options:
         if (ids := _sequence_ids_from_positions(module, q, k, extras.get("position_ids"))) is not None:
             _keep_apart(options, ids, ids)
+        elif packed_calls.is_packed(config):
+            raise _unsupported("is not given the cu_seq_lens_q that its model was given", "pad the batch")
     elif not options.keys().isdisjoint(_NOT_WITH_OFFSETS):
         of_q, of_k = _sequence_ids(options.pop("cu_seqlens_q"), q), _sequence_ids(options.pop("cu_seqlens_k"), k)
         if is_per_sequence:
             _restart_positions(options, of_k)
         _keep_apart(options, of_q, of_k)
-    options.update(scale=scaling, softcap=extras.get("softcap") or None, dropout_p=dropout or None)
-    sinks = extras.get("s_aux", extras.get("sinks"))
+    options.update(scale=scaling, softcap=softcap, dropout_p=dropout or None)
     if "cu_seqlens_q" not in options:
         return _attend_with_sinks(q, k, v, sinks, options), None
     out = _attend_with_sinks(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), sinks, options)
@@ -171,5 +181,5 @@ def _model_type(module: torch.nn.Module) -> str | None:
     return getattr(getattr(module, "config", None), "model_type", None)
 
 
-def _unsupported(reason: str) -> ValueError:
-    return ValueError(f"attn_implementation='fa_numba' cannot run a layer that {reason}; use 'sdpa' or 'eager'")
+def _unsupported(reason: str, remedy: str = "use 'sdpa' or 'eager'") -> ValueError:
+    return ValueError(f"attn_implementation='fa_numba' cannot run a layer that {reason}; {remedy}")

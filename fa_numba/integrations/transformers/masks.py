@@ -9,6 +9,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
+from fa_numba.integrations.transformers import packed_calls
 from fa_numba.integrations.transformers.mask_options import MaskOptions, MaskRequest, options_for, uses_interface
 
 # DeepSeek V4 extends its mask over its compressed keys only if that is a `torch.Tensor`.
@@ -18,8 +19,12 @@ _NEEDS_BOOLEANS = ("nemotron_asr_streaming_encoder",)
 _ALL = slice(None)
 
 
-def create_mask(**request: Any) -> LazyMask | torch.Tensor:
+def create_mask(**request: Any) -> LazyMask | torch.Tensor | None:
     """Transformers calls this once in a forward pass for each kind of layer, with the arguments of its `sdpa_mask`."""
+    return None if packed_calls.is_paged(request.get("config")) else _mask_for(request)
+
+
+def _mask_for(request: MaskRequest) -> LazyMask | torch.Tensor:
     if isinstance(request.get("attention_mask"), LazyMask):  # `generate` hands a prepared mask back to the model
         return request["attention_mask"]
     request = {"q_offset": 0, "kv_offset": 0, "attention_mask": None, "dtype": torch.float32, "device": "cpu"} | request
@@ -97,7 +102,7 @@ class LazyMask:
             start, stop, step = index[2].indices(self.shape[2])
             if step == 1 and start < stop:
                 rows = {"q_offset": self.request["q_offset"] + start, "q_length": stop - start}
-                return create_mask(**self.request | rows).to(self.device, self.dtype)
+                return _mask_for(self.request | rows).to(self.device, self.dtype)
         return self.build()[index]
 
     def logical_not(self) -> NoReturn:

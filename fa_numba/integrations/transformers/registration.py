@@ -2,6 +2,7 @@
 
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from fa_numba.integrations.transformers import patches
 from fa_numba.integrations.transformers.layer import attend
 from fa_numba.integrations.transformers.masks import create_mask
 
@@ -10,3 +11,4 @@ def register() -> None:
     """Lets models take `attn_implementation="fa_numba"`. Calling it again changes nothing."""
     AttentionInterface.register("fa_numba", attend)
     AttentionMaskInterface.register("fa_numba", create_mask)
+    patches.apply()

@@ -1,0 +1,115 @@
+"""Transformers' continuous batching with attn_implementation="fa_numba", against plain `generate`."""
+
+import pytest
+
+from tests.integrations.places import gpu_only, torch
+
+transformers = pytest.importorskip("transformers")
+
+from fa_numba.integrations.transformers import paged  # noqa: E402
+from tests.integrations.tiny_models import small  # noqa: E402
+
+NEW_TOKENS = 10
+_TEXT = torch.randint(1, 99, (80,), generator=torch.Generator().manual_seed(0)).tolist()
+# The third needs two steps, and the last starts with two of its pages. Only three run at a time.
+PROMPTS = [_TEXT[:5], _TEXT[5:6], _TEXT[6:43], _TEXT[43:52], _TEXT[6:24] + _TEXT[60:63]]
+
+
+def generate_batch(model, **settings):
+    page_size = "page_size" if hasattr(transformers.ContinuousBatchingConfig, "page_size") else "block_size"
+    usual = {page_size: 8, "num_blocks": 64, "max_batch_tokens": 24, "max_requests_per_batch": 3}
+    results = model.generate_batch(
+        PROMPTS,
+        transformers.GenerationConfig(max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=-1),
+        transformers.ContinuousBatchingConfig(**usual | settings, return_logprobs=True),
+        progress_bar=False,
+    )
+    return list(results.values())
+
+
+def assert_same_as_generate(results, eager):
+    assert [result.error for result in results] == [None] * len(PROMPTS)
+    for prompt, result in zip(PROMPTS, results, strict=True):
+        options = {"do_sample": False, "return_dict_in_generate": True, "output_logits": True}
+        expected = eager.generate(torch.tensor([prompt]), max_new_tokens=NEW_TOKENS, **options)
+        assert result.generated_tokens == expected.sequences[0, len(prompt) :].tolist()
+        assert result.logprobs == pytest.approx(torch.cat(expected.logits).log_softmax(1).amax(1).tolist(), abs=1e-4)
+
+
+@pytest.fixture
+def in_place(monkeypatch):
+    """The keys' cache of each call that reads pages in place."""
+    seen, attend = [], paged.attention_with_kvcache
+    monkeypatch.setattr(
+        paged, "attention_with_kvcache", lambda *a, **options: seen.append(a[1]) or attend(*a, **options)
+    )
+    return seen
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "gemma2", "gpt_oss"])
+def test_the_tokens_are_those_of_generate(name, in_place):
+    """The last three have sliding windows, whose cache has no page table."""
+    model = small(name, "fa_numba")
+    assert_same_as_generate(generate_batch(model), small(name, "eager"))
+    assert model.config._attn_implementation == "fa_numba"
+    assert bool(in_place) == (name == "llama")
+    assert all(pages.shape[0] >= 64 and pages.shape[1] == 8 for pages in in_place)
+
+
+def test_sequences_that_outgrow_the_page_table():
+    assert_same_as_generate(
+        generate_batch(small("llama", "fa_numba"), max_blocks_per_request=4), small("llama", "eager")
+    )
+
+
+@pytest.mark.wide
+def test_padded_and_compiled_steps(in_place):
+    """Compiling pads the batch, as CUDA graphs do."""
+    torch.compiler.reset()
+    compiling = transformers.CompileConfig(fullgraph=False, dynamic=True, backend="eager", mode=None)
+    settings = {"decode_compile_config": compiling, "q_padding_interval_size": 8, "kv_padding_interval_size": 32}
+    ours, eager = (small("llama", implementation, num_hidden_layers=1) for implementation in ("fa_numba", "eager"))
+    assert_same_as_generate(generate_batch(ours, max_requests_per_batch=4, **settings), eager)
+    assert in_place
+
+
+def test_other_implementations_are_left_alone(in_place):
+    assert_same_as_generate(generate_batch(small("llama", "eager")), small("llama", "eager"))
+    assert not in_place
+
+
+@pytest.mark.parametrize("fault", ["is not given the paged cache", "has a mask or a bias of its own"])
+def test_a_layer_that_cannot_use_the_pages_is_refused(fault):
+    def change(_layer, arguments, keywords):
+        if "write_index" not in keywords:
+            return None
+        if "mask" in fault:
+            return arguments, keywords | {"attention_mask": torch.zeros(1, 1, 1, 1)}
+        return arguments, {name: keywords[name] for name in ("attention_mask", "position_embeddings")}
+
+    model = small("llama", "fa_numba")
+    model.model.layers[0].register_forward_pre_hook(change, with_kwargs=True)
+    results = generate_batch(model)
+    assert results and all(fault in result.error for result in results)
+
+
+@gpu_only
+@pytest.mark.parametrize("graphs", [False, True])
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_float16_on_a_gpu(place, name, graphs, in_place):
+    """Rounding may break a near tie either way, so eager attention is given our text, and not asked for its own."""
+    ours, eager = (small(name, implementation).to(place).half() for implementation in ("fa_numba", "eager"))
+    results = generate_batch(ours, use_cuda_graph=graphs, use_async_batching=graphs, max_requests_per_batch=4)
+    assert [result.error for result in results] == [None] * len(PROMPTS)
+    assert bool(in_place) == (name == "llama")
+
+    def logprobs(model):
+        texts = [prompt + result.generated_tokens[:-1] for prompt, result in zip(PROMPTS, results, strict=True)]
+        logits = [model(torch.tensor([text], device=place)).logits[0, -NEW_TOKENS:] for text in texts]
+        return torch.cat(logits).detach().float().log_softmax(1).cpu()
+
+    baseline, exact = logprobs(eager), logprobs(eager.float())
+    tokens = torch.tensor([token for result in results for token in result.generated_tokens])
+    own = torch.tensor([logprob for result in results for logprob in result.logprobs])
+    chosen, allowed = exact.gather(1, tokens[:, None])[:, 0], 2 * (baseline - exact).abs().max()
+    assert (own - chosen).abs().max() <= allowed and (exact.amax(1) - chosen).max() <= allowed
