@@ -6,7 +6,7 @@ from tests.integrations.places import gpu_only, torch
 
 transformers = pytest.importorskip("transformers")
 
-from fa_numba.integrations.transformers import paged  # noqa: E402
+from fa_numba.integrations.transformers import layer, paged  # noqa: E402
 from tests.integrations.tiny_models import small  # noqa: E402
 
 NEW_TOKENS = 10
@@ -91,6 +91,33 @@ def test_a_layer_that_cannot_use_the_pages_is_refused(fault):
     model.model.layers[0].register_forward_pre_hook(change, with_kwargs=True)
     results = generate_batch(model)
     assert results and all(fault in result.error for result in results)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "faults"),
+    [
+        ("diffllama", {"num_key_value_heads": 2}, ["attends twice"]),
+        ("moshi", {}, ["one window in its mask and another in its cache", "is not given the paged cache"]),
+        ("stablelm", {}, ["is not given the paged cache"]),
+        ("llama", {"is_causal": False}, ["has a mask or a bias of its own"]),
+    ],
+)
+def test_a_model_that_would_differ_from_generate_is_refused(name, changes, faults):
+    results = generate_batch(small(name, "fa_numba", **changes))
+    assert results and all(any(fault in result.error for fault in faults) for result in results)
+
+
+@pytest.mark.skipif(not paged.UPDATE_TAKES_EXTRAS, reason="in this version of Transformers, attention stores the keys")
+def test_values_that_change_after_they_are_stored_need_gathering(monkeypatch):
+    def doubled(attend):
+        return lambda module, q, k, v, *rest, **options: attend(module, q, k, 2 * v, *rest, **options)
+
+    llama = transformers.models.llama.modeling_llama
+    monkeypatch.setattr(llama, "eager_attention_forward", doubled(llama.eager_attention_forward))
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "fa_numba", doubled(layer.attend))
+    model = small("llama", "fa_numba")
+    assert all("pass max_blocks_per_request=0" in result.error for result in generate_batch(model))
+    assert_same_as_generate(generate_batch(model, max_blocks_per_request=0), small("llama", "eager"))
 
 
 @gpu_only

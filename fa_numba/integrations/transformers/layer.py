@@ -12,7 +12,6 @@ from fa_numba.integrations.transformers.mask_options import MaskOptions, is_read
 from fa_numba.integrations.transformers.masks import LazyMask
 
 _NOT_WITH_OFFSETS = ("bias", "mask", "mask_mod", "seqlens_k")
-_NOT_WITH_PAGES = ("position_bias", "indices", "block_indices")
 _DROP_OFFSETS = ("falcon", "nemotron", "stablelm")  # they give their layers `position_ids`, but no `cu_seq_lens_q`
 _WRONGLY_MARKED_CAUSAL = ("BridgeTowerSelfAttention",)  # on image tokens; eager attention never reads the mark
 
@@ -29,12 +28,11 @@ def attend(
 ) -> tuple[torch.Tensor, None]:
     """Takes (batch, heads, tokens, head size). Returns (batch, tokens, heads, head size), and no attention weights."""
     sinks, softcap = extras.get("s_aux", extras.get("sinks")), extras.get("softcap") or None
+    if (step := packed_calls.paged_step()) is not None:
+        paged.check_layer(step, module, attention_mask, extras)
+        return paged.attend(step, module, query, key, value, extras, scale=scaling, softcap=softcap, sinks=sinks), None
     if "write_index" in extras:
-        if attention_mask is not None or any(extras.get(name) is not None for name in _NOT_WITH_PAGES):
-            raise _unsupported("has a mask or a bias of its own in continuous batching", "use generate")
-        return paged.attend(module, query, key, value, extras, scale=scaling, softcap=softcap, sinks=sinks), None
-    if packed_calls.is_paged(config := getattr(module, "config", None)):
-        raise _unsupported("is not given the paged cache of continuous batching", "use generate")
+        raise _unsupported("is given a paged cache, but not through a call of its model", "call model(...)")
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if q.shape[0] != k.shape[0]:  # learned queries, which the batch shares
         q = q.expand(k.shape[0], -1, -1, -1)
@@ -56,7 +54,7 @@ def attend(
     if "cu_seqlens_q" not in options:
         if (ids := _sequence_ids_from_positions(module, q, k, extras.get("position_ids"))) is not None:
             _keep_apart(options, ids, ids)
-        elif packed_calls.is_packed(config):
+        elif packed_calls.is_packed(getattr(module, "config", None)):
             raise _unsupported("is not given the cu_seq_lens_q that its model was given", "pad the batch")
     elif not options.keys().isdisjoint(_NOT_WITH_OFFSETS):
         of_q, of_k = _sequence_ids(options.pop("cu_seqlens_q"), q), _sequence_ids(options.pop("cu_seqlens_k"), k)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from transformers import PreTrainedModel
-from transformers.generation.continuous_batching import ContinuousBatchingManager, initialization
+from transformers.generation.continuous_batching import ContinuousBatchingManager, PagedAttentionCache, initialization
 
 from fa_numba.integrations.transformers import packed_calls, paged
 
@@ -19,6 +19,8 @@ def apply() -> None:
     _wrap(ContinuousBatchingManager, "switch_to_cb_friendly_attn", _keep_implementation)
     for name in ("ensure_decode_fast_path_is_available", "ensure_block_table_is_available"):  # its old and new names
         _wrap(initialization, name, _allow_page_table)
+    if paged.UPDATE_TAKES_EXTRAS:
+        _wrap(PagedAttentionCache, "update", paged.note_update)
 
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
