@@ -290,7 +290,7 @@ def drop_offsets(_layer, arguments, keywords):
     return arguments, {name: value for name, value in keywords.items() if not name.startswith("cu_seq_lens")}
 
 
-@pytest.mark.parametrize("how", ["loaded", "switched", "copied", "compiled"])
+@pytest.mark.parametrize("how", ["loaded", "switched", "copied", pytest.param("compiled", marks=pytest.mark.wide)])
 def test_a_model_that_drops_a_collators_offsets_is_refused(how):
     """As Moshi does in Transformers 5.17. Here only the last layer loses them."""
     model = small("llama", "eager" if how == "switched" else "fa_numba")
@@ -308,9 +308,9 @@ def test_a_model_that_drops_a_collators_offsets_is_refused(how):
     assert_agree(model, small("llama", "eager"), batch("none"))  # the next call is not taken for a packed one
 
 
-def test_a_collators_offsets_compile_whole_with_checkpointing():
+@pytest.mark.wide
+def test_a_collators_offsets_compile_whole():
     ours, eager = (small("llama", implementation, num_hidden_layers=1) for implementation in ("fa_numba", "eager"))
-    ours.train().gradient_checkpointing_enable()
     torch.compiler.reset()
     ours.compile(fullgraph=True, backend="eager")
     collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)

@@ -78,33 +78,26 @@ def test_other_implementations_are_left_alone(in_place):
     assert not in_place
 
 
-@pytest.mark.parametrize("fault", ["is not given the paged cache", "has a mask or a bias of its own"])
-def test_a_layer_that_cannot_use_the_pages_is_refused(fault):
-    def change(_layer, arguments, keywords):
-        if "write_index" not in keywords:
-            return None
-        if "mask" in fault:
-            return arguments, keywords | {"attention_mask": torch.zeros(1, 1, 1, 1)}
-        return arguments, {name: keywords[name] for name in ("attention_mask", "position_embeddings")}
-
-    model = small("llama", "fa_numba")
-    model.model.layers[0].register_forward_pre_hook(change, with_kwargs=True)
-    results = generate_batch(model)
-    assert results and all(fault in result.error for result in results)
+def test_a_layer_that_is_not_given_the_pages_is_refused():
+    """StableLM drops its layers' keywords. Transformers reports an error in a step with each request."""
+    results = generate_batch(small("stablelm", "fa_numba"))
+    assert results and all("is not given the paged cache" in result.error for result in results)
 
 
 @pytest.mark.parametrize(
-    ("name", "changes", "faults"),
+    ("name", "changes", "fault"),
     [
-        ("diffllama", {"num_key_value_heads": 2}, ["attends twice"]),
-        ("moshi", {}, ["one window in its mask and another in its cache", "is not given the paged cache"]),
-        ("stablelm", {}, ["is not given the paged cache"]),
-        ("llama", {"is_causal": False}, ["has a mask or a bias of its own"]),
+        ("diffllama", {"num_key_value_heads": 2}, "attends twice"),
+        ("moshi", {}, "has one window in its mask and another in its cache"),
+        ("llama", {"is_causal": False}, "has a mask or a bias of its own"),
+        ("doge", {}, "has a mask or a bias of its own"),
+        ("llama4_text", {}, "has a mask or a bias of its own"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "does not use the attention interface"),
     ],
 )
-def test_a_model_that_would_differ_from_generate_is_refused(name, changes, faults):
-    results = generate_batch(small(name, "fa_numba", **changes))
-    assert results and all(any(fault in result.error for fault in faults) for result in results)
+def test_a_model_that_would_differ_from_generate_is_refused(name, changes, fault):
+    with pytest.raises(ValueError, match=fault):
+        generate_batch(small(name, "fa_numba", **changes))
 
 
 @pytest.mark.skipif(not paged.UPDATE_TAKES_EXTRAS, reason="in this version of Transformers, attention stores the keys")

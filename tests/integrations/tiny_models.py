@@ -25,7 +25,7 @@ OWN_ATTENTION = {"bloom": SIZES, "xglm": SIZES, "longformer": SIZES | {"intermed
 SHARED_KEYS = DECODER | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "sliding_window": 8, "global_head_dim": 64}
 SHARED_KEYS |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "vocab_size_per_layer_input": 99}
 OTHERS = OWN_ATTENTION | {"gemma4_text": SHARED_KEYS, "doge": DECODER, "stablelm": DECODER}
-OTHERS |= {"diffllama": DECODER, "moshi": DECODER | {"sliding_window": 8, "ffn_dim": 64}}
+OTHERS |= {"diffllama": DECODER, "lfm2": DECODER, "moshi": DECODER | {"sliding_window": 8, "ffn_dim": 64}}
 
 
 def kind_of(name):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fa_numba.integrations.torch import attention
-from fa_numba.integrations.transformers import packed_calls, paged
+from fa_numba.integrations.transformers import packed_calls, paged, paged_trial
 from fa_numba.integrations.transformers.mask_options import MaskOptions, is_readable
 from fa_numba.integrations.transformers.masks import LazyMask
 
@@ -28,11 +28,11 @@ def attend(
 ) -> tuple[torch.Tensor, None]:
     """Takes (batch, heads, tokens, head size). Returns (batch, tokens, heads, head size), and no attention weights."""
     sinks, softcap = extras.get("s_aux", extras.get("sinks")), extras.get("softcap") or None
-    if (step := packed_calls.paged_step()) is not None:
-        paged.check_layer(step, module, attention_mask, extras)
-        return paged.attend(step, module, query, key, value, extras, scale=scaling, softcap=softcap, sinks=sinks), None
-    if "write_index" in extras:
-        raise _unsupported("is given a paged cache, but not through a call of its model", "call model(...)")
+    if paged_trial.is_running():
+        paged_trial.check_layer(module, attention_mask, extras)
+        return query.new_zeros(*query.transpose(1, 2).shape[:3], value.shape[3]), None
+    if packed_calls.is_paged() or "write_index" in extras:
+        return paged.attend(module, query, key, value, extras, scale=scaling, softcap=softcap, sinks=sinks), None
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if q.shape[0] != k.shape[0]:  # learned queries, which the batch shares
         q = q.expand(k.shape[0], -1, -1, -1)

@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
-from fa_numba.integrations.transformers import packed_calls, paged
+from fa_numba.integrations.transformers import packed_calls
 from fa_numba.integrations.transformers.mask_options import MaskOptions, MaskRequest, options_for, uses_interface
 
 # DeepSeek V4 extends its mask over its compressed keys only if that is a `torch.Tensor`.
@@ -21,10 +21,7 @@ _ALL = slice(None)
 
 def create_mask(**request: Any) -> LazyMask | torch.Tensor | None:
     """Transformers calls this once in a forward pass for each kind of layer, with the arguments of its `sdpa_mask`."""
-    if (step := packed_calls.paged_step()) is None:
-        return _mask_for(request)
-    paged.note_mask(step, request)
-    return None
+    return None if packed_calls.is_paged() else _mask_for(request)
 
 
 def _mask_for(request: MaskRequest) -> LazyMask | torch.Tensor:

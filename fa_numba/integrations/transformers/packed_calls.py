@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from dataclasses import dataclass, field
 from typing import Any
 
 from transformers import PreTrainedModel
@@ -11,15 +10,6 @@ from transformers import PreTrainedModel
 from fa_numba.integrations.transformers.mask_options import uses_interface
 
 _call = threading.local()  # and no ContextVar, which `torch.compile` cannot trace
-
-
-@dataclass
-class PagedStep:
-    """What a model has done so far in one step of Transformers' continuous batching."""
-
-    windows: set[int | None] = field(default_factory=set)  # of the masks that it asked for
-    layers: set[int] = field(default_factory=set)  # those that have attended
-    given_to_cache: tuple[Any, ...] = ()  # the last layer's keys and values
 
 
 def watch(model: PreTrainedModel) -> None:
@@ -34,9 +24,9 @@ def is_packed(config: Any) -> bool:
     return config is not None and getattr(_call, "config", None) is config
 
 
-def paged_step() -> PagedStep | None:
-    """Returns the step of continuous batching that this thread is running with our attention, if there is one."""
-    return getattr(_call, "step", None)
+def is_paged() -> bool:
+    """Whether this thread is running a step of Transformers' continuous batching with our attention."""
+    return getattr(_call, "is_paged", False)
 
 
 def _before_call(model: PreTrainedModel, _arguments: Any, keywords: dict[str, Any]) -> None:
@@ -50,11 +40,11 @@ def _before_call(model: PreTrainedModel, _arguments: Any, keywords: dict[str, An
     if not uses_interface(config):
         raise ValueError(
             f"{type(model).__name__} computes attention itself, so attn_implementation='fa_numba' cannot keep its "
-            f"packed sequences apart; {'use generate' if has_pages else 'pad the batch'}"
+            "packed sequences apart; pad the batch"
         )
-    _call.model, _call.config, _call.step = model, config, PagedStep() if has_pages else None
+    _call.model, _call.config, _call.is_paged = model, config, has_pages
 
 
 def _after_call(model: PreTrainedModel, *_: Any) -> None:
     if getattr(_call, "model", None) is model:
-        _call.model = _call.config = _call.step = None
+        _call.model, _call.config, _call.is_paged = None, None, False

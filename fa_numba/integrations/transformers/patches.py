@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from transformers import PreTrainedModel
 from transformers.generation.continuous_batching import ContinuousBatchingManager, PagedAttentionCache, initialization
 
-from fa_numba.integrations.transformers import packed_calls, paged
+from fa_numba.integrations.transformers import packed_calls, paged, paged_trial
 
 
 @functools.cache
@@ -51,7 +51,9 @@ def _refuse_layer(implementations: list[str], config: Any, *_args: Any, **_kwarg
 
 def _keep_implementation(original: Callable[..., None], manager: Any, model: Any, *args: Any, **kwargs: Any) -> None:
     """Continuous batching would refuse our implementation, or replace it with flash-attn."""
-    if model.config._attn_implementation != "fa_numba":
+    if model.config._attn_implementation == "fa_numba":
+        paged_trial.check(model)
+    else:
         original(manager, model, *args, **kwargs)
 
 
