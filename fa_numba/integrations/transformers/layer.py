@@ -56,7 +56,7 @@ def attend(
             _keep_apart(options, ids, ids)
         elif packed_calls.is_packed(getattr(module, "config", None)):
             raise _unsupported("is not given the cu_seq_lens_q that its model was given", "pad the batch")
-    elif not options.keys().isdisjoint(_NOT_WITH_OFFSETS):
+    elif any(name in options for name in _NOT_WITH_OFFSETS):
         of_q, of_k = _sequence_ids(options.pop("cu_seqlens_q"), q), _sequence_ids(options.pop("cu_seqlens_k"), k)
         if is_per_sequence:
             _restart_positions(options, of_k)
