@@ -1,12 +1,13 @@
 """Packed batches of prompts and single tokens, which a prefill kernel and the decoding kernel share."""
 
+import numpy as np
 import pytest
 
 import fa_numba
 from tests.backends.test_hopper_assembly import troubles
 from tests.cards import Collector
 from tests.cases import cases
-from tests.decoding.steps import BFLOAT, PACKED, Step, check, results
+from tests.decoding.steps import BFLOAT, CACHES, PACKED, Step, check, results
 from tools.ptx_interpreter import HOPPER, InterpretedDevice
 
 pytestmark = [pytest.mark.any_backend, pytest.mark.only_on("interpreted", "gpu")]
@@ -37,6 +38,18 @@ def test_prompts_anywhere_in_the_batch(target, page):
 @on_both_kernels
 def test_single_tokens_alone(target, page):
     check(target, **batch(18, {}, page=page).inputs())
+
+
+@pytest.mark.parametrize("n_q", [(1, 0, 1), (0, 0, 0)])
+def test_rows_past_the_last_offset_are_not_appended(target, n_q):
+    """A server pads its tokens so, to keep the shapes of a CUDA graph."""
+    inputs = batch(3, {}, page=16).inputs() | {"cu_seqlens_q": np.cumsum([0, *n_q], dtype=np.int32)}
+    expected = inputs | {name: inputs[name].copy() for name in CACHES}
+    out = fa_numba.attention_with_kvcache(**expected)
+    found = results(target, **inputs)
+    for name in CACHES:
+        np.testing.assert_array_equal(found[name], expected[name])
+    assert not found["out"][sum(n_q) :].any() and not out[sum(n_q) :].any()
 
 
 @on_both_kernels
