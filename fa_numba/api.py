@@ -156,6 +156,7 @@ def attention_with_kvcache(
     num_splits=None       The parts into which a GPU cuts each sequence's keys. If it is given, a sequence's result
                           does not depend on the others in the batch.
     k_scale=1, v_scale=1  For FP8 caches: a number or (Hkv,) in float32. A true value is the stored one times its scale.
+                          A latent cache takes `k_scale` alone, which serves its values too.
     """
     if not CACHE_OPTIONS.issuperset(options):
         raise unknown_option("attention_with_kvcache", options, CACHE_OPTIONS)

@@ -105,7 +105,11 @@ def _without_cache(
     **options: Any,
 ) -> tuple[dict[str, Any], Callable[[np.ndarray], np.ndarray]]:
     """Appends. Returns the arguments of an equal call of `attention`, and what gives its results the caller's axes."""
+    if k_scale is not None and v_scale is None and _address(k_cache) == _address(v_cache):
+        v_scale = k_scale  # a latent cache has one scale
     q, k, v, k_cache, v_cache, offsets = map(_host, (q, k, v, k_cache, v_cache, cu_seqlens_q))
+    if k is not None and v is None:  # latent attention. Copies from a GPU no longer share their memory
+        v_cache = k_cache[..., : v_cache.shape[-1]]
     layout, packed = layout or "bshd", offsets is not None
     axes = "shd" if packed and q.ndim == 3 and len(layout) == 4 else _axes(q.ndim, layout, packed=packed)
     cache_axes = axes if k_cache.ndim == q.ndim else layout if len(layout) == k_cache.ndim else "b" + axes
@@ -393,6 +397,10 @@ def _add_at(gradient: np.ndarray, indices: tuple[Any, ...], terms: np.ndarray) -
 
 def _host(array: Any) -> Any:
     return None if array is None else np.asarray(array.get() if hasattr(array, "get") else array)  # `get` is CuPy's
+
+
+def _address(array: Any) -> int:
+    return array.data.ptr if hasattr(array, "get") else np.asarray(array).ctypes.data
 
 
 def _float64(array: Any) -> np.ndarray:

@@ -22,7 +22,11 @@ from fa_numba.frontend.layouts import Layout, layout_of
 from fa_numba.problem import FLOAT8, MAX_LENGTH, Append, Cache, Problem, Rotary
 from fa_numba.runtime.tensor import RuntimeScalar, Tensor
 
-_ONE = np.float64(1).view(np.uint64)
+_DEFAULT_SCALE = np.float64(1).view(np.uint64)  # a number reaches the kernels as its bits
+_ONE_ARRAY = (
+    "k_cache and v_cache are one array, so the new v would overwrite the new k; "
+    "allocate two, or for latent attention pass k alone"
+)
 
 
 def kvcache_problem_of(arguments: Arguments) -> tuple[Problem, Append | None, Layout]:
@@ -52,10 +56,7 @@ def note_shared_caches(call: Call) -> None:
         return
     addresses = dict(zip(names_of_values(call.kind), call.values, strict=True))
     if {"k", "v"} <= addresses.keys() and not _start_together(call, addresses["k"], addresses["v"]):
-        raise ValueError(
-            "k_cache and v_cache are one array, so the new v would overwrite the new k; "
-            "allocate two, or for latent attention pass k alone"
-        )
+        raise ValueError(_ONE_ARRAY)
     call.kind += (("caches_start_together", True),)
 
 
@@ -67,9 +68,11 @@ def _start_together(call: Call, first: Any, second: Any) -> bool:
 
 def _is_latent(problem: Problem, arguments: Arguments) -> bool:
     """Whether v_cache is a view of k_cache's first features."""
-    if "caches_start_together" not in arguments or problem.d_v > problem.d:
-        return False
-    axes = zip(problem.v.shape, problem.v.strides, problem.k.strides, strict=True)
+    return "caches_start_together" in arguments and problem.d_v <= problem.d and _has_strides_of(problem.v, problem.k)
+
+
+def _has_strides_of(v: Tensor, k: Tensor) -> bool:
+    axes = zip(v.shape, v.strides, k.strides, strict=True)
     return all(step == key_step or extent == 1 for extent, step, key_step in axes)
 
 
@@ -105,6 +108,9 @@ def _new_tokens(problem: Problem, arguments: Arguments, layout: Layout) -> tuple
         check_shape(new, [shape], f"the axes of q, with the heads and head size of {cache.buffer}")
         if cache.size and any(extent > 1 and not step for extent, step in zip(cache.shape, cache.strides, strict=True)):
             raise ValueError(f"{cache.buffer} is a broadcast view, so appended tokens would overwrite each other")
+    shares_memory = v is not None and "caches_start_together" in arguments
+    if shares_memory and not (_has_strides_of(problem.v, problem.k) and _has_strides_of(v, k)):
+        raise ValueError(_ONE_ARRAY)
     k = layout.standardised(k)
     return k, k.slice(3, 0, 0) if is_latent or v is None else layout.standardised(v)
 
@@ -129,8 +135,13 @@ def _cache(problem: Problem, arguments: Arguments, appended: int) -> Cache:
             f"k_cache has {problem.k.shape[0]} slots for {sequences} sequences; "
             "give it one for each, or pass cache_batch_idx or page_table"
         )
-    places, scales = (page_table, batch_idx, leftpad), (_scale(problem, arguments, f"{name}_scale") for name in "kv")
-    return Cache(seqlens, appended, *places, arguments.get("num_splits"), _is_latent(problem, arguments), *scales)
+    k_scale, v_scale = (_scale(problem, arguments, name) for name in ("k_scale", "v_scale"))
+    if is_latent := _is_latent(problem, arguments):
+        if "v_scale" in arguments:
+            raise ValueError("v_cache is a view of k_cache, so k_scale is its scale too; pass k_scale and no v_scale")
+        v_scale = k_scale
+    splits = arguments.get("num_splits")
+    return Cache(seqlens, appended, page_table, batch_idx, leftpad, splits, is_latent, k_scale, v_scale)
 
 
 def _scale(problem: Problem, arguments: Arguments, name: str) -> Tensor | RuntimeScalar | np.uint64 | None:
@@ -138,7 +149,7 @@ def _scale(problem: Problem, arguments: Arguments, name: str) -> Tensor | Runtim
         if name in arguments:
             raise ValueError(f"{name} is for caches of {FLOAT8}, but k_cache has dtype {problem.k.dtype}")
         return None
-    scale = arguments.get(name, _ONE)
+    scale = arguments.get(name, _DEFAULT_SCALE)
     if not isinstance(scale, Tensor):
         return scale
     check_dtype(scale, ["float32"], ", unless it is a number")
@@ -154,6 +165,11 @@ def _rotary(problem: Problem, arguments: Arguments, *, has_new_keys: bool) -> Ro
         raise ValueError("rotary_cos and rotary_sin go together; pass both or neither")
     if not has_new_keys:
         raise ValueError("rotary_cos rotates q and the new keys, but k is None; pass k and v, or rotate q beforehand")
+    if "caches_start_together" in arguments:
+        raise ValueError(
+            "rotary_cos rotates the first features of the keys, but those are the values, since v_cache is a view of "
+            "k_cache; for latent attention, rotate the last features of q and k beforehand"
+        )
     check_dtype(cos, [problem.dtype, np.dtype(np.float32)])
     check_dtype(sin, [cos.dtype], ", like rotary_cos")
     if cos.ndim != 2 or cos.shape[0] < max(problem.n_k, 1) or not 0 < 2 * cos.shape[1] <= problem.d:

@@ -70,6 +70,8 @@ class Step:
         if self.scales in ("numbers", "arrays"):
             scales = rng.uniform(0.01, 0.3, (2, self.kv_heads)).astype(np.float32)
             arguments["k_scale"], arguments["v_scale"] = scales if self.scales == "arrays" else scales[:, 0].tolist()
+            if self.latent:
+                del arguments["v_scale"]
         if packed:
             arguments["cu_seqlens_q"] = int32(0, *np.cumsum(self.n_q))
         slots, pads = np.arange(count), np.zeros(count, np.int32)

@@ -1,11 +1,15 @@
 """Latent attention, in which `v_cache` is a view of `k_cache`'s first features."""
 
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 
 import fa_numba
+from fa_numba import reference
 from tests.cards import CARDS
-from tests.cases import cases
-from tests.decoding.steps import Step, check
+from tests.cases import cases, normal
+from tests.decoding.steps import FLOAT8, Step, check
 from tests.targets import Gpu
 
 pytestmark = pytest.mark.any_backend
@@ -60,3 +64,42 @@ def test_v_may_be_given_only_as_a_view_of_k(target):
     check(target, **inputs, v=inputs["k"][..., :8])
     with pytest.raises(ValueError, match="for latent attention pass k alone"):
         fa_numba.attention_with_kvcache(**inputs, v=inputs["k"][..., :8] + 1)
+
+
+@pytest.mark.only_on("cpu")
+@pytest.mark.parametrize("k_scale", [0.01, [0.01, 0.02]])
+@pytest.mark.parametrize("attend", [fa_numba.attention_with_kvcache, reference.attention_with_kvcache])
+def test_k_scale_serves_the_values_too(target, attend, k_scale):
+    q, k = normal(np.random.default_rng(0), (2, 1, 5, 2, 16), np.float32)
+    cache = np.zeros(k.shape, FLOAT8)
+    out, exact = attend(q, cache, cache[..., :8], k=k, cache_seqlens=0, k_scale=k_scale), reference.attention(q, k, k)
+    assert np.linalg.norm(out - exact[..., :8]) < 0.05 * np.linalg.norm(exact[..., :8])
+
+
+@pytest.mark.only_on("cpu")
+def test_what_would_give_one_number_two_meanings_is_refused(target):
+    q, k = np.ones((2, 1, 5, 2, 16), np.float32)
+    cache, table = np.zeros(k.shape, FLOAT8), np.ones((5, 2), np.float32)
+    good = {"q": q, "k_cache": cache, "v_cache": cache[..., :8], "k": k, "cache_seqlens": 0}
+    for changes, message in [
+        ({"v_scale": 2.0}, "pass k_scale and no v_scale"),
+        ({"rotary_cos": table, "rotary_sin": table}, "rotate the last features of q and k beforehand"),
+        ({"v": k[..., ::2]}, "the new v would overwrite the new k"),
+        ({"v": k[..., :8], "v_cache": cache[..., ::2]}, "the new v would overwrite the new k"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            fa_numba.attention_with_kvcache(**good | changes)
+    assert not cache.view(np.uint8).any()
+
+
+@pytest.mark.only_on("cpu")
+def test_the_reference_appends_to_its_copy_of_a_latent_cache_on_a_gpu(target):
+    q, k = normal(np.random.default_rng(0), (2, 1, 5, 2, 16), np.float32)
+    cache = np.zeros(k.shape, FLOAT8)
+    on_host = cache, cache[..., :8]
+    like_cupy = [SimpleNamespace(get=view.copy, data=SimpleNamespace(ptr=view.ctypes.data)) for view in on_host]
+    found, expected = (
+        reference.attention_with_kvcache(q, *caches, k=k, cache_seqlens=0, k_scale=0.01)
+        for caches in (like_cupy, on_host)
+    )
+    np.testing.assert_array_equal(found, expected)

@@ -244,16 +244,21 @@ def test_decoding_writes_to_the_callers_cache(place, backend, quick_inductor):
 @pytest.mark.parametrize("backend", [None, "inductor"])
 def test_a_latent_fp8_cache(place, backend, quick_inductor):
     q, k, _, keys, _ = randn(place, *CACHE_SHAPES)
-    cache, v_scale = (keys * 8).to(torch.float8_e4m3fn), torch.tensor([0.5, 2.0], device=place)
+    cache, k_scale = (keys * 8).to(torch.float8_e4m3fn), 0.125 if backend else torch.full((2,), 0.125, device=place)
 
     def step(q, k, cache):
-        scales = {"k_scale": 0.125, "v_scale": v_scale}
-        return attention_with_kvcache(q, cache, cache[..., :32], k=k, cache_seqlens=40, **scales)
+        return attention_with_kvcache(q, cache, cache[..., :32], k=k, cache_seqlens=40, k_scale=k_scale)
 
     out = (compiled(step, backend) if backend else step)(q, k, cache)
     held = cache[:, :41].cpu().double()
     assert torch.equal(held[:, 40:], (k * 8).to(cache.dtype).cpu().double())
-    assert_close([out], [attention(q.cpu().double(), held / 8, held[..., :32] * v_scale.cpu()[:, None])])
+    assert_close([out], [attention(q.cpu().double(), held / 8, held[..., :32] / 8)])
+
+
+def test_a_cache_in_another_fp8_format_is_refused():
+    q, _, _, keys, values = randn("cpu", *CACHE_SHAPES)
+    with pytest.raises(TypeError, match=r"k_cache has dtype torch\.float8_e5m2;.* a cache may be float8_e4m3fn"):
+        attention_with_kvcache(q, keys.to(torch.float8_e5m2), values.to(torch.float8_e5m2))
 
 
 def test_decoding_passes_opcheck_and_has_no_gradient():

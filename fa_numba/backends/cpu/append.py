@@ -49,7 +49,7 @@ def append_to_caches(problem: Problem, append: Append, memory: Memory) -> None:
 def scales_of(problem: Problem, memory: Memory) -> np.ndarray:
     """An FP8 cache's scales, as (key head, 2)."""
     scales = np.ones((problem.kv_heads, 2), np.float32)
-    for column, name in enumerate(("k_scale", "v_scale")):
+    for column, name in enumerate(("k_scale", "k_scale" if problem.is_latent else "v_scale")):
         if (scale := memory.get(name)) is not None:
             scales[:, column] = np.uint64(scale).view(np.float64) if isinstance(scale, int) else scale
     return scales

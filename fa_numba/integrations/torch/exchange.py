@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from fa_numba.frontend.binding import Described
+from fa_numba.problem import FLOAT8
 from fa_numba.runtime.device import Description
 from fa_numba.runtime.driver import DriverDevice
 from fa_numba.runtime.tensor import ALIGNMENT
@@ -82,7 +83,10 @@ def describe(name: str, tensor: torch.Tensor) -> Described:
 
 
 def _refuse_dtype(name: str, tensor: torch.Tensor) -> NoReturn:
-    raise TypeError(f"{name} has dtype {tensor.dtype}; attention takes float16, bfloat16, float32 or float64")
+    in_caches = f", and a cache may be {FLOAT8}" * name.endswith("_cache")
+    raise TypeError(
+        f"{name} has dtype {tensor.dtype}; attention takes float16, bfloat16, float32 or float64{in_caches}"
+    )
 
 
 def as_array(name: str, tensor: torch.Tensor) -> np.ndarray:
