@@ -12,7 +12,7 @@ from fa_numba.dsl.numbers import by_type, float32, float64, uint32, uint64
 
 @by_type
 def times_k_scale(value: Any, cache: Any, kv_head: Any) -> Any:
-    """A score or a tile of them, made true. `cache` is that of a `ProblemShape`."""
+    """Multiplies a score, or a tile of them, by K's scale if it has one. `cache` is that of a `ProblemShape`."""
     if not _has_scales(cache):
         return lambda value, cache, kv_head: value
     return lambda value, cache, kv_head: value * _of_head(cache.scales[0], kv_head)
@@ -20,7 +20,7 @@ def times_k_scale(value: Any, cache: Any, kv_head: Any) -> Any:
 
 @by_type
 def times_v_scale(value: Any, cache: Any, kv_head: Any) -> Any:
-    """Likewise for an output."""
+    """Multiplies an output, or a tile of it, by V's scale if it has one."""
     if not _has_scales(cache):
         return lambda value, cache, kv_head: value
     return lambda value, cache, kv_head: value * _of_head(cache.scales[1], kv_head)

@@ -44,7 +44,7 @@ class PendingSums(Struct):
     sums: tuple[PendingSum, ...]
 
     def plus(self, mods: Any, dlogit: Value, score: Value, inputs: Any) -> PendingSums:
-        """With one score's terms. `score` is what `score_mod` was given."""
+        """The sums with one more score's terms added. `score` is what `score_mod` was given."""
         if not self.sums:
             return self
         function = mods.score_mod

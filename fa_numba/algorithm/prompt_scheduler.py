@@ -25,7 +25,7 @@ TileCounts = LaneTable | SharedLaneTable | None  # in one head, the tiles of eac
 
 @intrinsic
 def count_tiles(seqs: Any, sequences: Any, rows: Any, shared: SharedLaneTable | None) -> TileCounts:
-    """A whole warp calls this. It also reads the counts together, unless it keeps them in a `shared` table."""
+    """Counts the prompts' tiles. A whole warp calls this, and reads the result together unless it is `shared`."""
     if not len(seqs.skipped.type):
         return None
     counts = sum_up_to_lane(scalar(_tiles_of_lane, seqs, sequences, rows))
@@ -43,7 +43,7 @@ def work_tile_count(schedule: TileSchedule, counts: TileCounts) -> int:
 def counted_tile_at(
     schedule: TileSchedule, counts: TileCounts, seqs: Sequences, sequences: int, number: int, rows: int
 ) -> WorkTile:
-    """`work_tile_at`. A number from the `work_tile_count` on gives a tile past its sequence's end."""
+    """The work tile with this number. From `work_tile_count` on, that is a tile past its sequence's end."""
     if counts is None:
         return work_tile_at(schedule, seqs, sequences, number, rows)
     tiles = _tiles_in_head(schedule, counts)
@@ -67,7 +67,7 @@ def counted_tile_at(
 
 @inline
 def _tiles_in_head(schedule: TileSchedule, counts: Any) -> int:
-    """Wrong offsets can make sequences overlap, and so have more tiles than the schedule has room for."""
+    """One head's tiles, capped at the schedule's: wrong offsets can make sequences overlap, and so have more."""
     return clamp(counts.at(WARP - 1), 0, schedule.tiles)
 
 

@@ -54,7 +54,7 @@ def even_split(whole: TileRange, split: int, splits: Divisor) -> TileRange:
 
 @inline
 def part_of(whole: TileRange, first: int, steps: int) -> TileRange:
-    """So many steps from its `first` on, as far as the range has them."""
+    """A part of a range: so many steps from its `first` on, or fewer if the range ends sooner."""
     start, stop = clamp(first, 0, whole.steps), clamp(first + steps, 0, whole.steps)
     return TileRange(int32(whole.first + start), int32(stop - start))
 

@@ -23,7 +23,7 @@ class IndexLimits(NamedTuple):
 
 
 def limits_of(problem: Problem | None, arguments: Arguments) -> IndexLimits | None:
-    """None if the call has no indices."""
+    """The bounds on a call's indices, or None if it has no indices."""
     if problem is None or INDICES.isdisjoint(arguments):
         return None
     appended = -1 if problem.cache is None else problem.cache.appended
@@ -32,7 +32,7 @@ def limits_of(problem: Problem | None, arguments: Arguments) -> IndexLimits | No
 
 
 def check_indices(call: Call, limits: tuple[Any, ...], *, synchronise: bool = False) -> None:
-    """Checks those on the host. Reading those on a GPU waits for its stream, so that is done only on request."""
+    """Checks the indices on the host. Those on a GPU are checked only on request, since reading them synchronises."""
     readable = call.on_host
     if synchronise or os.environ.get("FA_NUMBA_CHECK") == "1":
         readable = readable | call.arrays
@@ -67,7 +67,7 @@ def _check_lengths(name: str, values: np.ndarray, limits: IndexLimits) -> None:
 
 
 def _check_cache_indices(call: Call, readable: Container[str], limits: IndexLimits) -> None:
-    """A packed sequence with no queries is not checked, since no kernel reads its indices."""
+    """Checks a cache's indices, except those of packed sequences with no queries, which no kernel reads."""
 
     def read(name: str) -> Any:
         return call.read(name) if name in readable else None

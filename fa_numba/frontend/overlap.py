@@ -14,7 +14,7 @@ _MOST_WORK = 10**6  # of NumPy's exact test, after which an overlap is assumed
 
 
 def check_overlap(call: Call) -> None:
-    """Views that interleave, such as slices of one buffer, pass if they have no byte in common."""
+    """Raises if `out` shares a byte with an input. Views that only interleave, as slices of one buffer may, pass."""
     arrays: dict[str, Any] = {name: call.device.describe(array) for name, array in call.arrays.items()}
     out = arrays.pop("out")
     if call.device is HOST:

@@ -15,7 +15,10 @@ from fa_numba.runtime.program import Program
 
 
 def compile_both_passes(call: Call, forward: Plan, **settings: Any) -> None:
-    """NVVM and ptxas then work on one pass while Numba works on the other. `settings` are the backward pass's own."""
+    """Compiles a forward call and its backward pass together. `settings` are the backward pass's own.
+
+    NVVM and ptxas then work on one pass while Numba works on the other.
+    """
     if (executable := forward[0].executable) is None or executable.loaded:
         return
     arguments, backward = (

@@ -73,9 +73,8 @@ def window(name: str, value: Any) -> tuple[int | None, int | None]:
         case (left, right) if (left is None or is_integer(left)) and (right is None or is_integer(right)):
             if (left or 0) < 0 or (right or 0) < 0:
                 raise ValueError(f"{name} has a negative side in {value!r}; use None to leave a side open")
-            return None if left is None else min(int(left), _WIDEST), None if right is None else min(
-                int(right), _WIDEST
-            )
+            left, right = (None if side is None else min(int(side), _WIDEST) for side in (left, right))
+            return left, right
     raise TypeError(f"{name} must be a pair (left, right), each an integer or None, not {value!r}")
 
 

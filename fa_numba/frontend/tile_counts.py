@@ -29,7 +29,7 @@ class TileCounts(NamedTuple):
 
 
 def tile_counts(problem: Problem, call: Call, tile: tuple[int, int]) -> TileCounts | None:
-    """None if the call's masks have only a shape, if it is too large to examine, or if it has no tiles."""
+    """Counts a pass's tiles. None if its masks have only a shape, if it is too large to examine, or has no tiles."""
     if not all(tile) or not (problem.sequences and problem.heads):
         return None
     is_scanned = scans if call.device.card else sparsity.scans

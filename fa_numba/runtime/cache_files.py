@@ -36,7 +36,7 @@ def read(path: Path) -> Entry | None:
 
 
 def write(path: Path, entry: Entry) -> None:
-    """Does nothing if the folder cannot be written."""
+    """Writes a file of the cache, or does nothing if the folder cannot be written."""
     fields, code = entry
     draft = path.with_suffix(f".{uuid.uuid4().hex}")
     try:

@@ -114,7 +114,7 @@ def _compile(
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Numba keeps nearly all that it makes, so searching that for cycles is wasted time."""
+    """Pauses the garbage collector. Numba keeps nearly all that it makes, so searching for cycles wastes time."""
     was_collecting = gc.isenabled()
     gc.disable()
     try:

@@ -76,7 +76,7 @@ def _tokens_of(problem: Problem, tensor: Tensor, memory: Memory) -> _Tokens:
 
 
 def _rotate(tokens: np.ndarray, positions: np.ndarray, rotary: Rotary, memory: Memory) -> None:
-    """In place. `tokens` is (token, head, feature)."""
+    """Applies rotary embedding in place. `tokens` is (token, head, feature)."""
     real, pairs, step = sum_dtype_of(tokens.dtype), rotary.cos.shape[1], 2 if rotary.interleaved else 1
     cos, sin = (memory.view(table)[positions, None].astype(real) for table in (rotary.cos, rotary.sin))
     first, second = (tokens[..., start::step][..., :pairs] for start in (0, 1 if rotary.interleaved else pairs))

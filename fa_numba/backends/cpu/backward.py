@@ -184,7 +184,7 @@ def _add_rows(sums: Operand, rows: Buffer, pitch: int, head: Head, key: int, key
 
 @inline
 def _wait_for_turn(order: Order, launch: Any, number: int, key_stop: int) -> None:
-    """Until the chain's earlier jobs are past these keys. All of them have been claimed, so this cannot deadlock."""
+    """Waits until the chain's earlier jobs are past these keys. All have been claimed, so this cannot deadlock."""
     oldest = load_acquire(order.oldest)
     if load_acquire(order.progress + oldest) == _FINISHED:
         while load_acquire(order.progress + oldest) == _FINISHED:

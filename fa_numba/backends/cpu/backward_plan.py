@@ -84,7 +84,7 @@ def _sums_for(steps: Steps, result: Tensor, real: np.dtype) -> Tensor:
 
 
 def _convert(steps: Steps, sums: Tensor, result: Tensor | None) -> None:
-    """Without a result, it clears the sums."""
+    """Rounds the sums into the result. Without a result, it clears them."""
     target = operand_of(result or sums)
     sizes: Any = map(np.int64, (result.dtype.itemsize if result else 0, sums.size, _CONVERTED_AT_ONCE))
     task = Conversion(Pointer(sums, sums.dtype), target.start, target.dtype, *sizes)

@@ -44,7 +44,7 @@ def plan_forward(steps: Steps, problem: Problem, forward: Forward) -> None:
 
 
 def few_queries(problem: Problem) -> int:
-    """Sequences with up to this many go to the decoding kernel."""
+    """The most queries of a sequence that goes to the decoding kernel."""
     few = min(problem.n_q, lanes_of(precision_of(problem)) // 2)
     if problem.cache is not None and problem.cu_seqlens_q is not None:  # prompts and single tokens in one batch
         return few

@@ -54,7 +54,7 @@ def job_at(inputs: Inputs, number: int, lanes: int) -> Job:
 
 @inline
 def query_tile(inputs: Inputs, job: Job, index: int, lanes: int) -> QueryTile:
-    """The heads vary fastest, so that the tiles that a window shows a key to are consecutive."""
+    """One of a job's query tiles. Heads vary fastest, so that the tiles that see a key are consecutive."""
     position = quotient(index, inputs.tiling.heads)
     query = job.query + position * lanes
     number = job.head.number + index - position * inputs.tiling.heads
@@ -69,13 +69,13 @@ def keys_in_window(window: Window, query: int, queries: int) -> tuple[int, int]:
 
 @inline
 def key_tile_stop(inputs: Inputs, job: Job, key: int) -> int:
-    """Tiles end at multiples of their size, so that one never spans two blocks of a block mask."""
+    """Where a key tile ends: at a multiple of its size, so that it never spans two blocks of a block mask."""
     return min((quotient(key, inputs.tiling.keys) + 1) * inputs.tiling.keys, job.key_stop)
 
 
 @inline
 def visible_part(inputs: Inputs, head: Head, tile: QueryTile, key: int, key_stop: int) -> VisiblePart:
-    """By the window and the block mask. Blocks are multiples of 16, so a query tile meets at most two."""
+    """What the window and the block mask leave. Blocks are multiples of 16, so a query tile meets at most two."""
     start, stop = keys_in_window(head.window, tile.query, tile.queries)
     start, stop, lane, lane_stop = max(start, key), min(stop, key_stop), 0, tile.queries
     if inputs.blocks is not None and start < stop:
@@ -97,7 +97,7 @@ def first_element(operand: Operand, seq: SeqInfo, head: int, token: int) -> Any:
 
 @inline
 def read_queries(rows: Buffer, pitch: int, operand: Operand, head: Head, tile: QueryTile, columns: int) -> None:
-    """A row for each lane. Those past the last query are zero."""
+    """Reads a query for each lane. Those past the last query are zero."""
     start = first_element(operand, head.queries, tile.number, tile.query)
     read_rows(rows, pitch, start, operand.token, operand.feature, operand.dtype, tile.queries, columns)
     fill(rows + tile.queries * pitch, (lanes_of(rows) - tile.queries) * pitch, 0.0)
@@ -136,7 +136,7 @@ def consecutive_keys(pages: PagedKv | None, seq: SeqInfo, key: int, key_stop: in
 
 @inline
 def fill(buffer: Buffer, size: int, value: float) -> None:
-    """`size` is rounded up to whole vectors, as it is in `multiply`."""
+    """Fills a buffer. `size` is rounded up to whole vectors, as it is in `multiply`."""
     for index in range(0, size, lanes_of(buffer)):
         store(buffer + index, splat(value, buffer))
 

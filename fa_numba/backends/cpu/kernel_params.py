@@ -25,12 +25,12 @@ _LARGEST_FLOAT32_SCALE = 2.0**16
 
 
 def precision_of(problem: Problem) -> np.dtype:
-    """That of scores and sums. A huge scale could overflow float32 scores."""
+    """The dtype of scores and sums. A huge scale takes float64, since it could overflow float32 scores."""
     return problem.sum_dtype if abs(problem.scale) <= _LARGEST_FLOAT32_SCALE else np.dtype(np.float64)
 
 
 def operand_of(tensor: Tensor) -> Operand:
-    """An LSE is given a last axis of one feature."""
+    """A tensor as the kernels take it. An LSE is given a last axis of one feature."""
     strides = [np.int64(stride) for stride in (*tensor.strides, 0)[:4]]
     return Operand(Pointer(tensor, BYTE), *strides, DTYPES.index(tensor.dtype.name))  # type: ignore[arg-type,call-arg]
 
@@ -80,7 +80,7 @@ def _kv_scales(steps: Steps, problem: Problem) -> Any:
 
 
 def _shape_of(steps: Steps, problem: Problem) -> ProblemShape:
-    """Its type depends only on whether there is a cache."""
+    """The problem's shape, whose type depends only on whether there is a cache."""
 
     def optional_indices(side: Sequences) -> Sequences:
         return side._replace(

@@ -23,7 +23,7 @@ _DROPOUT_MASK, _SECONDS_PER_DRAW = KernelSpec("fa_numba.backends.cpu.dropout_mas
 
 
 def plan_append(steps: Steps, problem: Problem, append: Append) -> Tensor:
-    """Returns the queries to attend with."""
+    """Appends to the caches. Returns the queries to attend with, which are rotated if the keys are."""
     steps.add(append_to_caches, problem, append)
     if append.rotary is None:
         return problem.q

@@ -57,7 +57,7 @@ def _to_biased(
     values: Buffer,
     rows: Buffer,
 ) -> None:
-    """Each option is a pass of its own, whose loop over the lanes LLVM vectorises."""
+    """Applies the options up to the bias. Each is a pass of its own, whose loop over the lanes LLVM vectorises."""
     lanes = lanes_of(scores)
     if options.softcap is not None:
         for vector in range(vectors):
@@ -131,7 +131,7 @@ def _draw_dropout(options: ScoreOptions, tile: Any, kept: Buffer, vectors: int) 
 
 @inline
 def _to_score_gradients(options: ScoreOptions, tile: ScoreTile, gradients: Buffer, capped_scores: Buffer) -> None:
-    """From the gradients of the biased scores, which the bias shares."""
+    """Turns the gradients of the biased scores, which are also the bias's, into those of the scores."""
     if options.dbias is not None:
         dbias, sequence, number = present(options.dbias), uint32(tile.sequence), uint32(tile.number)
         for lane in range(tile.queries):

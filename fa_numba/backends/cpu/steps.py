@@ -67,7 +67,7 @@ class Steps:
         return Tensor.compact(name, dtype, tensor.shape)
 
     def seed(self, seed: RuntimeScalar | Tensor) -> RuntimeScalar:
-        """As an integer, whichever way it came."""
+        """The seed as an integer, even if it came as an array."""
         return RuntimeScalar(self.bind(lambda memory: memory.seed(seed)))
 
     def callee(self, spec: KernelSpec, *arguments: Any) -> Callee:

@@ -65,7 +65,7 @@ def most_job_rows(problem: Problem, real: np.dtype) -> int:
 
 
 def key_tile_of(problem: Problem) -> int:
-    """With a block mask, it divides the blocks."""
+    """The keys in a tile. With a block mask, that number divides the blocks' size."""
     if problem.block_mask is None:
         return KEY_TILE
     return max(keys for keys in range(16, 129, 16) if problem.block_size[1] % keys == 0)

@@ -41,7 +41,7 @@ _WGMMA_CONFIG = Config(64, 64, 1, 2, 1, slices=2, uses_wgmma=True, held=128)
 
 
 def traits_of(problem: Problem, card: Card) -> Traits:
-    """Those of `mma`, with a head size that the slices divide."""
+    """The traits of `mma`, with the head size rounded up to one that the slices divide."""
     traits = mma.traits_of(problem, card)
     d, d_v = traits.head_dims
     return traits._replace(head_dims=HeadDims(128, d_v)) if d == 96 and d_v > MAX_ACCUMULATOR_COLUMNS else traits

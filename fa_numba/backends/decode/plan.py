@@ -99,7 +99,10 @@ def _schedule(problem: Problem, card: Card, config: Config) -> SplitSchedule:
 
 
 def _most_queries(problem: Problem, config: Config) -> int:
-    """Of a sequence that this kernel takes. Packed ones get a tile of rows, or more if their mean asks for a few."""
+    """The most queries of a sequence that this kernel takes.
+
+    For packed sequences that is one tile of rows, or their mean length if that is longer and still only a few queries.
+    """
     if problem.cu_seqlens_q is None:
         return problem.n_q
     most = max(1, config.rows // (problem.heads // problem.kv_heads))

@@ -19,7 +19,7 @@ from fa_numba.hardware.gmem import prefetch
 
 
 def prefetcher(keys: int, d: int, d_v: int) -> Callable[[Params, int, int], None]:
-    """For one tile of `keys`. With two tiles or more, the call was slower."""
+    """Builds the function that prefetches one tile of `keys`. Prefetching more makes the call slower."""
 
     @inline
     def prefetch_tile(params: Params, head: Head, first: int) -> None:

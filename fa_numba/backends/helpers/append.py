@@ -65,6 +65,7 @@ def build(uses_pdl: bool) -> Kernel:
 
 @inline
 def _rotate(target: Array, source: Array, rotation: Rotation, position: int, scale: Real) -> None:
+    """Copies one head of one token, and applies rotary embedding to its first features."""
     pairs, row = int32(rotation.cos.shape[1]), uint32(clamp(position, 0, rotation.cos.shape[0] - 1))
     for pair in range(lane(), pairs, WARP):
         first = uint32(2 * pair if rotation.interleaved else pair)
@@ -78,7 +79,7 @@ def _rotate(target: Array, source: Array, rotation: Rotation, position: int, sca
 
 @inline
 def _copy(target: Array, source: Array, start: int, scale: Real) -> None:
-    """Four loads are in flight at once: a decoding step waits for this."""
+    """Copies the features from `start` on. Four loads are in flight at once, since a decoding step waits for this."""
     held, size = cuda.local.array(4, source.dtype), source.shape[0]
     for first in range(start + lane(), size, 4 * WARP):
         for turn in range(4):

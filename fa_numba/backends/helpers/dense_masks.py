@@ -48,7 +48,7 @@ def build(uses_pdl: bool) -> Kernel:
 
 @inline
 def _state_of(block: Array, floor: Real | None, rows: int, columns: int, in_chunks: int) -> int:
-    """It stops once the answer is known. A bias is added on every live tile, so only whether it is dead matters."""
+    """A block's state, read only until it is known. Of a bias, only whether it hides the whole block matters."""
     final = LIVE | HIDDEN if floor is None else LIVE
     state = _over_warp(_element_state(block[0, uint32(min(lane(), columns - 1))], floor))
     if state & final == final:

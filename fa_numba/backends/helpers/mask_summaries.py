@@ -76,7 +76,7 @@ def _side_graph(mask_mod: Any, name: str) -> Graph:
 def _store_extremes(
     mask_mod: Any, name: str, head: Any, first: Value, last: Value, rounds: int, summaries: Value, index: Any
 ) -> None:
-    """Over the positions from `first` to `last` of the input with this `name`."""
+    """Stores the extremes over the positions from `first` to `last` of the input with this `name`."""
     graph, index = _side_graph(mask_mod, name), tuple(index)
     emitter = emitter_of(mask_mod, graph, precision="float64")
     positions = (i32(first) + lane() + WARP * turn for turn in range(rounds))

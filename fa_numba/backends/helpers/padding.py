@@ -18,7 +18,7 @@ from fa_numba.runtime.program import Kernel
 def build(uses_pdl: bool) -> Kernel:
     @cuda.jit
     def clear_padding(rows: Array, value: Any, seqs: Sequences, sequences: int, shares: int) -> None:
-        """`shares` blocks take each batch entry."""
+        """Fills the padding rows. Each batch entry gets `shares` blocks."""
         if uses_pdl:
             grid_dependency_wait()
         batches, heads, tokens, width = rows.shape

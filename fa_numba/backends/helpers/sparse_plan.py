@@ -30,7 +30,10 @@ def scans(problem: Problem, name: str) -> bool:
 
 
 def _may_scan(problem: Problem, name: str) -> bool:
-    """A learned bias seldom hides a tile, and the kernel that sums its gradient has no registers to spare for lists."""
+    """Whether a dense array may be scanned for tiles to skip.
+
+    A learned bias is not: it seldom hides a tile, and the kernel that sums its gradient has no registers to spare.
+    """
     return getattr(problem, name) is not None and not (name == "bias" and problem.learns_bias)
 
 

@@ -37,7 +37,7 @@ def build(uses_pdl: bool) -> Kernel:
         bias_states: BlockSparsity | None,
         summaries: MaskSummaries | None,
     ) -> None:
-        """`tile` is in queries and keys."""
+        """Lists the live tiles. `tile` is their size in queries and keys."""
         if uses_pdl:
             grid_dependency_wait()
         if own_warp() >= schedule.work_tiles:

@@ -52,7 +52,7 @@ def unsupported_reason(problem: Problem, card: Card) -> str | None:
 
 
 def _why_not_float8(problem: Problem) -> str | None:
-    """An FP8 cache is never copied."""
+    """Why this back end cannot read an FP8 cache, which it never copies, or None if it can."""
     if problem.dtype.itemsize != 2:
         return f"it takes FP8 caches with float16 or bfloat16 queries, not {problem.dtype.name}"
     if any(cache.shape[3] % ALIGNMENT or not cache.has_aligned_rows for cache in (problem.k, problem.v)):

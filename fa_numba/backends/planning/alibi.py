@@ -1,4 +1,4 @@
-"""On a GPU, ALiBi is a `score_mod` like any other. It is as fast as code of its own was."""
+"""On a GPU, ALiBi is a `score_mod` like any other."""
 
 from __future__ import annotations
 

@@ -40,7 +40,10 @@ def with_splits(problem: Problem, card: Card, rows: int, *, by_keys: bool = Fals
 
 
 def _can_split(problem: Problem) -> bool:
-    """Lists of tiles are not split. With `num_splits`, a sequence's result must not depend on the batch."""
+    """Whether the mainloops may be split.
+
+    A sparse mask's lists of tiles cannot be. With `num_splits`, a sequence's result must not depend on the batch.
+    """
     if problem.dtype == np.float64 or (problem.cache and problem.cache.splits):
         return False
     if problem.cu_seqlens_q is not None and not _surely_has_a_prompt(problem):  # the merge might have nothing to do

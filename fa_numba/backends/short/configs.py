@@ -56,6 +56,6 @@ def sequences_per_block(problem: Problem, card: Card, config: Config) -> int:
 
 
 def _registers(config: Config) -> int:
-    """About how many a thread needs. A float32 tile of 16 rows takes one for every two columns."""
+    """About how many registers a thread needs. A float32 tile of 16 rows takes one for every two columns."""
     score_tiles = (1 + bool(config.bias_element)) * (1 + config.backward)
     return _SPARE_REGISTERS + (score_tiles * config.tile + (3 if config.backward else 1) * config.width) // 2
