@@ -108,8 +108,8 @@ def _new_tokens(problem: Problem, arguments: Arguments, layout: Layout) -> tuple
         check_shape(new, [shape], f"the axes of q, with the heads and head size of {cache.buffer}")
         if cache.size and any(extent > 1 and not step for extent, step in zip(cache.shape, cache.strides, strict=True)):
             raise ValueError(f"{cache.buffer} is a broadcast view, so appended tokens would overwrite each other")
-    shares_memory = v is not None and "caches_start_together" in arguments
-    if shares_memory and not (_has_strides_of(problem.v, problem.k) and _has_strides_of(v, k)):
+    is_one_array = "caches_start_together" in arguments
+    if is_one_array and v is not None and not (_has_strides_of(problem.v, problem.k) and _has_strides_of(v, k)):
         raise ValueError(_ONE_ARRAY)
     k = layout.standardised(k)
     return k, k.slice(3, 0, 0) if is_latent or v is None else layout.standardised(v)
