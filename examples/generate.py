@@ -42,7 +42,7 @@ class Server:
         self.waiting: deque[Request] = deque()
         self.running: dict[int, Request] = {}  # by slot
         self.free_slots, self.free_pages = list(range(slots)), list(range(pages))
-        self.end_tokens = np.ravel(model.config.get("eos_token_id")).tolist()
+        self.end_tokens = np.ravel(model.config.get("eos_token_id", [])).tolist()
         self.lengths = np.zeros(slots, np.int32)  # of what the cache holds
         self.page_table = np.zeros((slots, -(-self.context // PAGE)), np.int32)
 
