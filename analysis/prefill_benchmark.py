@@ -20,7 +20,8 @@ from analysis.peers import LARGEST_ERROR, setup
 from analysis.timing import milliseconds
 
 PAGE_SIZES = (16, 64, 256)
-CHUNKS = [(4, 4 * K, 4 * K), (16, 512, 2 * K), (4, K, 16 * K), (1, 128, 32 * K)]  # sequences, queries and keys
+# Sequences, queries and keys
+CHUNKS = [(4, 4 * K, 4 * K), (16, 512, 2 * K), (4, K, 16 * K), (1, 128, 32 * K), (32, 128, 4 * K), (32, 64, 4 * K)]
 MIXED = [(1, 2 * K, 128, 4 * K), (4, 512, 64, 2 * K), (1, 512, 256, K), (1, 128, 8, 32 * K)]  # see `time_batch`
 SINGLE_TOKENS = [(8, 4 * K), (16, K), (64, 4 * K), (256, K)]  # sequences and keys
 _STEPS = 4  # in one graph
@@ -29,9 +30,11 @@ Step = Sequence[Callable[[], Any]]  # calls whose outputs, end to end, are the r
 app = typer.Typer(help=__doc__)
 
 
-def call(**tensors: torch.Tensor) -> Callable[[], Any]:
+def call(
+    function: Callable[..., Any] = fa_numba.attention_with_kvcache, /, **tensors: torch.Tensor
+) -> Callable[[], Any]:
     arrays = {name: cupy.from_dlpack(tensor) for name, tensor in tensors.items()}
-    return partial(fa_numba.attention_with_kvcache, **arrays, causal=True)
+    return partial(function, **arrays, causal=True)
 
 
 def integers(values: Sequence[int]) -> torch.Tensor:
@@ -75,16 +78,20 @@ def time_batch(prompts: int, queries: int, singles: int, keys: int, rounds: int)
 
 @app.command()
 def pages(d: int = D, rounds: int = 3) -> None:
-    """Chunked prefill through pages, as a multiple of the time on a contiguous cache."""
+    """Chunked prefill through pages, and plain `attention`, as multiples of the time on a contiguous cache."""
     print(setup(), "\n")
-    print_header("Sequences", "Queries", "Keys", "Contiguous, µs", *(f"Pages of {size}" for size in PAGE_SIZES))
+    titles = *(f"Pages of {size}" for size in PAGE_SIZES), "attention"
+    print_header("Sequences", "Queries", "Keys", "Contiguous, µs", *titles)
     for sequences, queries, keys in CHUNKS:
         k, v = (random(sequences, keys, KV_HEADS, d) for _ in "kv")
         common = {"q": random(sequences, queries, HEADS, d), "cache_seqlens": integers([keys] * sequences)}
         steps = {"The contiguous call": [call(**common, k_cache=k, v_cache=v)]}
         steps |= {f"The call with pages of {size}": [call(**common, **in_pages(k, v, size))] for size in PAGE_SIZES}
-        contiguous, *paged = microseconds(steps, rounds)
-        print_row(sequences, queries, f"{keys // K}k", f"{contiguous:.1f}", *(f"{us / contiguous:.3f}" for us in paged))
+        steps["attention"] = [call(fa_numba.attention, q=common["q"], k=k, v=v)]
+        contiguous, *others = microseconds(steps, rounds)
+        print_row(
+            sequences, queries, f"{keys // K}k", f"{contiguous:.1f}", *(f"{us / contiguous:.3f}" for us in others)
+        )
 
 
 @app.command()

@@ -77,7 +77,7 @@ def test_prompts_add_no_blocks_to_the_merge_of_single_tokens(target):
 
 
 @interpreted
-@cases(PACKED, exhaustive=[BFLOAT.but(n_q=(1, 140), d=d) for d in (96, 128, 256)])
+@cases(PACKED, exhaustive=[BFLOAT.but(n_q=(1, 140), d=d) for d in (64, 96, 128, 256)])
 @pytest.mark.parametrize("page", [None, 16])
 def test_counting_tiles_spills_nothing(target, case, page):
     target.device = Collector()

@@ -1,4 +1,4 @@
-"""Each kernel's tile config, with its reason. No config depends on a length, so a new length never recompiles."""
+"""Each kernel's tile config, with its reason. A new length can change only `_heads_in_tile`, and so rarely compiles."""
 
 from __future__ import annotations
 
@@ -8,11 +8,12 @@ from fa_numba.backends.hopper.params import FUSED_KEYS, ForwardConfig, FusedConf
 from fa_numba.backends.planning.head_dims import head_dims_of
 from fa_numba.backends.planning.kernel_params import ceil_div, has_score_mods, has_uneven_work
 from fa_numba.backends.planning.splits import with_splits
-from fa_numba.hardware.constants import ATOM_COLUMNS
+from fa_numba.hardware.constants import ATOM_COLUMNS, WARPGROUP_ROWS
 from fa_numba.problem import Problem
 from fa_numba.runtime.device import Card
 
 LEAST_BOX_ROWS = 16  # of a page, in one TMA copy. One thread looks up all the boxes of a tile, and starts their copies
+_KEYS_TO_SHARE = 512  # with fewer, shared heads save too little to be worth compiling a kernel for
 _WAVES, _UNEVEN_WAVES = 3, 12  # work tiles that a multiprocessor needs, so that all end at about the same time
 
 
@@ -23,6 +24,33 @@ def traits_of(problem: Problem, stages_bias: bool) -> Traits:
 
 
 def forward_config(problem: Problem) -> ForwardConfig:
+    config = _config_for_one_head(problem)
+    return config._replace(heads=_heads_in_tile(problem, config))
+
+
+def with_forward_tiles(problem: Problem, card: Card, config: ForwardConfig) -> Problem:
+    """The problem as the forward pass divides it: it has splits, and its q has one head for those that share a tile."""
+    q = replace(problem.q, shape=(problem.q.shape[0], problem.heads // config.heads, *problem.q.shape[2:]))
+    return with_splits(replace(problem, q=q), card, config.queries)
+
+
+def _heads_in_tile(problem: Problem, config: ForwardConfig) -> int:
+    """Several, if one head's queries would leave a consumer idle, and always on a KV cache, whose chunks vary."""
+    group = problem.heads // problem.kv_heads
+    by_head = (
+        problem.bias,
+        problem.mask,
+        problem.block_mask,
+        problem.mask_mod,
+    )  # the producer reads these for one head
+    if group == 1 or any(option is not None for option in by_head):
+        return 1
+    if problem.cache is None and (problem.n_q > config.queries - WARPGROUP_ROWS or problem.n_k < _KEYS_TO_SHARE):
+        return 1
+    return next(heads for heads in range(config.consumers, 0, -1) if config.consumers % heads == group % heads == 0)
+
+
+def _config_for_one_head(problem: Problem) -> ForwardConfig:
     widest = max(head_dims_of(problem))
     if head_dims_of(problem).needs_slices:
         # Q takes over half of shared memory. One stage of 64 keys is 10% slower, and holding none of Q is 6% slower.

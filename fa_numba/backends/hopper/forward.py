@@ -1,6 +1,7 @@
 """The forward pass: O = softmax(Q K') V. A block keeps a tile of queries, and streams the keys and values past it.
 
 Each consumer has 64 of the queries. Its softmax runs beside its own P V, and beside the other consumers' matmuls.
+Where several query heads of a group share a work tile, the consumers take one head after another.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ from fa_numba.backends.hopper.epilogue import store_result, write_result
 from fa_numba.backends.hopper.params import ForwardConfig, Params, Traits
 from fa_numba.backends.hopper.producer import load_tiles, read_bias
 from fa_numba.backends.hopper.warp_roles import WarpRoles, hopper_kernel
-from fa_numba.dsl.numbers import inline
+from fa_numba.dsl.numbers import divided, inline, int32, quotient
 from fa_numba.hardware.constants import HOPPER_SHARED_BYTES, WARP_ROWS, WARPGROUP, WARPGROUP_ROWS
 from fa_numba.hardware.elements import Element
 from fa_numba.hardware.gmem import store_column_vector
@@ -45,9 +46,11 @@ class Smem(NamedTuple):
 
 
 def build(traits: Traits, config: ForwardConfig) -> Kernel:
-    element, (d, d_v), (consumers, block_n, stages, held) = Element(traits.element), traits.head_dims, config
+    element, (d, d_v) = Element(traits.element), traits.head_dims
+    consumers, block_n, stages, held, heads = config
     tiling, score_layout = Tiling(False, config.queries, block_n), ScoreLayout(False, WARP_ROWS, block_n)
     ping_pong, readers = PingPong(1, consumers), WARPGROUP * consumers
+    consumers_a_head = consumers // heads
 
     layout = PipelineLayout(element)
     k_smem, v_smem = layout.pipeline(block_n, d, stages, readers), layout.pipeline(block_n, d_v, stages, readers)
@@ -58,11 +61,22 @@ def build(traits: Traits, config: ForwardConfig) -> Kernel:
     q_smem = layout.pipeline(WARPGROUP_ROWS, d, q_stages, 1, owners=consumers, least_bytes=q_bytes)
 
     @inline
+    def share_of(params: Params, work: WorkTile, consumer: int) -> tuple[WorkTile, int]:
+        """The work tile of a consumer's own head, and its number among that head's consumers."""
+        if heads == 1:
+            return work, consumer
+        (number, split), ahead = divided(work.head, params.shape.splits), quotient(consumer, consumers_a_head)
+        head = int32((number * heads + ahead) * params.shape.splits.value + split)
+        return WorkTile(work.sequence, head, work.row), int32(consumer - ahead * consumers_a_head)
+
+    @inline
     def load_q_and_k(params: Params, smem: Smem, work: WorkTile) -> None:
+        work, _ = share_of(params, work, 0)
         load_tiles(params, tiling, work, streamed=(smem.k, params.k), resident=(smem.q, params.q), bias=smem.bias)
 
     @inline
     def load_v(params: Params, smem: Smem, work: WorkTile) -> None:
+        work, _ = share_of(params, work, 0)
         load_tiles(params, tiling, work, streamed=(smem.v, params.v), resident=None, bias=None)
 
     @inline
@@ -116,9 +130,14 @@ def build(traits: Traits, config: ForwardConfig) -> Kernel:
 
     @inline
     def consume(params: Params, smem: Smem, work: WorkTile, warp: int) -> None:
-        loop, consumer = mainloop_of(params.shape, params.sparse_tiles, tiling, work, 0), warp >> 2
-        context = score_context(params.mods, loop, score_layout, work.row + WARP_ROWS * warp)
-        steps = steps_needed(loop, work.row + WARPGROUP_ROWS * consumer, WARPGROUP_ROWS)
+        consumer = warp >> 2
+        work, in_head = share_of(params, work, consumer)
+        loop, warp_in_head = (
+            mainloop_of(params.shape, params.sparse_tiles, tiling, work, 0),
+            warp - 4 * (consumer - in_head),
+        )
+        context = score_context(params.mods, loop, score_layout, work.row + WARP_ROWS * warp_in_head)
+        steps = steps_needed(loop, work.row + WARPGROUP_ROWS * in_head, WARPGROUP_ROWS)
         q = smem.q.consumer_wait(consumer)
         o, softmax = attend(params, smem, context, q.tile, consumer, steps)
         for step in range(steps, loop.tile_range.steps):
@@ -138,7 +157,10 @@ def build(traits: Traits, config: ForwardConfig) -> Kernel:
     def store_out(params: Params, smem: Smem, work: WorkTile, _: int) -> None:
         queries = mainloop_of(params.shape, params.sparse_tiles, tiling, work, 0).rows
         for consumer in range(consumers):
-            row = work.row + WARPGROUP_ROWS * consumer
+            own, in_head = share_of(params, work, consumer)
+            row = work.row + WARPGROUP_ROWS * in_head
+            if heads > 1:
+                queries = mainloop_of(params.shape, params.sparse_tiles, tiling, own, 0).rows
             store_result(smem.q.result_wait(), d_v, params.out, queries, row, params.head_splits == 1)
 
     roles = WarpRoles((load_q_and_k, load_v), consume, store_out, consumers, ping_pong=ping_pong)

@@ -29,10 +29,12 @@ class ForwardConfig(NamedTuple):
     keys: int
     stages: int  # of K and of V
     held: int = 0  # features of Q that are kept in registers
+    heads: int = 1  # query heads of one group, which share a work tile and so its loads of K and V
 
     @property
     def queries(self) -> int:
-        return WARPGROUP_ROWS * self.consumers
+        """Of one head, in a work tile."""
+        return WARPGROUP_ROWS * self.consumers // self.heads
 
 
 class FusedConfig(NamedTuple):

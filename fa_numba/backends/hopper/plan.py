@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,6 @@ from fa_numba.backends.planning.kernel_params import (
 )
 from fa_numba.backends.planning.kernel_specs import kernel_spec
 from fa_numba.backends.planning.report import Report
-from fa_numba.backends.planning.splits import with_splits
 from fa_numba.backends.planning.value_slices import for_each_value_slice
 from fa_numba.hardware.constants import HOPPER, WARPGROUP_ROWS
 from fa_numba.problem import Backward, Forward, Problem
@@ -69,9 +69,10 @@ def plan_forward(program: Program, problem: Problem, forward: Forward) -> None:
     if problem.page_table is not None:
         operands["pages"] = Pages(paged(problem, arrays["k"]), constant(keys))
     operands |= {"bias": staged_bias_array(problem, config.queries), "lse": aligned.lse(forward)}
-    split = with_splits(problem, program.card, config.queries)
+    tiled = configs.with_forward_tiles(problem, program.card, config)
+    split = replace(problem, splits=tiled.splits)
     operands |= {"partials": prefill_partials(program, split), "head_splits": split.splits}
-    _launch(program, split, "forward", config, (config.queries, config.keys), operands)
+    _launch(program, split, "forward", config, (config.queries, config.keys), operands, scheduled=tiled)
     if split.splits > 1:
         plan_merge_splits(program, problem, split.splits, operands["partials"], Forward(arrays["out"], operands["lse"]))
     aligned.finish()
@@ -132,14 +133,15 @@ def _launch(
     tile: tuple[int, int],
     operands: dict[str, Any],
     backward: Backward | None = None,
+    scheduled: Problem | None = None,
 ) -> None:
     """Adds a persistent kernel. `tile` is its rows and columns, and `operands` are the fields of `Params` from q on.
 
-    The kernel that is given `backward` sums the gradients of `mod_args`.
+    The kernel that is given `backward` sums the gradients of `mod_args`. Any `scheduled` has the work tiles.
     """
     by_keys, multiprocessors = "dk" in operands, program.card.multiprocessors
     sparse_tiles = sparse_tile_lists(program, problem, *tile, by_keys=by_keys)
-    schedule = counted_schedule_of(problem, tile[0], by_keys=by_keys)
+    schedule = counted_schedule_of(scheduled or problem, tile[0], by_keys=by_keys)
     has_counter = schedule.work_tiles > multiprocessors
     counter = program.scratch((1,), np.int64) if has_counter else placeholder(problem, np.int64, 1)
     scores = *tile_score_mods_of(problem), problem.scale

@@ -33,7 +33,8 @@ def load_tiles(
             column, _ = tile_on(loop, step)
             _load_streamed(streamed, params, loop, column)
             if not started:
-                _load_resident(resident, Tokens(loop.rows.seq, quotient(work.head, params.head_splits)), work.row)
+                tokens = Tokens(loop.rows.seq, quotient(work.head, params.head_splits))
+                _load_resident(resident, tokens, work.row, tiling.rows)
                 started = True
             _load_bias(bias, params.bias, loop, (column, work.row) if tiling.by_keys else (work.row, column))
     if not started:
@@ -80,11 +81,14 @@ def _load_pages(streamed: Operand, pages: Pages, tokens: Tokens, column: Any) ->
 
 
 @intrinsic
-def _load_resident(resident: Operand | None, tokens: Tokens, row: Any) -> None:
+def _load_resident(resident: Operand | None, tokens: Tokens, row: Any, rows: Any) -> None:
+    """Once the owners have all the `rows` of one head, they go on to the next head."""
     if resident is not None:
         pipeline, array = resident
         for owner in range(pipeline.owners):
-            pipeline.producer_acquire().load(array.tensor_map, corner_of(array, tokens, row + WARPGROUP_ROWS * owner))
+            heads, ahead = i32(WARPGROUP_ROWS * owner) // rows, i32(WARPGROUP_ROWS * owner) % rows
+            own = Tokens(tokens.seq, tokens.head + heads)
+            pipeline.producer_acquire().load(array.tensor_map, corner_of(array, own, row + ahead))
 
 
 @intrinsic

@@ -12,7 +12,6 @@ from fa_numba.backends.hopper.params import FUSED_KEYS, SlicedConfig
 from fa_numba.backends.hopper.tile_counts import is_predictable, visits_of
 from fa_numba.backends.planning.head_dims import head_dims_of
 from fa_numba.backends.planning.report import Report
-from fa_numba.backends.planning.splits import with_splits
 from fa_numba.backends.planning.value_slices import value_slices
 from fa_numba.hardware.constants import WARP
 from fa_numba.problem import Problem
@@ -56,11 +55,11 @@ def _report(problem: Problem, queries: int, keys: int, kernels: Iterator[Traffic
 
 def _forward(problem: Problem, card: Card) -> Traffic:
     config = configs.forward_config(problem)
-    problem = with_splits(problem, card, config.queries)
+    problem = configs.with_forward_tiles(problem, card, config)
     (q, v), visits = _row_bytes(problem), visits_of(problem, config.queries, config.keys, by_keys=False)
     partials = problem.splits * (head_dims_of(problem).d_v + PARTIAL_SPARE) * _FLOAT
     written = problem.n_q * (partials if problem.splits > 1 else v + _FLOAT)
-    return _in_group(problem, visits.resident * q + visits.streamed * (q + v), written)
+    return _in_group(problem, config.heads * visits.resident * q + visits.streamed * (q + v), config.heads * written)
 
 
 def _fused(problem: Problem, queries: int) -> Iterator[Traffic]:
