@@ -22,16 +22,18 @@ _ON_CHIP_WORDS = 2**18  # more than a multiprocessor has: the tiles are given, s
 Step = tuple[Callable[..., None], int, int]  # a schedule, and its query rows and key rows
 
 
-def forward(machine: Machine, group: int) -> None:
+def forward(machine: Machine, group: int, heads: int = 1) -> None:
+    """So many query `heads` share each load of K and V."""
     Q, K, V = machine.inputs("q", "k", "v")
     O, L = machine.allocate("out", machine.n, machine.d_v), machine.allocate("lse", machine.n)
-    for _ in range(group):
+    for _ in range(group // heads):
         for i in machine.query_blocks():
-            if _any(machine.key_blocks(i)):
+            for _ in range(heads * _any(machine.key_blocks(i))):
                 machine.load(Q, i)
             for j in machine.key_blocks(i):
                 machine.load(K, j), machine.load(V, j)
-            _store_rows(machine, i, O, L)
+            for _ in range(heads):
+                _store_rows(machine, i, O, L)
 
 
 def prepare(machine: Machine, group: int, query_block: int, lanes: int, fused: bool = False) -> None:
@@ -90,7 +92,7 @@ def convert(machine: Machine, group: int, query_block: int, accum_width: int) ->
 
 def forward_steps(problem: Problem) -> list[Step]:
     shape = configs.forward_config(problem)
-    return [(forward, shape.queries, shape.keys)]
+    return [(partial(forward, heads=shape.heads), shape.queries, shape.keys)]
 
 
 def backward_steps(problem: Problem, deterministic: bool) -> list[Step]:
