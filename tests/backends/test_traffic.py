@@ -47,10 +47,12 @@ def predicted(report):
 
 
 def simulated(case):
-    problem = divided(case)
-    passes = kernel_schedules.forward_steps(problem), kernel_schedules.backward_steps(problem, bool(case.features))
-    in_parts = problem.kv_heads > problem_of(case).kv_heads
-    return [kernel_schedules.simulated_bytes(problem, steps, in_parts=in_parts) for steps in passes]
+    whole, split = problem_of(case), divided(case)
+    backward_steps = kernel_schedules.backward_steps(split, bool(case.features))
+    return [
+        kernel_schedules.simulated_bytes(whole, kernel_schedules.forward_steps(whole)),
+        kernel_schedules.simulated_bytes(split, backward_steps, in_parts=split.kv_heads > whole.kv_heads),
+    ]
 
 
 def moved(launches, claims):
