@@ -16,7 +16,7 @@ from fa_numba.hardware.tiles import Tile
 from fa_numba.hardware.tma import fence_async_proxy
 from fa_numba.hardware.warps import thread
 
-_ROW_THREADS = SWIZZLE_BYTES // CHUNK_BYTES
+ROW_THREADS = SWIZZLE_BYTES // CHUNK_BYTES
 _COPY = "cp.async.cg.shared.global.L2::128B"
 
 
@@ -70,13 +70,13 @@ def wait_for_own_copies() -> None:
 
 def own_rows(rows: int, threads: int) -> dict[int, Value]:
     """The rows of which `load_rows` has this thread load a part, by their `ahead`."""
-    return {ahead: thread() // _ROW_THREADS + ahead for ahead in range(0, rows, threads // _ROW_THREADS)}
+    return {ahead: thread() // ROW_THREADS + ahead for ahead in range(0, rows, threads // ROW_THREADS)}
 
 
 def load_rows(tile: SharedTile, row_address: RowAddress, rows: Value, columns: Value, threads: int) -> PendingCopies:
     """A block's `threads` start to fill a tile. All but its first `rows` and `columns` is zero, and is not read."""
     # An FP8 tile may be paged, and so must follow `own_rows`.
-    row_threads = _ROW_THREADS if tile.element.is_float8 else min(_ROW_THREADS, tile.row_bytes // CHUNK_BYTES)
+    row_threads = ROW_THREADS if tile.element.is_float8 else min(ROW_THREADS, tile.row_bytes // CHUNK_BYTES)
     own, byte, stride = thread() // row_threads, thread() % row_threads * CHUNK_BYTES, threads // row_threads
     row_bytes = i32(columns) * tile.element.nbytes
     places = {phase: swizzled(own + phase, byte) for phase in range(0, 8, math.gcd(stride, 8))}  # it repeats in 8 rows

@@ -28,6 +28,8 @@ MLA = Step(levels=(70, 0, 33), heads=16, kv_heads=1, d=576, d_v=512, dtype="bflo
         MLA.but(levels=(70, 9, 0, 130), n_q=(1, 0, 75, 2), page=16),
         MLA.but(levels=(70, 9, 130), n_q=(2, 1, 3), heads=64, page=16),
         MLA.but(d=400, d_v=328, heads=40, dtype="float16", features="alibi", window=(40, 0)),
+        MLA.but(d=400, d_v=336, heads=40, scales="arrays", levels=(200, 0, 65), page=7, num_splits=2),
+        MLA.but(scales="numbers", page=16),
         MLA.but(d=512, heads=32, features="sinks softcap"),
         MLA.but(d=96, d_v=320, latent=False),
         MLA.but(d=128, d_v=64, kv_heads=2, layout="bhsd"),

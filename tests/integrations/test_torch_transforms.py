@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import traceback
 
 import pytest
 
@@ -266,8 +267,10 @@ OWN_DRAWS = {
 def test_a_seed_that_the_graph_draws_keeps_its_mask_or_refuses_a_budget(attend):
     assert_one_dropout_mask(compiled(attend), "cpu")
     for setting in ({"activation_memory_budget": 0.5}, {"aggressive_recomputation": True}):
-        with torch._functorch.config.patch(setting), pytest.raises(RuntimeError, match=r"comes from aten\.randint"):
+        with torch._functorch.config.patch(setting), pytest.raises(RuntimeError) as raised:
             weights_and_dv(compiled(attend), "cpu")
+        # Under vmap, PyTorch 2.11 fails while it handles our error, which is then further down the traceback.
+        assert "seed comes from aten.randint" in "".join(traceback.format_exception(raised.value))
 
 
 def test_a_seed_from_outside_the_graph_takes_a_budget():

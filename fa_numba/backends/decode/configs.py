@@ -61,6 +61,6 @@ def config_for(problem: Problem, card: Card) -> Config | None:
 def _table(problem: Problem, card: Card) -> tuple[Config, ...]:
     if problem.d_v <= MAX_ACCUMULATOR_COLUMNS:
         return _FLOAT8_CONFIGS * problem.is_float8 + _CONFIGS
-    if problem.is_latent and card.capability == HOPPER and problem.k.dtype.itemsize == 2:
-        return (*_SLICED_CONFIGS, _WGMMA_CONFIG)
+    if problem.is_latent and card.capability == HOPPER and problem.dtype.itemsize == 2:
+        return (*(config for config in _SLICED_CONFIGS if config.rows == WARP_ROWS), _WGMMA_CONFIG)
     return _SLICED_CONFIGS

@@ -33,13 +33,12 @@ class Config(NamedTuple):
     def shared_memory(self, traits: Traits) -> SmemLayout:
         (d, d_v), keys, stages = traits.head_dims, self.keys, self.stages
         layout = SmemLayout(traits.element_bytes, q=(self.rows, d))
-        layout = layout.followed_by(
-            traits.kv_element_bytes, k=(keys, d, stages), v=(keys, d_v, 0 if self.is_latent else stages)
-        )
         if self.uses_wgmma:
-            layout = layout.followed_by(traits.element_bytes, weights=(self.rows, keys))
+            layout = layout.followed_by(traits.element_bytes, k=(keys, d, stages), weights=(self.rows, keys))
             layout = layout.followed_by(1, factors=(self.rows // WARP_ROWS, reduction_bytes(0)))
         else:
+            v_stages = 0 if self.is_latent else stages
+            layout = layout.followed_by(traits.kv_element_bytes, k=(keys, d, stages), v=(keys, d_v, v_stages))
             layout = layout.followed_by(4, scores=(WARP_ROWS, keys, self.warps if self.slices > 1 else 0))
         return layout.reuse(self.warps * reduction_bytes(d_v // self.slices))
 

@@ -40,7 +40,7 @@ def unsupported_reason(problem: Problem, card: Card) -> str | None:
     if problem.dtype.itemsize != 2:
         return f"it takes float16 and bfloat16, not {problem.dtype.name}"
     if problem.is_float8:
-        return "wgmma reads K and V from shared memory, and so cannot widen FP8"
+        return "its TMA loads cannot widen FP8"
     if max(problem.d, problem.d_v) > MAX_HEAD_DIM:
         return f"it takes head sizes up to {MAX_HEAD_DIM}, not {max(problem.d, problem.d_v)}"
     return None if problem.page_table is None else _unsupported_pages(problem)

@@ -14,6 +14,7 @@ from fa_numba.hardware.cp_async import PendingCopies, load_rows, own_rows
 from fa_numba.hardware.gmem import rows_from, store_rows
 from fa_numba.hardware.smem import SharedTile
 from fa_numba.hardware.tiles import Fragment
+from fa_numba.hardware.widening_loads import Float8Rows, load_float8_rows
 
 
 @inline
@@ -42,12 +43,26 @@ def load_from_pages(
     tile: SharedTile, array: Array, tokens: Tokens, first: Any, stop: Any, pages: Any, threads: int
 ) -> PendingCopies:
     """Starts to load the tokens from `first` to `stop`, with what `find_pages` found."""
+    return _load(load_rows, tile, array, tokens, first, stop, pages, threads)
+
+
+@intrinsic
+def load_float8_from_pages(
+    tile: SharedTile, array: Array, tokens: Tokens, first: Any, stop: Any, pages: Any, threads: int
+) -> Float8Rows:
+    """Likewise into registers, for a 16-bit tile of this shape."""
+    return _load(load_float8_rows, tile, array, tokens, first, stop, pages, threads)
+
+
+def _load(
+    load: Any, tile: SharedTile, array: Array, tokens: Tokens, first: Any, stop: Any, pages: Any, threads: int
+) -> Any:
     if pages is None:
         rows = rows_from(array, (tokens.seq.batch, tokens.head, tokens.seq.start + first))
-        return load_rows(tile, rows, stop - first, extent_of(array, 3), threads)
+        return load(tile, rows, stop - first, extent_of(array, 3), threads)
     addresses = [address_of(array.pool, scalar(in_pool, array, page), tokens.head, row) for page, row in pages]
     by_ahead = dict(zip(own_rows(tile.rows, threads), addresses, strict=True))
-    return load_rows(tile, lambda _, ahead: by_ahead[ahead], stop - first, extent_of(array.pool, 3), threads)
+    return load(tile, lambda _, ahead: by_ahead[ahead], stop - first, extent_of(array.pool, 3), threads)
 
 
 @intrinsic
