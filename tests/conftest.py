@@ -1,5 +1,6 @@
 """Fixtures and switches that all tests share."""
 
+import gc
 import os
 
 import pytest
@@ -53,6 +54,10 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("gpu") and why_no_gpu():
             item.add_marker(pytest.mark.skip(reason=why_no_gpu()))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the imports are millions of objects, which every full collection would visit
 
 
 def _parameters(item):

@@ -187,6 +187,7 @@ def test_backward_agrees_with_forward_about_causality(target):
     np.testing.assert_array_equal(target.check(**inputs)["dv"], 1 / 128)
 
 
+@pytest.mark.long
 def test_float32_bias_beside_bfloat16(target):
     bias = normal(np.random.default_rng(0), (1, 4, 128, 128), np.float32)
     bias[..., 100:110] = -1e9
@@ -196,6 +197,7 @@ def test_float32_bias_beside_bfloat16(target):
     assert not dbias[..., 100:110].any()
 
 
+@pytest.mark.long
 def test_bfloat16_bias_of_minus_a_billion_masks(target):
     """It is stored as -998,244,352."""
     inputs = Case(128, 128, features="bias", **D128).inputs()

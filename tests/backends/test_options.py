@@ -157,7 +157,7 @@ def test_packed_lengths_on_the_host_with_hints(target, align):
     target.check(**inputs, **offsets, max_seqlen_q=290, max_seqlen_k=270)
 
 
-@cases(Case(70, 70, heads=1, features="softcap dropout", **D256))
+@cases(long=[Case(70, 70, heads=1, features="softcap dropout", **D256)])
 def test_options_in_the_kernels_for_the_widest_heads(target, case):
     target.check(**case.inputs())
 

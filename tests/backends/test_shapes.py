@@ -34,8 +34,10 @@ def _grouped(**fields):
     Case(70, 140, heads=1, d=40, d_v=56),
     Case(70, 140, heads=1, dtype="float32", causal=True),
     Case(70, 140, heads=1, d=24, dtype="float64"),
-    Case(40, 70, heads=1, d=512, dtype="bfloat16", causal=True),
-    long=[_grouped(causal=True, **size) for size in (*TUNED, {"d": 160})],
+    long=[
+        Case(40, 70, heads=1, d=512, dtype="bfloat16", causal=True),
+        *(_grouped(causal=True, **size) for size in (*TUNED, {"d": 160})),
+    ],
     wide=[
         *(_grouped(**size) for size in TUNED),
         *(_grouped(d=d, causal=True) for d in (96, 128)),

@@ -40,6 +40,7 @@ def test_the_sweep_notices_a_lost_option(lost, monkeypatch):
     attention = layer.attention
     if lost == "cu_seq_lens_q":
         monkeypatch.setattr(layer, "_collator_offsets", lambda *_: {})
+        monkeypatch.setattr(layer.packed_calls, "is_packed", lambda _: False)  # which would refuse the call
     else:
         monkeypatch.setattr(layer, "attention", lambda *qkv, **options: attention(*qkv, **options | {lost: None}))
     assert worst_finding("mistral").verdict == "wrong"

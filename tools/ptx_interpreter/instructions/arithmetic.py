@@ -91,6 +91,8 @@ INTEGER: dict[str, Callable | tuple] = {
     "abs": np.abs,
     "min": np.minimum,
     "max": np.maximum,
+    "min.relu": lambda a, b: np.maximum(np.minimum(a, b), 0),
+    "max.relu": lambda a, b: np.maximum(np.maximum(a, b), 0),
     "and": np.bitwise_and,
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
