@@ -1,7 +1,7 @@
 """Serves a Llama model with no PyTorch: `python -m examples.generate "A prompt" "Another" [--gpu] [--fp8]`.
 
 It has a paged KV cache, continuous batching with chunked prefill, and one CUDA graph for the decoding step.
-To read a model, it needs `pip install huggingface_hub safetensors tokenizers`.
+To read a model, it needs `pip install huggingface_hub safetensors 'tokenizers<1'`.
 """
 
 from __future__ import annotations
