@@ -21,7 +21,7 @@ from fa_numba.frontend.options import (
     Options,
     unknown_option,
 )
-from fa_numba.frontend.overlap import check_overlap
+from fa_numba.frontend.overlap import check_append, check_overlap
 from fa_numba.frontend.precompile import compile_both_passes
 from fa_numba.frontend.setting_checks import is_integer, mask_shape
 from fa_numba.gradients import Gradients
@@ -166,6 +166,7 @@ def attention_with_kvcache(
     if "k" in call.on_host:
         check_writable(call, "k_cache", k_cache)
         check_writable(call, "v_cache", v_cache)
+    check_append(call)
     return _forward(call, plan, out)
 
 

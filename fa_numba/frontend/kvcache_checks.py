@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from fa_numba.frontend.binding import HOST, Arguments, Call, names_of_values
+from fa_numba.frontend.binding import HOST, Arguments, Call
 from fa_numba.frontend.checks import (
     check_dtype,
     check_shape,
@@ -23,10 +22,6 @@ from fa_numba.problem import FLOAT8, MAX_LENGTH, Append, Cache, Problem, Rotary
 from fa_numba.runtime.tensor import RuntimeScalar, Tensor
 
 _DEFAULT_SCALE = np.float64(1).view(np.uint64)  # a number reaches the kernels as its bits
-_ONE_ARRAY = (
-    "k_cache and v_cache are one array, so the new v would overwrite the new k; "
-    "allocate two, or for latent attention pass k alone"
-)
 
 
 def kvcache_problem_of(arguments: Arguments) -> tuple[Problem, Append | None, Layout]:
@@ -52,18 +47,11 @@ def kvcache_problem_of(arguments: Arguments) -> tuple[Problem, Append | None, La
 def note_shared_caches(call: Call) -> None:
     """Adds to a call's kind whether its two caches start at one address, which a planner cannot see."""
     first = len(call.values) - len(call.arrays)  # q's place. The caches follow it
-    if not _start_together(call, call.values[first + 1], call.values[first + 2]):
-        return
-    addresses = dict(zip(names_of_values(call.kind), call.values, strict=True))
-    if {"k", "v"} <= addresses.keys() and not _start_together(call, addresses["k"], addresses["v"]):
-        raise ValueError(_ONE_ARRAY)
-    call.kind += (("caches_start_together", True),)
-
-
-def _start_together(call: Call, first: Any, second: Any) -> bool:
+    keys, values = call.values[first + 1 : first + 3]
     if call.device is HOST:
-        return bool(first.size) and first.ctypes.data == second.ctypes.data
-    return bool(first) and first == second  # an empty array may have the address 0
+        keys, values = keys.size and keys.ctypes.data, values.ctypes.data
+    if keys and keys == values:  # an empty array may have the address 0
+        call.kind += (("caches_start_together", True),)
 
 
 def _is_latent(problem: Problem, arguments: Arguments) -> bool:
@@ -108,9 +96,6 @@ def _new_tokens(problem: Problem, arguments: Arguments, layout: Layout) -> tuple
         check_shape(new, [shape], f"the axes of q, with the heads and head size of {cache.buffer}")
         if cache.size and any(extent > 1 and not step for extent, step in zip(cache.shape, cache.strides, strict=True)):
             raise ValueError(f"{cache.buffer} is a broadcast view, so appended tokens would overwrite each other")
-    is_one_array = "caches_start_together" in arguments
-    if is_one_array and v is not None and not (_has_strides_of(problem.v, problem.k) and _has_strides_of(v, k)):
-        raise ValueError(_ONE_ARRAY)
     k = layout.standardised(k)
     return k, k.slice(3, 0, 0) if is_latent or v is None else layout.standardised(v)
 

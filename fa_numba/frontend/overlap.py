@@ -1,13 +1,15 @@
-"""Checks that a caller's `out` shares no memory with an input."""
+"""Checks that what a call writes in place, `out` or a cache, does not overwrite another of its arrays."""
 
 from __future__ import annotations
 
+import functools
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from fa_numba.frontend.binding import HOST, Call
+from fa_numba.problem import FLOAT8
 from fa_numba.runtime.device import Description
 
 _MOST_WORK = 10**6  # of NumPy's exact test, after which an overlap is assumed
@@ -28,6 +30,63 @@ def check_overlap(call: Call) -> None:
                 shared.append(name)
     if shared:
         raise ValueError(f"out shares memory with {shared[0]}, which is read while out is written; pass another array")
+
+
+def check_append(call: Call) -> None:
+    """Raises if a new value would overwrite a new key with another number. The call's shapes must have been checked.
+
+    Where indices choose the slots or pages, only a slot and its counterpart are compared, so caches may share one pool.
+    """
+    if "v" not in call.arrays:
+        return
+    caches = _pair(call, "k_cache", "v_cache")
+    slots = 1 if "page_table" in call.arrays or "cache_batch_idx" in call.arrays else None
+    if not _caches_overlap(*caches, slots) or 0 in call.arrays["k"].shape:
+        return
+    first, (_, (shape, _, dtype, _), (v_shape, *_)) = _first_feature(*caches), caches
+    rotated = 2 * call.arrays["rotary_cos"].shape[1] if "rotary_cos" in call.arrays else None
+    if (
+        first is None
+        or first != _first_feature(*_pair(call, "k", "v"))
+        or (rotated and rotated > first)
+        or (dtype == FLOAT8 and (first or v_shape[-1] > shape[-1]))  # only a latent cache has one scale
+    ):
+        raise ValueError(
+            "k_cache and v_cache are one array, or overlap, so the new v would overwrite the new k; "
+            "allocate two, or for latent attention pass k alone"
+        )
+
+
+def _pair(call: Call, keys: str, values: str) -> tuple[int, Description, Description]:
+    """The bytes from one array's address to another's, and their descriptions with strides in bytes."""
+    (start, of_keys), (other, of_values) = map(call.device.describe, (call.arrays[keys], call.arrays[values]))
+    if call.device is HOST:
+        return other.ctypes.data - start.ctypes.data, of_keys, of_values
+    if call.device.strides_in_bytes:
+        return other - start, of_keys, of_values
+    return other - start, _in_bytes(*of_keys), _in_bytes(*of_values)
+
+
+@functools.lru_cache(maxsize=64)
+def _in_bytes(shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype, misalignment: int) -> Description:
+    return shape, tuple(step * dtype.itemsize for step in strides), dtype, misalignment
+
+
+@functools.lru_cache(maxsize=1024)  # the exact test takes a good part of a call's time, and each layer repeats its own
+def _caches_overlap(distance: int, of_keys: Description, of_values: Description, slots: int | None) -> bool:
+    start = 2**62  # any address does, except a null pointer
+    keys, values = _unread_view(start, of_keys), _unread_view(start + distance, of_values)
+    return _share_memory(keys[:slots], values[:slots])
+
+
+def _first_feature(distance: int, of_keys: Description, of_values: Description) -> int | None:
+    """The feature of the keys at which the values start, if one array is a slice of the other's features."""
+    (shape, strides, *_), (v_shape, v_strides, *_) = of_keys, of_values
+    if any(step != v_step and extent > 1 for extent, step, v_step in zip(v_shape, strides, v_strides, strict=True)):
+        return None
+    first, rest = divmod(distance, strides[-1] or 1)
+    spare = shape[-1] - v_shape[-1]
+    return first if not rest and min(spare, 0) <= first <= max(spare, 0) else None
 
 
 def _bounds(address: int, description: Description) -> tuple[int, int]:

@@ -13,6 +13,7 @@ from fa_numba.frontend import planners, plans
 from fa_numba.frontend.binding import bind
 from fa_numba.frontend.kvcache_checks import note_shared_caches
 from fa_numba.frontend.options import MAY_STAY_ON_HOST
+from fa_numba.frontend.overlap import check_append
 from fa_numba.frontend.precompile import compile_both_passes
 from fa_numba.integrations.torch.exchange import as_tensor, describe
 from fa_numba.integrations.torch.mods import names_among
@@ -66,6 +67,8 @@ def _run(planner: plans.Planner, tensors: Tensors, settings: Settings) -> Tensor
     if planner is planners.kvcache:
         note_shared_caches(call)
     plan = plans.plan_for(planner, call)
+    if planner is planners.kvcache:
+        check_append(call)
     if (executable := plan[0].executable) is None:
         return {name: as_tensor(result) for name, result in plans.execute(call, plan).items()}
     if not executable.loaded and planner is planners.forward and settings.get("return_lse"):
