@@ -103,6 +103,13 @@ def test_index_that_would_wrap_to_a_good_one_when_uploaded(target, name):
     assert_refused(target, {name: [2**32, 1]}, ValueError, f"{name}[0] is 4294967296")
 
 
+def test_one_array_for_both_caches(target):
+    arguments = target.arguments(**GOOD | {"v": GOOD["k"] + 1})
+    with pytest.raises(ValueError, match="k_cache and v_cache are one array"):
+        fa_numba.attention_with_kvcache(**arguments | {"v_cache": arguments["k_cache"]})
+    assert not target.get(arguments["k_cache"]).any()
+
+
 @pytest.mark.only_on("cpu")
 def test_cache_that_cannot_take_an_append(target):
     frozen = zeros(2, 10, 2, 8)
