@@ -67,8 +67,8 @@ class Target:
         assert isinstance(array, np.ndarray)
         return array
 
-    def first_features(self, array, count):
-        return array[..., :count]
+    def view(self, array, index):
+        return array[index]
 
     def put(self, value):
         """Moves NumPy arrays to the device. Lists stay on the host."""
@@ -128,8 +128,10 @@ class Interpreted(Target):
     def get(self, array):
         return self.device.download(array)
 
-    def first_features(self, array, count):
-        return type(array)(self.device, array.buffer, array.address - array.buffer.address, array.host[..., :count])
+    def view(self, array, index):
+        part = array.host[index]
+        address = array.address + part.ctypes.data - array.host.ctypes.data
+        return type(array)(self.device, array.buffer, address - array.buffer.address, part)
 
 
 class Gpu(Target):

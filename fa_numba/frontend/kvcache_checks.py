@@ -18,6 +18,7 @@ from fa_numba.frontend.checks import (
     with_window,
 )
 from fa_numba.frontend.layouts import Layout, layout_of
+from fa_numba.frontend.overlap import same_strides
 from fa_numba.problem import FLOAT8, MAX_LENGTH, Append, Cache, Problem, Rotary
 from fa_numba.runtime.tensor import RuntimeScalar, Tensor
 
@@ -56,12 +57,9 @@ def note_shared_caches(call: Call) -> None:
 
 def _is_latent(problem: Problem, arguments: Arguments) -> bool:
     """Whether v_cache is a view of k_cache's first features."""
-    return "caches_start_together" in arguments and problem.d_v <= problem.d and _has_strides_of(problem.v, problem.k)
-
-
-def _has_strides_of(v: Tensor, k: Tensor) -> bool:
-    axes = zip(v.shape, v.strides, k.strides, strict=True)
-    return all(step == key_step or extent == 1 for extent, step, key_step in axes)
+    if "caches_start_together" not in arguments:
+        return False
+    return problem.d_v <= problem.d and same_strides(problem.v.shape, problem.v.strides, problem.k.strides)
 
 
 def _layouts(arguments: Arguments, *, packed: bool) -> tuple[Layout, Layout]:

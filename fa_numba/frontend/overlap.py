@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -39,11 +40,12 @@ def check_append(call: Call) -> None:
     """
     if "v" not in call.arrays:
         return
-    caches = _pair(call, "k_cache", "v_cache")
+    distance, of_keys, of_values = _pair(call, "k_cache", "v_cache")
     slots = 1 if "page_table" in call.arrays or "cache_batch_idx" in call.arrays else None
-    if not _caches_overlap(*caches, slots) or 0 in call.arrays["k"].shape:
+    if not _caches_overlap(distance, of_keys, of_values, slots) or 0 in call.arrays["k"].shape:
         return
-    first, (_, (shape, _, dtype, _), (v_shape, *_)) = _first_feature(*caches), caches
+    first = _first_feature(distance, of_keys, of_values)
+    (shape, _, dtype, _), (v_shape, *_) = of_keys, of_values
     rotated = 2 * call.arrays["rotary_cos"].shape[1] if "rotary_cos" in call.arrays else None
     if (
         first is None
@@ -55,6 +57,11 @@ def check_append(call: Call) -> None:
             "k_cache and v_cache are one array, or overlap, so the new v would overwrite the new k; "
             "allocate two, or for latent attention pass k alone"
         )
+
+
+def same_strides(shape: Sequence[int], strides: Sequence[int], others: Sequence[int]) -> bool:
+    """Whether two sets of strides place an array of this shape alike. An axis of one element may have any stride."""
+    return all(step == other or extent == 1 for extent, step, other in zip(shape, strides, others, strict=True))
 
 
 def _pair(call: Call, keys: str, values: str) -> tuple[int, Description, Description]:
@@ -82,7 +89,7 @@ def _caches_overlap(distance: int, of_keys: Description, of_values: Description,
 def _first_feature(distance: int, of_keys: Description, of_values: Description) -> int | None:
     """The feature of the keys at which the values start, if one array is a slice of the other's features."""
     (shape, strides, *_), (v_shape, v_strides, *_) = of_keys, of_values
-    if any(step != v_step and extent > 1 for extent, step, v_step in zip(v_shape, strides, v_strides, strict=True)):
+    if not same_strides(v_shape, v_strides, strides):
         return None
     first, rest = divmod(distance, strides[-1] or 1)
     spare = shape[-1] - v_shape[-1]

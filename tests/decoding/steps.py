@@ -127,7 +127,7 @@ def results(target, **inputs):
         before = {name: inputs[name].copy() for name in CACHES}
     arguments = target.arguments(**inputs)
     if is_latent(inputs):
-        arguments["v_cache"] = target.first_features(arguments["k_cache"], inputs["v_cache"].shape[-1])
+        arguments["v_cache"] = target.view(arguments["k_cache"], np.s_[..., : inputs["v_cache"].shape[-1]])
     out, lse = fa_numba.attention_with_kvcache(**arguments, return_lse=True)
     found = {"out": target.get(out), "lse": target.get(lse)}
     for name in CACHES:

@@ -55,7 +55,7 @@ def test_a_card_with_little_shared_memory():
 @pytest.mark.only_on("interpreted")
 def test_each_token_is_read_once(target):
     arguments = target.arguments(**MLA.but(levels=(96,), appended=0).inputs())
-    fa_numba.attention_with_kvcache(**arguments | {"v_cache": target.first_features(arguments["k_cache"], 512)})
+    fa_numba.attention_with_kvcache(**arguments | {"v_cache": target.view(arguments["k_cache"], np.s_[..., :512])})
     (launch,) = target.device.launches
     assert launch.by_buffer[arguments["k_cache"].buffer.address].read == 96 * 576 * 2
 

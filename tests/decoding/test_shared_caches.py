@@ -10,7 +10,6 @@ from fa_numba import reference
 from fa_numba.frontend.overlap import check_append
 from tests.cases import normal
 from tests.decoding.steps import FLOAT8
-from tools.ptx_interpreter.device import InterpretedArray
 
 pytestmark = [pytest.mark.any_backend, pytest.mark.only_on("cpu", "interpreted")]
 
@@ -19,24 +18,15 @@ OVERWRITES = "the new v would overwrite the new k"
 FIRST_FEATURES, LAST_FEATURES = AT[:2, :8, :2, :16], AT[:2, :8, :2, 8:16]
 
 
-def views(target, array, *indices):
-    """Views of one copy of `array` on the target."""
-    if target.kind == "cpu":
-        return [array[index] for index in indices]
-    whole = target.put(array)
-    start = whole.host.ctypes.data - (whole.address - whole.buffer.address)
-    parts = [whole.host[index] for index in indices]
-    return [InterpretedArray(whole.device, whole.buffer, part.ctypes.data - start, part) for part in parts]
-
-
 def step(target, keys, values, new_values=None, dtype=np.float16, **options):
     """The arguments of an append to two slices of a pool. v is the slice `new_values` of k, or else its own array."""
     rng = np.random.default_rng(0)
-    k_cache, v_cache = views(target, np.zeros((4, 16, 4, 32), dtype), keys, values)
+    pool = target.put(np.zeros((4, 16, 4, 32), dtype))
+    k_cache, v_cache = target.view(pool, keys), target.view(pool, values)
     q, k, v = (normal(rng, (2, 3, 2, cache.shape[3]), np.float16) for cache in (k_cache, k_cache, v_cache))
     arguments = target.arguments(q=q, k=k, v=v, cache_seqlens=0, **options) | {"k_cache": k_cache, "v_cache": v_cache}
     if new_values:
-        arguments["k"], arguments["v"] = views(target, k, ..., new_values)
+        arguments["v"] = target.view(arguments["k"], new_values)
     return arguments
 
 
