@@ -5,6 +5,7 @@ It runs every scenario, and saves what each returned or raised. Starting process
 
 import os
 import random
+import weakref
 from datetime import timedelta
 from functools import partial
 from unittest import mock
@@ -153,6 +154,19 @@ def trace(options, place):
     return events
 
 
+def after_its_group_is_destroyed(place):
+    """Whether a result has let go of its group, and the error of a backward pass that comes too late."""
+    group = dist.new_group()
+    out, held = ring_attention(*randn(place, *[SHAPE] * 3, grad=True), group=group), weakref.ref(group)
+    dist.barrier()
+    dist.destroy_process_group(group)
+    del group
+    try:
+        out.sum().backward()
+    except RuntimeError as error:
+        return held() is None, str(error)
+
+
 def main(rank, ranks, backend, place, folder):
     os.environ.update(LOOPBACK)
     torch.set_num_threads(1)
@@ -169,6 +183,8 @@ def main(rank, ranks, backend, place, folder):
     traced = TRACED if place == "cpu" else ["causal trace"]
     scenarios |= {name: partial(trace, TRACED[name], place) for name in traced}
     scenarios["subgroup"] = partial(in_a_subgroup, place)
+    if place == "cpu":
+        scenarios["destroyed"] = partial(after_its_group_is_destroyed, place)
     outcomes = {}
     for name, scenario in scenarios.items():
         try:

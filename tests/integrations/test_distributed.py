@@ -85,6 +85,7 @@ def test_a_ring_agrees_with_one_device(tmp_path, ring):
     check_results(outcomes[-1]["subgroup"], CAUSAL.inputs())
     if "cpu" in ring:
         check_skipping(outcomes)
+        assert outcomes[0]["destroyed"] == (True, "the process group was destroyed before the backward pass")
     if len(outcomes) > 1:
         check_errors(outcomes)
         check_balance_and_overlap(outcomes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Generator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -28,10 +29,18 @@ class Ring:
     def __init__(self, group: Any):
         if not (dist.is_available() and dist.is_initialized()):
             raise RuntimeError("there is no process group; start with torchrun and call init_process_group() first")
-        self.group: Any = dist.group.WORLD if group is None else group
-        self.rank, self.size = dist.get_rank(self.group), dist.get_world_size(self.group)
+        group = dist.group.WORLD if group is None else group
+        self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         if self.rank < 0:
             raise ValueError(f"rank {dist.get_rank()} is not a member of group")
+        # A result's graph holds the ring. If that kept a destroyed group's threads, they could abort Python's exit.
+        self._group = weakref.ref(group)
+
+    @property
+    def group(self) -> Any:
+        if (group := self._group()) is None:
+            raise RuntimeError("the process group was destroyed before the backward pass")
+        return group
 
     def agree(self, arguments: Mapping[str, Any], message: Any = None) -> tuple[Any, ...]:
         """Raises on every rank unless all have matching arguments. A mismatch would hang or corrupt a transfer.
