@@ -37,7 +37,8 @@ NAMES = {
     "fa_numba.integrations.torch": {
         "attention": "q k v",
         "attention_with_kvcache": "q k_cache v_cache",
-        "flex_attention": "query key value score_mod block_mask scale enable_gqa return_lse kernel_options",
+        "flex_attention": "query key value score_mod block_mask scale enable_gqa return_lse kernel_options "
+        "* return_aux",
         "scaled_dot_product_attention": "query key value attn_mask dropout_p is_causal * scale enable_gqa",
     },
     "fa_numba.integrations.flash_attn": {

@@ -128,6 +128,16 @@ def test_flex_attention_agrees_with_pytorchs():
         torch.testing.assert_close(flex_attention(*arguments), pytorch.flex_attention(*arguments))
 
 
+@both_ways
+def test_flex_attention_returns_what_is_requested(prepare):
+    inputs = q, k, _ = randn("cpu", *SHAPES)
+    out, aux = prepare(lambda *qkv: flex_attention(*qkv, return_aux=pytorch.AuxRequest(lse=True)))(*inputs)
+    assert isinstance(aux, pytorch.AuxOutput) and aux.max_scores is None
+    assert_close([out, aux.lse], [plain(*inputs, lambda scores, *_: scores), (q @ k.mT / D**0.5).logsumexp(-1)])
+    same, empty = flex_attention(*inputs, return_aux=pytorch.AuxRequest())
+    assert torch.equal(same, out) and empty == pytorch.AuxOutput()
+
+
 def test_per_sample_gradients_of_a_table():
     def loss(table, q):
         arguments = {"table": table, "gain": 0.5}
@@ -158,3 +168,9 @@ def test_bad_input():
         flex_attention(q, k, v, block_mask=pytorch.create_block_mask(causal, None, None, NQ, NQ, "cpu"))
     with pytest.raises(ValueError, match="pass enable_gqa=True"):
         flex_attention(q, k[:, :1], v[:, :1])
+    with pytest.raises(TypeError, match="must be PyTorch's AuxRequest, not bool"):
+        flex_attention(q, k, v, return_aux=True)
+    with pytest.raises(ValueError, match="ask for different results"):
+        flex_attention(q, k, v, return_lse=True, return_aux=pytorch.AuxRequest(lse=True))
+    with pytest.raises(ValueError, match="max_scores, which the kernels do not store"):
+        flex_attention(q, k, v, return_aux=pytorch.AuxRequest(max_scores=True))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.attention.flex_attention import AuxOutput, AuxRequest
 
 from fa_numba.block_mask import BlockMask, is_block_side
 from fa_numba.integrations.torch.functions import attention, check_tensor
@@ -21,13 +22,19 @@ def flex_attention(
     enable_gqa: bool = False,
     return_lse: bool = False,
     kernel_options: Any = None,
+    *,
+    return_aux: AuxRequest | None = None,
 ) -> Any:
-    """A replacement for `torch.nn.attention.flex_attention.flex_attention`. Returns `out`, or `(out, lse)`.
+    """A replacement for `torch.nn.attention.flex_attention.flex_attention`. Returns `out`, or a pair.
 
     The axes are (batch, heads, tokens, head size), and positions count from the first query and the first key. The
     functions may close over tensors, which get gradients. `block_mask` is PyTorch's `BlockMask`, or just a mask
-    function. `kernel_options` tune PyTorch's kernels, and are ignored.
+    function. `kernel_options` tune PyTorch's kernels, and are ignored. The pair is `(out, lse)` with `return_lse`, and
+    `(out, AuxOutput)` with `return_aux`, which may ask for `lse` alone.
     """
+    if return_aux is not None:
+        _check_request(return_aux, return_lse)
+        return_lse = return_aux.lse
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         check_tensor(name, tensor)
         if tensor.ndim != 4:
@@ -43,7 +50,22 @@ def flex_attention(
         raise TypeError(f"block_mask must be PyTorch's BlockMask or a mask function, not {type(block_mask).__name__}")
     else:
         options["mask_mod"] = block_mask
-    return attention(query, key, value, score_mod=score_mod, **options)
+    result: Any = attention(query, key, value, score_mod=score_mod, **options)
+    if return_aux is None:
+        return result
+    out, lse = result if return_lse else (result, None)
+    return out, AuxOutput(lse=lse)
+
+
+def _check_request(return_aux: Any, return_lse: bool) -> None:
+    if not isinstance(return_aux, AuxRequest):
+        raise TypeError(f"return_aux must be PyTorch's AuxRequest, not {type(return_aux).__name__}")
+    if return_lse:
+        raise ValueError("return_lse and return_aux ask for different results; pass return_aux=AuxRequest(lse=True)")
+    if return_aux.max_scores:
+        raise ValueError(
+            "return_aux asks for max_scores, which the kernels do not store; lse is an upper bound on them"
+        )
 
 
 def _block_mask_options(mask: Any, query: torch.Tensor, key: torch.Tensor) -> dict[str, Any]:
