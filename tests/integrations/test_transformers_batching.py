@@ -6,34 +6,16 @@ from tests.integrations.places import gpu_only, torch
 
 transformers = pytest.importorskip("transformers")
 
-from fa_numba.integrations.transformers import layer, paged  # noqa: E402
+from fa_numba.integrations.transformers import layer, paged, paged_trial  # noqa: E402
 from tests.integrations.tiny_models import small  # noqa: E402
-
-NEW_TOKENS = 10
-_TEXT = torch.randint(1, 99, (80,), generator=torch.Generator().manual_seed(0)).tolist()
-# The third needs two steps, and the last starts with two of its pages. Only three run at a time.
-PROMPTS = [_TEXT[:5], _TEXT[5:6], _TEXT[6:43], _TEXT[43:52], _TEXT[6:24] + _TEXT[60:63]]
-
-
-def generate_batch(model, **settings):
-    page_size = "page_size" if hasattr(transformers.ContinuousBatchingConfig, "page_size") else "block_size"
-    usual = {page_size: 8, "num_blocks": 64, "max_batch_tokens": 24, "max_requests_per_batch": 3}
-    results = model.generate_batch(
-        PROMPTS,
-        transformers.GenerationConfig(max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=-1),
-        transformers.ContinuousBatchingConfig(**usual | settings, return_logprobs=True),
-        progress_bar=False,
-    )
-    return list(results.values())
+from tools.transformers_sweep.batching import NEW_TOKENS, PROMPTS, generate_batch, generate_each  # noqa: E402
 
 
 def assert_same_as_generate(results, eager):
+    tokens, logprobs = generate_each(eager)
     assert [result.error for result in results] == [None] * len(PROMPTS)
-    for prompt, result in zip(PROMPTS, results, strict=True):
-        options = {"do_sample": False, "return_dict_in_generate": True, "output_logits": True}
-        expected = eager.generate(torch.tensor([prompt]), max_new_tokens=NEW_TOKENS, **options)
-        assert result.generated_tokens == expected.sequences[0, len(prompt) :].tolist()
-        assert result.logprobs == pytest.approx(torch.cat(expected.logits).log_softmax(1).amax(1).tolist(), abs=1e-4)
+    assert [result.generated_tokens for result in results] == tokens
+    torch.testing.assert_close(torch.tensor([result.logprobs for result in results]), logprobs, rtol=0, atol=1e-4)
 
 
 @pytest.fixture
@@ -91,13 +73,22 @@ def test_a_layer_that_is_not_given_the_pages_is_refused():
         ("moshi", {}, "has one window in its mask and another in its cache"),
         ("llama", {"is_causal": False}, "has a mask or a bias of its own"),
         ("doge", {}, "has a mask or a bias of its own"),
-        ("llama4_text", {}, "has a mask or a bias of its own"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "does not use the attention interface"),
+        ("llama4_text", {}, "is of the type 'chunked_attention'"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "is of the type 'conv'"),
+        ("bart", {}, "does not take its positions from position_ids"),
     ],
 )
 def test_a_model_that_would_differ_from_generate_is_refused(name, changes, fault):
     with pytest.raises(ValueError, match=fault):
         generate_batch(small(name, "fa_numba", **changes))
+
+
+def test_the_trial_takes_no_dropout_and_leaves_each_module_in_its_mode():
+    model = small("gpt2", "fa_numba", embd_pdrop=0.5).train()
+    model.lm_head.eval()
+    modes = [module.training for module in model.modules()]
+    paged_trial.check(model)
+    assert [module.training for module in model.modules()] == modes
 
 
 @pytest.mark.skipif(not paged.UPDATE_TAKES_EXTRAS, reason="in this version of Transformers, attention stores the keys")

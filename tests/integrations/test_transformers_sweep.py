@@ -7,7 +7,8 @@ import pytest
 pytest.importorskip("torch")
 pytest.importorskip("transformers")
 
-from fa_numba.integrations.transformers import layer
+from fa_numba.integrations.transformers import layer, paged
+from tools.transformers_sweep import batching
 from tools.transformers_sweep.compare import architectures, check
 
 MODULES = architectures()
@@ -44,6 +45,26 @@ def test_the_sweep_notices_a_lost_option(lost, monkeypatch):
     else:
         monkeypatch.setattr(layer, "attention", lambda *qkv, **options: attention(*qkv, **options | {lost: None}))
     assert worst_finding("mistral").verdict == "wrong"
+
+
+@pytest.mark.parametrize(
+    ("name", "verdict", "detail"),
+    [
+        ("qwen3", "matches", ""),
+        ("kosmos2_5", "refused", "does not take its positions from position_ids"),
+        ("mllama", "refused", "does not use the attention interface"),
+        ("zamba", "refused", "is of the type"),
+    ],
+)
+def test_continuous_batching_matches_or_refuses(name, verdict, detail):
+    finding = batching.check(MODULES[name])[0]
+    assert finding.verdict == verdict and detail in finding.detail, finding
+
+
+def test_the_sweep_of_continuous_batching_notices_a_lost_mask(monkeypatch):
+    attention = paged.attention
+    monkeypatch.setattr(paged, "attention", lambda *qkv, **options: attention(*qkv, **options | {"causal": False}))
+    assert batching.check(MODULES["qwen3"])[0].verdict == "wrong"
 
 
 def test_moshi_matches_or_refuses_a_collators_offsets():

@@ -26,6 +26,7 @@ SHARED_KEYS = DECODER | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "sli
 SHARED_KEYS |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "vocab_size_per_layer_input": 99}
 OTHERS = OWN_ATTENTION | {"gemma4_text": SHARED_KEYS, "doge": DECODER, "stablelm": DECODER}
 OTHERS |= {"diffllama": DECODER, "lfm2": DECODER, "moshi": DECODER | {"sliding_window": 8, "ffn_dim": 64}}
+OTHERS |= {"bart": SIZES | {"decoder_layers": 2, "decoder_attention_heads": 2, "decoder_ffn_dim": 64}}
 
 
 def kind_of(name):

@@ -47,11 +47,14 @@ def architectures() -> dict[str, list[str]]:
 def check(modules: list[str]) -> list[Finding]:
     """Checks one model for each of the modules' configuration classes. Returns the findings, the worst first."""
     register()
-    findings = [_check_one_of(classes) for module in modules for classes in _classes_by_config(module)]
+    return worst_first([_check_one_of(classes) for module in modules for classes in classes_by_config(module)])
+
+
+def worst_first(findings: list[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda finding: VERDICTS.index(finding.verdict))
 
 
-def _classes_by_config(module_name: str) -> list[list[type[PreTrainedModel]]]:
+def classes_by_config(module_name: str) -> list[list[type[PreTrainedModel]]]:
     def preference(kind: type) -> tuple[list[bool], int]:
         return [not kind.__name__.endswith(ending) for ending in _PREFERRED_CLASSES], len(kind.__name__)
 
@@ -67,18 +70,18 @@ def _classes_by_config(module_name: str) -> list[list[type[PreTrainedModel]]]:
 def _check_one_of(classes: list[type[PreTrainedModel]]) -> Finding:
     """Checks the first of these models that runs with eager attention."""
     failures: list[Exception] = []
-    for eager, inputs in _candidates(classes, failures):
+    for eager, inputs in candidates(classes, failures):
         try:
             _run(eager, "unpadded", inputs)
         except Exception as error:
             failures.append(error)
         else:
             return _compare(eager, inputs)
-    reasons = dict.fromkeys(map(_summary, failures))
+    reasons = dict.fromkeys(map(summary, failures))
     return Finding("not built", classes[0].__name__, " | ".join(reasons) or "it takes no input that is known here")
 
 
-def _candidates(classes: list[Any], failures: list[Exception]) -> Iterator[tuple[Any, Inputs]]:
+def candidates(classes: list[Any], failures: list[Exception]) -> Iterator[tuple[Any, Inputs]]:
     for kind in classes:
         try:
             for config in tiny_configs(kind.config_class):
@@ -119,8 +122,8 @@ def _compare(eager: PreTrainedModel, inputs: Inputs) -> Finding:
             for step, given in scenarios(eager, inputs).items():
                 errors |= _errors(ours, eager, step, given)
         except Exception as error:
-            verdict = "refused" if _is_refusal(error) else "crashes"
-            return Finding(verdict, name, f"{step}: {_summary(error)}")
+            verdict = "refused" if is_refusal(error) else "crashes"
+            return Finding(verdict, name, f"{step}: {summary(error)}")
     detail = ", ".join(f"{scenario} {error:.0e}" for scenario, error in errors.items())
     if not all(error <= TOLERANCE for error in errors.values()):
         return Finding("wrong", name, detail)
@@ -138,7 +141,7 @@ def _errors(ours: PreTrainedModel, eager: PreTrainedModel, scenario: str, inputs
     try:
         result = _run(ours, scenario, inputs)
     except ValueError as refusal:
-        if scenario == "collator" and _is_refusal(refusal):
+        if scenario == "collator" and is_refusal(refusal):
             return {"collator (refused)": 0.0}
         raise
     # Eager attention ignores a collator's offsets, so agreeing with it there would be wrong.
@@ -214,9 +217,9 @@ def _error(results: Results, expected: Results) -> float:
     return float(torch.stack([(result - exact).norm() / exact.norm().clamp(1e-30) for result, exact in pairs]).max())
 
 
-def _is_refusal(error: Exception) -> bool:
+def is_refusal(error: Exception) -> bool:
     return "attn_implementation='fa_numba'" in str(error)
 
 
-def _summary(error: Exception) -> str:
+def summary(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split()):.160}"

@@ -28,8 +28,8 @@ def attend(
 ) -> tuple[torch.Tensor, None]:
     """Takes (batch, heads, tokens, head size). Returns (batch, tokens, heads, head size), and no attention weights."""
     sinks, softcap = extras.get("s_aux", extras.get("sinks")), extras.get("softcap") or None
-    if paged_trial.is_running():
-        paged_trial.check_layer(module, attention_mask, extras)
+    if (trial := paged_trial.running_calls()) is not None:
+        trial.append(paged_trial.LayerCall(module, key, attention_mask, extras))
         return query.new_zeros(*query.transpose(1, 2).shape[:3], value.shape[3]), None
     if packed_calls.is_paged() or "write_index" in extras:
         return paged.attend(module, query, key, value, extras, scale=scaling, softcap=softcap, sinks=sinks), None
