@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import fa_numba
+from fa_numba.backends.cpu import forward_plan
 from tests.cases import Case, assert_same_bits, cases, forward_only, int32
 from tests.targets import Target
 
@@ -63,15 +64,42 @@ def test_decoding_does_not_depend_on_the_batch():
         np.testing.assert_array_equal(alone[0], together[n])
 
 
+def at_odd_addresses(array):
+    records = np.zeros(array.shape, [("spare", np.uint8), ("value", array.dtype)])
+    records["value"] = array
+    return records["value"]
+
+
+def among_nans(array):
+    """A view with its tokens in reverse order, which starts one element into each row."""
+    padded = np.pad(array[:, ::-1], [(0, 0), (9, 9), (0, 0), (1, 2)], constant_values=np.nan)
+    return padded[:, -10:8:-1, :, 1:-2]
+
+
+@pytest.mark.parametrize("page_size", [None, 80])
+@pytest.mark.parametrize(("dtype", "d", "d_v"), [("float32", 64, 32), ("float32", 96, 128), ("float64", 32, 48)])
+def test_decoding_in_place_gives_the_bits_of_copied_tiles(monkeypatch, dtype, d, d_v, page_size):
+    plans, plan = [], forward_plan._in_place
+    monkeypatch.setattr(forward_plan, "_in_place", lambda *arguments: plans.append(plan(*arguments)) or plans[-1])
+    inputs = Case(1, 1200, batch=3, heads=2, kv_heads=2, d=d, d_v=d_v, dtype=dtype).inputs()
+    q, caches = inputs["q"], [inputs["k"], inputs["v"]]
+    options = {"cache_seqlens": int32(1200, 701, 5), "window": (1000, 0)}
+    for cache in caches:
+        cache[1, 701:] = cache[2, 5:] = np.nan
+    if page_size:
+        caches = [cache.reshape(-1, page_size, *cache.shape[2:])[::-1] for cache in caches]
+        options["page_table"] = np.arange(len(caches[0]), dtype=np.int32)[::-1].reshape(3, -1).copy()
+    copied = fa_numba.attention_with_kvcache(q, *map(at_odd_addresses, caches), **options)
+    expected = fa_numba.reference.attention_with_kvcache(q, *map(np.nan_to_num, caches), **options)
+    np.testing.assert_allclose(copied, expected, rtol=0, atol=16 * np.finfo(dtype).eps)
+    for placed in (np.ascontiguousarray, among_nans):
+        np.testing.assert_array_equal(fa_numba.attention_with_kvcache(q, *map(placed, caches), **options), copied)
+    assert [each.is_present for each in plans] == [False, True, True]
+
+
 def test_elements_at_odd_addresses():
     inputs = Case(40, 50, dtype="float32", features="bias sinks alibi padded dlse").inputs()
-
-    def odd(array):
-        records = np.zeros(array.shape, [("spare", np.uint8), ("value", array.dtype)])
-        records["value"] = array
-        return records["value"]
-
-    shifted = {name: odd(value) for name, value in inputs.items() if isinstance(value, np.ndarray)}
+    shifted = {name: at_odd_addresses(value) for name, value in inputs.items() if isinstance(value, np.ndarray)}
     assert_same_bits(CPU.results(**inputs | shifted), CPU.check(**inputs))
 
 

@@ -21,6 +21,7 @@ from tests.cpu import test_kernels as t
 print(processor().register_bytes)
 t.CPU.check(**Case(70, 130, d=43, d_v=21, causal=True, features="softcap bias dropout block_mask").inputs())
 t.CPU.check(**forward_only(Case(2, 1100, heads=4, kv_heads=1, d=43, d_v=21, dtype="float32").inputs()))
+t.CPU.check(**forward_only(Case(1, 1100, heads=2, kv_heads=2, d=40, d_v=24, dtype="float32").inputs()))
 for dtype in (np.float16, ml_dtypes.bfloat16):
     t.test_every_16_bit_number_is_read_and_rounded_exactly(dtype)
 """

@@ -12,13 +12,13 @@ from typing import Any
 
 from fa_numba.algorithm.scalar_softmax import weight
 from fa_numba.algorithm.sequences import Head, head_of
-from fa_numba.backends.cpu.jobs import fill, first_element, keys_in_window, multiply, read_keys
-from fa_numba.backends.cpu.params import LOGITS, Buffer, DecodeBuffers, Inputs, Operand, ScoreTile, Splits
+from fa_numba.backends.cpu.jobs import consecutive_keys, fill, first_element, keys_in_window, multiply, read_keys
+from fa_numba.backends.cpu.params import LOGITS, Buffer, DecodeBuffers, InPlace, Inputs, Operand, ScoreTile, Splits
 from fa_numba.dsl.entries import call
 from fa_numba.dsl.numbers import float64, inline, int32, quotient, uint32
-from fa_numba.dsl.pointers import fetch_add, present, read_rows, write_rows
+from fa_numba.dsl.pointers import fetch_add, pointer_like, present, read_rows, write_rows
 from fa_numba.dsl.vector_matmuls import dot_products, matmul
-from fa_numba.dsl.vectors import lanes_of, larger, largest_lane, load, only_lanes, splat, store
+from fa_numba.dsl.vectors import lanes_of, larger, largest_lane, load, multiply_add, only_lanes, splat, store
 from fa_numba.runtime.cpu.pool import entry_for, is_stopped
 
 
@@ -28,7 +28,14 @@ def build(unpack: Any) -> Callable[..., None]:
 
 @inline
 def decode(
-    number: int, launch: Any, inputs: Inputs, out: Operand, lse: Operand | None, splits: Splits, b: DecodeBuffers
+    number: int,
+    launch: Any,
+    inputs: Inputs,
+    out: Operand,
+    lse: Operand | None,
+    splits: Splits,
+    in_place: InPlace | None,
+    b: DecodeBuffers,
 ) -> None:
     lanes, pitch, group, tile = lanes_of(b.q), inputs.pitch, inputs.shape.group, inputs.tiling.keys
     pair = quotient(number, splits.most)
@@ -56,13 +63,12 @@ def decode(
     key, split_stop = first_key + split * size, min(first_key + (split + 1) * size, last_stop)
     while key < split_stop and not is_stopped(launch):
         keys = min(split_stop - key, tile)
-        read_keys(inputs, b.k, b.v, head, key, key + keys)
-        dot_products((b.scores, tile), (b.q, pitch), (b.k, pitch), rows, keys, inputs.d)
+        k, v = _key_tile(inputs, in_place, b, head, key, keys)
+        dot_products((b.scores, tile), (b.q, pitch), k, rows, keys, inputs.d)
         for query in range(queries):
             for member in range(group):
                 _online_softmax(inputs, b, head, query, member, key, keys)
-        for column in range(0, inputs.d_v, lanes):
-            matmul((b.o + column, pitch), (b.scores, tile, 1), (b.v + column, pitch), rows, keys, splat(1, b.o))
+        _add_weighted_values(inputs, b, v, rows, keys)
         key += keys
 
     for row in range(rows):
@@ -75,6 +81,18 @@ def decode(
     if fetch_add(splits.finished + pair, 1) == count - 1:
         for row in range(rows):
             _merge(inputs, out, lse, splits, b.o, head, count, row)
+
+
+@inline
+def _key_tile(inputs: Inputs, in_place: InPlace | None, b: DecodeBuffers, head: Head, key: int, keys: int) -> Any:
+    """A tile of K and one of V, each as (pointer, pitch). Part of a tile is always copied, since loads run past it."""
+    seq, token, count = consecutive_keys(inputs.pages, head.keys, key, key + keys)
+    if in_place is not None and count == inputs.tiling.keys:
+        k = pointer_like(first_element(inputs.k, seq, head.kv_number, token), b.k)
+        v = pointer_like(first_element(inputs.v, seq, head.kv_number, token), b.v)
+        return (k, present(in_place).k_pitch), (v, present(in_place).v_pitch)
+    read_keys(inputs, b.k, b.v, head, key, key + keys)
+    return (b.k, inputs.pitch), (b.v, inputs.pitch)
 
 
 @inline
@@ -103,6 +121,21 @@ def _online_softmax(inputs: Inputs, b: DecodeBuffers, head: Head, query: int, me
         weights = math.exp(load(scores + at) - (new_max if new_max > -math.inf else 0))  # since -inf - -inf is NaN
         store(row_sum, load(row_sum) + weights)
         store(scores + at, weights * load(b.spare + at) if inputs.has_dropout else weights)
+
+
+@inline
+def _add_weighted_values(inputs: Inputs, b: DecodeBuffers, v: Any, rows: int, keys: int) -> None:
+    """O += P V. One row has a loop of its own, since `matmul` would compute four."""
+    (values, v_pitch), weights = v, (b.scores, inputs.tiling.keys, 1)
+    for column in range(0, inputs.d_v, lanes_of(b.o)):
+        o, columns = b.o + column, values + column
+        if rows > 1:
+            matmul((o, inputs.pitch), weights, (columns, v_pitch), rows, keys, splat(1, o))
+        else:
+            total = splat(0, o)
+            for key in range(keys):
+                total = multiply_add(splat(b.scores[key], o), load(columns + key * v_pitch), total)
+            store(o, load(o) + total)
 
 
 @inline

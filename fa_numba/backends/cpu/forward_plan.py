@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from fa_numba.backends.cpu.kernel_params import inputs_of, operand_of, optional_operand, precision_of
-from fa_numba.backends.cpu.params import Splits, Tiling
+from fa_numba.backends.cpu.params import InPlace, Splits, Tiling
 from fa_numba.backends.cpu.steps import Memory, Steps
 from fa_numba.backends.cpu.tiling import (
-    DECODE_KEY_TILE,
     KEY_TILE,
     SECONDS_PER_PRODUCT,
     decode_buffers,
+    decode_key_tile_of,
     forward_buffers,
     has_queries,
     lanes_of,
@@ -22,13 +22,14 @@ from fa_numba.backends.cpu.tiling import (
     tiling_of,
 )
 from fa_numba.problem import Forward, Problem
-from fa_numba.runtime.cpu.arguments import Pointer
+from fa_numba.runtime.cpu.arguments import Optional, Pointer
 from fa_numba.runtime.cpu.threads import thread_count
 from fa_numba.runtime.program import KernelSpec
 
 _FORWARD, _DECODE = KernelSpec("fa_numba.backends.cpu.forward:build"), KernelSpec("fa_numba.backends.cpu.decode:build")
 _JOBS_PER_SEQUENCE, _FEWEST_SPLIT_KEYS = 64, 512  # in decoding
 _ROWS_PER_READ = 6  # reading a key takes about as long as its products with this many queries
+_PAGE_BYTES = 4096  # the processor does not prefetch rows that lie further apart, as the copy does
 
 
 def plan_forward(steps: Steps, problem: Problem, forward: Forward) -> None:
@@ -62,7 +63,9 @@ def _plan_tiles(steps: Steps, problem: Problem, results: tuple[Any, ...]) -> Non
 
 def _plan_decode(steps: Steps, problem: Problem, queries: int, results: tuple[Any, ...]) -> None:
     real, pairs = precision_of(problem), problem.sequences * problem.kv_heads
-    tiling = Tiling(None, queries, problem.heads // problem.kv_heads, DECODE_KEY_TILE, problem.kv_heads)
+    tiling = Tiling(
+        None, queries, problem.heads // problem.kv_heads, decode_key_tile_of(problem, real), problem.kv_heads
+    )
     inputs = inputs_of(steps, problem, tiling)
     most = min(-(-_JOBS_PER_SEQUENCE // problem.kv_heads), problem.n_k // _FEWEST_SPLIT_KEYS + 1)
     partials = steps.empty((most, queries, problem.sequences, problem.heads, inputs.pitch + 2), real)
@@ -70,7 +73,19 @@ def _plan_decode(steps: Steps, problem: Problem, queries: int, results: tuple[An
     splits = Splits(most, _FEWEST_SPLIT_KEYS, Pointer(partials, real), Pointer(finished, finished.dtype))
     rows = queries * tiling.heads + _ROWS_PER_READ
     seconds = pairs * rows * (problem.n_k + 32) * (problem.d + problem.d_v + 16) * SECONDS_PER_PRODUCT
-    steps.launch(_DECODE, pairs * most, seconds, inputs, *results, splits, decode_buffers(tiling, inputs.pitch, real))
+    in_place, buffers = _in_place(problem, tiling, real), decode_buffers(tiling, inputs.pitch, real)
+    steps.launch(_DECODE, pairs * most, seconds, inputs, *results, splits, in_place, buffers)
+
+
+def _in_place(problem: Problem, tiling: Tiling, real: np.dtype) -> Optional:
+    """A key that meets one query is loaded once, so it is not copied if it already is whole vectors of `real`."""
+    size, strides = real.itemsize, (problem.k.strides[2], problem.v.strides[2])
+    pays = tiling.queries * tiling.heads == 1 and all(abs(stride) < _PAGE_BYTES for stride in strides)
+    is_whole_vectors = all(
+        tensor.dtype == real and tensor.strides[3] == size and tensor.strides[2] % size == 0 == d % lanes_of(real)
+        for tensor, d in ((problem.k, problem.d), (problem.v, problem.d_v))
+    )
+    return Optional(InPlace(*(stride // size for stride in strides)), pays and is_whole_vectors)
 
 
 def _fill_padding(problem: Problem, forward: Forward, memory: Memory) -> None:

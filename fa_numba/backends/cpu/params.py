@@ -85,6 +85,13 @@ class Splits(NamedTuple):
     finished: Any  # the splits of each key head of each sequence
 
 
+class InPlace(NamedTuple):
+    """The elements from one key to the next in K and in V, where decoding reads them with no copy."""
+
+    k_pitch: int
+    v_pitch: int
+
+
 class DecodeBuffers(NamedTuple):
     q: Buffer  # (row, feature), times the scale
     o: Buffer  # (row, feature)

@@ -11,7 +11,7 @@ from fa_numba.backends.cpu.forward_plan import few_queries
 from fa_numba.backends.cpu.forward_plan import plan_forward as plan_forward
 from fa_numba.backends.cpu.kernel_params import BYTE, precision_of
 from fa_numba.backends.cpu.steps import Steps as Steps
-from fa_numba.backends.cpu.tiling import DECODE_KEY_TILE, key_tile_of, most_job_rows
+from fa_numba.backends.cpu.tiling import decode_key_tile_of, key_tile_of, most_job_rows
 from fa_numba.backends.planning.kernel_params import dropout_threshold
 from fa_numba.backends.planning.report import Report
 from fa_numba.problem import Append, Problem
@@ -52,5 +52,5 @@ def copy(steps: Steps, source: Tensor, target: Tensor) -> None:
 
 def describe(problem: Problem, card: None, *, backward: bool, deterministic: bool) -> Report:
     if not backward and 0 < few_queries(problem) == problem.n_q:
-        return Report(problem.n_q, DECODE_KEY_TILE)
+        return Report(problem.n_q, decode_key_tile_of(problem, precision_of(problem)))
     return Report(most_job_rows(problem, precision_of(problem)), key_tile_of(problem))

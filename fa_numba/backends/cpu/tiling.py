@@ -12,7 +12,6 @@ from fa_numba.problem import Problem
 from fa_numba.runtime.cpu.arguments import CACHE_LINE, Scratch
 
 KEY_TILE = 96
-DECODE_KEY_TILE = 32
 SECONDS_PER_PRODUCT = 3e-11  # on one core, roughly
 _JOB_BYTES = 2**17  # of a job's queries. With its other buffers they should stay in the L2 cache
 _MOST_JOB_ROWS, _FEWEST_JOB_ROWS = 256, 64  # with fewer, copying the keys would take a tenth of a job's time
@@ -69,6 +68,11 @@ def key_tile_of(problem: Problem) -> int:
     if problem.block_mask is None:
         return KEY_TILE
     return max(keys for keys in range(16, 129, 16) if problem.block_size[1] % keys == 0)
+
+
+def decode_key_tile_of(problem: Problem, real: np.dtype) -> int:
+    """The keys in a tile of decoding. Copies of 64 wide keys and values would not fit the L1 cache."""
+    return 64 if (problem.d + problem.d_v) * real.itemsize <= 512 else 32
 
 
 def forward_buffers(tiling: Tiling, pitch: int, real: np.dtype) -> ForwardBuffers:
