@@ -70,7 +70,7 @@ def _compare(eager: Any, expected: torch.Tensor) -> Finding:
         except Exception as theirs:
             return Finding("not built", name, f"it fails with eager attention too: {compare.summary(theirs)}")
         return Finding("crashes", name, compare.summary(ours))
-    error = float((found - expected).norm() / expected.norm())
+    error = compare.relative_error([found], [expected])
     return Finding("matches" if error <= compare.TOLERANCE else "wrong", name, f"{error:.0e}")
 
 

@@ -145,18 +145,18 @@ def _errors(ours: PreTrainedModel, eager: PreTrainedModel, scenario: str, inputs
             return {"collator (refused)": 0.0}
         raise
     # Eager attention ignores a collator's offsets, so agreeing with it there would be wrong.
-    error = torch.inf if scenario == "collator" else _error(result, expected)
+    error = torch.inf if scenario == "collator" else relative_error(result, expected)
     if error <= TOLERANCE:
         return {scenario: error}
     for name, run in _other_references(eager, scenario, inputs).items():
         with contextlib.suppress(Exception):
-            if (other := _error(result, run())) <= TOLERANCE:
+            if (other := relative_error(result, run())) <= TOLERANCE:
                 return {f"{scenario} (against {name})": other}
     # In a deep model, or one that picks the top scores, float32's rounding alone can exceed the tolerance.
     if scenario == "unpadded":
         wide = {name: value.double() if value.is_floating_point() else value for name, value in inputs.items()}
         results = [_run(copy.deepcopy(model).double(), scenario, wide) for model in (ours, eager)]
-        if (other := _error(*results)) <= TOLERANCE:
+        if (other := relative_error(*results)) <= TOLERANCE:
             return {f"{scenario} (in float64)": other}
     return {scenario: error}
 
@@ -212,7 +212,7 @@ def _run(model: Any, scenario: str, inputs: Inputs) -> Results:
     return [result.nan_to_num(torch.nan, posinf=0, neginf=0).double() for result in results]
 
 
-def _error(results: Results, expected: Results) -> float:
+def relative_error(results: Results, expected: Results) -> float:
     pairs = zip(results, expected, strict=True)
     return float(torch.stack([(result - exact).norm() / exact.norm().clamp(1e-30) for result, exact in pairs]).max())
 

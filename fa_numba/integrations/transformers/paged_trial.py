@@ -43,8 +43,8 @@ def check(model: Any) -> None:
     if len(calls) < config.num_hidden_layers:
         raise paged.unsupported("does not use the attention interface")
     # The second of two packed sequences must start as a sequence alone does. BART's decoder counts on from the first.
-    packed_calls = _layer_calls(model, input_ids=tokens, position_ids=torch.zeros_like(tokens))
-    for alone, packed in zip(calls, packed_calls, strict=True):
+    calls_when_packed = _layer_calls(model, input_ids=tokens, position_ids=torch.zeros_like(tokens))
+    for alone, packed in zip(calls, calls_when_packed, strict=True):
         expected, found = alone.key[:, :, 0].float(), packed.key[:, :, -1].float()
         if (found - expected).norm() > _ROUNDING * expected.norm():
             raise paged.unsupported("does not take its positions from position_ids")
