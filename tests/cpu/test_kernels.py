@@ -6,7 +6,7 @@ import pytest
 
 import fa_numba
 from fa_numba.backends.cpu import forward_plan
-from tests.cases import Case, assert_same_bits, cases, forward_only, int32
+from tests.cases import Case, assert_same_bits, cases, forward_only, int32, viewed
 from tests.targets import Target
 
 CPU = Target("cpu")
@@ -70,12 +70,6 @@ def at_odd_addresses(array):
     return records["value"]
 
 
-def among_nans(array):
-    """A view with its tokens in reverse order, which starts one element into each row."""
-    padded = np.pad(array[:, ::-1], [(0, 0), (9, 9), (0, 0), (1, 2)], constant_values=np.nan)
-    return padded[:, -10:8:-1, :, 1:-2]
-
-
 @pytest.mark.parametrize("page_size", [None, 80])
 @pytest.mark.parametrize(("dtype", "d", "d_v"), [("float32", 64, 32), ("float32", 96, 128), ("float64", 32, 48)])
 def test_decoding_in_place_gives_the_bits_of_copied_tiles(monkeypatch, dtype, d, d_v, page_size):
@@ -92,9 +86,10 @@ def test_decoding_in_place_gives_the_bits_of_copied_tiles(monkeypatch, dtype, d,
     copied = fa_numba.attention_with_kvcache(q, *map(at_odd_addresses, caches), **options)
     expected = fa_numba.reference.attention_with_kvcache(q, *map(np.nan_to_num, caches), **options)
     np.testing.assert_allclose(copied, expected, rtol=0, atol=16 * np.finfo(dtype).eps)
-    for placed in (np.ascontiguousarray, among_nans):
-        np.testing.assert_array_equal(fa_numba.attention_with_kvcache(q, *map(placed, caches), **options), copied)
-    assert [each.is_present for each in plans] == [False, True, True]
+    for view in ("shifted by 1", "rows 1 wider", "outer axes reversed"):
+        placed = [viewed(cache, view) for cache in caches]
+        np.testing.assert_array_equal(fa_numba.attention_with_kvcache(q, *placed, **options), copied)
+    assert [each.is_present for each in plans] == [False, True, True, True]
 
 
 def test_elements_at_odd_addresses():

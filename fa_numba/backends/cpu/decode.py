@@ -86,11 +86,12 @@ def decode(
 @inline
 def _key_tile(inputs: Inputs, in_place: InPlace | None, b: DecodeBuffers, head: Head, key: int, keys: int) -> Any:
     """A tile of K and one of V, each as (pointer, pitch). Part of a tile is always copied, since loads run past it."""
-    seq, token, count = consecutive_keys(inputs.pages, head.keys, key, key + keys)
-    if in_place is not None and count == inputs.tiling.keys:
-        k = pointer_like(first_element(inputs.k, seq, head.kv_number, token), b.k)
-        v = pointer_like(first_element(inputs.v, seq, head.kv_number, token), b.v)
-        return (k, present(in_place).k_pitch), (v, present(in_place).v_pitch)
+    if in_place is not None:
+        seq, token, count = consecutive_keys(inputs.pages, head.keys, key, key + keys)
+        if count == inputs.tiling.keys:
+            k = pointer_like(first_element(inputs.k, seq, head.kv_number, token), b.k)
+            v = pointer_like(first_element(inputs.v, seq, head.kv_number, token), b.v)
+            return (k, present(in_place).k_pitch), (v, present(in_place).v_pitch)
     read_keys(inputs, b.k, b.v, head, key, key + keys)
     return (b.k, inputs.pitch), (b.v, inputs.pitch)
 
@@ -125,7 +126,7 @@ def _online_softmax(inputs: Inputs, b: DecodeBuffers, head: Head, query: int, me
 
 @inline
 def _add_weighted_values(inputs: Inputs, b: DecodeBuffers, v: Any, rows: int, keys: int) -> None:
-    """O += P V. One row has a loop of its own, since `matmul` would compute four."""
+    """O += P V. One row has a loop of its own, since `matmul` would compute four. Inside `matmul` it was slower."""
     (values, v_pitch), weights = v, (b.scores, inputs.tiling.keys, 1)
     for column in range(0, inputs.d_v, lanes_of(b.o)):
         o, columns = b.o + column, values + column

@@ -29,7 +29,7 @@ from fa_numba.runtime.program import KernelSpec
 _FORWARD, _DECODE = KernelSpec("fa_numba.backends.cpu.forward:build"), KernelSpec("fa_numba.backends.cpu.decode:build")
 _JOBS_PER_SEQUENCE, _FEWEST_SPLIT_KEYS = 64, 512  # in decoding
 _ROWS_PER_READ = 6  # reading a key takes about as long as its products with this many queries
-_PAGE_BYTES = 4096  # the processor does not prefetch rows that lie further apart, as the copy does
+_FAR_STRIDE = 4096  # bytes. The processor does not prefetch rows so far apart, but the copy does
 
 
 def plan_forward(steps: Steps, problem: Problem, forward: Forward) -> None:
@@ -80,9 +80,9 @@ def _plan_decode(steps: Steps, problem: Problem, queries: int, results: tuple[An
 def _in_place(problem: Problem, tiling: Tiling, real: np.dtype) -> Optional:
     """A key that meets one query is loaded once, so it is not copied if it already is whole vectors of `real`."""
     size, strides = real.itemsize, (problem.k.strides[2], problem.v.strides[2])
-    pays = tiling.queries * tiling.heads == 1 and all(abs(stride) < _PAGE_BYTES for stride in strides)
+    pays = tiling.queries * tiling.heads == 1 and all(abs(stride) < _FAR_STRIDE for stride in strides)
     is_whole_vectors = all(
-        tensor.dtype == real and tensor.strides[3] == size and tensor.strides[2] % size == 0 == d % lanes_of(real)
+        tensor.dtype == real and tensor.strides[3] == size and tensor.strides[2] % size == 0 and d % lanes_of(real) == 0
         for tensor, d in ((problem.k, problem.d), (problem.v, problem.d_v))
     )
     return Optional(InPlace(*(stride // size for stride in strides)), pays and is_whole_vectors)
