@@ -16,7 +16,7 @@ import typer
 from analysis import benchmark_report
 from analysis.contenders import OURS, Contender, contender, errors, random_data
 from analysis.peers import LARGEST_ERROR, setup
-from analysis.timing import milliseconds
+from analysis.timing import milliseconds, sustained_milliseconds
 from analysis.workloads import FLEX, PLAIN, SUITES, Workload
 
 
@@ -27,7 +27,8 @@ def measure(work: Workload, rounds: int) -> dict[str, Any]:
     row: dict[str, Any] = {"name": work.name, "peers": work.peers, "refused": refused}
     row["errors"] = errors(work, data, runners[OURS])
     for direction in Contender._fields[work.deterministic :]:
-        times = milliseconds({name: getattr(runner, direction) for name, runner in runners.items()}, rounds)
+        calls = {name: getattr(runner, direction) for name, runner in runners.items()}
+        times = sustained_milliseconds(calls) if work.sustained else milliseconds(calls, rounds)
         row[direction] = {name: work.flops(backward=direction == "backward") / ms / 1e9 for name, ms in times.items()}
     return row
 

@@ -12,6 +12,7 @@ import torch
 
 _REST = 0.04  # seconds
 _TURN = 8.0  # milliseconds of work to aim for
+_SUSTAINED_TURN = 250.0  # milliseconds
 _MOST_REPEATS = 20
 _CYCLES_TO_QUEUE_A_CALL = 2_000_000  # a millisecond; autograd can take most of one
 _SLOW = 10.0  # a contender this many times slower than the fastest is timed only once
@@ -45,6 +46,24 @@ def milliseconds(
             time.sleep(_REST)
             times[name].append(time_turn(contenders[name], min(max(2, round(_TURN / estimates[name])), _MOST_REPEATS)))
     return estimates | {name: statistics.median(own) for name, own in times.items()}
+
+
+def sustained_milliseconds(contenders: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
+    """The mean time of each contender at the card's power limit. Each has two long turns, with no rest between."""
+    repeats = {name: round(_SUSTAINED_TURN / 2 / _turn(run, 1)) for name, run in contenders.items()}
+    turns = []
+    for name in [*contenders, *reversed([*contenders])]:
+        marks = cupy.cuda.Event(), cupy.cuda.Event()
+        for mark in marks:  # the first half of a turn lets the clock settle
+            for _ in range(repeats[name]):
+                contenders[name]()
+            mark.record()
+        turns.append((name, marks))
+    cupy.cuda.Device().synchronize()
+    return {
+        name: statistics.mean(cupy.cuda.get_elapsed_time(*marks) for own, marks in turns if own == name) / count
+        for name, count in repeats.items()
+    }
 
 
 def host_microseconds(run: Callable[[], Any], calls: int = 200, rounds: int = 9) -> float:

@@ -34,6 +34,7 @@ class Workload:
     lengths: tuple[int, ...] | None = None  # of packed sequences, which add up to n
     deterministic: bool = False
     backend: str | None = None
+    sustained: bool = False  # timed with no rests
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """As (batch, token, head, feature)."""
@@ -163,7 +164,8 @@ SUITES = {
     "models": _models(),
     "short": _short(),
     "wide": _wide(),
-    "deterministic": [replace(work, deterministic=True, peers=(DEFAULT_BACKWARD,)) for work in grid()],
+    "sustained": [replace(work, sustained=True, peers=(CUDNN,)) for work in grid(lengths=(4096,))],
+    "deterministic": [replace(work, deterministic=True, peers=(CUDNN, DEFAULT_BACKWARD)) for work in grid((64, 128))],
     "mma": _on_mma("bfloat16", FLASH2),
     "float32": _on_mma("float32", EFFICIENT),
     "float64": _on_mma("float64", PLAIN, batch=1),  # the peer keeps 4 GB of weights for each batch entry
