@@ -43,8 +43,8 @@ def experiments(card: Card) -> Iterator[Experiment]:
         yield retiled_forward(card, _HEADS, _N, consumers, keys)
     for d, causal in ((128, False), (128, True), (256, False)):
         yield _shipped(card, _HEADS, _N, d, "forward", causal)
-    for d, direction, causal in ((64, "backward", False), (128, "backward", True), (128, "split backward", False)):
-        yield _shipped(card, _HEADS, _N, d, direction, causal)
+    for d, causal in ((64, False), (128, True), (256, False)):
+        yield _shipped(card, _HEADS, _N, d, "backward", causal)
 
 
 def curves() -> dict[str, dict[str, Any]]:
@@ -97,17 +97,17 @@ def launcher(experiment: Experiment, device: Any, arrays: dict[str, Any]) -> Cal
 
 
 def _shipped(card: Card, heads: int, n: int, d: int, direction: str, causal: bool) -> Experiment:
-    arrays, program, deterministic = _arrays(heads, n, d), Program(card), direction == "split backward"
+    arrays, program = _arrays(heads, n, d), Program(card)
     problem = _problem(arrays, causal)
-    report = hopper.describe(problem, card, backward=direction != "forward", deterministic=deterministic)
+    report = hopper.describe(problem, card, backward=direction != "forward", deterministic=False)
     if direction == "forward":
         hopper.plan_forward(program, problem, Forward(arrays["out"], arrays["lse"]))
         steps, rows = kernel_schedules.forward_steps(problem), report.query_tile
     else:
         named = {name: arrays[name] for name in ("dout", "out", "lse", "dq", "dk", "dv")}
-        backward = Backward(**named, dlse=None, dbias=None, dsinks=None, deterministic=deterministic, dmod_args=())
+        backward = Backward(**named, dlse=None, dbias=None, dsinks=None, deterministic=False, dmod_args=())
         hopper.plan_backward(program, problem, backward)
-        steps, rows = kernel_schedules.backward_steps(problem, deterministic), report.key_tile
+        steps, rows = kernel_schedules.backward_steps(problem, card, False), report.key_tile
     name = f"{direction}, d = {d}{', causal' * causal}, {report.query_tile} x {report.key_tile}"
     return Experiment(SHIPPED, name, rows, program, arrays, kernel_schedules.simulated_bytes(problem, steps))
 

@@ -14,6 +14,7 @@ import simulator
 from fa_numba.backends.hopper import configs, traffic
 from fa_numba.backends.hopper.params import FUSED_KEYS
 from fa_numba.problem import Problem
+from fa_numba.runtime.device import Card
 from simulator import Machine
 
 _FLOAT32 = ("lse", "statistics", "dq_accum", "dq_states")
@@ -95,9 +96,9 @@ def forward_steps(problem: Problem) -> list[Step]:
     return [(partial(forward, heads=shape.heads), shape.queries, shape.keys)]
 
 
-def backward_steps(problem: Problem, deterministic: bool) -> list[Step]:
+def backward_steps(problem: Problem, card: Card, deterministic: bool) -> list[Step]:
     lanes = traffic.lse_readers(problem)
-    if fused := None if deterministic else configs.fused_config(problem):
+    if fused := configs.fused_config(problem, card, deterministic):
         sums: dict[str, Any] = {"query_block": fused.queries, "accum_width": configs.padded(problem.d)}
         first = partial(prepare, query_block=fused.queries, lanes=lanes, fused=True)
         kernels = first, partial(by_keys, **sums), partial(convert, **sums)

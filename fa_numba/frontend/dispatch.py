@@ -14,18 +14,19 @@ from fa_numba.runtime.device import Card
 BACKENDS = ("hopper", "mma", "portable", "cpu")  # the values of the `backend` option
 # The candidates on a GPU for each value, fastest first. Each is a package in `backends`, whose `plan` module has
 # `plan_forward`, `describe` and, except for decode, `plan_backward`. Decode and short take only the calls that they
-# `suit`, and count as part of mma. The others take every call for which they have no `unsupported_reason`.
+# `suit`, and count as part of mma. The others take every call for which they have no `unsupported_reason`, though
+# hopper leaves a few to mma unless it is asked for by name.
 _CANDIDATES: dict[str | None, tuple[str, ...]] = {
-    None: ("decode", "short", "hopper", "mma", "portable"),
+    None: ("short", "decode", "hopper", "mma", "portable"),
     "hopper": ("hopper",),
-    "mma": ("decode", "short", "mma"),
+    "mma": ("short", "decode", "mma"),
     "portable": ("portable",),
 }
 
 
 class Choice(NamedTuple):
     name: str
-    refusals: tuple[tuple[str, str], ...] = ()  # each faster back end, and why it cannot run the problem
+    refusals: tuple[tuple[str, str], ...] = ()  # each faster back end, and why it does not take the problem
     forced: str | None = None
 
     @property
@@ -58,10 +59,13 @@ def choose(problem: Problem, card: Card | None, forced: str | None, *, backward:
         if hasattr(choice.backend, "suits"):
             if choice.backend.suits(problem, card, backward=backward):
                 return choice
-        elif (reason := choice.backend.unsupported_reason(problem, card)) is None:
+            continue
+        reason = choice.backend.unsupported_reason(problem, card)
+        if reason is None and name == "hopper" and forced is None:
+            reason = choice.backend.slower_reason(problem, backward=backward)
+        if reason is None:
             return choice
-        else:
-            refusals.append((name, reason))
+        refusals.append((name, reason))
     if forced is not None:
         raise ValueError(f"backend={forced!r} cannot run this call: {reason}. backend=None takes the fastest that can")
     reasons = "; ".join(f"{name}: {reason}" for name, reason in refusals)

@@ -36,7 +36,7 @@ class Pass:
 class Explanation:
     backend: str
     device: str
-    refusals: tuple[tuple[str, str], ...]  # each faster back end, and why it cannot run the call
+    refusals: tuple[tuple[str, str], ...]  # each faster back end, and why it does not take the call
     forward: Pass
     backward: Pass
     decodes: bool = False  # whether the decoding kernel takes the forward pass
@@ -62,7 +62,7 @@ class Explanation:
             **{f"{state} tiles": partial(_tiles, state) for state in TileCounts._fields},
         }
         lines = [f"{self.backend} on {self.device}", *(f"not {name}: {reason}" for name, reason in self.refusals)]
-        lines += ["few queries and many keys: the forward pass runs on mma's decoding kernel"] * self.decodes
+        lines += ["few queries: the forward pass runs on mma's decoding kernel"] * self.decodes
         rows = [(label, cell(self.forward), cell(self.backward)) for label, cell in cells.items()]
         passes = {"forward": self.forward, "backward": self.backward}
         short = "many short sequences: the {} pass runs on mma's short kernel"
@@ -100,7 +100,7 @@ def explanation_of(call: Call) -> Explanation:
     return Explanation(
         "mma" if second.name == "short" else second.name,
         card.name if card else "the host",
-        second.refusals,
+        tuple(dict.fromkeys(first.refusals + second.refusals)),
         described(first, first.plan_forward, forward, 2 * (d + d_v)),  # S and O
         described(second, second.backend.plan_backward, backward, 2 * (3 * d + 2 * d_v)),  # S, dQ, dK; dP, dV
         first.name == "decode",

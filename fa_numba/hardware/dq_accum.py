@@ -2,7 +2,7 @@
 
 With mma.sync, warps add atomically to sums that an earlier kernel zeroed. On Hopper a store warp adds by TMA, and
 nothing is zeroed but a word of state for each run of sums. The first block to come stores its numbers, and the others
-add theirs once that is done. The first waits for nothing meanwhile, so this cannot deadlock.
+add theirs once that is done.
 """
 
 from __future__ import annotations
@@ -11,50 +11,78 @@ from collections.abc import Sequence
 from typing import Any
 
 from fa_numba.dsl.structs import intrinsic
-from fa_numba.dsl.values import I32, Value, address_of, i64, operand_list, ptx, select
+from fa_numba.dsl.values import I32, Value, address_of, i32, i64, operand_list, ptx, select
 from fa_numba.hardware.constants import HOPPER, WARP
 from fa_numba.hardware.elements import Element
-from fa_numba.hardware.pipeline import Pipeline
+from fa_numba.hardware.pipeline import Pipeline, Stage
 from fa_numba.hardware.smem import accumulators_at
 from fa_numba.hardware.tiles import Tile, broadcast
-from fa_numba.hardware.tma import wait_for_store_reads
+from fa_numba.hardware.tma import fence_async_proxy, wait_for_store_reads
 from fa_numba.hardware.warps import lane
 
 _UNTOUCHED, _STORED = 0, 1
 _BEING_STORED = 0x7FA5C3E1  # which stale memory will not hold, should wrong offsets leave a state unzeroed
+_GLOBAL_FENCE = "fence.proxy.async.global;"
 
 
 @intrinsic
 def add_next_stage(
     pipeline: Pipeline, owner: Any, sums: Value, states: Value, index: Sequence[Any], floats: int
 ) -> None:
-    """Waits for the next result, adds it to the sums from `index` on, and releases its stage."""
+    """Waits for the next result, adds it to the sums from `index` on, and releases its stage.
+
+    Blocks come in any order. The one that claims the sums waits for nothing meanwhile, so this cannot deadlock.
+    """
     index = tuple(index)
     state = address_of(states, *index)
-    ptx("prefetch.global.L2 [$0];", state)
+    (seen,) = ptx("ld.acquire.gpu.global.b32 $0, [$1];", state, outputs=[I32])  # mostly, this spares the claim
+    ptx(_GLOBAL_FENCE)
     stage = pipeline.result_wait(owner)
     claim = f"atom.acquire.gpu.global.cas.b32 $0, [$1], {_UNTOUCHED}, {_BEING_STORED};"
     uniform = "st.volatile.shared.b32 [$2], $0; ld.volatile.shared.b32 $0, [$2];"  # as in `MessagePipeline.uniform`
-    poll = f"{{ .reg .pred p; again: {claim} {uniform} setp.eq.s32 p, $0, {_BEING_STORED}; @p bra again; }}"
-    (found,) = ptx(poll, state, stage.spare_word, outputs=[I32])
-    is_first, is_later = found.equals(_UNTOUCHED), found.equals(_STORED)
-    ptx("fence.proxy.async.global;")
-    places, operands = (address_of(sums, *index), stage.tile.address), f"[$0], [$1], {4 * floats};"
-    ptx(f"cp.async.bulk.global.shared::cta.bulk_group {operands}", *places, when=is_first)
-    ptx(f"cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 {operands}", *places, when=is_later)
+    skip = f"{uniform} setp.eq.s32 p, $0, {_STORED}; @p bra done;"
+    poll = f"again: {claim} {uniform} setp.eq.s32 p, $0, {_BEING_STORED}; @p bra again;"
+    (found,) = ptx(f"{{ .reg .pred p; {skip} {poll} {_GLOBAL_FENCE} done: }}", state, stage.spare_word, updated=[seen])
+    is_first = found.equals(_UNTOUCHED)
+    _store_or_add(stage, address_of(sums, *index), floats, is_first, found.equals(_STORED))
+    _publish(state, i32(_STORED), is_first)
+
+
+@intrinsic
+def add_next_stage_in_turn(
+    pipeline: Pipeline, owner: Any, sums: Value, states: Value, index: Sequence[Any], floats: int, turn: Any
+) -> None:
+    """`add_next_stage`, once `turn` other blocks have added. The state counts those that have."""
+    index, turn = tuple(index), i32(turn)
+    state, look = address_of(states, *index), "ld.acquire.gpu.global.b32 count, [$0]; setp.ne.s32 p, count, $1;"
+    ptx(f"{{ .reg .pred p; .reg .b32 count; again: {look} @p bra again; }}", state, turn)
+    ptx(_GLOBAL_FENCE)
+    _store_or_add(pipeline.result_wait(owner), address_of(sums, *index), floats, turn.equals(0), turn > 0)
+    _publish(state, turn + 1)
+
+
+def _store_or_add(stage: Stage, target: Value, floats: int, stores: Value, adds: Value) -> None:
+    places, operands = (target, stage.tile.address), f"[$0], [$1], {4 * floats};"
+    fence_async_proxy()
+    ptx(f"cp.async.bulk.global.shared::cta.bulk_group {operands}", *places, when=stores)
+    ptx(f"cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 {operands}", *places, when=adds)
     wait_for_store_reads()
     stage.release()
-    ptx("cp.async.bulk.wait_group 0;", when=is_first)
-    ptx("fence.proxy.async.global;", when=is_first)
-    ptx(f"st.release.gpu.global.b32 [$0], {_STORED};", state, when=is_first)
+
+
+def _publish(state: Value, value: Value, when: Value | None = None) -> None:
+    """Sets the state once the sums have reached global memory."""
+    ptx("cp.async.bulk.wait_group 0;", when=when)
+    ptx(_GLOBAL_FENCE, when=when)
+    ptx("st.release.gpu.global.b32 [$0], $1;", state, value, when=when)
 
 
 @intrinsic
 def read_stage_sums(sums: Value, states: Value, index: Sequence[Any], columns: int) -> Tile:
-    """In a later kernel, a warpgroup reads what `add_next_stage` summed. It is zero if no block came."""
+    """In a later kernel, a warpgroup reads what store warps summed. It is zero if no block came."""
     index = tuple(index)
     (state,) = ptx("ld.global.b32 $0, [$1];", address_of(states, *index), outputs=[I32])
-    return broadcast(select, state.equals(_STORED), accumulators_at("global", address_of(sums, *index), columns), 0.0)
+    return broadcast(select, state > _UNTOUCHED, accumulators_at("global", address_of(sums, *index), columns), 0.0)
 
 
 @intrinsic

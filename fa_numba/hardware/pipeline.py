@@ -3,7 +3,7 @@
     producer:  pipeline.producer_acquire().load(...)
     consumer:  stage = pipeline.consumer_wait(); ...; stage.release()
 
-A consumer can also leave a result in a stage, which a store warp then writes out and readers:
+A consumer can also leave a result in a stage, which a store warp then writes out and releases:
 
     consumer:    stage.commit_result()
     store warp:  stage = pipeline.result_wait(); ...; stage.release()
@@ -115,8 +115,10 @@ class Stage(Struct):
         self._arrive(_FULL)
 
     def commit_result(self) -> None:
-        """Each of the stage's writers calls this once it has written its part of a result there."""
-        tma.fence_async_proxy()
+        """Each of the stage's writers calls this once it has written its part of a result there.
+
+        The store warp runs the proxy fence. Here it would stall a consumer until its writes had drained.
+        """
         self._arrive(_RESULT)
 
     def release(self, when: Any = None) -> None:

@@ -35,7 +35,8 @@ def load_bytes(target: Value, source: Value, nbytes: int, barrier: Value) -> Non
 
 @intrinsic
 def store_tile(tile: SharedTile, tensor_map: Value, corner: Sequence[Any], when: Value | None = None) -> None:
-    """Stores a tile, and returns once its shared memory may be written again."""
+    """Stores a tile whose writers this thread has waited for. It returns once the tile may be written again."""
+    fence_async_proxy()
     for address, at in _boxes(tile, corner):
         opcode = f"cp.async.bulk.tensor.{len(at)}d.global.shared::cta.bulk_group"
         ptx(f"{opcode} [$1, {operand_list(2, len(at))}], [$0];", address, _descriptor(tensor_map), *at, when=when)
@@ -50,5 +51,5 @@ def wait_for_store_reads() -> None:
 
 @intrinsic
 def fence_async_proxy() -> None:
-    """Orders this thread's accesses to shared memory before those of TMA and wgmma. A barrier must follow."""
+    """Orders accesses to shared memory before later ones by TMA and wgmma: this thread's, and those it waited for."""
     ptx("fence.proxy.async.shared::cta;")

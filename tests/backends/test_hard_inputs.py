@@ -6,6 +6,7 @@ import pytest
 
 import fa_numba
 from tests.accuracy import assert_accurate, by_name, rounding
+from tests.backends.head_splits import check_whole_and_split
 from tests.cases import D128, D256, PAIRWISE, VIEWS, Case, assert_same_bits, cases, forward_only, int32, normal, viewed
 
 
@@ -212,7 +213,8 @@ def test_heads_of_a_group_that_cancel(target, case):
     inputs = case.but(n_q=128, n_k=1, kv_heads=1, align="top_left").inputs()
     inputs["q"][:] = 0
     inputs["dout"][:, :, 0], inputs["dout"][:, :, 1], inputs["dout"][:, 0, 0] = 600, -600, 600.5
-    np.testing.assert_array_equal(target.check(**inputs)["dv"], 0.5)
+    for results in check_whole_and_split(target, inputs):
+        np.testing.assert_array_equal(results["dv"], 0.5)
 
 
 GARBAGE = [(-7, 2**31 - 1, 50, -(2**31)), (90, 60, 30, 0), (0, 101, 4000, 4001), (0, 100, 0, 100)]

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import fa_numba
-from fa_numba.backends.hopper import configs
 from fa_numba.backends.planning import kernel_params
 from tests.accuracy import standards
+from tests.backends.head_splits import check_whole_and_split
 from tests.cases import D128, D256, PAIRWISE, TUNED, Case, assert_same_bits, cases
 from tests.targets import FLOATS
 
@@ -112,7 +112,6 @@ def test_l2_groups_of_heads(target, case, monkeypatch):
     wide=[Case(70, 700, 9, 16, 4)],
 )
 def test_grouped_heads(target, case):
-    """With so few keys for the card, Hopper's backward pass divides a group among jobs."""
     target.check(**case.inputs())
 
 
@@ -125,9 +124,8 @@ def test_grouped_heads(target, case):
     ],
 )
 @pytest.mark.long
-def test_one_work_tile_serves_a_whole_group(target, case, monkeypatch):
-    monkeypatch.setattr(configs, "_UNEVEN_WAVES", 0)  # as in a large batch
-    target.check(**case.inputs())
+def test_a_group_whole_and_split(target, case):
+    check_whole_and_split(target, case.inputs())
 
 
 @cases(

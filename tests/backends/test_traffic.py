@@ -9,8 +9,8 @@ import pytest
 
 import fa_numba
 from analysis import kernel_schedules
-from fa_numba.backends.hopper import configs
 from fa_numba.backends.hopper import plan as hopper
+from fa_numba.backends.hopper.head_splits import with_backward_splits
 from fa_numba.backends.hopper.tile_counts import visits_of
 from fa_numba.problem import Problem
 from fa_numba.runtime.tensor import Tensor
@@ -39,7 +39,7 @@ def problem_of(case):
 
 
 def divided(case):
-    return configs.with_backward_splits(problem_of(case), HOPPER)
+    return with_backward_splits(problem_of(case), HOPPER)
 
 
 def predicted(report):
@@ -48,7 +48,7 @@ def predicted(report):
 
 def simulated(case):
     whole, split = problem_of(case), divided(case)
-    backward_steps = kernel_schedules.backward_steps(split, bool(case.features))
+    backward_steps = kernel_schedules.backward_steps(split, HOPPER, bool(case.features))
     return [
         kernel_schedules.simulated_bytes(whole, kernel_schedules.forward_steps(whole)),
         kernel_schedules.simulated_bytes(split, backward_steps, in_parts=split.kv_heads > whole.kv_heads),
@@ -61,25 +61,29 @@ def moved(launches, claims):
     sums = [launch.added - WORD * claims.words for launch in own if launch.name == "hopper_backward"]
     counters = claims.has_counter if sums else sum(launch.added > 0 for launch in own)
     read = sum(launch.read for launch in own) - counters * COUNTER * HOPPER.multiprocessors  # each block looks once
+    read -= len(sums) and WORD * claims.looks
     return read, sum(launch.written for launch in own) + sum(sums) - counters * COUNTER
 
 
 def claims_of(case, report):
-    """The fused kernel's atomic words: the counter's start and draws, and each store warp's claims of dq_accum."""
+    """The fused kernel's other words: the counter's, and the states of dq_accum.
+
+    Each store warp looks at a state in every step. The first to come also claims it, and then marks it as stored.
+    """
     problem, tile = divided(case), report.query_tile
     work_tiles = case.batch * problem.kv_heads * -(-case.n_k // report.key_tile)
     has_counter = work_tiles > HOPPER.multiprocessors
     steps = visits_of(problem, report.key_tile, tile, by_keys=True).steps
     started = visits_of(problem, tile, report.key_tile, by_keys=False).work_tiles
-    words = has_counter * (1 + work_tiles) * COUNTER // WORD + 2 * case.batch * case.heads * (steps + started)
-    return SimpleNamespace(words=words, has_counter=has_counter)
+    words = has_counter * (1 + work_tiles) * COUNTER // WORD + 2 * case.batch * case.heads * 2 * started
+    return SimpleNamespace(words=words, looks=2 * case.batch * case.heads * steps, has_counter=has_counter)
 
 
 @pytest.mark.interpreted
 @cases(
     Case(210, 150, batch=2, heads=1),
     Case(150, 330, heads=2, kv_heads=1, causal=True),
-    Case(70, 330, batch=2, heads=2, kv_heads=1),  # enough keys that a work tile takes the whole group
+    Case(900, 100, heads=2, kv_heads=1),  # so few keys that each head of the group has a work tile
     Case(470, 70, heads=1, causal=True),  # some tiles of queries see no key
     Case(70, 470, heads=1, window=(50, 20)),  # and here, some tiles of keys no query
     Case(300, 140, heads=1, window=(30, 5), align="top_left"),

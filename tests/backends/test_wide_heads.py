@@ -2,7 +2,7 @@
 
 import pytest
 
-from fa_numba.backends.hopper import configs
+from tests.backends.head_splits import check_whole_and_split
 from tests.cases import D512, PAIRWISE, Case, assert_same_bits, cases, forward_only
 
 pytestmark = pytest.mark.only_on("interpreted", "gpu")
@@ -37,9 +37,8 @@ def test_lengths(target, case):
 
 
 @cases(long=[BASE])
-def test_one_work_tile_serves_a_whole_group(target, case, monkeypatch):
-    monkeypatch.setattr(configs, "_UNEVEN_WAVES", 0)  # as in a large batch
-    target.check(**case.inputs())
+def test_a_group_whole_and_split(target, case):
+    check_whole_and_split(target, case.inputs())
 
 
 @cases(wide=[BASE.but(n_q=700, n_k=900, features="deterministic")])

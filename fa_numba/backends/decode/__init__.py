@@ -1,1 +1,1 @@
-"""The forward pass for few queries and many keys, on mma.sync. Read `forward.py` first."""
+"""The forward pass for few queries, on mma.sync. Read `forward.py` first."""

@@ -13,7 +13,14 @@ from fa_numba.backends.decode.merge_plan import partial_outputs, plan_merge_spli
 from fa_numba.backends.decode.params import Config, Params, SplitSchedule
 from fa_numba.backends.mma import plan as mma
 from fa_numba.backends.mma.plan import aligned_copies
-from fa_numba.backends.planning.kernel_params import ceil_div, divisor_of, paged, problem_shape_of, tile_score_mods_of
+from fa_numba.backends.planning.kernel_params import (
+    ceil_div,
+    divisor_of,
+    has_many_heads,
+    paged,
+    problem_shape_of,
+    tile_score_mods_of,
+)
 from fa_numba.backends.planning.kernel_specs import kernel_spec
 from fa_numba.backends.planning.report import Report
 from fa_numba.hardware.constants import WARP_ROWS
@@ -36,7 +43,10 @@ def suits(problem: Problem, card: Card, *, backward: bool) -> bool:
     if problem.cache is not None:
         return is_packed or problem.n_q <= configs.FEW_QUERIES
     count, few = (problem.sequences, configs.PACKED_QUERIES) if is_packed else (1, configs.FEW_QUERIES)
-    return problem.n_q <= few * count and problem.n_k >= configs.MANY_KEYS * count
+    if problem.n_q > few * count:
+        return False
+    packs_heads = not is_packed and problem.heads > problem.kv_heads  # a prefill kernel gives each head 64 rows
+    return problem.n_k >= configs.MANY_KEYS * count or (packs_heads and has_many_heads(problem))
 
 
 def describe(problem: Problem, card: Card, *, backward: bool, deterministic: bool) -> Report:

@@ -2,7 +2,7 @@
 
 A block keeps 128 keys and values, with their gradients in registers, and streams Q and dO past them. It holds the
 scores transposed, so that P' and dS' are already the left operands of dV and dK. Each step's share of dQ is added to
-dq_accum in global memory, in whatever order the blocks get there.
+dq_accum in global memory: in whatever order the blocks get there, or in that of `dq_order`.
 """
 
 from __future__ import annotations
@@ -21,14 +21,15 @@ from fa_numba.algorithm.score_tiles import (
     score_context,
     score_gradients,
 )
+from fa_numba.algorithm.sequences import visible_columns
 from fa_numba.algorithm.statistics import first_statistic
 from fa_numba.backends.hopper.epilogue import store_result, write_key_gradient
 from fa_numba.backends.hopper.params import FUSED_KEYS, FusedConfig, Params, Traits, dq_share
 from fa_numba.backends.hopper.producer import load_tiles, read_bias
 from fa_numba.backends.hopper.warp_roles import WarpRoles, hopper_kernel
-from fa_numba.dsl.numbers import inline
+from fa_numba.dsl.numbers import inline, int32, quotient
 from fa_numba.hardware.constants import ATOM_COLUMNS, WARP_ROWS, WARPGROUP, WARPGROUP_ROWS
-from fa_numba.hardware.dq_accum import add_next_stage
+from fa_numba.hardware.dq_accum import add_next_stage, add_next_stage_in_turn
 from fa_numba.hardware.elements import Element
 from fa_numba.hardware.named_barriers import NamedBarrier
 from fa_numba.hardware.pipeline import Pipeline, PipelineLayout
@@ -56,7 +57,7 @@ def build(traits: Traits, config: FusedConfig) -> Kernel:
     element, (d, d_v), block_m = Element(traits.element), traits.head_dims, config.queries
     tiling, score_layout = Tiling(True, FUSED_KEYS, block_m), ScoreLayout(True, WARP_ROWS, block_m, adds_pairs=True)
     both_consumers = NamedBarrier(1, _READERS)
-    dq_queries = dq_share(d, block_m)
+    dq_queries, in_order, is_causal = dq_share(d, block_m), config.in_order, config.is_causal
     splits_dq_by_features, dq_floats = dq_queries == block_m, dq_queries * ATOM_COLUMNS
 
     layout = PipelineLayout(element)
@@ -135,14 +136,21 @@ def build(traits: Traits, config: FusedConfig) -> Kernel:
             loop = mainloop_of(params.shape, params.sparse_tiles, tiling, work, head_in_group)
             batch, head, first = first_statistic(params.statistics, params.shape, loop.head)
             for step in range(loop.tile_range.steps):
-                row = first + tile_on(loop, step)[0] + consumer * (block_m // _CONSUMERS)
-                add_next_stage(
-                    smem.epilogue, consumer, params.dq_accum, params.dq_states, (batch, head, row), dq_floats
-                )
+                query, _ = tile_on(loop, step)
+                sums, states = params.dq_accum, params.dq_states
+                index = batch, head, first + query + consumer * (block_m // _CONSUMERS)
+                if in_order:
+                    window = loop.head.window
+                    last_query = min(int32(query + block_m), window.rows) - 1
+                    stop = visible_columns(window, last_query)[1] if is_causal else window.columns
+                    later_tiles = quotient(stop - 1 - work.row, FUSED_KEYS)
+                    add_next_stage_in_turn(smem.epilogue, consumer, sums, states, index, dq_floats, later_tiles)
+                else:
+                    add_next_stage(smem.epilogue, consumer, sums, states, index, dq_floats)
         keys = mainloop_of(params.shape, params.sparse_tiles, tiling, work, 0).rows
         row, is_whole = work.row + WARPGROUP_ROWS * consumer, params.head_splits == 1
         store_result(smem.epilogue.result_wait(consumer), d_v, params.dv, keys, row, is_whole)
         store_result(smem.epilogue.result_wait(consumer), d, params.dk, keys, row, is_whole)
 
     roles = WarpRoles((load_k_and_q, load_v_and_dout), consume, store_gradients, _CONSUMERS, store_warps=_CONSUMERS)
-    return hopper_kernel("hopper_backward", traits, tiling, layout, smem, roles)
+    return hopper_kernel("hopper_backward", traits, tiling, layout, smem, roles, draws_all=in_order)

@@ -1,20 +1,20 @@
-"""Each kernel's tile config, with its reason. A new length can change only `_heads_in_tile`, and so rarely compiles."""
+"""Each kernel's tile config, with its reason. Few of them depend on a size, so a new length rarely compiles."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from fa_numba.backends.hopper.params import FUSED_KEYS, ForwardConfig, FusedConfig, SlicedConfig, Traits, TwoPassConfig
+from fa_numba.backends.hopper import dq_order
+from fa_numba.backends.hopper.params import ForwardConfig, FusedConfig, SlicedConfig, Traits, TwoPassConfig
 from fa_numba.backends.planning.head_dims import head_dims_of
-from fa_numba.backends.planning.kernel_params import ceil_div, has_score_mods, has_uneven_work
+from fa_numba.backends.planning.kernel_params import ceil_div, has_many_heads, has_score_mods
 from fa_numba.backends.planning.splits import with_splits
 from fa_numba.hardware.constants import ATOM_COLUMNS, WARPGROUP_ROWS
 from fa_numba.problem import Problem
 from fa_numba.runtime.device import Card
 
 LEAST_BOX_ROWS = 16  # of a page, in one TMA copy. One thread looks up all the boxes of a tile, and starts their copies
-_KEYS_TO_SHARE = 512  # with fewer, shared heads save too little to be worth compiling a kernel for
-_WAVES, _UNEVEN_WAVES = 3, 12  # work tiles that a multiprocessor needs, so that all end at about the same time
+_KEYS_TO_SHARE = 512  # in a small call with fewer, shared heads save too little to be worth compiling a kernel for
 
 
 def traits_of(problem: Problem, stages_bias: bool) -> Traits:
@@ -45,7 +45,9 @@ def _heads_in_tile(problem: Problem, config: ForwardConfig) -> int:
     )  # the producer reads these for one head
     if group == 1 or any(option is not None for option in by_head):
         return 1
-    if problem.cache is None and (problem.n_q > config.queries - WARPGROUP_ROWS or problem.n_k < _KEYS_TO_SHARE):
+    if problem.cache is None and problem.n_q > config.queries - WARPGROUP_ROWS:
+        return 1
+    if problem.cache is None and problem.n_k < _KEYS_TO_SHARE and not has_many_heads(problem):
         return 1
     return next(heads for heads in range(config.consumers, 0, -1) if config.consumers % heads == group % heads == 0)
 
@@ -75,7 +77,21 @@ def box_rows(problem: Problem, keys: int) -> int:
     return next(rows for rows in sizes if keys % rows == 0 and problem.k.shape[2] % rows == 0)
 
 
-def fused_config(problem: Problem) -> FusedConfig | None:
+def fused_config(problem: Problem, card: Card, deterministic: bool) -> FusedConfig | None:
+    """None if the problem, as `with_backward_splits` divides it, takes the two-pass backward."""
+    config = _unordered_config(problem)
+    if config is None or not deterministic:
+        return config
+    if (
+        _looks_up_tiles(problem) or problem.bias is not None
+    ):  # a block could not tell how many turns come before its own
+        return None
+    if not dq_order.is_faster_than_two_passes(problem, card, config.queries):
+        return None
+    return config._replace(in_order=True, is_causal=problem.right is not None)
+
+
+def _unordered_config(problem: Problem) -> FusedConfig | None:
     """As many queries a step as the registers hold. None where dK and dV alone would fill them."""
     widest = max(head_dims_of(problem))
     if widest > 128:
@@ -102,22 +118,6 @@ def two_pass_configs(problem: Problem) -> tuple[TwoPassConfig | SlicedConfig, ..
     # Under 64 columns, a matmul waits on shared memory. So the widest heads give up a stage of V instead, since each
     # step is done with V first.
     return TwoPassConfig("paired", 64), TwoPassConfig("dq", 64, 2 if sum(map(padded, head_dims)) <= 384 else 1)
-
-
-def with_backward_splits(problem: Problem, card: Card) -> Problem:
-    """The problem as the backward pass divides it. Only the shapes of its k and v mean anything.
-
-    A work tile of keys serves a whole group of query heads. Where that leaves too few work tiles for the card, each key
-    head is split into several, with a part of the group each, and then the queries are split too. The partial dK and dV
-    are added afterwards.
-    """
-    group = problem.heads // problem.kv_heads
-    work_tiles = problem.k.shape[0] * problem.kv_heads * ceil_div(problem.n_k, FUSED_KEYS)
-    wanted = (_UNEVEN_WAVES if has_uneven_work(problem) else _WAVES) * card.multiprocessors
-    enough = (splits for splits in range(1, group) if group % splits == 0 and work_tiles * splits >= wanted)
-    heads = problem.kv_heads * next(enough, group)
-    k, v = (replace(tensor, shape=(tensor.shape[0], heads, *tensor.shape[2:])) for tensor in (problem.k, problem.v))
-    return with_splits(replace(problem, k=k, v=v), card, FUSED_KEYS, by_keys=True)
 
 
 def padded(head_dim: int) -> int:

@@ -14,7 +14,7 @@ from fa_numba.hardware.constants import ATOM_COLUMNS, WARPGROUP
 from fa_numba.hardware.dq_accum import read_stage_sums
 from fa_numba.hardware.elements import Element
 from fa_numba.hardware.pipeline import PipelineLayout
-from fa_numba.hardware.tma import fence_async_proxy, store_tile
+from fa_numba.hardware.tma import store_tile
 from fa_numba.hardware.warps import grid_dependency_wait
 from fa_numba.runtime.program import Kernel
 
@@ -43,7 +43,6 @@ def build(element_name: str, d: int, query_block: int) -> Kernel:
         sums = read_stage_sums(dq_accum, states, (batch, number, first + row + half * (query_block // 2)), queries)
         share = tile.column_block(half, ATOM_COLUMNS) if splits_by_features else tile.row_block(half, queries)
         share.T.warp_rows().write((sums * scale).rounded(element))
-        fence_async_proxy()
         cuda.syncthreads()
         if cuda.threadIdx.x == 0:
             store_tile(tile, dq.tensor_map, corner_of(dq, Tokens(head.queries, number), row))

@@ -40,6 +40,8 @@ class ForwardConfig(NamedTuple):
 class FusedConfig(NamedTuple):
     queries: int
     epilogue_stages: int  # for each consumer; a second gains 2% on short sequences
+    in_order: bool = False  # whether blocks take turns to add to dQ: see `dq_order`
+    is_causal: bool = False  # if not, every tile of keys has a turn, which spares the registers to count them
 
 
 class TwoPassConfig(NamedTuple):

@@ -10,13 +10,16 @@ import numpy as np
 from fa_numba.backends.decode.merge_plan import plan_merge_splits, prefill_partials
 from fa_numba.backends.helpers import plan as helpers
 from fa_numba.backends.helpers.sparse_plan import sparse_tile_lists
-from fa_numba.backends.hopper import configs, traffic
-from fa_numba.backends.hopper.params import FUSED_KEYS, Pages, Params
+from fa_numba.backends.hopper import configs, dq_order, traffic
+from fa_numba.backends.hopper.head_splits import with_backward_splits
+from fa_numba.backends.hopper.params import FUSED_KEYS, FusedConfig, Pages, Params
 from fa_numba.backends.hopper.tensor_maps import can_describe, is_ragged, staged_bias_array, tma_array
 from fa_numba.backends.planning.aligned_copies import AlignedCopies
 from fa_numba.backends.planning.head_dims import MAX_HEAD_DIM, head_dims_of
 from fa_numba.backends.planning.kernel_params import (
     counted_schedule_of,
+    has_many_heads,
+    has_score_mods,
     paged,
     placeholder,
     plain_schedule,
@@ -32,6 +35,8 @@ from fa_numba.runtime.constants import constant
 from fa_numba.runtime.device import Card
 from fa_numba.runtime.program import Program
 from fa_numba.runtime.tensor import Tensor
+
+_MOST_SERIAL_QUERIES = 512  # of a group, since mma's backward pass does not split one
 
 
 def unsupported_reason(problem: Problem, card: Card) -> str | None:
@@ -52,6 +57,18 @@ def _unsupported_pages(problem: Problem) -> str | None:
     for pool in (problem.k, problem.v):
         if pool.has_aligned_rows and not can_describe(pool, ragged=True):  # mma reads such a pool without a copy
             return f"its TMA loads cannot follow the strides of {pool.buffer}"
+    return None
+
+
+def slower_reason(problem: Problem, *, backward: bool) -> str | None:
+    """Why mma is the faster back end for a pass, whose queries would leave most of a tile here empty."""
+    if problem.cache is not None or has_score_mods(problem) or problem.n_q > WARPGROUP_ROWS:
+        return None
+    widest, group = max(head_dims_of(problem)), problem.heads // problem.kv_heads
+    if backward and widest == 64 and problem.n_k > FUSED_KEYS and problem.n_q * group <= _MOST_SERIAL_QUERIES:
+        return "its backward pass takes 128 queries a step, and these heads have few"
+    if not backward and 128 < widest <= 256 and problem.n_k <= WARPGROUP_ROWS and has_many_heads(problem):
+        return "its forward pass takes 128 queries a tile, and these wide heads have few"
     return None
 
 
@@ -81,10 +98,10 @@ def plan_forward(program: Program, problem: Problem, forward: Forward) -> None:
 def plan_backward(program: Program, problem: Problem, backward: Backward) -> None:
     aligned = _aligned_copies(program, problem)
     arrays, dbias = aligned.of_backward(backward), aligned.bias_sums(backward)
-    split = configs.with_backward_splits(problem, program.card)
+    split = with_backward_splits(problem, program.card)
     head_splits = split.kv_heads // problem.kv_heads * split.splits
     partials = {name: _partials(program, split, name, arrays[name], head_splits > 1) for name in ("dk", "dv")}
-    fused = None if backward.deterministic else configs.fused_config(problem)
+    fused = configs.fused_config(split, program.card, backward.deterministic)
     *by_keys, by_queries = configs.two_pass_configs(problem)
     queries = fused.queries if fused else by_keys[0].columns
     statistics, dq_states = helpers.row_statistics(program, problem, backward, arrays, queries, 1 if fused else None)
@@ -142,6 +159,8 @@ def _launch(
     by_keys, multiprocessors = "dk" in operands, program.card.multiprocessors
     sparse_tiles = sparse_tile_lists(program, problem, *tile, by_keys=by_keys)
     schedule = counted_schedule_of(scheduled or problem, tile[0], by_keys=by_keys)
+    if isinstance(config, FusedConfig) and config.in_order:
+        schedule = dq_order.ordered(schedule, problem, program.card, config.queries)
     has_counter = schedule.work_tiles > multiprocessors
     counter = program.scratch((1,), np.int64) if has_counter else placeholder(problem, np.int64, 1)
     scores = *tile_score_mods_of(problem), problem.scale

@@ -8,6 +8,7 @@ from itertools import chain
 
 from fa_numba.backends.decode.params import PARTIAL_SPARE
 from fa_numba.backends.hopper import configs
+from fa_numba.backends.hopper.head_splits import with_backward_splits
 from fa_numba.backends.hopper.params import FUSED_KEYS, SlicedConfig
 from fa_numba.backends.hopper.tile_counts import is_predictable, visits_of
 from fa_numba.backends.planning.head_dims import head_dims_of
@@ -31,11 +32,11 @@ def forward_report(problem: Problem, card: Card) -> Report:
 
 
 def backward_report(whole: Problem, card: Card, deterministic: bool) -> Report:
-    problem = configs.with_backward_splits(whole, card)
+    problem = with_backward_splits(whole, card)
     gradients = problem.n_k * sum(_row_bytes(problem))  # dK and dV serve the whole group
     in_parts = problem.kv_heads * problem.splits > whole.kv_heads
     written = (0, problem.splits * gradients * _FLOAT // problem.dtype.itemsize if in_parts else gradients)
-    if fused := None if deterministic else configs.fused_config(problem):
+    if fused := configs.fused_config(problem, card, deterministic):
         return _report(problem, fused.queries, FUSED_KEYS, chain([written], _fused(problem, fused.queries)))
     by_keys = configs.two_pass_configs(problem)[0]
     return _report(problem, by_keys.columns, by_keys.rows, chain([written], _two_pass(problem)))

@@ -41,8 +41,18 @@ class WarpRoles(NamedTuple):
 
 
 def hopper_kernel(
-    name: str, traits: Traits, tiling: Tiling, layout: PipelineLayout, smem: Any, roles: WarpRoles
+    name: str,
+    traits: Traits,
+    tiling: Tiling,
+    layout: PipelineLayout,
+    smem: Any,
+    roles: WarpRoles,
+    draws_all: bool = False,
 ) -> Kernel:
+    """A block's first work tile is fixed. It draws the others, so a block that starts late takes fewer.
+
+    With `draws_all` it draws the first too. A work tile may then wait for an earlier one, whose block is running.
+    """
     (produce_first, produce_second), consume, store, consumers, store_warps, ping_pong = roles
     storage = SharedStorage((layout.messages(WorkTile, readers=1 + store_warps + WARPGROUP * consumers), smem))
     consumer_registers, producer_registers = _share_registers(consumers, traits.producer_registers)
@@ -50,9 +60,18 @@ def hopper_kernel(
     tile_counts = layout.lane_table()
 
     @inline
+    def draw(params: Params, work_tiles: MessagePipeline, counts: TileCounts, is_first_draw: bool) -> int:
+        """The number of the block's next work tile. Every block's last draw is past the end."""
+        fixed = int32(0 if draws_all else cuda.gridDim.x)
+        draws = int32(work_tile_count(params.schedule, counts) - fixed + cuda.gridDim.x)
+        if is_first_draw:
+            start_counter(params.counter, draws)
+        return int32(work_tiles.uniform(draw_number(params.counter, draws)) + fixed)
+
+    @inline
     def schedule_and_produce(params: Params, smem: Any, work_tiles: MessagePipeline, counts: TileCounts) -> None:
-        """A block's first work tile is fixed. It draws the others, so a block that starts late takes fewer."""
-        row_seqs, number = params.shape.keys if by_keys else params.shape.queries, cuda.blockIdx.x
+        row_seqs = params.shape.keys if by_keys else params.shape.queries
+        number = draw(params, work_tiles, counts, True) if draws_all else cuda.blockIdx.x
         while number < work_tile_count(params.schedule, counts):
             work = counted_tile_at(params.schedule, counts, row_seqs, params.shape.sequences, number, rows)
             if work.row < seq_info_of(row_seqs, work.sequence).length:
@@ -60,10 +79,7 @@ def hopper_kernel(
                 produce_first(params, smem, work)
             if not params.counter.size:
                 break
-            draws = work_tile_count(params.schedule, counts)
-            if number < cuda.gridDim.x:  # only now, so that the first loads do not wait for it
-                start_counter(params.counter, draws)
-            number = int32(work_tiles.uniform(draw_number(params.counter, draws)) + cuda.gridDim.x)
+            number = draw(params, work_tiles, counts, not draws_all and number < cuda.gridDim.x)
         work_tiles.send((-1, 0, 0))
 
     def kernel(params: Params) -> None:

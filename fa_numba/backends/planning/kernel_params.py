@@ -35,6 +35,7 @@ from fa_numba.tracing.graph import Graph
 _MASKING_BIAS = -1e9
 _LEAST_FOLDED_SCALE = 1e-30
 _DROPOUT_LEVELS = 2**16
+_MANY_HEADS = 128
 # Of streamed data. A group's first work tiles read all of it from DRAM, so small groups spread that load.
 _L2_GROUP_BYTES = 8 * 2**20
 _LAST_L2_GROUP_BYTES = 24 * 2**20  # about half of an H100's L2 cache
@@ -163,12 +164,16 @@ def schedule_of(problem: Problem, rows: int, *, by_keys: bool) -> TileSchedule:
         nbytes = max(l2_group * streamed * (problem.d + problem.d_v) * problem.dtype.itemsize, 1)
         sizes = (l2_group * max(1, math.floor(room / nbytes)) for room in (_L2_GROUP_BYTES, _LAST_L2_GROUP_BYTES))
         l2_group, last_size = (min(size, max(heads * batches, 1)) for size in sizes)
-    last = ceil_div(heads * batches - last_size, l2_group) * l2_group
     is_causal = any(option is not None for option in (problem.right, problem.mask_mod, problem.mask))  # or often so
     backwards = is_causal != by_keys
-    return TileSchedule(
-        heads * batches * tiles, heads, batches, tiles, l2_group, last, int(backwards), int(batch_first)
-    )
+    schedule = TileSchedule(heads * batches * tiles, heads, batches, tiles, 1, 0, int(backwards), int(batch_first))
+    return in_l2_groups(schedule, l2_group, last_size)
+
+
+def in_l2_groups(schedule: TileSchedule, heads: int, last_heads: int) -> TileSchedule:
+    """The schedule with the work tiles of so many `heads` alternating, and of at most `last_heads` at the end."""
+    last = ceil_div(schedule.heads * schedule.batches - last_heads, heads) * heads
+    return schedule._replace(l2_group=heads, last_l2_group=last)
 
 
 def counted_schedule_of(problem: Problem, rows: int, *, by_keys: bool) -> TileSchedule:
@@ -185,6 +190,11 @@ def plain_schedule(problem: Problem, rows: int) -> TileSchedule:
     batches, tiles = problem.q.shape[0], tile_count(problem_shape_of(problem).queries, problem.sequences, rows)
     pairs = batches * problem.heads
     return TileSchedule(pairs * tiles, problem.heads, batches, tiles, problem.heads, pairs - problem.heads, 0, 0)
+
+
+def has_many_heads(problem: Problem) -> bool:
+    """Whether the sequences' query heads alone fill a large GPU. Tuning for short sequences then repays a compile."""
+    return bool(problem.sequences * problem.heads >= _MANY_HEADS)
 
 
 def has_uneven_work(problem: Problem) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fa_numba.backends.planning.kernel_params import ceil_div
+from fa_numba.backends.planning.kernel_params import ceil_div, has_uneven_work
 from fa_numba.problem import MAX_SPLITS, Problem
 from fa_numba.runtime.device import Card
 
@@ -18,22 +18,23 @@ _MERGE_COST, _MERGE_COST_A_TILE = 384, 12
 
 def with_splits(problem: Problem, card: Card, rows: int, *, by_keys: bool = False, resident_blocks: int = 1) -> Problem:
     """The problem with the number of splits that should end soonest, for tiles of so many rows."""
-    heads, n_rows, columns = problem.heads, problem.n_q, problem.n_k
+    heads, mainloops, n_rows, columns = problem.heads, 1, problem.n_q, problem.n_k
     if by_keys:
-        heads, n_rows, columns = problem.kv_heads, problem.n_k, problem.n_q
+        heads, mainloops, n_rows, columns = problem.kv_heads, heads // problem.kv_heads, problem.n_k, problem.n_q
     if columns < 2 * _LEAST_SPLIT or not _can_split(problem):
         return problem
     if problem.cu_seqlens_q is not None:  # the likeliest mixed batch has one prompt, and otherwise single tokens
         n_rows -= problem.sequences - 1
     tiles, blocks = problem.q.shape[0] * heads * ceil_div(n_rows, rows), card.multiprocessors * resident_blocks
-    if tiles >= card.multiprocessors:
+    if tiles >= card.multiprocessors * (1 if has_uneven_work(problem) else 2):  # short tiles fill a second wave
         return problem
     if problem.left is not None and problem.right is not None:
         columns = min(columns, problem.left + problem.right + rows)
-    best, least_cost = 1, columns + _WORK_TILE_COST
-    for waves in (1, 2, 3):
-        splits = max(1, min(waves * blocks // tiles, columns // _LEAST_SPLIT, MAX_SPLITS))
-        cost = ceil_div(tiles * splits, blocks) * (columns // splits + _WORK_TILE_COST)
+    fewest_waves = ceil_div(tiles, blocks)
+    best, least_cost = 1, fewest_waves * (mainloops * columns + _WORK_TILE_COST)
+    for more_waves in (0, 1, 2):
+        splits = max(1, min((fewest_waves + more_waves) * blocks // tiles, columns // _LEAST_SPLIT, MAX_SPLITS))
+        cost = ceil_div(tiles * splits, blocks) * (mainloops * columns // splits + _WORK_TILE_COST)
         if (cost := cost + _MERGE_COST + _MERGE_COST_A_TILE * tiles) < least_cost:
             best, least_cost = splits, cost
     return replace(problem, splits=best)

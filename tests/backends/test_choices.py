@@ -1,0 +1,68 @@
+"""Which kernels an H100 takes for shapes off the benchmark's grid. Each expectation was the faster way when timed."""
+
+from types import SimpleNamespace
+
+import pytest
+
+import fa_numba
+from tests.cases import D256, Case, cases, forward_only
+
+
+def plan_of(batch, n_q, n_k, heads, kv_heads, d, **options):
+    q, k = (
+        SimpleNamespace(shape=(batch, tokens, count, d), dtype="bfloat16")
+        for tokens, count in ((n_q, heads), (n_k, kv_heads))
+    )
+    return fa_numba.explain(q, k, k, gpu="H100", **options)
+
+
+@pytest.mark.parametrize(
+    ("shape", "causal", "is_split"),
+    [
+        ((55, 28, 141, 6, 3, 128), False, False),
+        ((1, 148, 773, 18, 9, 96), False, False),
+        ((39, 533, 533, 2, 1, 192), True, False),
+        ((10, 947, 947, 4, 1, 64), True, True),
+        ((1, 1491, 1491, 32, 4, 192), True, True),
+        ((1, 3902, 3902, 6, 3, 48), True, True),
+    ],
+)
+def test_a_group_is_split_only_where_that_repays_its_partial_gradients(shape, causal, is_split):
+    assert bool(plan_of(*shape, causal=causal).backward.copies) == is_split
+
+
+def test_keys_are_split_to_fill_a_second_wave():
+    assert "splits of the keys" in plan_of(22, 282, 42488, 4, 4, 64).forward.copies[0]
+    assert not plan_of(22, 282, 2000, 4, 4, 64).forward.copies
+
+
+def test_grouped_heads_share_tiles_on_few_keys_only_in_large_calls():
+    assert plan_of(22, 16, 16, 24, 3, 256).decodes and not plan_of(2, 16, 16, 24, 3, 256).decodes
+    assert [plan_of(batch, 85, 357, 4, 2, 64).forward.query_tile for batch in (594, 2)] == [128, 256]
+
+
+@pytest.mark.parametrize(
+    ("shape", "reason", "backend"),
+    [((71, 26, 593, 2, 2, 32), "its backward pass", "mma"), ((220, 16, 16, 21, 21, 256), "its forward pass", "hopper")],
+)
+def test_hopper_leaves_few_queries_to_mma_unless_it_is_named(shape, reason, backend):
+    plan, named = plan_of(*shape), plan_of(*shape, backend="hopper")
+    assert plan.backend == backend and dict(plan.refusals)["hopper"].startswith(reason)
+    assert named.backend == "hopper" and not named.refusals
+
+
+@pytest.mark.any_backend
+@pytest.mark.only_on("interpreted", "gpu")
+@cases(
+    Case(3, 5, batch=2, heads=64, kv_heads=1, causal=True),
+    wide=[
+        Case(19, 1, batch=8, heads=16, kv_heads=2, features="softcap alibi bias mask sinks padded"),
+        Case(32, 200, batch=8, heads=16, kv_heads=4, window=(40, 3), align="top_left"),
+        Case(16, 16, batch=6, heads=24, kv_heads=3, causal=True, **D256),
+        Case(27, 27, batch=8, heads=16, causal=True, **D256),
+        Case(85, 357, batch=32, heads=4, kv_heads=2),
+    ],
+)
+def test_many_heads_of_few_queries(target, case):
+    inputs = case.inputs()
+    target.check(**inputs if target.kind == "gpu" else forward_only(inputs))
