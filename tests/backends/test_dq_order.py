@@ -60,7 +60,7 @@ def test_what_ptxas_makes_of_the_kernel(any_size, case):
     LARGE,
     LARGE.but(causal=True, **D128),
     LARGE.but(n_q=1024, n_k=1300, heads=48, **D128),
-    LARGE.but(n_q=1500, batch=2, kv_heads=16, causal=True, features="softcap sinks dropout deterministic"),
+    LARGE.but(n_q=1500, batch=2, kv_heads=32, causal=True, features="softcap sinks dropout deterministic"),
 )
 def test_gradients_repeat_bit_for_bit_and_match_the_default(case):
     with Gpu("hopper").opened() as target:

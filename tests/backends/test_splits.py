@@ -4,7 +4,7 @@ import pytest
 
 import fa_numba
 from tests.backends.test_traffic import claims_of, moved, predicted
-from tests.cases import D128, D256, Case, cases, forward_only
+from tests.cases import D128, D256, D512, Case, cases, forward_only
 from tests.decoding.steps import Step, check
 from tests.targets import Interpreted
 from tools.ptx_interpreter import HOPPER
@@ -36,6 +36,21 @@ def test_few_queries_interpreted(interpreted, case):
     assert interpreted.device.launches[-1].name == "merge_splits"
 
 
+@pytest.mark.interpreted
+@cases(
+    Case(20, 2100, heads=1, **D256),
+    Case(20, 2100, heads=1, **D512),
+    Case(70, 2600, heads=2, kv_heads=1, causal=True, features="deterministic"),
+    Case(70, 2600, heads=1, causal=True, align="top_left", features="deterministic"),  # most splits are empty
+    Case(40, 3300, batch=2, heads=1, features="padded dropout deterministic"),
+)
+def test_the_kernel_for_dq_splits_the_keys(case):
+    with Interpreted("hopper", FIVE).opened() as target:
+        target.check(**case.inputs())
+    names = [launch.name for launch in target.device.launches]
+    assert "add_heads" in names[next(n for n, name in enumerate(names) if name.endswith("_dq")) :]
+
+
 @pytest.mark.only_on("gpu")
 @cases(
     Case(256, 9000, heads=8),
@@ -44,6 +59,9 @@ def test_few_queries_interpreted(interpreted, case):
     Case(100, 4000, batch=2, features="softcap alibi sinks dropout padded"),
     Case(100, 4000, dtype="float32"),
     Case(100, 4000, **D256),
+    Case(100, 4000, heads=2, kv_heads=1, causal=True, **D512),
+    Case(100, 4000, batch=2, d=60, features="softcap alibi sinks dropout padded deterministic"),
+    Case(100, 4000, features="t5", **D256),
     Case(9000, 77, heads=2),
     Case(5000, 200, heads=4, kv_heads=2, features="deterministic"),
     Case(5000, 100, batch=2, features="padded dropout"),
@@ -62,7 +80,13 @@ def test_chunked_prefill(target, page):
 
 
 @pytest.mark.interpreted
-@cases(Case(2600, 40, heads=1), Case(2600, 40, heads=1, features="deterministic"), Case(40, 2600, heads=1))
+@cases(
+    *(
+        Case(*lengths, heads=1, features=features)
+        for lengths in ((2600, 40), (40, 2600))
+        for features in ("", "deterministic")
+    )
+)
 def test_both_passes_and_their_predicted_traffic(case):
     with Interpreted("hopper").opened() as target:
         inputs = case.inputs()

@@ -13,6 +13,7 @@ from fa_numba.backends.helpers.thread_indices import own_element
 from fa_numba.dsl.numbers import by_type, narrowed, unravel, widened
 from fa_numba.hardware.elements import Element
 from fa_numba.hardware.gmem import as_word, load_four
+from fa_numba.hardware.warps import grid_dependency_wait
 from fa_numba.runtime.program import Kernel
 
 
@@ -44,15 +45,16 @@ def build_add_heads(element_name: str) -> Kernel:
 
     @cuda.jit
     def add_heads(target: Array, source: Array, run: int) -> None:
-        for turn in range(SHARE):
-            if own_element(turn) < target.size:
-                batch, head, token, word = index = unravel(own_element(turn), target.shape)
-                total = load_four(source, (batch, head * run, token, 4 * word))
-                for part in range(1, run):
-                    total = total + load_four(source, (batch, head * run + part, token, 4 * word))
-                target[index] = as_word(total.rounded(element))
+        grid_dependency_wait()
+        number = cuda.blockIdx.x * THREADS + cuda.threadIdx.x  # one word each, since small targets have long runs
+        if number < target.size:
+            batch, head, token, word = index = unravel(number, target.shape)
+            total = load_four(source, (batch, head * run, token, 4 * word))
+            for part in range(1, run):
+                total = total + load_four(source, (batch, head * run + part, token, 4 * word))
+            target[index] = as_word(total.rounded(element))
 
-    return Kernel(add_heads, THREADS)
+    return Kernel(add_heads, THREADS, uses_pdl=True)
 
 
 @by_type

@@ -51,7 +51,8 @@ def add_heads(program: Program, source: Tensor, target: Tensor) -> None:
     The source is float32, and the target has 16-bit numbers. Their rows are whole 16-byte chunks.
     """
     (words,), run = in_words(target), source.shape[1] // target.shape[1]
-    _launch_elementwise(program, "elementwise:build_add_heads", words, source, run, settings=(target.dtype.name,))
+    spec = kernel_spec("helpers.elementwise:build_add_heads", target.dtype.name)
+    program.launch(spec, ceil_div(words.size, THREADS), words, source, run)
 
 
 def clear_padding(program: Program, problem: Problem, tensor: Tensor, *, keys: bool, value: float | Tensor = 0) -> None:
@@ -192,10 +193,8 @@ def plan_dropout_mask(program: Program, mask_tensor: Tensor, dropout_p: float, s
     _launch_elementwise(program, "dropout_kernels:build_mask", mask, dropout)
 
 
-def _launch_elementwise(program: Program, builder: str, target: Tensor, *arguments: Any, settings: Any = ()) -> None:
-    program.launch(
-        kernel_spec(f"helpers.{builder}", *settings), ceil_div(target.size, THREADS * SHARE), target, *arguments
-    )
+def _launch_elementwise(program: Program, builder: str, target: Tensor, *arguments: Any) -> None:
+    program.launch(kernel_spec(f"helpers.{builder}"), ceil_div(target.size, THREADS * SHARE), target, *arguments)
 
 
 def _launch_by_rows(program: Program, builder: str, rows: Tensor, *arguments: Any) -> None:

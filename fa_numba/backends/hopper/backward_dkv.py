@@ -21,7 +21,7 @@ from fa_numba.algorithm.score_tiles import (
     score_context,
     score_gradients,
 )
-from fa_numba.backends.hopper.epilogue import store_result, write_key_gradient
+from fa_numba.backends.hopper.epilogue import store_result, write_gradient
 from fa_numba.backends.hopper.params import Params, Traits, TwoPassConfig
 from fa_numba.backends.hopper.producer import load_tiles
 from fa_numba.backends.hopper.warp_roles import WarpRoles, hopper_kernel
@@ -95,8 +95,8 @@ def build(traits: Traits, config: TwoPassConfig) -> Kernel:
                 dout.release()
                 dk = new_dk.wait()
                 q.release_after_reads()
-        write_key_gradient(k, dk * params.scale, params.dk_partials, params, work, warp)
-        write_key_gradient(v, dropout_scaled(dv, params.mods), params.dv_partials, params, work, warp)
+        write_gradient(k, dk * params.scale, params.dk_partials, params.shape.keys, work, warp)
+        write_gradient(v, dropout_scaled(dv, params.mods), params.dv_partials, params.shape.keys, work, warp)
 
     @inline
     def store_gradients(params: Params, smem: Smem, work: WorkTile, _: int) -> None:

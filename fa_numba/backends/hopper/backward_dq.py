@@ -16,7 +16,7 @@ from fa_numba.algorithm.score_tiles import (
     score_gradients,
 )
 from fa_numba.algorithm.statistics import statistics_of
-from fa_numba.backends.hopper.epilogue import store_result, write_result
+from fa_numba.backends.hopper.epilogue import store_result, write_gradient
 from fa_numba.backends.hopper.params import Params, Traits, TwoPassConfig
 from fa_numba.backends.hopper.producer import load_tiles
 from fa_numba.backends.hopper.warp_roles import WarpRoles, hopper_kernel
@@ -80,14 +80,14 @@ def build(traits: Traits, config: TwoPassConfig) -> Kernel:
             ds = score_gradients(context, step, p, dp, delta, saved, params.dbias).rounded(element)
             dq = matmul(ds, k.tile, plus=dq).wait()  # dQ += dS K
             k.release()
-        write_result(q, dq * params.scale)
+        write_gradient(q, dq * params.scale, params.partials, params.shape.queries, work, warp)
         dout.release()
 
     @inline
     def store_dq(params: Params, smem: Smem, work: WorkTile, _: int) -> None:
         queries = mainloop_of(params.shape, params.sparse_tiles, tiling, work, 0).rows
         for row in range(work.row, work.row + tiling.rows, WARPGROUP_ROWS):
-            store_result(smem.q.result_wait(), d, params.dq, queries, row)
+            store_result(smem.q.result_wait(), d, params.dq, queries, row, params.head_splits == 1)
 
     roles = WarpRoles((load_q_and_k, load_dout_and_v), consume, store_dq, ping_pong=ping_pong)
     return hopper_kernel("hopper_backward_dq", traits, tiling, layout, smem, roles)

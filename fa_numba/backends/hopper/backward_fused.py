@@ -23,7 +23,7 @@ from fa_numba.algorithm.score_tiles import (
 )
 from fa_numba.algorithm.sequences import visible_columns
 from fa_numba.algorithm.statistics import first_statistic
-from fa_numba.backends.hopper.epilogue import store_result, write_key_gradient
+from fa_numba.backends.hopper.epilogue import store_result, write_gradient
 from fa_numba.backends.hopper.params import FUSED_KEYS, FusedConfig, Params, Traits, dq_share
 from fa_numba.backends.hopper.producer import load_tiles, read_bias
 from fa_numba.backends.hopper.warp_roles import WarpRoles, hopper_kernel
@@ -126,9 +126,9 @@ def build(traits: Traits, config: FusedConfig) -> Kernel:
         if not last:
             k.release()
             v.release()
-        dv, dk = dropout_scaled(dv, params.mods), dk * params.scale
-        write_key_gradient(smem.epilogue.producer_acquire(consumer), dv, params.dv_partials, params, work, warp)
-        write_key_gradient(smem.epilogue.producer_acquire(consumer), dk, params.dk_partials, params, work, warp)
+        dv, dk, keys = dropout_scaled(dv, params.mods), dk * params.scale, params.shape.keys
+        write_gradient(smem.epilogue.producer_acquire(consumer), dv, params.dv_partials, keys, work, warp)
+        write_gradient(smem.epilogue.producer_acquire(consumer), dk, params.dk_partials, keys, work, warp)
 
     @inline
     def store_gradients(params: Params, smem: Smem, work: WorkTile, consumer: int) -> None:

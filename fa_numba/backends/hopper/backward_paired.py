@@ -25,7 +25,7 @@ from fa_numba.algorithm.score_tiles import (
     times_slopes,
 )
 from fa_numba.backends.hopper.backward_dkv import key_producers
-from fa_numba.backends.hopper.epilogue import store_result, write_key_gradient
+from fa_numba.backends.hopper.epilogue import store_result, write_gradient
 from fa_numba.backends.hopper.params import Params, Traits, TwoPassConfig
 from fa_numba.backends.hopper.warp_roles import WarpRoles, hopper_kernel
 from fa_numba.dsl.numbers import inline
@@ -78,7 +78,7 @@ def build(traits: Traits, config: TwoPassConfig) -> Kernel:
                 stage.commit_result()
                 dv = new_dv.wait()
                 dout.release()
-        write_key_gradient(k, dropout_scaled(dv, params.mods), params.dv_partials, params, work, warp)
+        write_gradient(k, dropout_scaled(dv, params.mods), params.dv_partials, params.shape.keys, work, warp)
 
     @inline
     def sum_dk(params: Params, smem: Smem, work: WorkTile, warp: int) -> None:
@@ -99,7 +99,7 @@ def build(traits: Traits, config: TwoPassConfig) -> Kernel:
                 ds = p * (dropout_scaled(dp, params.mods) - delta)
                 dk = matmul(ds.rounded(element), q.tile, plus=dk).wait()
                 q.release_after_reads()
-        write_key_gradient(v, dk * params.scale, params.dk_partials, params, work, warp)
+        write_gradient(v, dk * params.scale, params.dk_partials, params.shape.keys, work, warp)
 
     @inline
     def consume(params: Params, smem: Smem, work: WorkTile, warp: int) -> None:

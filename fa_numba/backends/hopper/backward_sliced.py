@@ -30,7 +30,7 @@ from fa_numba.algorithm.score_tiles import (
     score_gradients,
 )
 from fa_numba.algorithm.statistics import statistics_of
-from fa_numba.backends.hopper.epilogue import store_result, write_key_gradient, write_result
+from fa_numba.backends.hopper.epilogue import store_result, write_gradient
 from fa_numba.backends.hopper.params import Params, SlicedConfig, Traits
 from fa_numba.backends.hopper.producer import load_tiles
 from fa_numba.backends.hopper.warp_roles import WarpRoles, hopper_kernel
@@ -73,6 +73,7 @@ def build(traits: Traits, config: SlicedConfig) -> Kernel:
     tiling = Tiling(by_keys, WARPGROUP_ROWS, columns)
     score_layout = ScoreLayout(by_keys, WARP_ROWS, columns, adds_pairs=not by_keys)
     both_consumers, second_consumer = NamedBarrier(1, _BOTH), NamedBarrier(2, WARPGROUP)
+    sent, replied = NamedBarrier(3, _BOTH), NamedBarrier(4, _BOTH)  # racecheck misreads two syncs in a row on one
 
     layout = PipelineLayout(element)
     result_bytes = layout.tile_bytes(WARPGROUP_ROWS, width)
@@ -99,21 +100,21 @@ def build(traits: Traits, config: SlicedConfig) -> Kernel:
     def send(product: Tile, exchange: Stage) -> Fragment:
         """The second consumer leaves its product in a stage that no matmul reads any more, and gets P or dS back."""
         _product_tile(exchange).write_accumulators(product)
-        both_consumers.sync()  # with `receive`
-        both_consumers.sync()  # with `reply`
+        sent.sync()
+        replied.sync()
         weights = _weights_tile(exchange).read()
         exchange.release_after_reads()
         return weights
 
     @inline
     def receive(exchange: Stage) -> Tile:
-        both_consumers.sync()
+        sent.sync()
         return _product_tile(exchange).read_accumulators(columns)
 
     @inline
     def reply(weights: Fragment, exchange: Stage) -> None:
         _weights_tile(exchange).write(weights)
-        both_consumers.sync()
+        replied.sync()
         exchange.release_after_reads()
 
     @inline
@@ -190,13 +191,10 @@ def build(traits: Traits, config: SlicedConfig) -> Kernel:
 
     @inline
     def write_half(params: Params, stage: Stage, gradient: Tile, work: WorkTile, warp: int, consumer: int) -> None:
-        if is_dv:
-            dv = dropout_scaled(gradient, params.mods)
-            write_key_gradient(stage, dv, params.dv_partials, params, work, warp, consumer)
-        elif by_keys:
-            write_key_gradient(stage, gradient * params.scale, params.dk_partials, params, work, warp, consumer)
-        else:
-            write_result(stage, gradient * params.scale, consumer)
+        scaled = dropout_scaled(gradient, params.mods) if is_dv else gradient * params.scale
+        partials = params.dv_partials if is_dv else params.dk_partials if by_keys else params.partials
+        rows = params.shape.keys if by_keys else params.shape.queries
+        write_gradient(stage, scaled, partials, rows, work, warp, consumer)
 
     @inline
     def consume(params: Params, smem: Smem, work: WorkTile, warp: int) -> None:
@@ -209,8 +207,7 @@ def build(traits: Traits, config: SlicedConfig) -> Kernel:
     def store_gradient(params: Params, smem: Smem, work: WorkTile, _: int) -> None:
         rows = mainloop_of(params.shape, params.sparse_tiles, tiling, work, 0).rows
         target = params.dv if is_dv else params.dk if by_keys else params.dq
-        is_whole = params.head_splits == 1 if by_keys else None
-        store_result(smem.s_rows.result_wait(), width, target, rows, work.row, is_whole)
+        store_result(smem.s_rows.result_wait(), width, target, rows, work.row, params.head_splits == 1)
 
     roles = WarpRoles((load_for_s, load_for_dp), consume, store_gradient)
     return hopper_kernel(f"hopper_backward_sliced_{config.gradient}", traits, tiling, layout, smem, roles)

@@ -101,7 +101,8 @@ def _unordered_config(problem: Problem) -> FusedConfig | None:
     if widest == 64:
         return FusedConfig(128, 2)
     # 80 gains 2% on long sequences, but loses more on a causal diagonal, which it crosses in three steps for two.
-    return FusedConfig(80, 1) if problem.right is None and problem.d > ATOM_COLUMNS else FusedConfig(64, 2)
+    takes_80 = problem.right is None and problem.d > ATOM_COLUMNS and problem.n_q > WARPGROUP_ROWS
+    return FusedConfig(80, 1) if takes_80 else FusedConfig(64, 2)
 
 
 def two_pass_configs(problem: Problem) -> tuple[TwoPassConfig | SlicedConfig, ...]:

@@ -1,7 +1,7 @@
 """How results leave a kernel: a consumer rounds them into a stage, and a store warp writes that out by TMA.
 
-Where a key head's group or its queries are split among several work tiles, each has only a part of dK and dV. Parts
-may cancel or overflow, so the consumer stores them itself, in float32, and `helpers.add_heads` sums them.
+Where several work tiles share a tile of rows, each has only a part of its gradient. Parts may cancel or overflow, so
+the consumer stores them itself, in float32, and `helpers.add_heads` sums them.
 """
 
 from __future__ import annotations
@@ -10,10 +10,10 @@ from dataclasses import replace
 from typing import Any
 
 from fa_numba.algorithm.mainloop import Tokens
-from fa_numba.algorithm.params import Array
+from fa_numba.algorithm.params import Array, Sequences
 from fa_numba.algorithm.scheduler import WorkTile
 from fa_numba.algorithm.sequences import SeqInfo, seq_info_of
-from fa_numba.backends.hopper.params import Params, TmaArray
+from fa_numba.backends.hopper.params import TmaArray
 from fa_numba.backends.hopper.producer import corner_of
 from fa_numba.dsl.numbers import inline, int32
 from fa_numba.dsl.structs import intrinsic
@@ -34,13 +34,13 @@ def write_result(stage: Stage, result: Tile, feature_slice: Any = 0) -> None:
 
 
 @inline
-def write_key_gradient(
-    stage: Stage, gradient: Tile, partials: Array, params: Params, work: WorkTile, warp: int, feature_slice: int = 0
+def write_gradient(
+    stage: Stage, gradient: Tile, partials: Array, rows: Sequences, work: WorkTile, warp: int, feature_slice: int = 0
 ) -> None:
-    """`write_result` for dK or dV. `warp` counts among the warps that share the work tile's keys."""
+    """`write_result` for a gradient that may be in parts. `warp` counts among those that share the work tile's rows."""
     if partials.size:
-        keys = seq_info_of(params.shape.keys, work.sequence)
-        _store_partial(partials, keys, work.head, int32(work.row + WARP_ROWS * warp), gradient, feature_slice)
+        seq = seq_info_of(rows, work.sequence)
+        _store_partial(partials, seq, work.head, int32(work.row + WARP_ROWS * warp), gradient, feature_slice)
     else:
         _write(stage, gradient, feature_slice)
     stage.commit_result()
@@ -61,7 +61,7 @@ def _write(stage: Stage, result: Tile, feature_slice: Any) -> None:
 
 
 @intrinsic
-def _store_partial(partials: Array, keys: SeqInfo, head: int, row: int, gradient: Tile, feature_slice: Any) -> None:
-    rows, feature = rows_from(partials, (keys.batch, head, keys.start + row)), i32(feature_slice) * gradient.columns
+def _store_partial(partials: Array, seq: SeqInfo, head: int, row: int, gradient: Tile, feature_slice: Any) -> None:
+    rows, feature = rows_from(partials, (seq.batch, head, seq.start + row)), i32(feature_slice) * gradient.columns
     columns = extent_of(partials, 3) - feature
-    store_rows(gradient.rounded(FLOAT32), lambda *at: rows(*at) + 4 * feature, i32(keys.length - row), columns)
+    store_rows(gradient.rounded(FLOAT32), lambda *at: rows(*at) + 4 * feature, i32(seq.length - row), columns)

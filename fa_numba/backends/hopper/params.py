@@ -111,7 +111,7 @@ class Params(NamedTuple):
     bias: TmaArray | None = None  # if it is staged
     out: TmaArray | Unused = None
     lse: Array | Unused = None  # has no tokens if nobody wants it
-    partials: Array | Unused = None  # of out; empty, unless the keys are split
+    partials: Array | Unused = None  # of out or dQ; empty, unless the keys are split
     dout: TmaArray | Unused = None
     statistics: Statistics | Unused = None
     dq: TmaArray | Unused = None

@@ -12,7 +12,7 @@ from fa_numba.backends.helpers import plan as helpers
 from fa_numba.backends.helpers.sparse_plan import sparse_tile_lists
 from fa_numba.backends.hopper import configs, dq_order, traffic
 from fa_numba.backends.hopper.head_splits import with_backward_splits
-from fa_numba.backends.hopper.params import FUSED_KEYS, FusedConfig, Pages, Params
+from fa_numba.backends.hopper.params import FUSED_KEYS, FusedConfig, Pages, Params, SlicedConfig, TwoPassConfig
 from fa_numba.backends.hopper.tensor_maps import can_describe, is_ragged, staged_bias_array, tma_array
 from fa_numba.backends.planning.aligned_copies import AlignedCopies
 from fa_numba.backends.planning.head_dims import MAX_HEAD_DIM, head_dims_of
@@ -28,6 +28,7 @@ from fa_numba.backends.planning.kernel_params import (
 )
 from fa_numba.backends.planning.kernel_specs import kernel_spec
 from fa_numba.backends.planning.report import Report
+from fa_numba.backends.planning.splits import with_splits
 from fa_numba.backends.planning.value_slices import for_each_value_slice
 from fa_numba.hardware.constants import HOPPER, WARPGROUP_ROWS
 from fa_numba.problem import Backward, Forward, Problem
@@ -100,7 +101,7 @@ def plan_backward(program: Program, problem: Problem, backward: Backward) -> Non
     arrays, dbias = aligned.of_backward(backward), aligned.bias_sums(backward)
     split = with_backward_splits(problem, program.card)
     head_splits = split.kv_heads // problem.kv_heads * split.splits
-    partials = {name: _partials(program, split, name, arrays[name], head_splits > 1) for name in ("dk", "dv")}
+    partials = {name: _partials(program, problem, name, arrays[name], head_splits) for name in ("dk", "dv")}
     fused = configs.fused_config(split, program.card, backward.deterministic)
     *by_keys, by_queries = configs.two_pass_configs(problem)
     queries = fused.queries if fused else by_keys[0].columns
@@ -130,16 +131,30 @@ def plan_backward(program: Program, problem: Problem, backward: Backward) -> Non
     else:
         for config in by_keys:
             _launch(program, split, f"backward_{config.kernel}", config, (config.rows, queries), operands)
-        rows, keys = WARPGROUP_ROWS, by_queries.columns
-        operands = _tma_arrays(problem, arrays, q=rows, dout=rows, k=keys, v=keys, dq=rows)
-        operands |= {"statistics": statistics, "dbias": dbias}
-        kernel = f"backward_{by_queries.kernel}"
-        _launch(program, problem, kernel, by_queries, (by_queries.rows, keys), operands, backward)
+        _plan_dq(program, problem, backward, by_queries, arrays, {"statistics": statistics, "dbias": dbias})
     with program.only_if(head_splits > 1):
         for name, partial in partials.items():
             helpers.add_heads(program, partial, arrays[name])
     helpers.sink_gradients(program, problem, backward)
     aligned.finish()
+
+
+def _plan_dq(
+    program: Program,
+    problem: Problem,
+    backward: Backward,
+    config: TwoPassConfig | SlicedConfig,
+    arrays: dict[str, Tensor],
+    operands: dict[str, Any],
+) -> None:
+    """The second of two passes. Like the forward pass, it splits the keys if the queries do not fill the card."""
+    split, rows, keys = with_splits(problem, program.card, config.rows), WARPGROUP_ROWS, config.columns
+    partials = _partials(program, problem, "dq", arrays["dq"], split.splits)
+    operands = operands | _tma_arrays(problem, arrays, q=rows, dout=rows, k=keys, v=keys, dq=rows)
+    operands |= {"partials": partials, "head_splits": split.splits}
+    _launch(program, split, f"backward_{config.kernel}", config, (config.rows, keys), operands, backward)
+    with program.only_if(split.splits > 1):
+        helpers.add_heads(program, partials, arrays["dq"])
 
 
 def _launch(
@@ -178,13 +193,14 @@ def _tma_arrays(problem: Problem, arrays: dict[str, Tensor], **tile_rows: int) -
     }
 
 
-def _partials(program: Program, split: Problem, name: str, whole: Tensor, is_split: bool) -> Tensor:
-    """Room for the float32 parts of dK or dV, if key heads are split."""
-    if not is_split:
-        return placeholder(split, np.float32, 4)
-    partials = program.scratch((whole.shape[0], split.kv_heads * split.splits, *whole.shape[2:]), np.float32)
-    helpers.clear_padding(program, split, partials, keys=True)
-    program.copies.append(f"{name}: it is summed from float32 parts, so that the few keys fill the GPU")
+def _partials(program: Program, problem: Problem, name: str, whole: Tensor, parts: int) -> Tensor:
+    """Room for so many float32 parts of a gradient. It is empty if there is only one."""
+    if parts == 1:
+        return placeholder(problem, np.float32, 4)
+    partials = program.scratch((whole.shape[0], whole.shape[1] * parts, *whole.shape[2:]), np.float32)
+    rows = "queries" if name == "dq" else "keys"
+    helpers.clear_padding(program, problem, partials, keys=rows == "keys")
+    program.copies.append(f"{name}: it is summed from float32 parts, so that the few {rows} fill the GPU")
     return partials
 
 

@@ -13,6 +13,7 @@ from fa_numba.backends.hopper.params import FUSED_KEYS, SlicedConfig
 from fa_numba.backends.hopper.tile_counts import is_predictable, visits_of
 from fa_numba.backends.planning.head_dims import head_dims_of
 from fa_numba.backends.planning.report import Report
+from fa_numba.backends.planning.splits import with_splits
 from fa_numba.backends.planning.value_slices import value_slices
 from fa_numba.hardware.constants import WARP
 from fa_numba.problem import Problem
@@ -34,12 +35,11 @@ def forward_report(problem: Problem, card: Card) -> Report:
 def backward_report(whole: Problem, card: Card, deterministic: bool) -> Report:
     problem = with_backward_splits(whole, card)
     gradients = problem.n_k * sum(_row_bytes(problem))  # dK and dV serve the whole group
-    in_parts = problem.kv_heads * problem.splits > whole.kv_heads
-    written = (0, problem.splits * gradients * _FLOAT // problem.dtype.itemsize if in_parts else gradients)
+    written = (0, _gradient_bytes(problem, gradients, in_parts=problem.kv_heads * problem.splits > whole.kv_heads))
     if fused := configs.fused_config(problem, card, deterministic):
         return _report(problem, fused.queries, FUSED_KEYS, chain([written], _fused(problem, fused.queries)))
     by_keys = configs.two_pass_configs(problem)[0]
-    return _report(problem, by_keys.columns, by_keys.rows, chain([written], _two_pass(problem)))
+    return _report(problem, by_keys.columns, by_keys.rows, chain([written], _two_pass(problem, card)))
 
 
 def lse_readers(problem: Problem) -> int:
@@ -75,13 +75,14 @@ def _fused(problem: Problem, queries: int) -> Iterator[Traffic]:
     yield _in_group(problem, tiles * (sums + STATE_READERS * _FLOAT), problem.n_q * q)
 
 
-def _two_pass(problem: Problem) -> Iterator[Traffic]:
+def _two_pass(problem: Problem, card: Card) -> Iterator[Traffic]:
     *by_keys, by_queries = configs.two_pass_configs(problem)
     yield _statistics(problem, by_keys[0].columns)
     for config in by_keys:
         is_dv_alone = isinstance(config, SlicedConfig) and config.gradient == "dv"
         yield from _by_keys(problem, config.rows, config.columns, reads_v=not is_dv_alone)
-    yield _by_queries(replace(problem, splits=1), by_queries.rows, by_queries.columns)
+    split = with_splits(replace(problem, splits=1), card, by_queries.rows)
+    yield _by_queries(split, by_queries.rows, by_queries.columns)
 
 
 def _statistics(problem: Problem, query_block: int) -> Traffic:
@@ -100,7 +101,12 @@ def _by_keys(problem: Problem, keys: int, queries: int, reads_v: bool = True) ->
 def _by_queries(problem: Problem, queries: int, keys: int) -> Traffic:
     (q, v), visits = _row_bytes(problem), visits_of(problem, queries, keys, by_keys=False)
     statistics = visits.work_tiles * queries * LANES_IN_ROW * _STATISTICS
-    return _in_group(problem, (visits.resident + visits.streamed) * (q + v) + statistics, problem.n_q * q)
+    written = _gradient_bytes(problem, problem.n_q * q, problem.splits > 1)
+    return _in_group(problem, (visits.resident + visits.streamed) * (q + v) + statistics, written)
+
+
+def _gradient_bytes(problem: Problem, whole: int, in_parts: bool) -> int:
+    return problem.splits * whole * _FLOAT // problem.dtype.itemsize if in_parts else whole
 
 
 def _in_group(problem: Problem, read: int, written: int) -> Traffic:
