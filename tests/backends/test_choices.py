@@ -39,6 +39,12 @@ def test_keys_are_split_to_fill_a_second_wave():
 def test_grouped_heads_share_tiles_on_few_keys_only_in_large_calls():
     assert plan_of(22, 16, 16, 24, 3, 256).decodes and not plan_of(2, 16, 16, 24, 3, 256).decodes
     assert [plan_of(batch, 85, 357, 4, 2, 64).forward.query_tile for batch in (594, 2)] == [128, 256]
+    assert [plan_of(2, 80, n_k, 42, 21, 64).forward.query_tile for n_k in (5000, 1172)] == [128, 256]
+
+
+def test_the_backward_pass_of_few_queries():
+    assert [plan_of(292, n_q, 133, 7, 7, 96).backward.query_tile for n_q in (2, 200)] == [64, 80]
+    assert plan_of(1, 80, 23142, 8, 4, 256).backward.copies[0].startswith("dq: it is summed")
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import pytest
 
 import fa_numba
+from fa_numba.backends.hopper import configs
 from tests.backends.test_hopper_assembly import troubles
 from tests.backends.test_traffic import moved, predicted
 from tests.cards import Collector
@@ -24,6 +25,13 @@ def needs_hopper(target):
         pytest.skip("hopper needs compute capability 9.0")
 
 
+@pytest.fixture(autouse=True)
+def shares_on_few_keys(target, monkeypatch):
+    """A call that is large enough to share would take too long to interpret."""
+    if target.kind == "interpreted":
+        monkeypatch.setattr(configs, "_KEYS_TO_SHARE", 512)
+
+
 @cases(
     FOUR,
     FOUR.but(n_q=70, batch=2, heads=8, kv_heads=2, window=(100, 3), layout="bhsd"),
@@ -37,7 +45,7 @@ def needs_hopper(target):
     exhaustive=[PAIRS.but(n_q=50, batch=3, features="packed"), PAIRS.but(n_q=33, **D256), PAIRS.but(n_q=33, **D512)],
 )
 def test_each_head_gets_its_own_result(target, case):
-    inputs = inputs_of(case)
+    inputs = inputs_of(case.but(batch=32) if target.kind == "gpu" else case)
     assert fa_numba.explain(**target.arguments(**inputs)).forward.query_tile <= (128 if case.d == 64 else 64)
     target.check(**inputs)
 

@@ -72,8 +72,7 @@ def build(traits: Traits, config: SlicedConfig) -> Kernel:
     first_held, second_held = config.held
     tiling = Tiling(by_keys, WARPGROUP_ROWS, columns)
     score_layout = ScoreLayout(by_keys, WARP_ROWS, columns, adds_pairs=not by_keys)
-    both_consumers, second_consumer = NamedBarrier(1, _BOTH), NamedBarrier(2, WARPGROUP)
-    sent, replied = NamedBarrier(3, _BOTH), NamedBarrier(4, _BOTH)  # racecheck misreads two syncs in a row on one
+    both_consumers = NamedBarrier(1, _BOTH)
 
     layout = PipelineLayout(element)
     result_bytes = layout.tile_bytes(WARPGROUP_ROWS, width)
@@ -100,21 +99,21 @@ def build(traits: Traits, config: SlicedConfig) -> Kernel:
     def send(product: Tile, exchange: Stage) -> Fragment:
         """The second consumer leaves its product in a stage that no matmul reads any more, and gets P or dS back."""
         _product_tile(exchange).write_accumulators(product)
-        sent.sync()
-        replied.sync()
+        both_consumers.sync()  # with `receive`
+        both_consumers.sync()  # with `reply`
         weights = _weights_tile(exchange).read()
         exchange.release_after_reads()
         return weights
 
     @inline
     def receive(exchange: Stage) -> Tile:
-        sent.sync()
+        both_consumers.sync()
         return _product_tile(exchange).read_accumulators(columns)
 
     @inline
     def reply(weights: Fragment, exchange: Stage) -> None:
         _weights_tile(exchange).write(weights)
-        replied.sync()
+        both_consumers.sync()
         exchange.release_after_reads()
 
     @inline
@@ -131,6 +130,7 @@ def build(traits: Traits, config: SlicedConfig) -> Kernel:
         kept = kept_by_dropout(context, step)
         lse, delta = (streamed.vector(0), streamed.vector(1)) if by_keys else statistics
         s, saved = logits(context, step, products.wait(), None)
+        both_consumers.sync()  # a barrier for the second alone would gain 2%, but racecheck then reports the exchange
         p = probabilities(s, params.softmax_scale, lse)
         exchange = smem.dp_columns.consumer_wait()
         dp = dropped(receive(exchange), kept)
@@ -181,7 +181,7 @@ def build(traits: Traits, config: SlicedConfig) -> Kernel:
             for _ in range(steps):
                 exchange = (smem.s_columns if is_dv else smem.dp_columns).consumer_wait()
                 product = matmul(left, (exchange.tile.column_block(1, half_d) if is_dv else exchange.tile).T).wait()
-                (both_consumers if is_dv else second_consumer).sync()  # no warp reads the stage any more
+                both_consumers.sync()  # no warp reads the stage any more
                 weights = send(product, exchange)
                 stage = (smem.dp_columns if is_dv else smem.s_columns).consumer_wait()
                 gradient = add_product(gradient, weights, stage, 1)

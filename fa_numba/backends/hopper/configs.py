@@ -14,7 +14,8 @@ from fa_numba.problem import Problem
 from fa_numba.runtime.device import Card
 
 LEAST_BOX_ROWS = 16  # of a page, in one TMA copy. One thread looks up all the boxes of a tile, and starts their copies
-_KEYS_TO_SHARE = 512  # in a small call with fewer, shared heads save too little to be worth compiling a kernel for
+_KEYS_TO_SHARE = 3072  # a small call with fewer ends sooner if its heads spread over the multiprocessors
+_FEW_QUERIES = 32  # the forward pass may change kernels here too
 
 
 def traits_of(problem: Problem, stages_bias: bool) -> Traits:
@@ -100,8 +101,8 @@ def _unordered_config(problem: Problem) -> FusedConfig | None:
         return FusedConfig(64, 2 if problem.bias is None else 1)
     if widest == 64:
         return FusedConfig(128, 2)
-    # 80 gains 2% on long sequences, but loses more on a causal diagonal, which it crosses in three steps for two.
-    takes_80 = problem.right is None and problem.d > ATOM_COLUMNS and problem.n_q > WARPGROUP_ROWS
+    # 80 gains 2% to 5%, but loses more on few queries, and on a causal diagonal, which takes it three steps for two.
+    takes_80 = problem.right is None and problem.d > ATOM_COLUMNS and problem.n_q > _FEW_QUERIES
     return FusedConfig(80, 1) if takes_80 else FusedConfig(64, 2)
 
 
