@@ -35,14 +35,12 @@ def add_next_stage(
     """
     index = tuple(index)
     state = address_of(states, *index)
-    (seen,) = ptx("ld.acquire.gpu.global.b32 $0, [$1];", state, outputs=[I32])  # mostly, this spares the claim
-    ptx(_GLOBAL_FENCE)
+    ptx("prefetch.global.L2 [$0];", state)  # reading it here, to spare the claim, slows long causal calls by 8%
     stage = pipeline.result_wait(owner)
     claim = f"atom.acquire.gpu.global.cas.b32 $0, [$1], {_UNTOUCHED}, {_BEING_STORED};"
     uniform = "st.volatile.shared.b32 [$2], $0; ld.volatile.shared.b32 $0, [$2];"  # as in `MessagePipeline.uniform`
-    skip = f"{uniform} setp.eq.s32 p, $0, {_STORED}; @p bra done;"
     poll = f"again: {claim} {uniform} setp.eq.s32 p, $0, {_BEING_STORED}; @p bra again;"
-    (found,) = ptx(f"{{ .reg .pred p; {skip} {poll} {_GLOBAL_FENCE} done: }}", state, stage.spare_word, updated=[seen])
+    (found,) = ptx(f"{{ .reg .pred p; {poll} {_GLOBAL_FENCE} }}", state, stage.spare_word, outputs=[I32])
     is_first = found.equals(_UNTOUCHED)
     _store_or_add(stage, address_of(sums, *index), floats, is_first, found.equals(_STORED))
     _publish(state, i32(_STORED), is_first)

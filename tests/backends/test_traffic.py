@@ -61,22 +61,18 @@ def moved(launches, claims):
     sums = [launch.added - WORD * claims.words for launch in own if launch.name == "hopper_backward"]
     counters = claims.has_counter if sums else sum(launch.added > 0 for launch in own)
     read = sum(launch.read for launch in own) - counters * COUNTER * HOPPER.multiprocessors  # each block looks once
-    read -= len(sums) and WORD * claims.looks
     return read, sum(launch.written for launch in own) + sum(sums) - counters * COUNTER
 
 
 def claims_of(case, report):
-    """The fused kernel's other words: the counter's, and the states of dq_accum.
-
-    Each store warp looks at a state in every step. The first to come also claims it, and then marks it as stored.
-    """
+    """The fused kernel's atomic words: the counter's start and draws, and each store warp's claims of dq_accum."""
     problem, tile = divided(case), report.query_tile
     work_tiles = case.batch * problem.kv_heads * -(-case.n_k // report.key_tile)
     has_counter = work_tiles > HOPPER.multiprocessors
     steps = visits_of(problem, report.key_tile, tile, by_keys=True).steps
     started = visits_of(problem, tile, report.key_tile, by_keys=False).work_tiles
-    words = has_counter * (1 + work_tiles) * COUNTER // WORD + 2 * case.batch * case.heads * 2 * started
-    return SimpleNamespace(words=words, looks=2 * case.batch * case.heads * steps, has_counter=has_counter)
+    words = has_counter * (1 + work_tiles) * COUNTER // WORD + 2 * case.batch * case.heads * (steps + started)
+    return SimpleNamespace(words=words, has_counter=has_counter)
 
 
 @pytest.mark.interpreted

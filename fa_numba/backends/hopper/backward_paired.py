@@ -33,6 +33,7 @@ from fa_numba.hardware.constants import WARP_ROWS, WARPGROUP, WARPGROUP_ROWS, WA
 from fa_numba.hardware.elements import Element
 from fa_numba.hardware.pipeline import Pipeline, PipelineLayout
 from fa_numba.hardware.tiles import zeros
+from fa_numba.hardware.tma import fence_async_proxy
 from fa_numba.hardware.wgmma import matmul
 from fa_numba.runtime.program import Kernel
 
@@ -75,6 +76,7 @@ def build(traits: Traits, config: TwoPassConfig) -> Kernel:
                 new_dv = matmul(dropped(p, kept).rounded(element), dout.tile, plus=dv)
                 stage = smem.p.producer_acquire()
                 stage.tile.write_accumulators(times_slopes(context, step, p, saved))
+                fence_async_proxy()  # nothing needs its ordering, but the pass is 4% faster with it
                 stage.commit_result()
                 dv = new_dv.wait()
                 dout.release()
