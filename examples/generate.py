@@ -1,7 +1,7 @@
 """Serves a Llama model with no PyTorch: `python -m examples.generate "A prompt" "Another" [--gpu] [--fp8]`.
 
 It has a paged KV cache, continuous batching with chunked prefill, and one CUDA graph for the decoding step.
-To read a model, it needs `pip install huggingface_hub safetensors 'tokenizers<1'`.
+To read a model, it needs `pip install huggingface_hub safetensors 'tokenizers<1'`. `--gpu` needs the `cu13` extra.
 """
 
 from __future__ import annotations
@@ -133,6 +133,8 @@ def main(
         context, slots = max(map(len, encoded)) + new_tokens, min(slots, len(prompts))
         server = Server(network, slots=slots, pages=slots * -(-context // PAGE), context=context, fp8=fp8)
         requests = [server.submit(prompt, new_tokens) for prompt in encoded]
+    except ModuleNotFoundError as error:
+        raise SystemExit(f"Error: {error}. See the top of examples/generate.py for what to install.") from error
     except (OSError, ValueError) as error:
         raise SystemExit(f"Error: {error}") from error
     server.run()

@@ -112,6 +112,12 @@ def test_the_error_of_each_cache_follows_its_precision(model):
     assert 2**-7 < errors["FP8, calibrated"] < 2**-4 < errors["FP8, half those scales"]
 
 
+def test_a_missing_package_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    with pytest.raises(SystemExit, match=r"huggingface_hub.*what to install"):
+        generate.main(["A prompt"])
+
+
 def test_the_benchmark_runs(model):
     assert min(measure(model, batch=2, prompt=32, fp8=False, chunk=16, steps=2)) > 0
 
