@@ -25,7 +25,7 @@ def test_held_out_shapes_are_predicted():
 
 
 def test_multiprocessors_that_are_spread_out_still_share_their_fetches():
-    # A plain replay, in which none catches up with another, predicts 29 times the reads for the last of these.
+    # A plain replay, in which none catches up with another, predicts 11 times the reads for the last of these.
     assert errors(compare(measurements.H100, LONG_BATCHES), "dram_read_bytes").max() < 0.5
 
 
