@@ -130,7 +130,8 @@ def build(traits: Traits, config: SlicedConfig) -> Kernel:
         kept = kept_by_dropout(context, step)
         lse, delta = (streamed.vector(0), streamed.vector(1)) if by_keys else statistics
         s, saved = logits(context, step, products.wait(), None)
-        both_consumers.sync()  # a barrier for the second alone would gain 2%, but racecheck then reports the exchange
+        # Only the second consumer needs this sync, before it sends. Alone it gains 2%, but racecheck reports a race.
+        both_consumers.sync()
         p = probabilities(s, params.softmax_scale, lse)
         exchange = smem.dp_columns.consumer_wait()
         dp = dropped(receive(exchange), kept)

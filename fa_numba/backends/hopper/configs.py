@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from fa_numba.backends.decode.configs import FEW_QUERIES
 from fa_numba.backends.hopper import dq_order
 from fa_numba.backends.hopper.params import ForwardConfig, FusedConfig, SlicedConfig, Traits, TwoPassConfig
 from fa_numba.backends.planning.head_dims import head_dims_of
@@ -15,7 +16,6 @@ from fa_numba.runtime.device import Card
 
 LEAST_BOX_ROWS = 16  # of a page, in one TMA copy. One thread looks up all the boxes of a tile, and starts their copies
 _KEYS_TO_SHARE = 3072  # a small call with fewer ends sooner if its heads spread over the multiprocessors
-_FEW_QUERIES = 32  # the forward pass may change kernels here too
 
 
 def traits_of(problem: Problem, stages_bias: bool) -> Traits:
@@ -102,7 +102,7 @@ def _unordered_config(problem: Problem) -> FusedConfig | None:
     if widest == 64:
         return FusedConfig(128, 2)
     # 80 gains 2% to 5%, but loses more on few queries, and on a causal diagonal, which takes it three steps for two.
-    takes_80 = problem.right is None and problem.d > ATOM_COLUMNS and problem.n_q > _FEW_QUERIES
+    takes_80 = problem.right is None and problem.d > ATOM_COLUMNS and problem.n_q > FEW_QUERIES
     return FusedConfig(80, 1) if takes_80 else FusedConfig(64, 2)
 
 

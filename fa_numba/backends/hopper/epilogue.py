@@ -27,9 +27,9 @@ from fa_numba.hardware.tma import store_tile
 
 
 @intrinsic
-def write_result(stage: Stage, result: Tile, feature_slice: Any = 0) -> None:
-    """A consumer leaves its 64 rows of a result in a stage, or one of the equal slices of their features."""
-    _write(stage, result, feature_slice)
+def write_result(stage: Stage, result: Tile) -> None:
+    """A consumer leaves its 64 rows of a result in a stage."""
+    _write(stage, result, 0)
     stage.commit_result()
 
 
@@ -37,7 +37,10 @@ def write_result(stage: Stage, result: Tile, feature_slice: Any = 0) -> None:
 def write_gradient(
     stage: Stage, gradient: Tile, partials: Array, rows: Sequences, work: WorkTile, warp: int, feature_slice: int = 0
 ) -> None:
-    """`write_result` for a gradient that may be in parts. `warp` counts among those that share the work tile's rows."""
+    """`write_result` for a gradient that may be in parts, or for one of the equal slices of its features.
+
+    `warp` counts among the warps that share the work tile's rows.
+    """
     if partials.size:
         seq = seq_info_of(rows, work.sequence)
         _store_partial(partials, seq, work.head, int32(work.row + WARP_ROWS * warp), gradient, feature_slice)
@@ -47,7 +50,7 @@ def write_gradient(
 
 
 @intrinsic
-def store_result(stage: Stage, columns: int, target: TmaArray, tokens: Tokens, row: Any, when: Any = None) -> None:
+def store_result(stage: Stage, columns: int, target: TmaArray, tokens: Tokens, row: Any, when: Any) -> None:
     """A store warp writes a stage's result to the `target`, from a sequence's `row` on, and releases the stage."""
     store_tile(stage.tile_of_width(columns), target.tensor_map, corner_of(target, tokens, row), when)
     stage.release()
