@@ -32,6 +32,7 @@ _BUILT_IN = "the built-in option"
 # Each row's peer. A row that is not in the gallery is built by `_options`.
 ROWS = dict.fromkeys(GALLERY, FLEX) | {
     "documents as a dense mask": FLEX,
+    "a dense mask that hides nothing": "no mask",
     "causal as a function": _BUILT_IN,
     "window as a function": _BUILT_IN,
     "T5 with the table's gradient": "T5 without it",
@@ -45,6 +46,8 @@ def _options(name: str) -> tuple[dict[str, Any], dict[str, Any]]:
         case "documents as a dense mask":
             visible = _for_flex(gallery["documents"])["mask_mod"]
             return {"mask": cupy.from_dlpack(create_mask(visible, WORK.batch, 1, WORK.n, WORK.n))}, gallery["documents"]
+        case "a dense mask that hides nothing":
+            return {"mask": cupy.ones((WORK.batch, 1, WORK.n, WORK.n), bool)}, {}
         case "causal as a function":
             return {"mask_mod": lambda b, h, p, j: j <= p}, {"causal": True}
         case "window as a function":

@@ -150,7 +150,18 @@ def _short() -> list[Workload]:
         for batch, n, heads, d in ((16384, 16, 4, 16), (4096, 49, 6, 32), (1024, 64, 8, 64), (512, 64, 8, 128))
     ]
     swin = replace(plain[1], name=f"{plain[1].name}, bias with gradient", bias=True, bias_grad=True, peers=(EFFICIENT,))
-    return [*plain, swin]
+    wide = replace(plain[0], name="1024, 16, 16, 4, 512", batch=1024, d=512)
+    return [*plain, wide, swin]
+
+
+def _few_queries() -> list[Workload]:
+    shapes = (1, 1, 32768, 32, 8, 128), (16, 32, 4096, 8, 8, 64), (8, 16, 4096, 8, 8, 256), (256, 4, 197, 12, 12, 64)
+    return [
+        Workload(
+            f"{b}, {n}, {n_k}, {h} on {kv}, {d}", b, h, n, d, False, (CUDNN, FLASH2, EFFICIENT), kv_heads=kv, n_k=n_k
+        )
+        for b, n, n_k, h, kv, d in shapes
+    ]
 
 
 def _on_mma(dtype: str, peer: str, batch: int = 4) -> list[Workload]:
@@ -163,6 +174,7 @@ SUITES = {
     "variants": _variants(),
     "models": _models(),
     "short": _short(),
+    "few-queries": _few_queries(),
     "wide": _wide(),
     "sustained": [replace(work, sustained=True, peers=(CUDNN,)) for work in grid(lengths=(4096,))],
     "deterministic": [replace(work, deterministic=True, peers=(CUDNN, DEFAULT_BACKWARD)) for work in grid((64, 128))],

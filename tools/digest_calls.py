@@ -125,6 +125,7 @@ CALLS: dict[str, tuple[Card, Callable[[NewArray], None]]] = dict(
     )
 )
 CALLS["decode bias mask"] = H100, partial(training, None, "float16", 64, 64, "bias mask", _FEW_QUERIES, backward=False)
+CALLS["decode backward"] = H100, partial(training, None, "bfloat16", 128, 128, "", _FEW_QUERIES)
 CALLS |= {
     _name("short", card.name, *call): (card, partial(training, None, *call, _SHORT))
     for card, call in (

@@ -13,7 +13,7 @@ from fa_numba.runtime.device import Card
 
 BACKENDS = ("hopper", "mma", "portable", "cpu")  # the values of the `backend` option
 # The candidates on a GPU for each value, fastest first. Each is a package in `backends`, whose `plan` module has
-# `plan_forward`, `describe` and, except for decode, `plan_backward`. Decode and short take only the calls that they
+# `plan_forward`, `plan_backward` and `describe`. Decode and short take only the calls that they
 # `suit`, and count as part of mma. The others take every call for which they have no `unsupported_reason`, though
 # hopper leaves a few to mma unless it is asked for by name.
 _CANDIDATES: dict[str | None, tuple[str, ...]] = {

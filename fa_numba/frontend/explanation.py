@@ -28,8 +28,9 @@ class Pass:
     bytes_written: int | None
     workspace_bytes: int | None
     copies: tuple[str, ...]  # each array that is copied, and why
-    tiles: TileCounts | None = None  # None for the decoding kernel, and for masks that have only a shape
+    tiles: TileCounts | None = None  # None for the kernels of a few queries, and for masks that have only a shape
     short: bool = False  # whether mma's kernel for many short sequences takes the pass
+    few_queries: bool = False  # whether its kernel for a few queries does
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Explanation:
         }
         lines = [f"{self.backend} on {self.device}", *(f"not {name}: {reason}" for name, reason in self.refusals)]
         lines += ["few queries: the forward pass runs on mma's decoding kernel"] * self.decodes
+        lines += ["few queries: the backward pass runs on mma's kernel for them"] * self.backward.few_queries
         rows = [(label, cell(self.forward), cell(self.backward)) for label, cell in cells.items()]
         passes = {"forward": self.forward, "backward": self.backward}
         short = "many short sequences: the {} pass runs on mma's short kernel"
@@ -93,12 +95,13 @@ def explanation_of(call: Call) -> Explanation:
             workspace, copies = program.workspace_bytes, uploads + program.copies
         traffic = report.bytes_read, report.bytes_written
         tile = report.query_tile, report.key_tile
-        tiles = None if choice.name == "decode" else tile_counts(problem, call, tile)
-        return Pass(*tile, scores * flops_a_score, *traffic, workspace, tuple(copies), tiles, choice.name == "short")
+        short, few_queries = choice.name == "short", choice.name == "decode"
+        tiles = None if few_queries else tile_counts(problem, call, tile)
+        return Pass(*tile, scores * flops_a_score, *traffic, workspace, tuple(copies), tiles, short, few_queries)
 
     d, d_v = problem.d, problem.d_v
     return Explanation(
-        "mma" if second.name == "short" else second.name,
+        "mma" if second.name in ("short", "decode") else second.name,
         card.name if card else "the host",
         tuple(dict.fromkeys(first.refusals + second.refusals)),
         described(first, first.plan_forward, forward, 2 * (d + d_v)),  # S and O

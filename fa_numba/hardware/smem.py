@@ -59,7 +59,7 @@ class SharedTile(Struct):
         """One of the equal blocks of `columns` stored columns, a multiple of 16. For wgmma they are whole atoms."""
         block = replace(self, columns=columns)
         if block.row_bytes % SWIZZLE_BYTES:
-            return replace(block, first_byte=i32(index) * block.row_bytes)
+            return replace(block, first_byte=i32(index) * block.row_bytes + self.first_byte)
         return replace(block, address=self.address + i32(index) * block.nbytes)
 
     def warp_rows(self) -> SharedTile:

@@ -25,6 +25,11 @@ class Card(NamedTuple):
         """Whether it has programmatic dependent launch: see `Binary`."""
         return self.capability >= (9, 0)
 
+    def resident_blocks(self, shared_bytes: int) -> int:
+        """How many blocks with so much shared memory fit a multiprocessor. From sm_80, each also takes 1 KiB."""
+        reserved = 1024 * (self.capability >= (8, 0))
+        return (self.shared_bytes + reserved) // (shared_bytes + reserved)
+
 
 @dataclass(frozen=True, eq=False)
 class Binary:

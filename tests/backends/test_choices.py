@@ -43,13 +43,20 @@ def test_grouped_heads_share_tiles_on_few_keys_only_in_large_calls():
 
 
 def test_the_backward_pass_of_few_queries():
-    assert [plan_of(292, n_q, 133, 7, 7, 96).backward.query_tile for n_q in (2, 200)] == [64, 80]
+    assert [plan_of(292, n_q, 133, 7, 7, 96).backward.query_tile for n_q in (2, 200)] == [16, 80]
+    assert plan_of(292, 20, 133, 28, 7, 96).backward.query_tile == 64
     assert plan_of(1, 80, 23142, 8, 4, 256).backward.copies[0].startswith("dq: it is summed")
+
+
+def test_short_sequences_leave_a_few_queries_to_decoding():
+    few, full = (plan_of(406, n_q, 60, 8, 4, 128) for n_q in (1, 60))
+    assert few.decodes and few.backward.query_tile == 16 and full.forward.short and full.backward.short
+    assert plan_of(997, 16, 16, 4, 4, 512).forward.short and plan_of(9, 1, 180, 12, 6, 64).decodes
 
 
 @pytest.mark.parametrize(
     ("shape", "reason", "backend"),
-    [((71, 26, 593, 2, 2, 32), "its backward pass", "mma"), ((220, 16, 16, 21, 21, 256), "its forward pass", "hopper")],
+    [((71, 26, 593, 8, 2, 32), "its backward pass", "mma"), ((10, 60, 60, 32, 8, 192), "its forward pass", "hopper")],
 )
 def test_hopper_leaves_few_queries_to_mma_unless_it_is_named(shape, reason, backend):
     plan, named = plan_of(*shape), plan_of(*shape, backend="hopper")

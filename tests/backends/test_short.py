@@ -58,7 +58,7 @@ def test_rule(target):
         assert plan.forward.short == bool(case.features) and not (plan.forward.short and plan.backward.short)
     assert explained(target, many.but(n_q=65)).backward.short
     assert explained(target, many.but(batch=512, features="bias")).backward.short
-    others = [many.but(batch=many.batch - 1), many.but(kv_heads=1), many.but(n_k=129), many.but(d_v=136)]
+    others = [many.but(batch=many.batch - 1), many.but(kv_heads=1), many.but(n_k=129), many.but(d_v=136, n_k=65)]
     others += [many.but(dtype="float32"), many.but(features="packed")]
     refused = [explained(target, case) for case in others]
     refused += [explained(target, many, backend="portable"), explained(target, many, mask_mod=lambda b, h, i, j: i > j)]
@@ -90,6 +90,19 @@ def test_a_call_at_the_threshold_is_one_kernel_each_way(target):
 )
 def test_results(short, case):
     short.check(**case.inputs())
+
+
+@cases(
+    Case(13, 16, batch=3, heads=4, kv_heads=2, d=512, dtype="bfloat16", causal=True),
+    Case(40, 20, batch=3, d=136, d_v=72, features=PAIRWISE[2]),
+    wide=[
+        Case(n, n - 3, batch=5, heads=4, kv_heads=2, d=d, causal=n == 32)
+        for n in (16, 32, 64)
+        for d in configs.FORWARD_WIDTHS[4:]
+    ],
+)
+def test_wide_heads_take_the_forward_kernel(short, case):
+    short.check(**forward_only(case.inputs()))
 
 
 @pytest.mark.parametrize("shape", [(1, 4, 0, 0), (3, 1, 0, 0), (1, 1, 0, 0), (3, 4, 0, 0), (3, 1, 1, 0), (1, 1, 0, 1)])

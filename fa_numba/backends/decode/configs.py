@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
-from fa_numba.backends.decode.params import Config
+from fa_numba.backends.decode.params import BackwardConfig, Config
 from fa_numba.backends.mma import configs as mma
 from fa_numba.backends.mma.params import Traits
-from fa_numba.backends.planning.head_dims import MAX_ACCUMULATOR_COLUMNS, HeadDims
-from fa_numba.hardware.constants import HOPPER, WARP_ROWS
+from fa_numba.backends.planning.head_dims import MAX_ACCUMULATOR_COLUMNS, HeadDims, head_dims_of, in_atoms
+from fa_numba.hardware.constants import AMPERE, HOPPER, WARP_ROWS
 from fa_numba.problem import Problem
 from fa_numba.runtime.device import Card
 
 FEW_QUERIES = 32  # with more, the prefill kernels' faster matmuls win
 MANY_KEYS = 512  # from which `attention` decodes
+MANY_HEADS = 64  # of all sequences, from which it decodes any number of keys
 PACKED_QUERIES = 4  # that a packed sequence should have rows for
 LEAST_SPLIT = 64  # keys
 LEAST_TO_SPLIT = 384  # keys; a shorter sequence is done sooner whole than a second kernel could merge it
 SMALL_SPLIT_BYTES = 2**20  # up to here, an uneven batch loses less than reading its lengths would cost
 START_COST = 2  # of a sequence, in tiles of keys
 BUSY_BYTES = 2**16  # with this much K and V in flight for 16 rows, one block uses a multiprocessor's bandwidth
+
+# The backward pass
+BACKWARD_KEYS = {FEW_QUERIES: 256, 64: 2048}  # for up to so many queries, the keys that repay a compile
+STATISTICS_BLOCK = 32  # queries
+SUM_COST = 2  # of adding up dQ's parts, in tiles of keys
+WAVES = (1, 2, 3)  # more are up to a quarter slower
+_MOST_BLOCKS = {16: 4, 32: 4, 64: 3}  # on a multiprocessor, for each number of rows; more would spill registers
 
 # Best first: a call takes the first that has rows enough and fits. At d=128 on an H100, more stages or 128 keys a tile
 # were no faster than the first, and 32 keys or a third resident block were up to 12% slower.
@@ -56,6 +64,17 @@ def config_for(problem: Problem, card: Card) -> Config | None:
     most = max((config.rows for config in fitting), default=0)
     wanted = min(max(least, queries * problem.heads // problem.kv_heads), most)
     return next((config for config in fitting if config.rows >= wanted), None)
+
+
+def backward_config(problem: Problem, card: Card) -> BackwardConfig | None:
+    """None unless a group's queries fit one tile, and the card has room for it."""
+    rows = next((size for size in _MOST_BLOCKS if problem.n_q * (problem.heads // problem.kv_heads) <= size), None)
+    head_dims = HeadDims(*map(in_atoms, head_dims_of(problem)))
+    if rows is None or head_dims.needs_slices or problem.dtype.itemsize != 2 or card.capability < AMPERE:
+        return None
+    config = BackwardConfig(problem.dtype.name, card.capability, head_dims, rows)
+    blocks = min(card.resident_blocks(config.shared_memory().nbytes), _MOST_BLOCKS[rows])
+    return config._replace(resident_blocks=blocks) if blocks else None
 
 
 def _table(problem: Problem, card: Card) -> tuple[Config, ...]:

@@ -91,6 +91,14 @@ def store_partial(partials: Array, partial: Any, rows: PackedRows, feature: Any,
     store_rows(o.rounded(FLOAT32), addresses, rows.remaining, i32(o.columns))
 
 
+@intrinsic
+def store_dq_part(parts: Array, split: Any, splits: Any, rows: PackedRows, feature: Any, dq: Tile) -> None:
+    """Stores one split's part, as `helpers.add_heads` reads them."""
+    place = _as_token(parts, rows, 4 * i32(feature))
+    addresses = _addresses(rows, lambda number, i: place(number * splits + split, i))
+    store_rows(dq.rounded(FLOAT32), addresses, rows.remaining, extent_of(parts, 3) - feature)
+
+
 def _as_token(array: Array, rows: PackedRows, skipped_bytes: Any) -> Callable[[Value, Value], Value]:
     seq = rows.head.queries
     return lambda number, i: address_of(array, seq.batch, number, seq.start + i) + skipped_bytes

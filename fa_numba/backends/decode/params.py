@@ -1,11 +1,12 @@
-"""What the decoding kernel is compiled for, and the parameters of it and its merge. This file imports no Numba."""
+"""What the decoding kernels are compiled for, and their parameters. This file imports no Numba."""
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from fa_numba.algorithm.params import Array, Divisor, ProblemShape, Real, ScoreMods
+from fa_numba.algorithm.params import Array, Divisor, ProblemShape, Real, ScoreMods, Statistics
 from fa_numba.backends.mma.params import Traits
+from fa_numba.backends.planning.head_dims import HeadDims
 from fa_numba.hardware.constants import WARP_ROWS
 from fa_numba.hardware.smem_layout import SmemLayout, reduction_bytes
 
@@ -43,6 +44,24 @@ class Config(NamedTuple):
         return layout.reuse(self.warps * reduction_bytes(d_v // self.slices))
 
 
+class BackwardConfig(NamedTuple):
+    element: str  # of 16 bits
+    capability: tuple[int, int]
+    head_dims: HeadDims  # in whole swizzle atoms
+    rows: int
+    resident_blocks: int = 1
+    warps: int = 4  # two gain only under 64 keys, and eight rarely do
+
+    @property
+    def keys(self) -> int:
+        return WARP_ROWS * self.warps
+
+    def shared_memory(self) -> SmemLayout:
+        (d, d_v), rows, keys = self.head_dims, self.rows, self.keys
+        streamed = {"k": (keys, d, 2), "v": (keys, d_v, 2), "p": (rows, keys), "ds": (rows, keys)}
+        return SmemLayout(2, 0, q=(rows, d), dout=(rows, d_v), **streamed)
+
+
 class SplitSchedule(NamedTuple):
     """How the keys are split among workers: see `split_kv`."""
 
@@ -68,6 +87,27 @@ class Params(NamedTuple):
     lse: Array  # has no tokens if nobody wants it
     partials: Array
     sequence_workers: Array
+
+
+class BackwardParams(NamedTuple):
+    """There is a block for each sequence, each split of its keys, and each key head."""
+
+    shape: ProblemShape
+    mods: ScoreMods
+    softmax_scale: Real
+    scale: Real
+    kv_heads: Divisor
+    group: Divisor
+    splits: Divisor
+    statistics: Statistics
+    partials: Array  # of dQ; empty if there is one split
+    q: Array
+    k: Array
+    v: Array
+    dout: Array
+    dq: Array
+    dk: Array
+    dv: Array
 
 
 class MergeParams(NamedTuple):

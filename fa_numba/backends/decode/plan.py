@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from fa_numba.backends.decode import configs
+from fa_numba.backends.decode.backward_plan import plan_backward as plan_backward
 from fa_numba.backends.decode.configs import config_for, traits_of
 from fa_numba.backends.decode.merge_plan import partial_outputs, plan_merge_splits
 from fa_numba.backends.decode.params import Config, Params, SplitSchedule
@@ -16,7 +17,7 @@ from fa_numba.backends.mma.plan import aligned_copies
 from fa_numba.backends.planning.kernel_params import (
     ceil_div,
     divisor_of,
-    has_many_heads,
+    has_score_mods,
     paged,
     problem_shape_of,
     tile_score_mods_of,
@@ -33,10 +34,14 @@ _MOST_COST = 2**30  # of all sequences together, so that stream-K can add it up 
 
 def suits(problem: Problem, card: Card, *, backward: bool) -> bool:
     """Whether this back end should take the call. Of packed sequences, it takes those with few queries."""
-    if backward or problem.skipped:  # the second is the prefill that `plan_forward` hands on
+    if problem.skipped:  # the prefill that `plan_forward` hands on
         return False
     if mma.unsupported_reason(problem, card) or problem.dtype == np.float64:
         return False
+    return _suits_backward(problem, card) if backward else _suits_forward(problem, card)
+
+
+def _suits_forward(problem: Problem, card: Card) -> bool:
     if problem.dropout_p or problem.block_mask or not config_for(problem, card):
         return False
     is_packed = problem.cu_seqlens_q is not None
@@ -45,12 +50,25 @@ def suits(problem: Problem, card: Card, *, backward: bool) -> bool:
     count, few = (problem.sequences, configs.PACKED_QUERIES) if is_packed else (1, configs.FEW_QUERIES)
     if problem.n_q > few * count:
         return False
-    packs_heads = not is_packed and problem.heads > problem.kv_heads  # a prefill kernel gives each head 64 rows
-    return problem.n_k >= configs.MANY_KEYS * count or (packs_heads and has_many_heads(problem))
+    return problem.n_k >= configs.MANY_KEYS * count or (not is_packed and _has_many_heads(problem))
+
+
+def _suits_backward(problem: Problem, card: Card) -> bool:
+    if problem.cu_seqlens_q is not None or problem.cache is not None or has_score_mods(problem):
+        return False
+    keys = next((keys for queries, keys in configs.BACKWARD_KEYS.items() if problem.n_q <= queries), None)
+    if keys is None or not (problem.n_k >= keys or _has_many_heads(problem)):
+        return False
+    return configs.backward_config(problem, card) is not None
+
+
+def _has_many_heads(problem: Problem) -> bool:
+    return bool(problem.sequences * problem.heads >= configs.MANY_HEADS)
 
 
 def describe(problem: Problem, card: Card, *, backward: bool, deterministic: bool) -> Report:
-    config = _config(problem, card)
+    config = configs.backward_config(problem, card) if backward else config_for(problem, card)
+    assert config is not None  # see `suits`
     return Report(config.rows, config.keys)
 
 

@@ -40,12 +40,13 @@ def build_copy() -> Kernel:
     return Kernel(copy, THREADS)
 
 
-def build_add_heads(element_name: str) -> Kernel:
+def build_add_heads(element_name: str, uses_pdl: bool) -> Kernel:
     element = Element(element_name)
 
     @cuda.jit
     def add_heads(target: Array, source: Array, run: int) -> None:
-        grid_dependency_wait()
+        if uses_pdl:
+            grid_dependency_wait()
         number = cuda.blockIdx.x * THREADS + cuda.threadIdx.x  # one word each, since small targets have long runs
         if number < target.size:
             batch, head, token, word = index = unravel(number, target.shape)
@@ -54,7 +55,7 @@ def build_add_heads(element_name: str) -> Kernel:
                 total = total + load_four(source, (batch, head * run + part, token, 4 * word))
             target[index] = as_word(total.rounded(element))
 
-    return Kernel(add_heads, THREADS, uses_pdl=True)
+    return Kernel(add_heads, THREADS, uses_pdl=uses_pdl)
 
 
 @by_type

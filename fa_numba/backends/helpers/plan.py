@@ -45,13 +45,24 @@ def copy(program: Program, source: Tensor, target: Tensor) -> None:
     _launch_elementwise(program, "elementwise:build_copy", *(in_words(*pair) if source.dtype == target.dtype else pair))
 
 
+def gradient_parts(program: Program, problem: Problem, name: str, whole: Tensor, parts: int) -> Tensor:
+    """Room for so many float32 parts of a gradient, for `add_heads`. It is empty if there is only one."""
+    if parts == 1:
+        return placeholder(problem, np.float32, 4)
+    partials = program.scratch((whole.shape[0], whole.shape[1] * parts, *whole.shape[2:]), np.float32)
+    rows = "queries" if name == "dq" else "keys"
+    clear_padding(program, problem, partials, keys=rows == "keys")
+    program.copies.append(f"{name}: it is summed from float32 parts, so that the few {rows} fill the GPU")
+    return partials
+
+
 def add_heads(program: Program, source: Tensor, target: Tensor) -> None:
     """Sums each run of the source's heads, in order, into one head of a (batch, head, token, feature) target.
 
     The source is float32, and the target has 16-bit numbers. Their rows are whole 16-byte chunks.
     """
     (words,), run = in_words(target), source.shape[1] // target.shape[1]
-    spec = kernel_spec("helpers.elementwise:build_add_heads", target.dtype.name)
+    spec = kernel_spec("helpers.elementwise:build_add_heads", target.dtype.name, program.card.has_pdl)
     program.launch(spec, ceil_div(words.size, THREADS), words, source, run)
 
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 from fa_numba.backends.decode.configs import FEW_QUERIES
 from fa_numba.backends.hopper import dq_order
 from fa_numba.backends.hopper.params import ForwardConfig, FusedConfig, SlicedConfig, Traits, TwoPassConfig
-from fa_numba.backends.planning.head_dims import head_dims_of
-from fa_numba.backends.planning.kernel_params import ceil_div, has_many_heads, has_score_mods
+from fa_numba.backends.planning.head_dims import head_dims_of, in_atoms
+from fa_numba.backends.planning.kernel_params import has_many_heads, has_score_mods
 from fa_numba.backends.planning.splits import with_splits
 from fa_numba.hardware.constants import ATOM_COLUMNS, WARPGROUP_ROWS
 from fa_numba.problem import Problem
@@ -119,12 +119,7 @@ def two_pass_configs(problem: Problem) -> tuple[TwoPassConfig | SlicedConfig, ..
         return TwoPassConfig("dkv", 48), TwoPassConfig("dq", 64)
     # Under 64 columns, a matmul waits on shared memory. So the widest heads give up a stage of V instead, since each
     # step is done with V first.
-    return TwoPassConfig("paired", 64), TwoPassConfig("dq", 64, 2 if sum(map(padded, head_dims)) <= 384 else 1)
-
-
-def padded(head_dim: int) -> int:
-    """Rounded up to whole swizzle atoms."""
-    return ceil_div(head_dim, ATOM_COLUMNS) * ATOM_COLUMNS
+    return TwoPassConfig("paired", 64), TwoPassConfig("dq", 64, 2 if sum(map(in_atoms, head_dims)) <= 384 else 1)
 
 
 def _looks_up_tiles(problem: Problem) -> bool:

@@ -15,7 +15,7 @@ from fa_numba.backends.hopper.head_splits import with_backward_splits
 from fa_numba.backends.hopper.params import FUSED_KEYS, FusedConfig, Pages, Params, SlicedConfig, TwoPassConfig
 from fa_numba.backends.hopper.tensor_maps import can_describe, is_ragged, staged_bias_array, tma_array
 from fa_numba.backends.planning.aligned_copies import AlignedCopies
-from fa_numba.backends.planning.head_dims import MAX_HEAD_DIM, head_dims_of
+from fa_numba.backends.planning.head_dims import MAX_HEAD_DIM, head_dims_of, in_atoms
 from fa_numba.backends.planning.kernel_params import (
     counted_schedule_of,
     has_many_heads,
@@ -101,7 +101,9 @@ def plan_backward(program: Program, problem: Problem, backward: Backward) -> Non
     arrays, dbias = aligned.of_backward(backward), aligned.bias_sums(backward)
     split = with_backward_splits(problem, program.card)
     head_splits = split.kv_heads // problem.kv_heads * split.splits
-    partials = {name: _partials(program, problem, name, arrays[name], head_splits) for name in ("dk", "dv")}
+    partials = {
+        name: helpers.gradient_parts(program, problem, name, arrays[name], head_splits) for name in ("dk", "dv")
+    }
     fused = configs.fused_config(split, program.card, backward.deterministic)
     *by_keys, by_queries = configs.two_pass_configs(problem)
     queries = fused.queries if fused else by_keys[0].columns
@@ -115,7 +117,7 @@ def plan_backward(program: Program, problem: Problem, backward: Backward) -> Non
     operands |= {"dk_partials": partials["dk"], "dv_partials": partials["dv"]}
     if fused:
         d = head_dims_of(problem).d
-        dq_accum = program.scratch((*statistics.lse.shape, configs.padded(d)), np.float32)
+        dq_accum = program.scratch((*statistics.lse.shape, in_atoms(d)), np.float32)
         operands |= {
             "bias": staged_bias_array(problem, queries),
             "dq_accum": dq_accum,
@@ -149,7 +151,7 @@ def _plan_dq(
 ) -> None:
     """The second of two passes. Like the forward pass, it splits the keys if the queries do not fill the card."""
     split, rows, keys = with_splits(problem, program.card, config.rows), WARPGROUP_ROWS, config.columns
-    partials = _partials(program, problem, "dq", arrays["dq"], split.splits)
+    partials = helpers.gradient_parts(program, problem, "dq", arrays["dq"], split.splits)
     operands = operands | _tma_arrays(problem, arrays, q=rows, dout=rows, k=keys, v=keys, dq=rows)
     operands |= {"partials": partials, "head_splits": split.splits}
     _launch(program, split, f"backward_{config.kernel}", config, (config.rows, keys), operands, backward)
@@ -191,17 +193,6 @@ def _tma_arrays(problem: Problem, arrays: dict[str, Tensor], **tile_rows: int) -
         name: tma_array(arrays[name], rows, ragged=is_ragged(problem, keys=name in ("k", "v", "dk", "dv")))
         for name, rows in tile_rows.items()
     }
-
-
-def _partials(program: Program, problem: Problem, name: str, whole: Tensor, parts: int) -> Tensor:
-    """Room for so many float32 parts of a gradient. It is empty if there is only one."""
-    if parts == 1:
-        return placeholder(problem, np.float32, 4)
-    partials = program.scratch((whole.shape[0], whole.shape[1] * parts, *whole.shape[2:]), np.float32)
-    rows = "queries" if name == "dq" else "keys"
-    helpers.clear_padding(program, problem, partials, keys=rows == "keys")
-    program.copies.append(f"{name}: it is summed from float32 parts, so that the few {rows} fill the GPU")
-    return partials
 
 
 def _aligned_copies(program: Program, problem: Problem) -> AlignedCopies:

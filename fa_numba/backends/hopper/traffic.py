@@ -11,7 +11,7 @@ from fa_numba.backends.hopper import configs
 from fa_numba.backends.hopper.head_splits import with_backward_splits
 from fa_numba.backends.hopper.params import FUSED_KEYS, SlicedConfig
 from fa_numba.backends.hopper.tile_counts import is_predictable, visits_of
-from fa_numba.backends.planning.head_dims import head_dims_of
+from fa_numba.backends.planning.head_dims import head_dims_of, in_atoms
 from fa_numba.backends.planning.report import Report
 from fa_numba.backends.planning.splits import with_splits
 from fa_numba.backends.planning.value_slices import value_slices
@@ -65,7 +65,7 @@ def _forward(problem: Problem, card: Card) -> Traffic:
 
 def _fused(problem: Problem, queries: int) -> Iterator[Traffic]:
     q, _ = _row_bytes(problem)
-    sums = queries * configs.padded(problem.d) * _FLOAT  # of one tile, which is never clipped
+    sums = queries * in_atoms(problem.d) * _FLOAT  # of one tile, which is never clipped
     tiles = -(-problem.n_q // queries)
     steps = visits_of(problem, FUSED_KEYS, queries, by_keys=True).steps
     yield _statistics(problem, queries)

@@ -21,7 +21,6 @@ from fa_numba.problem import Problem
 from fa_numba.runtime.device import Card
 
 _MOST_SUM_BYTES = 1024  # of gradients that a warp can keep for each of its 16 rows
-_RESERVED_BYTES = 1024  # of shared memory for each block, from compute capability 8.0
 
 
 Config = TypeVar("Config")
@@ -92,8 +91,7 @@ def backward_configs(problem: Problem, card: Card, *, deterministic: bool) -> tu
 
 def fits(config: Any, traits: Traits, card: Card) -> bool:
     """Whether a multiprocessor has the shared memory for a config's resident blocks."""
-    blocks, reserved = config.resident_blocks, _RESERVED_BYTES * (card.capability >= AMPERE)
-    return blocks * config.shared_memory(traits).nbytes + (blocks - 1) * reserved <= card.shared_bytes
+    return config.resident_blocks <= card.resident_blocks(config.shared_memory(traits).nbytes)
 
 
 def _fitting(problem: Problem, card: Card, gradients: str) -> Iterator[BackwardConfig]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from fa_numba.hardware.constants import ATOM_COLUMNS
 from fa_numba.problem import Problem
 
 MAX_ACCUMULATOR_COLUMNS = 256  # in float32, they take half of a thread's registers
@@ -30,6 +31,11 @@ def why_too_wide(problem: Problem) -> str | None:
     return f"it takes head sizes up to {MAX_HEAD_DIM}, not {max(problem.d, problem.d_v)}" + (
         f" (or {MAX_CACHED_KEY_DIM} for a cache's keys)" * bool(problem.cache)
     )
+
+
+def in_atoms(head_dim: int) -> int:
+    """Rounded up to whole swizzle atoms."""
+    return -(-head_dim // ATOM_COLUMNS) * ATOM_COLUMNS
 
 
 def head_dims_of(problem: Problem) -> HeadDims:

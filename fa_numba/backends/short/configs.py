@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fa_numba.backends.planning.kernel_params import ceil_div
-from fa_numba.backends.short.params import Config
+from fa_numba.backends.short.params import SLICE, Config
 from fa_numba.hardware.constants import WARP
 from fa_numba.problem import Problem
 from fa_numba.runtime.device import Card
@@ -11,12 +11,12 @@ from fa_numba.runtime.device import Card
 LEAST_PAIRS = 256  # of a sequence and a key head
 TILES = (16, 32, 64, 80, 128)
 WIDTHS = (16, 32, 64, 128)
+FORWARD_WIDTHS = (*WIDTHS, 192, 256, 384, 512)
 
 _LEAST_PAIRS_WITH_BIAS = 1024
 _SPARE_REGISTERS = 48  # for addresses and the loop
 _MOST_BLOCKS = 16
 _REGISTERS = 2**16  # of a multiprocessor
-_RESERVED_BYTES = 1024  # of shared memory for each block
 
 
 def config_for(problem: Problem, card: Card, *, backward: bool) -> Config | None:
@@ -25,12 +25,14 @@ def config_for(problem: Problem, card: Card, *, backward: bool) -> Config | None
     Many queries over few keys get a larger tile, and so more warps.
     """
     tile = next((size for size in TILES if problem.n_k <= size and min(problem.n_q, 64) <= size), None)
-    width = next((size for size in WIDTHS if max(problem.d, problem.d_v) <= size), None)
+    widths = WIDTHS if backward else FORWARD_WIDTHS
+    width = next((size for size in widths if max(problem.d, problem.d_v) <= size), None)
     if tile is None or width is None:
         return None
     bias_element = None if problem.bias is None else problem.bias.dtype.name
-    config = Config(problem.dtype.name, bias_element, card.capability, backward, tile, width)
-    by_memory = (card.shared_bytes + _RESERVED_BYTES) // (config.shared_memory().nbytes + _RESERVED_BYTES)
+    stages = 2 if backward or width < SLICE else 1  # wide heads gain more from room for other blocks
+    config = Config(problem.dtype.name, bias_element, card.capability, backward, tile, width, stages)
+    by_memory = card.resident_blocks(config.shared_memory().nbytes)
     by_registers = max(1, _REGISTERS // (_registers(config) * WARP * config.warps))
     return config._replace(resident_blocks=min(by_memory, by_registers, _MOST_BLOCKS)) if by_memory else None
 
@@ -41,6 +43,13 @@ def is_faster(problem: Problem, config: Config) -> bool:
         return not config.bias_element or bool(problem.sequences * problem.kv_heads >= _LEAST_PAIRS_WITH_BIAS)
     is_small = config.tile <= 64 or config.tile * config.width <= 80 * 64
     return bool(is_small and problem.n_q <= config.tile)
+
+
+def decoding_is_faster(problem: Problem, config: Config) -> bool:
+    """Whether the queries leave so much of a tile empty that the kernels for a few queries win, if they can run."""
+    if config.backward:
+        return config.tile >= 64 and bool(problem.n_q <= 32)
+    return config.tile >= 32 and bool(8 * problem.n_q <= config.tile and problem.heads > problem.kv_heads)
 
 
 def sequences_per_block(problem: Problem, card: Card, config: Config) -> int:
@@ -58,4 +67,5 @@ def sequences_per_block(problem: Problem, card: Card, config: Config) -> int:
 def _registers(config: Config) -> int:
     """About how many registers a thread needs. A float32 tile of 16 rows takes one for every two columns."""
     score_tiles = (1 + bool(config.bias_element)) * (1 + config.backward)
-    return _SPARE_REGISTERS + (score_tiles * config.tile + (3 if config.backward else 1) * config.width) // 2
+    features = 3 * config.width if config.backward else min(config.width, SLICE)
+    return _SPARE_REGISTERS + (score_tiles * config.tile + features) // 2

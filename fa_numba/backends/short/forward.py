@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
+
 from numba import cuda
 
 from fa_numba.algorithm.score_mods import sink_of
 from fa_numba.algorithm.score_tiles import ScoreLayout, dropout_scaled, dropped, kept_by_dropout, score_context
 from fa_numba.algorithm.softmax import finish_softmax, online_softmax, start_softmax
 from fa_numba.backends.mma.tile_io import load_tokens, store_tokens
-from fa_numba.backends.short.params import Config, ForwardParams
+from fa_numba.backends.short.params import SLICE, Config, ForwardParams
 from fa_numba.backends.short.scores import load_bias, logits
 from fa_numba.backends.short.steps import K, Q, Step, V, first_step, input_tile, mainloop_at, same_part, step_after
 from fa_numba.dsl.numbers import inline
@@ -28,6 +30,7 @@ def build(config: Config) -> Kernel:
     has_bias, bias_element = bool(config.bias_element), Element(config.bias_element or config.element)
     threads, layout, score_layout = WARP * config.warps, config.shared_memory(), ScoreLayout(False, WARP_ROWS, tile)
     (inputs,) = buffers(element, layout, "inputs")
+    prefetches, slice_width = config.stages > 1, math.gcd(width, SLICE)
 
     @inline
     def load(params: ForwardParams, step: Step, with_keys: bool) -> None:
@@ -52,7 +55,7 @@ def build(config: Config) -> Kernel:
                     bias = load_bias(context).rounded(bias_element)
                 holds_bias = same_part(params.mods.bias.values, step, following)  # type: ignore[union-attr]
             wait_for_groups(element, 0)
-            if following.sequence < stop:
+            if prefetches and following.sequence < stop:
                 load(params, following, following.sequence != step.sequence)
 
             seq = loop.rows.seq
@@ -61,12 +64,16 @@ def build(config: Config) -> Kernel:
                 s, _ = logits(context, matmul(q, input_tile(inputs, step, K, width).T), bias)
                 softmax, weights, _, _ = online_softmax(start_softmax(s), s, scale)
                 p = dropped(weights, kept_by_dropout(context, 0)).rounded(element)
-                o = matmul(p, input_tile(inputs, step, V, width))
                 factor, lse = finish_softmax(softmax, scale, sink_of(params.mods.sinks, loop.head, scale))
-                out = (o * dropout_scaled(factor, params.mods)).rounded(element)
-                store_tokens(out, params.out, loop.rows, context.row)
+                for part in range(width // slice_width):
+                    o = matmul(p, input_tile(inputs, step, V, width).column_block(part, slice_width))
+                    out = (o * dropout_scaled(factor, params.mods)).rounded(element)
+                    store_tokens(out, params.out, loop.rows, context.row, part * slice_width)
                 if params.lse.size:
                     store_column_vector(params.lse, (seq.batch, step.head, seq.start), lse, context.row, seq.length)
+            if not prefetches and following.sequence < stop:
+                cuda.syncthreads()
+                load(params, following, following.sequence != step.sequence)
             step = following
 
     return Kernel(short_forward, threads, layout.nbytes, config.resident_blocks)

@@ -8,7 +8,7 @@ from fa_numba.algorithm.params import Array, Divisor, ProblemShape, Real, ScoreM
 from fa_numba.hardware.constants import WARP_ROWS
 from fa_numba.hardware.smem_layout import SmemLayout
 
-STAGES = 2
+SLICE = 128  # the most features of the output that a warp computes at a time
 _ELEMENT_BYTES = 2
 
 
@@ -19,6 +19,7 @@ class Config(NamedTuple):
     backward: bool
     tile: int  # queries, and keys
     width: int  # the head size of every array, as compiled
+    stages: int
     resident_blocks: int = 1
 
     @property
@@ -30,7 +31,7 @@ class Config(NamedTuple):
 
         `inputs` has Q, K and V, and in the backward pass also dO and O. `scores` has P and dS.
         """
-        inputs = self.tile, (5 if self.backward else 3) * self.width, STAGES
+        inputs = self.tile, (5 if self.backward else 3) * self.width, self.stages
         return SmemLayout(_ELEMENT_BYTES, inputs=inputs, scores=(self.tile, 2 * self.tile, int(self.backward)))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from fa_numba.algorithm.params import ProblemShape, Real, ScoreMods
+from fa_numba.backends.decode import plan as decode
 from fa_numba.backends.helpers import plan as helpers
 from fa_numba.backends.mma.plan import aligned_copies
 from fa_numba.backends.planning.kernel_params import ceil_div, divisor_of, problem_shape_of, tile_score_mods_of
@@ -28,7 +29,9 @@ def suits(problem: Problem, card: Card, *, backward: bool) -> bool:
     if problem.sequences * problem.kv_heads < configs.LEAST_PAIRS:  # first, so that other calls are traced only once
         return False
     config = configs.config_for(problem, card, backward=backward)
-    return config is not None and configs.is_faster(problem, config)
+    if config is None or not configs.is_faster(problem, config):
+        return False
+    return not (configs.decoding_is_faster(problem, config) and decode.suits(problem, card, backward=backward))
 
 
 def describe(problem: Problem, card: Card, *, backward: bool, deterministic: bool) -> Report:

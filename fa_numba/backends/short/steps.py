@@ -1,7 +1,7 @@
 """The loop that both kernels run. A step takes one tile of queries, in one head, against all of its sequence's keys.
 
-A block's steps cover the tiles of a head, then the heads of a group, then its sequences. Each step's inputs are loaded
-during the step before it.
+A block's steps cover the tiles of a head, then the heads of a group, then its sequences. With two stages, each step's
+inputs are loaded during the step before it.
 """
 
 from __future__ import annotations
@@ -60,7 +60,8 @@ def mainloop_at(step: Step, shape: ProblemShape, tile: int) -> Mainloop:
 
 @intrinsic
 def input_tile(inputs: Buffer, step: Any, which: int, width: int) -> SharedTile:
-    return inputs.stage(step.sequence & 1 if which in (K, V) else step.stage).column_block(which, width)
+    count = step.sequence if which in (K, V) else step.stage
+    return inputs.stage(count & inputs.region.stages - 1).column_block(which, width)
 
 
 @inline
