@@ -28,6 +28,7 @@ def test_options_and_unequal_sizes(target, case):
         Case(40, 200, heads=1, window=(20, 5), **D512),  # and here, some tiles of keys no query
         Case(100, 140, heads=1, **D512),  # more steps than stages
         Case(40, 1030, heads=1, **D512),  # the keys are split
+        Case(40, 1030, heads=2, kv_heads=1, d=64, d_v=264),
         Case(1030, 40, heads=1, **D512),  # and here the queries
     ],
     wide=[Case(1100, 1300, 3, 8, 2, causal=causal, **D512) for causal in (False, True)],

@@ -10,6 +10,7 @@ from fa_numba.backends.hopper.params import ForwardConfig, FusedConfig, SlicedCo
 from fa_numba.backends.planning.head_dims import head_dims_of, in_atoms
 from fa_numba.backends.planning.kernel_params import has_many_heads, has_score_mods
 from fa_numba.backends.planning.splits import with_splits
+from fa_numba.backends.planning.value_slices import value_slices
 from fa_numba.hardware.constants import ATOM_COLUMNS, WARPGROUP_ROWS
 from fa_numba.problem import Problem
 from fa_numba.runtime.device import Card
@@ -25,13 +26,18 @@ def traits_of(problem: Problem, stages_bias: bool) -> Traits:
 
 
 def forward_config(problem: Problem) -> ForwardConfig:
-    config = _config_for_one_head(problem)
-    return config._replace(heads=_heads_in_tile(problem, config))
+    slices = value_slices(problem)
+    config = _config_for_one_head(slices[0])
+    return config._replace(heads=_heads_in_tile(problem, config), slices=len(slices))
 
 
 def with_forward_tiles(problem: Problem, card: Card, config: ForwardConfig) -> Problem:
-    """The problem as the forward pass divides it: it has splits, and its q has one head for those that share a tile."""
-    q = replace(problem.q, shape=(problem.q.shape[0], problem.heads // config.heads, *problem.q.shape[2:]))
+    """The problem as the forward pass divides it, with its splits.
+
+    Its q has one head for those that share a tile, and one for each slice of V.
+    """
+    heads = problem.heads // config.heads * config.slices
+    q = replace(problem.q, shape=(problem.q.shape[0], heads, *problem.q.shape[2:]))
     return with_splits(replace(problem, q=q), card, config.queries)
 
 

@@ -50,9 +50,11 @@ def write_gradient(
 
 
 @intrinsic
-def store_result(stage: Stage, columns: int, target: TmaArray, tokens: Tokens, row: Any, when: Any) -> None:
+def store_result(
+    stage: Stage, columns: int, target: TmaArray, tokens: Tokens, row: Any, when: Any, feature: Any = 0
+) -> None:
     """A store warp writes a stage's result to the `target`, from a sequence's `row` on, and releases the stage."""
-    store_tile(stage.tile_of_width(columns), target.tensor_map, corner_of(target, tokens, row), when)
+    store_tile(stage.tile_of_width(columns), target.tensor_map, corner_of(target, tokens, row, feature), when)
     stage.release()
 
 

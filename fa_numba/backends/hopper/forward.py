@@ -2,6 +2,7 @@
 
 Each consumer has 64 of the queries. Its softmax runs beside its own P V, and beside the other consumers' matmuls.
 Where several query heads of a group share a work tile, the consumers take one head after another.
+An output too wide for a consumer's registers has a work tile for each slice of V, and both compute the scores.
 """
 
 from __future__ import annotations
@@ -46,8 +47,8 @@ class Smem(NamedTuple):
 
 
 def build(traits: Traits, config: ForwardConfig) -> Kernel:
-    element, (d, d_v) = Element(traits.element), traits.head_dims
-    consumers, block_n, stages, held, heads = config
+    consumers, block_n, stages, held, heads, slices = config
+    element, d, d_v = Element(traits.element), traits.head_dims.d, traits.head_dims.d_v // slices
     tiling, score_layout = Tiling(False, config.queries, block_n), ScoreLayout(False, WARP_ROWS, block_n)
     ping_pong, readers = PingPong(1, consumers), WARPGROUP * consumers
     consumers_a_head = consumers // heads
@@ -61,8 +62,15 @@ def build(traits: Traits, config: ForwardConfig) -> Kernel:
     q_smem = layout.pipeline(WARPGROUP_ROWS, d, q_stages, 1, owners=consumers, least_bytes=q_bytes)
 
     @inline
+    def first_feature(work: WorkTile) -> int:
+        """Where a work tile's slice of V and O starts."""
+        return int32((work.head & 1) * d_v) if slices > 1 else int32(0)
+
+    @inline
     def share_of(params: Params, work: WorkTile, consumer: int) -> tuple[WorkTile, int]:
         """The work tile of a consumer's own head, and its number among that head's consumers."""
+        if slices > 1:
+            work = WorkTile(work.sequence, int32(work.head >> 1), work.row)
         if heads == 1:
             return work, consumer
         (number, split), ahead = divided(work.head, params.shape.splits), quotient(consumer, consumers_a_head)
@@ -76,8 +84,8 @@ def build(traits: Traits, config: ForwardConfig) -> Kernel:
 
     @inline
     def load_v(params: Params, smem: Smem, work: WorkTile) -> None:
-        work, _ = share_of(params, work, 0)
-        load_tiles(params, tiling, work, streamed=(smem.v, params.v), resident=None, bias=None)
+        feature, (work, _) = first_feature(work), share_of(params, work, 0)
+        load_tiles(params, tiling, work, streamed=(smem.v, params.v), resident=None, bias=None, feature=feature)
 
     @inline
     def attend(params: Params, smem: Smem, context: ScoreContext, q_tile: SharedTile, consumer: int, steps: int) -> Any:
@@ -130,7 +138,7 @@ def build(traits: Traits, config: ForwardConfig) -> Kernel:
 
     @inline
     def consume(params: Params, smem: Smem, work: WorkTile, warp: int) -> None:
-        consumer = warp >> 2
+        consumer, feature = warp >> 2, first_feature(work)
         work, in_head = share_of(params, work, consumer)
         loop, warp_in_head = (
             mainloop_of(params.shape, params.sparse_tiles, tiling, work, 0),
@@ -144,7 +152,8 @@ def build(traits: Traits, config: ForwardConfig) -> Kernel:
             drain(smem, consumer, step)
         if params.partials.size:
             q.commit_result()  # with nothing in it
-            store_split(params.partials, params.shape, work, context, o, softmax, params.softmax_scale)
+            own = feature if slices > 1 else None
+            store_split(params.partials, params.shape, work, context, o, softmax, params.softmax_scale, own)
             return
         sink = sink_of(params.mods.sinks, loop.head, params.softmax_scale)
         factor, lse = finish_softmax(softmax, params.softmax_scale, sink)
@@ -155,13 +164,14 @@ def build(traits: Traits, config: ForwardConfig) -> Kernel:
 
     @inline
     def store_out(params: Params, smem: Smem, work: WorkTile, _: int) -> None:
-        queries = mainloop_of(params.shape, params.sparse_tiles, tiling, work, 0).rows
+        queries = mainloop_of(params.shape, params.sparse_tiles, tiling, share_of(params, work, 0)[0], 0).rows
+        feature = first_feature(work)
         for consumer in range(consumers):
             own, in_head = share_of(params, work, consumer)
             row = work.row + WARPGROUP_ROWS * in_head
             if heads > 1:
                 queries = mainloop_of(params.shape, params.sparse_tiles, tiling, own, 0).rows
-            store_result(smem.q.result_wait(), d_v, params.out, queries, row, params.head_splits == 1)
+            store_result(smem.q.result_wait(), d_v, params.out, queries, row, params.head_splits == 1, feature)
 
     roles = WarpRoles((load_q_and_k, load_v), consume, store_out, consumers, ping_pong=ping_pong)
     return hopper_kernel("hopper_forward", traits, tiling, layout, Smem(q_smem, k_smem, v_smem, bias_smem), roles)

@@ -30,6 +30,7 @@ class ForwardConfig(NamedTuple):
     stages: int  # of K and of V
     held: int = 0  # features of Q that are kept in registers
     heads: int = 1  # query heads of one group, which share a work tile and so its loads of K and V
+    slices: int = 1  # of V's features. Each has work tiles of its own, which neighbour those of the other
 
     @property
     def queries(self) -> int:

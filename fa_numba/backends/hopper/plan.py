@@ -29,7 +29,6 @@ from fa_numba.backends.planning.kernel_params import (
 from fa_numba.backends.planning.kernel_specs import kernel_spec
 from fa_numba.backends.planning.report import Report
 from fa_numba.backends.planning.splits import with_splits
-from fa_numba.backends.planning.value_slices import for_each_value_slice
 from fa_numba.hardware.constants import HOPPER, WARPGROUP_ROWS
 from fa_numba.problem import Backward, Forward, Problem
 from fa_numba.runtime.constants import constant
@@ -77,7 +76,6 @@ def describe(problem: Problem, card: Card, *, backward: bool, deterministic: boo
     return traffic.backward_report(problem, card, deterministic) if backward else traffic.forward_report(problem, card)
 
 
-@for_each_value_slice
 def plan_forward(program: Program, problem: Problem, forward: Forward) -> None:
     aligned, config = _aligned_copies(program, problem), configs.forward_config(problem)
     arrays = {name: aligned.readable(name, getattr(problem, name), keys=name != "q") for name in "qkv"}

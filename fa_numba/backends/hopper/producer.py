@@ -23,15 +23,24 @@ Operand = tuple[Pipeline, TmaArray]  # where its tiles go, and where they come f
 
 @inline
 def load_tiles(
-    params: Params, tiling: Tiling, work: WorkTile, streamed: Operand, resident: Operand | None, bias: Pipeline | None
+    params: Params,
+    tiling: Tiling,
+    work: WorkTile,
+    streamed: Operand,
+    resident: Operand | None,
+    bias: Pipeline | None,
+    feature: int = 0,
 ) -> None:
-    """Loads the resident tile after the first streamed one, since the previous work tile releases its stage last."""
+    """Loads the resident tile after the first streamed one, since the previous work tile releases its stage last.
+
+    The streamed tiles start at this `feature`.
+    """
     started = False
     for head_in_group in range(heads_per_work_tile(params.shape, tiling)):
         loop = mainloop_of(params.shape, params.sparse_tiles, tiling, work, head_in_group)
         for step in range(loop.tile_range.steps):
             column, _ = tile_on(loop, step)
-            _load_streamed(streamed, params, loop, column)
+            _load_streamed(streamed, params, loop, column, feature)
             if not started:
                 tokens = Tokens(loop.rows.seq, quotient(work.head, params.head_splits))
                 _load_resident(resident, tokens, work.row, tiling.rows)
@@ -42,30 +51,30 @@ def load_tiles(
 
 
 @intrinsic
-def corner_of(array: TmaArray, tokens: Tokens, row: Any) -> tuple[Any, ...]:
+def corner_of(array: TmaArray, tokens: Tokens, row: Any, feature: Any = 0) -> tuple[Any, ...]:
     """The TMA coordinates of the tile that starts at a sequence's `row`. See `tensor_maps.tma_array`."""
     seq, head = tokens.seq, array.head_step * tokens.head
     batch = array.batch_step * seq.batch
     if array.ragged is None:
-        return batch, head, row, 0
-    return head, array.ragged, batch + seq.start + seq.length, array.ragged - seq.length + row, 0
+        return batch, head, row, feature
+    return head, array.ragged, batch + seq.start + seq.length, array.ragged - seq.length + row, feature
 
 
 @intrinsic
-def _load_streamed(streamed: Operand, params: Params, loop: Mainloop, column: Any) -> None:
+def _load_streamed(streamed: Operand, params: Params, loop: Mainloop, column: Any, feature: Any) -> None:
     """A pipeline with room for vectors also gets the LSE and D of the tile's queries."""
     (pipeline, array), vectors = streamed, []
     if len(params.pages.type):
-        _load_pages(streamed, params.pages, loop.columns, column)
+        _load_pages(streamed, params.pages, loop.columns, column, feature)
         return
     if pipeline.metadata_bytes:
         batch, head, first = scalar(first_statistic, params.statistics, params.shape, loop.head)
         statistics = params.statistics.lse, params.statistics.delta
         vectors = [element_address(each, (batch, head, first + column)) for each in statistics]
-    pipeline.producer_acquire().load(array.tensor_map, corner_of(array, loop.columns, column), vectors)
+    pipeline.producer_acquire().load(array.tensor_map, corner_of(array, loop.columns, column, feature), vectors)
 
 
-def _load_pages(streamed: Operand, pages: Pages, tokens: Tokens, column: Any) -> None:
+def _load_pages(streamed: Operand, pages: Pages, tokens: Tokens, column: Any, feature: Any) -> None:
     """Loads a tile in boxes that each lie within one page. They are looked up while the stage is still in use.
 
     Each box is addressed as a sequence of its own, which ends with the real one. So TMA writes zeros for the rows past
@@ -76,7 +85,7 @@ def _load_pages(streamed: Operand, pages: Pages, tokens: Tokens, column: Any) ->
         page, row = scalar(look_up, pages.kv, tokens.seq.batch, column + ahead)
         length = scalar(clamp, tokens.seq.length - column - ahead, 0, rows)
         box = SeqInfo._make(map(i32, (scalar(in_pool, pages.kv, page), row, length)))
-        corners.append(corner_of(array, Tokens(box, tokens.head), 0))
+        corners.append(corner_of(array, Tokens(box, tokens.head), 0, feature))
     pipeline.producer_acquire().gather(array.tensor_map, corners)
 
 

@@ -9,12 +9,11 @@ from itertools import chain
 from fa_numba.backends.decode.params import PARTIAL_SPARE
 from fa_numba.backends.hopper import configs
 from fa_numba.backends.hopper.head_splits import with_backward_splits
-from fa_numba.backends.hopper.params import FUSED_KEYS, SlicedConfig
+from fa_numba.backends.hopper.params import FUSED_KEYS, ForwardConfig, SlicedConfig
 from fa_numba.backends.hopper.tile_counts import is_predictable, visits_of
 from fa_numba.backends.planning.head_dims import head_dims_of, in_atoms
 from fa_numba.backends.planning.report import Report
 from fa_numba.backends.planning.splits import with_splits
-from fa_numba.backends.planning.value_slices import value_slices
 from fa_numba.hardware.constants import WARP
 from fa_numba.problem import Problem
 from fa_numba.runtime.device import Card
@@ -28,8 +27,8 @@ _STATISTICS = 2 * _FLOAT  # a query's LSE and D
 
 
 def forward_report(problem: Problem, card: Card) -> Report:
-    config = configs.forward_config(value_slices(problem)[0])
-    return _report(problem, config.queries, config.keys, (_forward(each, card) for each in value_slices(problem)))
+    config = configs.forward_config(problem)
+    return _report(problem, config.queries, config.keys, _forward(problem, card, config))
 
 
 def backward_report(whole: Problem, card: Card, deterministic: bool) -> Report:
@@ -54,13 +53,13 @@ def _report(problem: Problem, queries: int, keys: int, kernels: Iterator[Traffic
     return Report(queries, keys, *(heads * sum(counts) for counts in zip(*kernels, strict=True)))
 
 
-def _forward(problem: Problem, card: Card) -> Traffic:
-    config = configs.forward_config(problem)
+def _forward(problem: Problem, card: Card, config: ForwardConfig) -> Iterator[Traffic]:
     problem = configs.with_forward_tiles(problem, card, config)
     (q, v), visits = _row_bytes(problem), visits_of(problem, config.queries, config.keys, by_keys=False)
-    partials = problem.splits * (head_dims_of(problem).d_v + PARTIAL_SPARE) * _FLOAT
+    v //= config.slices  # on average
+    partials = problem.splits * (head_dims_of(problem).d_v + PARTIAL_SPARE) * _FLOAT // config.slices
     written = problem.n_q * (partials if problem.splits > 1 else v + _FLOAT)
-    return _in_group(problem, config.heads * visits.resident * q + visits.streamed * (q + v), config.heads * written)
+    yield _in_group(problem, config.heads * visits.resident * q + visits.streamed * (q + v), config.heads * written)
 
 
 def _fused(problem: Problem, queries: int) -> Iterator[Traffic]:

@@ -1,4 +1,4 @@
-"""A forward pass whose output is too wide for one accumulator runs twice, on half of V's features each time.
+"""A forward pass whose output is too wide for one accumulator works on half of V's features at a time.
 
 That computes the scores twice. In return a block keeps twice the queries that it could with all of their output, and so
 reads a quarter less from the L2 cache, which is what limits such heads.
@@ -18,14 +18,14 @@ from fa_numba.runtime.tensor import Tensor
 
 
 def value_slices(problem: Problem) -> list[Problem]:
-    """The problem of each run. The first is the widest."""
+    """The problem of each slice. The first is the widest."""
     if problem.d_v <= MAX_ACCUMULATOR_COLUMNS:
         return [problem]
     return [replace(problem, v=half) for half in _halves(problem, problem.v)]
 
 
 def for_each_value_slice(plan_forward: Callable[..., None]) -> Callable[..., None]:
-    """Extends a back end's `plan_forward` to wide values. Both runs write the same LSE."""
+    """Extends a back end's `plan_forward` to wide values, with a launch for each slice. Both write the same LSE."""
 
     @functools.wraps(plan_forward)
     def plan(program: Program, problem: Problem, forward: Forward, *others: Any) -> None:
