@@ -84,7 +84,7 @@ def algorithm_one(card: Card, heads: int, n: int, d: int, sram: int) -> Experime
 
 def retiled_forward(card: Card, heads: int, n: int, consumers: int, keys: int, d: int = 64) -> Experiment:
     """The shipped forward kernel, built with another tile."""
-    shape = configs.forward_config(_problem(_arrays(heads, n, d), False))._replace(consumers=consumers, keys=keys)
+    shape = configs.forward_config(_problem(_arrays(heads, n, d), False), card)._replace(consumers=consumers, keys=keys)
     with mock.patch.object(configs, "forward_config", return_value=shape):
         experiment = _shipped(card, heads, n, d, "forward", False)
     return experiment._replace(panel=QUERY_TILES, name=f"{experiment.x} x {keys} tiles")
@@ -102,7 +102,7 @@ def _shipped(card: Card, heads: int, n: int, d: int, direction: str, causal: boo
     report = hopper.describe(problem, card, backward=direction != "forward", deterministic=False)
     if direction == "forward":
         hopper.plan_forward(program, problem, Forward(arrays["out"], arrays["lse"]))
-        steps, rows = kernel_schedules.forward_steps(problem), report.query_tile
+        steps, rows = kernel_schedules.forward_steps(problem, card), report.query_tile
     else:
         named = {name: arrays[name] for name in ("dout", "out", "lse", "dq", "dk", "dv")}
         backward = Backward(**named, dlse=None, dbias=None, dsinks=None, deterministic=False, dmod_args=())

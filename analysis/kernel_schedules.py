@@ -92,8 +92,8 @@ def convert(machine: Machine, group: int, query_block: int, accum_width: int) ->
             _store_rows(machine, i, dQ)
 
 
-def forward_steps(problem: Problem) -> list[Step]:
-    shape = configs.forward_config(problem)
+def forward_steps(problem: Problem, card: Card) -> list[Step]:
+    shape = configs.forward_config(problem, card)
     return [(partial(forward, heads=shape.heads), shape.queries, shape.keys)]
 
 

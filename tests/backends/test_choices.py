@@ -39,7 +39,13 @@ def test_keys_are_split_to_fill_a_second_wave():
 def test_grouped_heads_share_tiles_on_few_keys_only_in_large_calls():
     assert plan_of(22, 16, 16, 24, 3, 256).decodes and not plan_of(2, 16, 16, 24, 3, 256).decodes
     assert [plan_of(batch, 85, 357, 4, 2, 64).forward.query_tile for batch in (594, 2)] == [128, 256]
-    assert [plan_of(2, 80, n_k, 42, 21, 64).forward.query_tile for n_k in (5000, 1172)] == [128, 256]
+    assert [plan_of(2, 80, n_k, 42, 21, 64).forward.query_tile for n_k in (7000, 400)] == [128, 256]
+
+
+def test_small_calls_take_smaller_tiles_and_wide_heads_shorter_splits():
+    assert [plan_of(batch, 1024, 1024, 12, 12, 64).forward.query_tile for batch in (1, 2)] == [128, 256]
+    assert plan_of(1, 256, 50000, 8, 8, 64).forward.query_tile == 256
+    assert [bool(plan_of(2, 65, 969, 2, 2, d).forward.copies) for d in (128, 256)] == [False, True]
 
 
 def test_the_backward_pass_of_few_queries():
@@ -73,9 +79,19 @@ def test_hopper_leaves_few_queries_to_mma_unless_it_is_named(shape, reason, back
         Case(32, 200, batch=8, heads=16, kv_heads=4, window=(40, 3), align="top_left"),
         Case(16, 16, batch=6, heads=24, kv_heads=3, causal=True, **D256),
         Case(27, 27, batch=8, heads=16, causal=True, **D256),
-        Case(85, 357, batch=32, heads=4, kv_heads=2),
+        Case(47, 47, batch=9, heads=16, kv_heads=8, causal=True, **D256),
+        Case(85, 357, batch=34, heads=4, kv_heads=2),
     ],
 )
 def test_many_heads_of_few_queries(target, case):
     inputs = case.inputs()
     target.check(**inputs if target.kind == "gpu" else forward_only(inputs))
+
+
+@pytest.mark.any_backend
+@pytest.mark.only_on("interpreted", "gpu")
+@cases(Case(100, 530, causal=True), Case(40, 600, d=80), wide=[Case(1024, 1024, heads=12, causal=True)])
+def test_small_tiles(target, case):
+    inputs = forward_only(case.inputs())
+    assert fa_numba.explain(**target.arguments(**inputs)).forward.query_tile == 128
+    target.check(**inputs)

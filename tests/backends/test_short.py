@@ -58,7 +58,10 @@ def test_rule(target):
         assert plan.forward.short == bool(case.features) and not (plan.forward.short and plan.backward.short)
     assert explained(target, many.but(n_q=65)).backward.short
     assert explained(target, many.but(batch=512, features="bias")).backward.short
-    others = [many.but(batch=many.batch - 1), many.but(kv_heads=1), many.but(n_k=129), many.but(d_v=136, n_k=65)]
+    for case in (many.but(batch=many.batch - 1), many.but(kv_heads=1), many.but(batch=24)):
+        plan = explained(target, case)
+        assert plan.backward.short and not plan.forward.short
+    others = [many.but(batch=23), many.but(batch=24, n_q=1200), many.but(n_k=129), many.but(d_v=136, n_k=65)]
     others += [many.but(dtype="float32"), many.but(features="packed")]
     refused = [explained(target, case) for case in others]
     refused += [explained(target, many, backend="portable"), explained(target, many, mask_mod=lambda b, h, i, j: i > j)]

@@ -50,7 +50,7 @@ def simulated(case):
     whole, split = problem_of(case), divided(case)
     backward_steps = kernel_schedules.backward_steps(split, HOPPER, bool(case.features))
     return [
-        kernel_schedules.simulated_bytes(whole, kernel_schedules.forward_steps(whole)),
+        kernel_schedules.simulated_bytes(whole, kernel_schedules.forward_steps(whole, HOPPER)),
         kernel_schedules.simulated_bytes(split, backward_steps, in_parts=split.kv_heads > whole.kv_heads),
     ]
 

@@ -8,7 +8,7 @@ from fa_numba.backends.decode.configs import FEW_QUERIES
 from fa_numba.backends.hopper import dq_order
 from fa_numba.backends.hopper.params import ForwardConfig, FusedConfig, SlicedConfig, Traits, TwoPassConfig
 from fa_numba.backends.planning.head_dims import head_dims_of, in_atoms
-from fa_numba.backends.planning.kernel_params import has_many_heads, has_score_mods
+from fa_numba.backends.planning.kernel_params import ceil_div, has_many_heads, has_score_mods
 from fa_numba.backends.planning.splits import with_splits
 from fa_numba.backends.planning.value_slices import value_slices
 from fa_numba.hardware.constants import ATOM_COLUMNS, WARPGROUP_ROWS
@@ -16,6 +16,7 @@ from fa_numba.problem import Problem
 from fa_numba.runtime.device import Card
 
 LEAST_BOX_ROWS = 16  # of a page, in one TMA copy. One thread looks up all the boxes of a tile, and starts their copies
+_KEYS_FOR_SMALL_TILES = 512, 6144  # with fewer they gain little, and with more, splits fill the card
 _KEYS_TO_SHARE = 3072  # a small call with fewer ends sooner if its heads spread over the multiprocessors
 
 
@@ -25,9 +26,9 @@ def traits_of(problem: Problem, stages_bias: bool) -> Traits:
     return Traits(problem.dtype.name, head_dims, stages_bias, producer_registers, problem.page_table is not None)
 
 
-def forward_config(problem: Problem) -> ForwardConfig:
+def forward_config(problem: Problem, card: Card) -> ForwardConfig:
     slices = value_slices(problem)
-    config = _config_for_one_head(slices[0])
+    config = _config_for_one_head(slices[0], card)
     return config._replace(heads=_heads_in_tile(problem, config), slices=len(slices))
 
 
@@ -59,13 +60,15 @@ def _heads_in_tile(problem: Problem, config: ForwardConfig) -> int:
     return next(heads for heads in range(config.consumers, 0, -1) if config.consumers % heads == group % heads == 0)
 
 
-def _config_for_one_head(problem: Problem) -> ForwardConfig:
+def _config_for_one_head(problem: Problem, card: Card) -> ForwardConfig:
     widest = max(head_dims_of(problem))
     if head_dims_of(problem).needs_slices:
         # Q takes over half of shared memory. One stage of 64 keys is 10% slower, and holding none of Q is 6% slower.
         return ForwardConfig(consumers=2, keys=32, stages=2, held=0 if has_score_mods(problem) else 192)
     if has_score_mods(problem):  # they take registers, and two consumers have the most
         return ForwardConfig(consumers=2, keys=128 if widest <= 128 else 64, stages=2)
+    if widest <= 96 and _is_one_wave_of_small_tiles(problem, card):
+        return ForwardConfig(consumers=2, keys=128, stages=2)
     if widest == 64:  # the exponentials take as long as the matmuls; four consumers keep both units busy
         return ForwardConfig(consumers=4, keys=64, stages=4)
     if widest == 96:  # the most keys that three consumers have registers for; two consumers are a tenth slower
@@ -74,6 +77,14 @@ def _config_for_one_head(problem: Problem) -> ForwardConfig:
         return ForwardConfig(consumers=2, keys=128, stages=2)
     # 96 keys leave room for a second Q. At 256, 80 keys would fit, but divide few lengths and are no faster.
     return ForwardConfig(consumers=2, keys=96 if widest == 192 else 64, stages=2)
+
+
+def _is_one_wave_of_small_tiles(problem: Problem, card: Card) -> bool:
+    """Whether larger tiles would leave multiprocessors idle, and take up to 1.4 times as long."""
+    least, most = _KEYS_FOR_SMALL_TILES
+    if problem.cache is not None or problem.cu_seqlens_q is not None or not least <= problem.n_k <= most:
+        return False
+    return bool(problem.sequences * problem.heads * ceil_div(problem.n_q, 2 * WARPGROUP_ROWS) <= card.multiprocessors)
 
 
 def box_rows(problem: Problem, keys: int) -> int:

@@ -17,6 +17,7 @@ from fa_numba.backends.hopper.tensor_maps import can_describe, is_ragged, staged
 from fa_numba.backends.planning.aligned_copies import AlignedCopies
 from fa_numba.backends.planning.head_dims import MAX_HEAD_DIM, head_dims_of, in_atoms
 from fa_numba.backends.planning.kernel_params import (
+    ceil_div,
     counted_schedule_of,
     has_many_heads,
     has_score_mods,
@@ -37,6 +38,7 @@ from fa_numba.runtime.program import Program
 from fa_numba.runtime.tensor import Tensor
 
 _MOST_SERIAL_QUERIES = 512  # of a group, since mma's backward pass does not split one
+_SERIAL_QUERIES_A_TILE = 4  # or so many for each tile of keys, where few of those would fill the card
 
 
 def unsupported_reason(problem: Problem, card: Card) -> str | None:
@@ -65,8 +67,10 @@ def slower_reason(problem: Problem, *, backward: bool) -> str | None:
     if problem.cache is not None or has_score_mods(problem) or problem.n_q > WARPGROUP_ROWS:
         return None
     widest, group = max(head_dims_of(problem)), problem.heads // problem.kv_heads
-    if backward and widest == 64 and problem.n_k > FUSED_KEYS and problem.n_q * group <= _MOST_SERIAL_QUERIES:
-        return "its backward pass takes 128 queries a step, and these heads have few"
+    if backward and widest == 64 and problem.n_k > FUSED_KEYS:
+        tiles = problem.k.shape[0] * problem.kv_heads * ceil_div(problem.n_k, FUSED_KEYS)
+        if problem.n_q * group <= min(_MOST_SERIAL_QUERIES, max(WARPGROUP_ROWS, _SERIAL_QUERIES_A_TILE * tiles)):
+            return "its backward pass takes 128 queries a step, and these heads have few"
     if not backward and 128 < widest <= 256 and problem.n_k <= WARPGROUP_ROWS and has_many_heads(problem):
         return "its forward pass takes 128 queries a tile, and these wide heads have few"
     return None
@@ -77,7 +81,7 @@ def describe(problem: Problem, card: Card, *, backward: bool, deterministic: boo
 
 
 def plan_forward(program: Program, problem: Problem, forward: Forward) -> None:
-    aligned, config = _aligned_copies(program, problem), configs.forward_config(problem)
+    aligned, config = _aligned_copies(program, problem), configs.forward_config(problem, program.card)
     arrays = {name: aligned.readable(name, getattr(problem, name), keys=name != "q") for name in "qkv"}
     arrays["out"] = aligned.writable("out", forward.out, keys=False)
     keys = configs.box_rows(problem, config.keys)

@@ -27,7 +27,7 @@ _STATISTICS = 2 * _FLOAT  # a query's LSE and D
 
 
 def forward_report(problem: Problem, card: Card) -> Report:
-    config = configs.forward_config(problem)
+    config = configs.forward_config(problem, card)
     return _report(problem, config.queries, config.keys, _forward(problem, card, config))
 
 

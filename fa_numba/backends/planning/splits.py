@@ -11,7 +11,7 @@ from fa_numba.problem import MAX_SPLITS, Problem
 from fa_numba.runtime.device import Card
 
 # Costs are in columns of a mainloop. 128 columns take about 1.4 µs on an H100, at a head size of 128.
-_LEAST_SPLIT = 512
+_LEAST_SPLIT, _LEAST_WIDE_SPLIT = 512, 256
 _WORK_TILE_COST = 384  # of loading the resident tile and storing a result
 _MERGE_COST, _MERGE_COST_A_TILE = 384, 12
 
@@ -21,7 +21,8 @@ def with_splits(problem: Problem, card: Card, rows: int, *, by_keys: bool = Fals
     heads, mainloops, n_rows, columns = problem.heads, 1, problem.n_q, problem.n_k
     if by_keys:
         heads, mainloops, n_rows, columns = problem.kv_heads, heads // problem.kv_heads, problem.n_k, problem.n_q
-    if columns < 2 * _LEAST_SPLIT or not _can_split(problem):
+    least = _LEAST_SPLIT if max(problem.d, problem.d_v) <= 128 else _LEAST_WIDE_SPLIT
+    if columns < 2 * least or not _can_split(problem):
         return problem
     if problem.cu_seqlens_q is not None:  # the likeliest mixed batch has one prompt, and otherwise single tokens
         n_rows -= problem.sequences - 1
@@ -33,7 +34,7 @@ def with_splits(problem: Problem, card: Card, rows: int, *, by_keys: bool = Fals
     fewest_waves = ceil_div(tiles, blocks)
     best, least_cost = 1, fewest_waves * (mainloops * columns + _WORK_TILE_COST)
     for more_waves in (0, 1, 2):
-        splits = max(1, min((fewest_waves + more_waves) * blocks // tiles, columns // _LEAST_SPLIT, MAX_SPLITS))
+        splits = max(1, min((fewest_waves + more_waves) * blocks // tiles, columns // least, MAX_SPLITS))
         cost = ceil_div(tiles * splits, blocks) * (mainloops * columns // splits + _WORK_TILE_COST)
         if (cost := cost + _MERGE_COST + _MERGE_COST_A_TILE * tiles) < least_cost:
             best, least_cost = splits, cost

@@ -13,10 +13,19 @@ TILES = (16, 32, 64, 80, 128)
 WIDTHS = (16, 32, 64, 128)
 FORWARD_WIDTHS = (*WIDTHS, 192, 256, 384, 512)
 
-_LEAST_PAIRS_WITH_BIAS = 1024
+_PAIRS_FOR_COSTLY_BLOCKS = 1024
+_LEAST_BACKWARD_PAIRS, _QUERIES_A_PAIR = 48, 24
 _SPARE_REGISTERS = 48  # for addresses and the loop
 _MOST_BLOCKS = 16
 _REGISTERS = 2**16  # of a multiprocessor
+
+
+def has_pairs_enough(problem: Problem, *, backward: bool) -> bool:
+    """The backward pass saves two kernels, so it needs fewer pairs, unless a block would have many queries."""
+    pairs, queries = problem.sequences * problem.kv_heads, problem.n_q * (problem.heads // problem.kv_heads)
+    if pairs >= LEAST_PAIRS:
+        return True
+    return backward and bool(pairs >= _LEAST_BACKWARD_PAIRS and queries <= _QUERIES_A_PAIR * pairs)
 
 
 def config_for(problem: Problem, card: Card, *, backward: bool) -> Config | None:
@@ -39,8 +48,11 @@ def config_for(problem: Problem, card: Card, *, backward: bool) -> Config | None
 
 def is_faster(problem: Problem, config: Config) -> bool:
     """Whether a pass beats `hopper`'s, whose forward pass is already bound by memory when its tiles are full."""
+    has_more_pairs = bool(problem.sequences * problem.kv_heads >= _PAIRS_FOR_COSTLY_BLOCKS)
     if config.backward:  # with 256 pairs, adding up a bias's gradient made it the slower one
-        return not config.bias_element or bool(problem.sequences * problem.kv_heads >= _LEAST_PAIRS_WITH_BIAS)
+        return not config.bias_element or has_more_pairs
+    if config.tile * config.width > 64 * SLICE and problem.heads > problem.kv_heads and not has_more_pairs:
+        return False  # a group's heads run in turn, and so few blocks fit that the last wave would be long
     is_small = config.tile <= 64 or config.tile * config.width <= 80 * 64
     return bool(is_small and problem.n_q <= config.tile)
 

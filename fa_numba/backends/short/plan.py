@@ -26,7 +26,7 @@ def suits(problem: Problem, card: Card, *, backward: bool) -> bool:
         return False
     if any(option is not None for option in (problem.cu_seqlens_q, problem.cache, problem.score_mod, problem.mask_mod)):
         return False
-    if problem.sequences * problem.kv_heads < configs.LEAST_PAIRS:  # first, so that other calls are traced only once
+    if not configs.has_pairs_enough(problem, backward=backward):  # first, so that other calls are traced only once
         return False
     config = configs.config_for(problem, card, backward=backward)
     if config is None or not configs.is_faster(problem, config):
