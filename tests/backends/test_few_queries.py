@@ -49,7 +49,7 @@ def test_rule(target):
     WHOLE,
     WHOLE.but(n_q=4, n_k=3, causal=True),
     PADDED,
-    WHOLE.but(n_q=33, kv_heads=8, n_k=40, causal=True),
+    WHOLE.but(n_q=33, kv_heads=8, n_k=140, causal=True),
     wide=[
         Case(n_q, 2100, batch=3, heads=4, kv_heads=2, d=d, dtype="bfloat16", causal=d == 128)
         for n_q in (7, 16, 31)
