@@ -45,7 +45,7 @@ def shares_on_few_keys(target, monkeypatch):
     exhaustive=[PAIRS.but(n_q=50, batch=3, features="packed"), PAIRS.but(n_q=33, **D256), PAIRS.but(n_q=33, **D512)],
 )
 def test_each_head_gets_its_own_result(target, case):
-    inputs = inputs_of(case.but(batch=32) if target.kind == "gpu" else case)
+    inputs = inputs_of(case.but(batch=34) if target.kind == "gpu" else case)
     assert fa_numba.explain(**target.arguments(**inputs)).forward.query_tile <= (128 if case.d == 64 else 64)
     target.check(**inputs)
 
