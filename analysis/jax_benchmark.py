@@ -29,6 +29,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     OURS: dot_product_attention,
     CUDNN: functools.partial(jax.nn.dot_product_attention, implementation="cudnn"),
 }
+_UNTUNED = {"xla_gpu_enable_triton_gemm": False}  # tuning the check's matmuls would take minutes
 Passes = dict[str, Callable[[], Any]]
 
 
@@ -75,7 +76,7 @@ def errors(work: Workload) -> list[float]:
 
         return jax.lax.map(row, jnp.arange(work.n), batch_size=1024)
 
-    @jax.jit
+    @functools.partial(jax.jit, compiler_options=_UNTUNED)
     def relative_errors(data: list[jax.Array], results: list[jax.Array]) -> list[jax.Array]:
         *inputs, dout = map(part, data)
         out, pullback = jax.vjp(plain, *inputs)
