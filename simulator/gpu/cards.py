@@ -14,11 +14,11 @@ _KIB, _MIB = 2**10, 2**20
 class Calibration(NamedTuple):
     """Fitted on an H100 by `python -m analysis.estimates.calibrate`, and assumed for every other card."""
 
-    forward_softmax_cycles: float = 0.0155  # for each score: the softmax's work that the matrix products do not hide
-    backward_softmax_cycles: float = 0.0965  # more, since no registers are left to overlap one step with the next
-    step_cycles: float = 289  # to wait on barriers and start the matrix products, in each step of an inner loop
-    work_tile_cycles: float = 4010  # a work tile's prologue and epilogue
-    launch_seconds: float = 2.93e-6  # to start a kernel and drain it
+    forward_softmax_cycles: float = 0.0152  # for each score: the softmax's work that the matrix products do not hide
+    backward_softmax_cycles: float = 0.103  # more, since no registers are left to overlap one step with the next
+    step_cycles: float = 278  # to wait on barriers and start the matrix products, in each step of an inner loop
+    work_tile_cycles: float = 3930  # a work tile's prologue and epilogue
+    launch_seconds: float = 2.95e-6  # to start a kernel and drain it
     dram_share: float = 0.9  # of the data sheet's bandwidth, that a large copy reaches; measured, not fitted
 
 
