@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from fa_numba.backends.decode import backward as decode_backward
 from fa_numba.backends.decode import configs as decode_configs
 from fa_numba.backends.decode import forward as decode_forward
 from fa_numba.backends.mma import backward_dkv, backward_dq, configs, forward, plan
@@ -53,6 +54,15 @@ def test_every_config_fits(name):
             traits,
             config,
         )
+
+
+@pytest.mark.parametrize("name", CARDS)
+def test_every_backward_config_for_few_queries_fits(name):
+    card = CARDS[name]
+    chosen = {decode_configs.backward_config(problem, card) for problem in problems(card)} - {None}
+    assert bool(chosen) == (card.capability >= (8, 0))
+    for kernel in map(decode_backward.build, chosen):
+        assert kernel.resident_blocks * (kernel.shared_bytes + 1024) <= card.shared_bytes + 1024
 
 
 @pytest.mark.interpreted
