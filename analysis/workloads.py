@@ -73,6 +73,12 @@ def grid(sizes: tuple[int, ...] = (64, 128, 256), lengths: tuple[int, ...] = (10
     ]
 
 
+def _of_shape(batch: int, n_q: int, n_k: int, heads: int, kv_heads: int, d: int, causal: bool = False) -> Workload:
+    """Named for its shape, with all of PyTorch's back ends as peers."""
+    name = f"{batch}, {n_q}, {n_k}, {heads} on {kv_heads}, {d}{', causal' * causal}"
+    return Workload(name, batch, heads, n_q, d, causal, (CUDNN, FLASH2, EFFICIENT), kv_heads=kv_heads, n_k=n_k)
+
+
 def random_shapes(seed: int, count: int) -> list[Workload]:
     """Sizes are drawn on log scales. Causal shapes are square, since PyTorch aligns others differently."""
     rng, shapes = np.random.default_rng(seed), list[Workload]()
@@ -86,8 +92,7 @@ def random_shapes(seed: int, count: int) -> list[Workload]:
         d = int(rng.choice([16, 32, 48, 64, 64, 80, 96, 128, 128, 192, 256, 512]))
         heads, n_k = kv_heads * group, max(n_q, 16) if causal else n_k
         n_q = n_k if causal else n_q
-        name = f"{batch}, {n_q}, {n_k}, {heads} on {kv_heads}, {d}{', causal' * causal}"
-        work = Workload(name, batch, heads, n_q, d, causal, (CUDNN, FLASH2, EFFICIENT), kv_heads=kv_heads, n_k=n_k)
+        work = _of_shape(batch, n_q, n_k, heads, kv_heads, d, causal)
         elements = batch * heads * (n_q + n_k) * d
         if (
             heads <= 128 and 2**20 <= elements <= 2**28 and work.flops(backward=False) <= 2e12
@@ -156,12 +161,7 @@ def _short() -> list[Workload]:
 
 def _few_queries() -> list[Workload]:
     shapes = (1, 1, 32768, 32, 8, 128), (16, 32, 4096, 8, 8, 64), (8, 16, 4096, 8, 8, 256), (256, 4, 197, 12, 12, 64)
-    return [
-        Workload(
-            f"{b}, {n}, {n_k}, {h} on {kv}, {d}", b, h, n, d, False, (CUDNN, FLASH2, EFFICIENT), kv_heads=kv, n_k=n_k
-        )
-        for b, n, n_k, h, kv, d in shapes
-    ]
+    return [_of_shape(*shape) for shape in shapes]
 
 
 def _on_mma(dtype: str, peer: str, batch: int = 4) -> list[Workload]:

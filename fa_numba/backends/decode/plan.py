@@ -17,6 +17,7 @@ from fa_numba.backends.mma.plan import aligned_copies
 from fa_numba.backends.planning.kernel_params import (
     ceil_div,
     divisor_of,
+    has_many_heads,
     has_score_mods,
     paged,
     problem_shape_of,
@@ -50,20 +51,16 @@ def _suits_forward(problem: Problem, card: Card) -> bool:
     count, few = (problem.sequences, configs.PACKED_QUERIES) if is_packed else (1, configs.FEW_QUERIES)
     if problem.n_q > few * count:
         return False
-    return problem.n_k >= configs.MANY_KEYS * count or (not is_packed and _has_many_heads(problem))
+    return problem.n_k >= configs.MANY_KEYS * count or (not is_packed and has_many_heads(problem, configs.MANY_HEADS))
 
 
 def _suits_backward(problem: Problem, card: Card) -> bool:
     if problem.cu_seqlens_q is not None or problem.cache is not None or has_score_mods(problem):
         return False
     keys = next((keys for queries, keys in configs.BACKWARD_KEYS.items() if problem.n_q <= queries), None)
-    if keys is None or not (problem.n_k >= keys or _has_many_heads(problem)):
+    if keys is None or not (problem.n_k >= keys or has_many_heads(problem, configs.MANY_HEADS)):
         return False
     return configs.backward_config(problem, card) is not None
-
-
-def _has_many_heads(problem: Problem) -> bool:
-    return bool(problem.sequences * problem.heads >= configs.MANY_HEADS)
 
 
 def describe(problem: Problem, card: Card, *, backward: bool, deterministic: bool) -> Report:

@@ -20,7 +20,7 @@ from fa_numba.backends.planning.kernel_params import (
 from fa_numba.backends.planning.kernel_specs import kernel_spec
 from fa_numba.backends.planning.report import Report
 from fa_numba.backends.planning.splits import with_splits
-from fa_numba.backends.planning.value_slices import for_each_value_slice, value_slices
+from fa_numba.backends.planning.value_slices import output_slices, value_slices
 from fa_numba.problem import Backward, Forward, Problem
 from fa_numba.runtime.device import Card
 from fa_numba.runtime.program import Program
@@ -83,8 +83,13 @@ def describe(problem: Problem, card: Card, *, backward: bool, deterministic: boo
     return Report(config.queries, config.keys)
 
 
-@for_each_value_slice
 def plan_forward(program: Program, problem: Problem, forward: Forward) -> None:
+    """Wide values have a launch for each slice. Both write the same LSE."""
+    for sliced, out in zip(value_slices(problem), output_slices(problem, forward.out), strict=True):
+        _plan_slice(program, sliced, Forward(out, forward.lse))
+
+
+def _plan_slice(program: Program, problem: Problem, forward: Forward) -> None:
     aligned, config = aligned_copies(program, problem), configs.forward_config(problem, program.card)
     q = aligned.readable("q", problem.q, keys=False)
     k, v = (paged(problem, aligned.readable(name, getattr(problem, name), keys=True)) for name in "kv")

@@ -35,7 +35,7 @@ from fa_numba.tracing.graph import Graph
 _MASKING_BIAS = -1e9
 _LEAST_FOLDED_SCALE = 1e-30
 _DROPOUT_LEVELS = 2**16
-_MANY_HEADS = 133
+_MANY_HEADS = 133  # more than an H100 has multiprocessors
 # Of streamed data. A group's first work tiles read all of it from DRAM, so small groups spread that load.
 _L2_GROUP_BYTES = 8 * 2**20
 _LAST_L2_GROUP_BYTES = 24 * 2**20  # about half of an H100's L2 cache
@@ -192,9 +192,9 @@ def plain_schedule(problem: Problem, rows: int) -> TileSchedule:
     return TileSchedule(pairs * tiles, problem.heads, batches, tiles, problem.heads, pairs - problem.heads, 0, 0)
 
 
-def has_many_heads(problem: Problem) -> bool:
-    """Whether the sequences' query heads alone overfill an H100. Tuning for short sequences then repays a compile."""
-    return bool(problem.sequences * problem.heads >= _MANY_HEADS)
+def has_many_heads(problem: Problem, least: int = _MANY_HEADS) -> bool:
+    """Whether all the sequences have so many query heads. Tuning for short sequences then repays a compile."""
+    return bool(problem.sequences * problem.heads >= least)
 
 
 def has_uneven_work(problem: Problem) -> bool:

@@ -6,14 +6,10 @@ reads a quarter less from the L2 cache, which is what limits such heads.
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from fa_numba.backends.planning.head_dims import MAX_ACCUMULATOR_COLUMNS, head_dims_of
-from fa_numba.problem import Forward, Problem
-from fa_numba.runtime.program import Program
+from fa_numba.problem import Problem
 from fa_numba.runtime.tensor import Tensor
 
 
@@ -24,17 +20,9 @@ def value_slices(problem: Problem) -> list[Problem]:
     return [replace(problem, v=half) for half in _halves(problem, problem.v)]
 
 
-def for_each_value_slice(plan_forward: Callable[..., None]) -> Callable[..., None]:
-    """Extends a back end's `plan_forward` to wide values, with a launch for each slice. Both write the same LSE."""
-
-    @functools.wraps(plan_forward)
-    def plan(program: Program, problem: Problem, forward: Forward, *others: Any) -> None:
-        slices = value_slices(problem)
-        outs = _halves(problem, forward.out) if len(slices) > 1 else [forward.out]
-        for sliced, out in zip(slices, outs, strict=True):
-            plan_forward(program, sliced, Forward(out, forward.lse), *others)
-
-    return plan
+def output_slices(problem: Problem, out: Tensor) -> list[Tensor]:
+    """The part of the output that each of `value_slices` makes."""
+    return [out] if problem.d_v <= MAX_ACCUMULATOR_COLUMNS else _halves(problem, out)
 
 
 def _halves(problem: Problem, tensor: Tensor) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from fa_numba.backends.decode.configs import FEW_QUERIES
 from fa_numba.backends.planning.kernel_params import ceil_div
 from fa_numba.backends.short.params import SLICE, Config
 from fa_numba.hardware.constants import WARP
@@ -60,7 +61,7 @@ def is_faster(problem: Problem, config: Config) -> bool:
 def decoding_is_faster(problem: Problem, config: Config) -> bool:
     """Whether the queries leave so much of a tile empty that the kernels for a few queries win, if they can run."""
     if config.backward:
-        return config.tile >= 64 and bool(problem.n_q <= 32)
+        return config.tile >= 64 and bool(problem.n_q <= FEW_QUERIES)
     return config.tile >= 32 and bool(8 * problem.n_q <= config.tile and problem.heads > problem.kv_heads)
 
 
