@@ -23,6 +23,7 @@ def pytest_configure(config):
     os.environ.setdefault("FA_NUMBA_CACHE_DIR", str(config.rootpath / ".pytest_cache" / "kernels"))
     for library in ("OPENBLAS", "OMP"):  # xdist's workers, which inherit this, already fill the cores
         os.environ.setdefault(f"{library}_NUM_THREADS", "1")
+    os.environ.setdefault("NUMBA_NUM_THREADS", "2")  # so that the CPU's kernels still share their work
     cases.EXHAUSTIVE = config.getoption("--exhaustive")
     Gpu.pooled = not config.getoption("--unpooled")
     os.environ.pop("FA_NUMBA_CHECK", None)

@@ -43,11 +43,11 @@ class _Gpu:
     shape, dtype, repeats = (8, 4096, 128), "float16", 10
 
     def __init__(self) -> None:
-        from fa_numba.runtime.driver import gpu_count
-
-        for require in (gpu_count, find_nvvm, find_ptxas):
-            require()
         self.xp: Any = import_cupy()
+        find_nvvm(), find_ptxas()
+        from fa_numba.runtime.driver import gpu_count  # it needs the CUDA packages
+
+        gpu_count()
 
     def download(self, array: Any) -> np.ndarray:
         return array.get()

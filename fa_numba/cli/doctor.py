@@ -36,7 +36,7 @@ def _report(subject: str, check: Callable[[], str]) -> bool:
     except MissingCudaError as error:
         problem, remedy = error.problem, error.remedy
     except (RuntimeError, OSError, ImportError, subprocess.SubprocessError) as error:
-        problem, remedy = str(error), f"The CUDA packages may not match each other. {INSTALL}"
+        problem, remedy = str(error), f"The CUDA packages are missing, or do not match each other. {INSTALL}"
     else:
         typer.echo(f"ok       {subject:9}{finding}")
         return True

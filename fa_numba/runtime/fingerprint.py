@@ -1,7 +1,7 @@
 """A digest of the source code and the tools that decide what a kernel compiles to.
 
 It covers the builder's module, the compiler, and all that they import from fa_numba or from the builder's own package.
-Comments, docstrings and layout do not count.
+Comments, docstrings and layout do not count. A frozen program may have no source, and then keeps no kernel on disk.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import ast
 import hashlib
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from importlib import metadata, util
 from pathlib import Path
@@ -23,7 +24,6 @@ _DISTRIBUTIONS = ("numba", "numba-cuda", "llvmlite", "nvidia-nvvm", "nvidia-cuda
 
 
 class _Source(NamedTuple):
-    path: Path
     text: bytes
     digest: str
     imports: list[str]  # "module", or "module:member", whose member may be a module too
@@ -31,31 +31,31 @@ class _Source(NamedTuple):
 
 def fingerprint(builder: str) -> str:
     """The digest for a GPU kernel's builder, "package.module:function"."""
-    return repr((_tools(), source_digests(builder, GPU_COMPILER)))
+    return repr((_tools(), source_fingerprint(builder, GPU_COMPILER)))
 
 
-def source_digests(builder: str, compiler: str) -> list[tuple[str, str]]:
-    """Each module's name and digest, from the source as this process first saw it. `compiler` is a module."""
-    return sorted((module, source.digest) for module, source in _sources(builder, compiler).items())
+def source_fingerprint(builder: str, compiler: str) -> str:
+    """The packages' versions, and each module's digest as this process first saw it. `compiler` is a module."""
+    digests = sorted((module, source.digest) for module, source in _sources(builder, compiler).items())
+    return repr((_versions(), digests))
 
 
 def is_unchanged(builder: str, compiler: str) -> bool:
-    """Whether the source is as this process first saw it. If not, the process may have imported either version."""
-    sources = _sources(builder, compiler).values()
-    return all(source.path.is_file() and source.path.read_bytes() == source.text for source in sources)
+    """Whether the source is there, and as this process first saw it. If not, the digest may be of other code."""
+    sources = _sources(builder, compiler)
+    has_source = {builder.partition(":")[0], compiler} <= sources.keys()
+    return has_source and all(_file_of(module)[1] == source.text for module, source in sources.items())
 
 
 @cache
 def _sources(builder: str, compiler: str) -> dict[str, _Source]:
     """The sources of the builder, the compiler and their imports. They are parsed, as importing would load Numba."""
     first = builder.partition(":")[0]
-    if _path_of(first) is None:
-        raise ModuleNotFoundError(f"no module holds the kernel {builder}")
     packages, found, pending = {"fa_numba", first.partition(".")[0]}, dict[str, _Source](), [first, compiler]
     while pending:
         module, _, member = pending.pop().partition(":")
         if module.partition(".")[0] in packages:
-            module = f"{module}.{member}" if member and _path_of(f"{module}.{member}") else module
+            module = f"{module}.{member}" if member and _read(f"{module}.{member}") else module
             if module not in found and (source := _read(module)):
                 found[module] = source
                 pending += source.imports
@@ -64,19 +64,20 @@ def _sources(builder: str, compiler: str) -> dict[str, _Source]:
 
 @cache
 def _read(module: str) -> _Source | None:
-    if (path := _path_of(module)) is None:
+    path, text = _file_of(module)
+    if path is None:
         return None
-    text, package = path.read_bytes(), module if path.stem == "__init__" else module.rpartition(".")[0]
+    package = module if path.stem == "__init__" else module.rpartition(".")[0]
     # Parsing would be most of a first call's time when its kernels are on disk, so the outcome is kept there too.
     entry = cache_files.path_of(f"{_parser()} {package} {hashlib.sha256(text).hexdigest()}", ".source")
     if (found := cache_files.read(entry)) is None:
         cache_files.write(entry, found := (_parse(text, package), b""))
-    return _Source(path, text, *found[0])
+    return _Source(text, *found[0])
 
 
 @cache
 def _parser() -> str:
-    return f"{sys.version} {hashlib.sha256(Path(__file__).read_bytes()).hexdigest()}"
+    return f"{sys.version} {hashlib.sha256(_file_of(__name__)[1]).hexdigest()}"
 
 
 def _parse(text: bytes, package: str) -> tuple[str, list[str]]:
@@ -101,18 +102,26 @@ def _strip_docstrings(node: Any) -> Iterator[ast.stmt]:
             yield from _strip_docstrings(child)
 
 
-@cache
-def _path_of(module: str) -> Path | None:
+def _file_of(module: str) -> tuple[Path | None, bytes]:
+    """The path and the text of a module's source, if it has one. The package's loader can read a zip file too."""
     top, *rest = module.split(".")
     if (spec := util.find_spec(top)) is None:
-        return None
+        raise ModuleNotFoundError(f"no module named {top!r}")
     stems = [Path(folder, *rest) for folder in spec.submodule_search_locations or ()]
     paths = [path for stem in stems for path in (stem / "__init__.py", stem.with_suffix(".py"))]
-    return next(filter(Path.is_file, paths if stems or rest else [Path(str(spec.origin))]), None)
+    for path in paths if stems or rest else [Path(str(spec.origin)).with_suffix(".py")]:
+        with suppress(OSError):
+            return path, getattr(spec.loader, "get_data", lambda name: Path(name).read_bytes())(str(path))
+    return None, b""
 
 
 @cache
-def _tools() -> str:
-    """The tools' versions. A system toolkit has no package version, so the size of ptxas stands in for one."""
-    versions = [found.version for name in _DISTRIBUTIONS for found in metadata.distributions(name=name)]
-    return repr((sys.version_info[:2], versions, Path(find_ptxas()).stat().st_size))
+def _versions() -> tuple[Any, ...]:
+    versions = (found.version for name in _DISTRIBUTIONS for found in metadata.distributions(name=name))
+    return *sys.version_info[:2], *versions
+
+
+@cache
+def _tools() -> int:
+    """A system toolkit has no package version, so the size of ptxas stands in for one."""
+    return Path(find_ptxas()).stat().st_size

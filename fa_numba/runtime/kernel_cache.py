@@ -4,27 +4,27 @@ from __future__ import annotations
 
 import gc
 import os
-import sys
+import pickle
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from fa_numba.runtime.arguments import signature
-from fa_numba.runtime.cache_files import Entry, folder, path_of, read, write
+from fa_numba.runtime.cache_files import Entry, path_of, read, write
 from fa_numba.runtime.compile_log import compiling
+from fa_numba.runtime.cores import try_thread, usable_cores
 from fa_numba.runtime.device import Binary
 from fa_numba.runtime.fingerprint import GPU_COMPILER, fingerprint, is_unchanged
-from fa_numba.runtime.helper_process import can_start_helper, compiling_elsewhere
+from fa_numba.runtime.helper_process import call_in_helper, find_python
 from fa_numba.runtime.program import KernelSpec, Launch
 from fa_numba.runtime.toolkit import check_compiles_for, find_nvvm
 
 SUFFIX = ".kernel"
 _LOCK_TIMEOUT = 30.0  # seconds spent waiting for another process to compile the same kernel
+_CORES_FOR_A_HELPER = 4
 
 _in_memory: dict[str, Binary] = {}
 
@@ -36,20 +36,30 @@ def fetch_all(kernels: Sequence[Launch], capability: tuple[int, int]) -> None:
     missing = [wanted[identity] for identity in sorted(wanted, key=len, reverse=True) if identity not in _in_memory]
     paths = [path_of(_disk_identity(kernel.spec, kernel.arguments, capability), SUFFIX) for kernel in missing]
     new = [kernel for kernel, path in zip(missing, paths, strict=True) if not os.path.exists(path)]
-    futures = []
-    with _collector_paused(), ExitStack() as stack:
-        if len(new) > 1 and can_start_helper():  # this process asks for that kernel last, and waits for its lock
-            stack.enter_context(compiling(f"{new[1].spec.builder} in a second process", folder()))
-            stack.enter_context(compiling_elsewhere(new[1].spec, new[1].arguments, capability))
-            missing.sort(key=lambda kernel: kernel is new[1])
-        threads = stack.enter_context(ThreadPoolExecutor(thread_name_prefix="fa_numba compiler"))
-        for kernel in missing:
-            lowered = threading.Event()
-            futures.append(threads.submit(binary_for, kernel.spec, kernel.arguments, capability, lowered=lowered))
-            futures[-1].add_done_callback(lambda _, lowered=lowered: lowered.set())  # type: ignore[misc]
-            lowered.wait()
-    for future in futures:
-        future.result()
+    elsewhere = new[1] if len(new) > 1 and can_start_helper() else None
+    errors: list[BaseException] = []
+
+    def fetch(kernel: Launch, lowered: threading.Event) -> None:
+        try:
+            binary_for(kernel.spec, kernel.arguments, capability, lowered=lowered, in_helper=kernel is elsewhere)
+        except BaseException as error:
+            errors.append(error)
+        lowered.set()
+
+    with _collector_paused(), ExitStack() as threads:
+        for kernel in sorted(missing, key=lambda kernel: kernel is not elsewhere):
+            if thread := try_thread(fetch, kernel, lowered := threading.Event()):
+                threads.callback(thread.join)
+                lowered.wait()
+            else:
+                binary_for(kernel.spec, kernel.arguments, capability)
+    if errors:
+        raise errors[0]
+
+
+def can_start_helper() -> bool:
+    """Whether a second process would save time. Numba can use only one core in each."""
+    return usable_cores() >= _CORES_FOR_A_HELPER and find_python() is not None
 
 
 def binary_for(
@@ -59,17 +69,18 @@ def binary_for(
     *,
     recompile: bool = False,
     lowered: threading.Event | None = None,
+    in_helper: bool = False,
 ) -> Binary:
     """The kernel for the types of `arguments`. `recompile` replaces what the cache holds.
 
-    A compile sets `lowered` once it has no more use for Numba.
+    A compile sets `lowered` once it has no more use for this process's Numba.
     """
     identity = _identity(spec, arguments, capability)
     if not recompile and identity in _in_memory:
         return _in_memory[identity]
 
     def compiled() -> Entry:
-        fields = asdict(_compile(spec, arguments, capability, lowered or threading.Event()))
+        fields = asdict((_compile_in_helper if in_helper else _compile)(spec, arguments, capability, lowered))
         return fields, fields.pop("cubin")
 
     whole_identity = _disk_identity(spec, arguments, capability)
@@ -101,15 +112,26 @@ def _disk_identity(spec: KernelSpec, arguments: tuple[Any, ...], capability: tup
     return f"{_identity(spec, arguments, capability)} {fingerprint(spec.builder)}"
 
 
+def _compile_in_helper(
+    spec: KernelSpec, arguments: tuple[Any, ...], capability: tuple[int, int], lowered: threading.Event | None
+) -> Binary:
+    if lowered:
+        lowered.set()
+    try:
+        return call_in_helper(f"{__name__}:_compile", spec, arguments, capability, None)
+    except (OSError, pickle.PicklingError, AttributeError):  # the last is how a local class fails to pickle
+        return _compile(spec, arguments, capability, None)
+
+
 def _compile(
-    spec: KernelSpec, arguments: tuple[Any, ...], capability: tuple[int, int], lowered: threading.Event
+    spec: KernelSpec, arguments: tuple[Any, ...], capability: tuple[int, int], lowered: threading.Event | None
 ) -> Binary:
     find_nvvm()  # Numba's own complaints do not say what to install
     check_compiles_for(capability)
     with _collector_paused():
         from fa_numba.runtime.compiler import compile_kernel  # imports Numba, which takes a second
 
-        return compile_kernel(spec, arguments, capability, lowered.set)
+        return compile_kernel(spec, arguments, capability, lowered.set if lowered else lambda: None)
 
 
 @contextmanager
@@ -127,25 +149,15 @@ def _collector_paused() -> Iterator[None]:
 @contextmanager
 def _compile_lock(path: Path) -> Iterator[None]:
     """Waits a while for whoever is compiling the same kernel. This only saves work, so it may fail."""
+    from filelock import FileLock  # its import would double the time to load a kernel from disk
+
     lock = path.with_suffix(".lock")
     with ExitStack() as cleanup:
-        with suppress(OSError):
+        with suppress(OSError, NotImplementedError):  # a timeout is an OSError. Some file systems have no locks
             path.parent.mkdir(parents=True, exist_ok=True)
-            _acquire(cleanup.enter_context(lock.open("a")).fileno())
+            cleanup.enter_context(FileLock(lock, timeout=_LOCK_TIMEOUT))
         try:
             yield
         finally:
             with suppress(OSError):
                 lock.unlink()
-
-
-def _acquire(descriptor: int) -> None:
-    """Takes a file lock, or gives up after a time. The system releases it when the file or the process closes."""
-    if sys.platform != "win32":
-        import fcntl
-
-        deadline = time.monotonic() + _LOCK_TIMEOUT
-        while time.monotonic() < deadline:
-            with suppress(BlockingIOError):
-                return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            time.sleep(0.05)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import importlib
 import re
 import subprocess
+import sys
 from functools import cache
 from types import ModuleType
 
-from cuda import pathfinder
-
 INSTALL = "In a clone of fa-numba, run `pip install '.[cu13]'`, or `'.[cu12]'` if the driver is older than 580."
+if sys.platform == "darwin":
+    INSTALL = "macOS has no CUDA; pass NumPy arrays to use the CPU."
 REINSTALL = "In a new environment and a clone of fa-numba, run `pip install '.[{extra}]'`."
 _OLDEST_IN_CUDA_12 = (5, 0)
 
@@ -27,14 +28,22 @@ class MissingCudaError(RuntimeError):
 
 
 def import_cupy() -> ModuleType:
+    return _imported("cupy", "CuPy, which holds the arrays on the GPU")
+
+
+def _pathfinder() -> ModuleType:
+    return _imported("cuda.pathfinder", "cuda-pathfinder, which finds the CUDA compiler")
+
+
+def _imported(module: str, description: str) -> ModuleType:
     try:
-        return importlib.import_module("cupy")
+        return importlib.import_module(module)
     except ImportError as error:
-        raise MissingCudaError("CuPy, which holds the arrays on the GPU, cannot be imported.") from error
+        raise MissingCudaError(f"{description}, cannot be imported.") from error
 
 
 def find_ptxas() -> str:
-    path = pathfinder.find_nvidia_binary_utility("ptxas")
+    path = _pathfinder().find_nvidia_binary_utility("ptxas")
     if path is None:
         raise MissingCudaError("ptxas, which assembles the kernels, was not found.")
     return str(path)
@@ -61,6 +70,6 @@ def _targets_of(ptxas: str) -> set[tuple[int, int]]:
 
 def find_nvvm() -> str:
     try:
-        return str(pathfinder.load_nvidia_dynamic_lib("nvvm").abs_path)
+        return str(_pathfinder().load_nvidia_dynamic_lib("nvvm").abs_path)
     except RuntimeError as error:
         raise MissingCudaError("NVVM, which compiles the kernels, was not found.") from error

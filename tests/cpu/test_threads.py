@@ -5,12 +5,14 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import fa_numba
 from fa_numba.frontend import plans
+from fa_numba.runtime import cores
 from fa_numba.runtime.cpu import threads
 from tests.cases import Case, assert_same_bits, cases, normal
 from tests.targets import Target
@@ -67,11 +69,71 @@ def test_one_head_is_shared_among_all_threads(use_threads, monkeypatch, n_q):
     assert helpers[0] == 4 and (n_q == 1 or helpers[-1] == 4)
 
 
-@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="needs CPU affinity")
-def test_default_is_the_cores_that_the_process_may_use(monkeypatch):
-    monkeypatch.delenv("NUMBA_NUM_THREADS", raising=False)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {3, 5, 9})
-    assert threads.thread_count() == 3
+@pytest.fixture
+def six_cores(monkeypatch):
+    for name in ("NUMBA_NUM_THREADS", "OMP_NUM_THREADS"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {3, 5, 9, 10, 11, 12}, raising=False)
+    monkeypatch.setattr(cores, "_least_quota", cores._least_quota.__wrapped__)
+    monkeypatch.setattr(cores, "_MEMBERSHIPS", Path("no such file"))
+
+
+@pytest.mark.parametrize(
+    ("omp", "numba", "count"),
+    [("", None, 6), ("1", None, 1), ("4,2", None, 4), ("64", None, 6), ("0", None, 6), ("x", None, 6), ("1", "9", 9)],
+)
+def test_count_of_threads_from_the_environment(six_cores, monkeypatch, omp, numba, count):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    monkeypatch.setenv("OMP_NUM_THREADS", omp)
+    if numba:
+        monkeypatch.setenv("NUMBA_NUM_THREADS", numba)
+    assert threads.thread_count() == count
+
+
+@pytest.mark.parametrize(
+    ("memberships", "files", "count"),
+    [
+        ("0::/", {"cpu.max": "150000 100000\n"}, 2),
+        ("0::/", {"cpu.max": "max 100000\n"}, 6),
+        ("0::/pod/box", {"pod/cpu.max": "300000 100000", "pod/box/cpu.max": "max 100000"}, 3),
+        ("3:cpu,cpuacct:/box\n0::/", {"cpu,cpuacct/cpu.cfs_quota_us": "10", "cpu,cpuacct/cpu.cfs_period_us": "99"}, 1),
+        ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 6),
+    ],
+)
+def test_count_of_threads_under_a_cpu_quota(six_cores, monkeypatch, tmp_path, memberships, files, count):
+    for name, text in (files | {"memberships": memberships}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setitem(sys.modules, "torch", None)
+    monkeypatch.setattr(cores, "_MEMBERSHIPS", tmp_path / "memberships")
+    monkeypatch.setattr(cores, "_GROUPS", tmp_path)
+    assert threads.thread_count() == count
+
+
+def test_calls_follow_torch_set_num_threads(six_cores, monkeypatch):
+    torch = pytest.importorskip("torch")
+    helpers, offer, before = [], threads._Pool.offer, torch.get_num_threads()
+    monkeypatch.setattr(threads._Pool, "offer", lambda pool, count: helpers.append(count) or offer(pool, count))
+    try:
+        for count in (3, 1, 2):
+            torch.set_num_threads(count)
+            fa_numba.attention(*np.ones((3, 2000, 64), np.float32))
+    finally:
+        torch.set_num_threads(before)
+    assert helpers == [2, 0, 1]
+
+
+def test_a_call_works_alone_when_no_thread_can_start(use_threads, monkeypatch):
+    use_threads(3)
+    monkeypatch.setattr(threads, "_idle_pools", {False: []})
+    before = threading.stack_size(2**60)
+    try:
+        alone = CPU.check(**ONE_HEAD.inputs())
+    finally:
+        threading.stack_size(before)
+    assert threads._idle_pools[False][0]._helpers == 0
+    assert_same_bits(CPU.results(**ONE_HEAD.inputs()), alone)
+    assert threads._idle_pools[False][0]._helpers == 2
 
 
 @pytest.mark.quick

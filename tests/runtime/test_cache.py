@@ -5,13 +5,12 @@ import os
 import subprocess
 import sys
 import threading
-import time
 from dataclasses import asdict
 
 import numpy as np
 import pytest
 
-from fa_numba.runtime import compile_log, fingerprint, kernel_cache, toolkit
+from fa_numba.runtime import compile_log, fingerprint, helper_process, kernel_cache, toolkit
 from fa_numba.runtime.program import KernelSpec, Launch
 from fa_numba.runtime.tensor import Tensor
 from fa_numba.runtime.toolkit import MissingCudaError
@@ -43,6 +42,22 @@ from fa_numba.runtime.tensor import Tensor
 start = time.process_time()
 kernel_cache.binary_for(KernelSpec("{}:build", (7,)), (Tensor.compact("a", np.dtype("f4"), (1,)),), (8, 0))
 print("numba" in sys.modules, time.process_time() - start)
+"""
+LATE_FETCH = """
+import atexit, threading
+
+def serve():
+    if threading.current_thread() is not threading.main_thread():
+        threading.main_thread().join()
+    import numpy as np
+    from fa_numba.runtime import kernel_cache
+    from fa_numba.runtime.program import KernelSpec, Launch
+    from fa_numba.runtime.tensor import Tensor
+
+    arguments = (Tensor.compact("a", np.dtype("f4"), (1,)),)
+    kernel_cache.fetch_all([Launch(KernelSpec("{}:build", (n,)), 1, arguments) for n in (7, 8)], (8, 0))
+    print("fetched")
+
 """
 
 
@@ -79,9 +94,9 @@ class Project:
         fingerprint._read.cache_clear()
         return self.fetch()
 
-    def start_process(self):
+    def start_process(self, script=FETCH):
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-        command = [sys.executable, "-c", FETCH.format(self.module)]
+        command = [sys.executable, "-c", script.format(self.module)]
         return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
 
 
@@ -130,22 +145,33 @@ def test_numba_takes_the_next_kernel_while_ptxas_runs(project, monkeypatch):
 @pytest.mark.parametrize("can_start", [True, False])
 def test_a_second_process_compiles_one_kernel_if_it_can_start(project, monkeypatch, can_start):
     compile_here, values = kernel_cache._compile, []
-
-    def slowly(spec, *others):
-        values.extend(spec.settings)
-        deadline = time.monotonic() + 60
-        while can_start and not any(project.cache.glob("*.kernel")) and time.monotonic() < deadline:
-            time.sleep(0.1)
-        return compile_here(spec, *others)
-
     monkeypatch.setattr(kernel_cache, "can_start_helper", lambda: True)
-    monkeypatch.setattr(kernel_cache, "_compile", slowly)
-    monkeypatch.setattr(sys, "executable", sys.executable if can_start else str(project.cache / "no python"))
+    monkeypatch.setattr(
+        kernel_cache, "_compile", lambda spec, *rest: values.extend(spec.settings) or compile_here(spec, *rest)
+    )
+    if not can_start:
+        monkeypatch.setattr(helper_process, "find_python", lambda: str(project.cache / "no python"))
     arguments = (Tensor.compact("a", np.dtype("f4"), (1,)),)
     kernel_cache.fetch_all(
         [Launch(KernelSpec(f"{project.module}:build", (n,)), 1, arguments) for n in (8, 7, 9)], (8, 0)
     )
-    assert values == ([8, 9] if can_start else [8, 9, 7]) and SEVEN in project.fetch().ptx and project.builds == 3
+    assert sorted(values) == ([8, 9] if can_start else [7, 8, 9])
+    assert SEVEN in project.fetch_as_a_new_process_would().ptx and project.builds == 3
+
+
+@pytest.mark.parametrize(
+    "start",
+    ["threading.Thread(target=serve).start()", "atexit.register(serve)", "threading.stack_size(2**60); serve()"],
+    ids=["after the main thread", "at exit", "with no thread to be had"],
+)
+def test_kernels_compile_late_in_a_process_s_life(project, start):
+    assert project.start_process(LATE_FETCH + start).communicate()[0] == "fetched\n"
+    assert len(project.entries) == 2
+
+
+def test_a_failed_compile_reaches_the_caller(project):
+    with pytest.raises(AttributeError, match="absent"):
+        kernel_cache.fetch_all([Launch(KernelSpec(f"{project.module}:absent"), 1, ())], (8, 0))
 
 
 @pytest.mark.parametrize("is_terminal", [False, True])

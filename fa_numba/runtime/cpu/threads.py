@@ -9,12 +9,12 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
-import threading
 from collections import defaultdict
 from typing import Any
 
 import numpy as np
 
+from fa_numba.runtime.cores import try_thread, usable_cores
 from fa_numba.runtime.cpu.arguments import CACHE_LINE, Packer
 from fa_numba.runtime.cpu.kernels import address_of
 from fa_numba.runtime.program import KernelSpec
@@ -31,16 +31,24 @@ _SECONDS_PER_THREAD = 25e-6  # of work. Less does not repay a helper
 _UNINTERRUPTED_SECONDS = 0.05  # after so much work the caller returns to Python, which then sees Ctrl-C
 
 _Kernel = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 5)
+_allocate_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
 _unused = ctypes.byref(ctypes.c_int64())  # for a kernel's result and exception
 
 
 def thread_count() -> int:
-    """`NUMBA_NUM_THREADS`, or else the cores that this process may use."""
+    """`NUMBA_NUM_THREADS`, or else the usable cores, within the limit that the process sets for other libraries."""
     if (chosen := os.environ.get("NUMBA_NUM_THREADS")) is None:
-        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return min(usable_cores(), _shared_limit() or sys.maxsize)
     if not chosen.strip().isdecimal() or int(chosen) < 1:
         raise ValueError(f"NUMBA_NUM_THREADS must be a positive integer, not {chosen!r}")
     return int(chosen)
+
+
+def _shared_limit() -> int | None:
+    if torch_threads := getattr(sys.modules.get("torch"), "get_num_threads", None):
+        return torch_threads()  # which starts as OMP_NUM_THREADS
+    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return int(outermost) if outermost.isdecimal() else None
 
 
 def threads_for(jobs: int, seconds: float) -> int:
@@ -61,10 +69,12 @@ class _Pool:
     def offer(self, helpers: int) -> None:
         while self._helpers < helpers:
             own = FIRST_HELPER + self._helpers * HELPER_WORDS
-            self.launch[own + LOCK] = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))()
+            if not self.launch[own + LOCK]:
+                self.launch[own + LOCK] = _allocate_lock()
             self._request = _Kernel(address_of(*POOL_KERNEL))
-            arguments = _unused, _unused, self.launch, SERVE, self._helpers
-            threading.Thread(target=self._request, args=arguments, name="fa_numba helper", daemon=True).start()
+            if not try_thread(self._request, _unused, _unused, self.launch, SERVE, self._helpers):
+                helpers = self._helpers
+                break
             self._helpers += 1
         self.launch[HELPERS] = helpers
         if helpers:
