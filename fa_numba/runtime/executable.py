@@ -61,9 +61,10 @@ class Executable:
 
     def launch(self, inputs: bytes, values: Sequence[int], stream: int) -> None:
         """`inputs` must have passed `evaluate`. The last of the values is the workspace's address."""
-        self.device.call(self._run, (inputs, None, self._pack_values(*values, stream), self.loaded or self._load()))
+        self.device.call(self._run, (inputs, None, self._pack_values(*values, stream), self.loaded or self.load()))
 
-    def _load(self) -> bytes:
+    def load(self) -> bytes:
+        """Compiles and loads the kernels, which the first launch does otherwise."""
         fetch_all(self.kernels, self.device.card.capability)
         words = [*self.device.driver_functions]
         for kernel, widths in zip(self.kernels, self._widths, strict=False):
