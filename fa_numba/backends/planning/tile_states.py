@@ -39,13 +39,13 @@ def tile_states(
     if problem.mask_mod is not None:
         p = np.arange(span.n_q) + (span.n_k - span.n_q) * problem.bottom_right
         inputs = span.numbers, range(problem.heads), p, range(span.n_k)
-        mod_args = _mod_args(problem, problem.mask_mod, read)
+        mod_args = mod_args_of(problem, problem.mask_mod, read)
         states = np.minimum(states, mask_mod_states(problem.mask_mod, mod_args, real, inputs, tile))
     for name in ("block_mask", *dense):
         if (tensor := getattr(problem, name)) is not None:
             array = read(tensor)
             array = array[span.numbers.start : span.numbers.stop] if len(array) > 1 else array
-            states = np.minimum(states, _array_states(problem, name, array, span, tile))
+            states = np.minimum(states, array_states(problem, name, array, span, tile))
     return states
 
 
@@ -72,7 +72,7 @@ def mask_mod_states(
     return np.concatenate(parts, 2)
 
 
-def _mod_args(problem: Problem, graph: Graph, read: Callable[[Any], Any]) -> dict[str, Any]:
+def mod_args_of(problem: Problem, graph: Graph, read: Callable[[Any], Any]) -> dict[str, Any]:
     floats = {node.detail for node in graph.nodes if node.op == "number" and node.kind == FLOAT}
     values = {name: (argument, read(argument)) for name, argument in problem.mod_args if name in graph.arguments}
     return {
@@ -83,7 +83,7 @@ def _mod_args(problem: Problem, graph: Graph, read: Callable[[Any], Any]) -> dic
     }
 
 
-def _array_states(problem: Problem, name: str, array: np.ndarray, span: Span, tile: tuple[int, int]) -> np.ndarray:
+def array_states(problem: Problem, name: str, array: np.ndarray, span: Span, tile: tuple[int, int]) -> np.ndarray:
     """A bias is added on every live tile, so it makes none partial."""
     blocks = problem.block_size if name == "block_mask" else (1, 1)
 
