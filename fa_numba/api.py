@@ -23,6 +23,7 @@ from fa_numba.frontend.options import (
 )
 from fa_numba.frontend.overlap import check_append, check_overlap
 from fa_numba.frontend.precompile import compile_both_passes
+from fa_numba.frontend.results import named_parts
 from fa_numba.frontend.setting_checks import is_integer, mask_shape
 from fa_numba.gradients import Gradients
 
@@ -175,13 +176,7 @@ def merge_attention(outs: Sequence[Any], lses: Sequence[Any], *, layout: str | N
 
     `layout` is that of the outputs, "bshd" by default. Give sinks to one part only.
     """
-    for name, parts in (("outs", outs), ("lses", lses)):
-        if not isinstance(parts, list | tuple):
-            raise TypeError(f"{name} must be a list with an array for each part, not {type(parts).__name__}")
-    if not outs or len(outs) != len(lses):
-        raise ValueError(f"outs has {len(outs)} parts and lses {len(lses)}; they must have as many, and at least one")
-    arrays = {f"outs[{n}]": out for n, out in enumerate(outs)} | {f"lses[{n}]": lse for n, lse in enumerate(lses)}
-    call = bind(arrays, {"layout": layout})
+    call = bind(named_parts(outs, lses), {"layout": layout})
     out, lse = plans.run(planners.merge, call).values()
     return out, lse
 

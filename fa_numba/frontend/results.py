@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -66,6 +67,16 @@ def matching(tensor: Tensor, model: Tensor, layout: Layout, meaning: str) -> Ten
     check_dtype(tensor, [model.dtype])
     check_shape(tensor, [model.shape], meaning)
     return layout.standardised(tensor)
+
+
+def named_parts(outs: Any, lses: Any) -> dict[str, Any]:
+    """Checks the two lists of `merge_attention`, and returns their arrays by name."""
+    for name, parts in (("outs", outs), ("lses", lses)):
+        if not isinstance(parts, (list, tuple)):
+            raise TypeError(f"{name} must be a list with an array for each part, not {type(parts).__name__}")
+    if not outs or len(outs) != len(lses):
+        raise ValueError(f"outs has {len(outs)} parts and lses {len(lses)}; they must have as many, and at least one")
+    return {f"outs[{n}]": out for n, out in enumerate(outs)} | {f"lses[{n}]": lse for n, lse in enumerate(lses)}
 
 
 def _check_elements_are_distinct(out: Tensor) -> None:
