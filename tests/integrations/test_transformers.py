@@ -16,6 +16,7 @@ from tests.integrations.tiny_models import CONFIGS, SIZES, kind_of, small  # noq
 
 PRETRAINED = ("openai-community/gpt2", "google-bert/bert-base-uncased", "HuggingFaceTB/SmolLM2-135M-Instruct")
 TEXTS = ["The capital of France is", "Keys and values travel round the ring, one block at a time, while"]
+PACKED = [[5, 6, 7, 8, 9], [30], [*range(10, 22)]]
 
 
 def pair(name):
@@ -46,6 +47,17 @@ def errors(results, expected):
 
 def assert_agree(ours, eager, inputs):
     assert max(errors(logits_and_gradients(ours, inputs), logits_and_gradients(eager, inputs))) < 1e-4
+
+
+def collated(**options):
+    inputs = transformers.DataCollatorWithFlattening(**options)([{"input_ids": text} for text in PACKED])
+    return {name: value for name, value in inputs.items() if name != "labels"}
+
+
+def assert_apart(logits, eager):
+    """The logits are those of the last tokens of `PACKED`."""
+    apart = torch.cat([eager(torch.tensor([text])).logits for text in PACKED], 1)
+    assert errors([logits.detach()], [apart[:, -logits.shape[1] :].detach()])[0] < 1e-4
 
 
 def greedy(model, inputs, tokens=12, **options):
@@ -118,16 +130,78 @@ def test_sequences_packed_by_their_positions(name, calls):
 )
 def test_sequences_packed_by_a_collator(name, compiled, calls):
     """Llama 4 has chunks too, a compiled model keeps its mask of keys, and StableLM drops the offsets."""
-    (ours, eager), texts = pair(name), [[5, 6, 7, 8, 9], [*range(10, 22)]]
-    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
-    inputs = collate([{"input_ids": text} for text in texts])
+    (ours, eager), inputs = pair(name), collated(return_flash_attn_kwargs=True)
     if compiled:
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
         ours.compile(backend="eager")
-    with torch.no_grad():
-        apart = torch.cat([eager(torch.tensor([text])).logits for text in texts], 1)
-        assert errors([ours(**inputs).logits], [apart])[0] < 1e-4
+    assert_apart(ours(**inputs).logits, eager)
     assert_no_matrix(calls)
+
+
+@pytest.mark.parametrize("has_mask", [False, True])
+@pytest.mark.parametrize("name", ["gpt2", "bert", "mistral", "llama4_text", "modernbert", "gemma4_text", "doge"])
+def test_a_collators_texts_are_apart_with_a_cache_or_a_mask(name, has_mask, calls):
+    (ours, eager), inputs = pair(name), collated()
+    if has_mask:
+        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+    assert_apart(ours(**inputs).logits, eager)
+    if has_mask and name not in ("doge", "llama4_text"):  # which have a matrix, and chunks
+        assert all(options["cu_seqlens_q"].tolist() == [0, 5, 6, 18] for options in calls)
+
+
+@pytest.mark.parametrize("how", ["compiled", "static cache", "no hooks", "padded", "last tokens", "from 2"])
+def test_other_ways_to_run_a_collators_texts(how, calls):
+    (ours, eager), inputs, kept = pair("gemma4_text" if how == "last tokens" else "llama"), collated(), slice(None)
+    if how == "compiled":
+        torch.compiler.reset()
+        ours.compile(backend="eager", fullgraph=True)
+    elif how == "static cache":
+        inputs["past_key_values"] = transformers.StaticCache(ours.config, 30)
+    elif how == "no hooks":
+        ours = small("llama", "eager")
+        ours.config._attn_implementation = "fa_numba"
+    elif how == "padded":
+        inputs["attention_mask"], kept = torch.ones_like(inputs["input_ids"]), slice(2, -3)
+        inputs = {name: torch.nn.functional.pad(value, (2, 3)) for name, value in inputs.items()}
+    elif how == "last tokens":
+        inputs["logits_to_keep"] = 14
+    else:
+        inputs["position_ids"] += 2  # which a rotary embedding ignores
+    assert_apart(ours(**inputs).logits[:, kept], eager)
+    assert_no_matrix(calls)
+
+
+def test_a_collators_texts_are_apart_in_a_checkpointed_backward_pass():
+    ours, eager = (model.train() for model in pair("llama"))
+    ours.gradient_checkpointing_enable()
+    inputs = collated()
+    masked = inputs | {"attention_mask": torch.ones_like(inputs["input_ids"])}
+    expected = logits_and_gradients(eager, inputs | {"use_cache": False})
+    assert max(errors(logits_and_gradients(ours, masked), expected)) < 1e-4
+
+
+@pytest.mark.parametrize("case", ["gaps", "padding inside", "a mask of the user's"])
+def test_positions_that_show_no_packing(case):
+    inputs = batch("none") | {"position_ids": 3 * torch.arange(21)[None]}
+    if case == "padding inside":
+        real = inputs["attention_mask"]
+        real[1, :3] = real[2, 7:11] = 0
+        inputs["position_ids"] = (real.cumsum(1) - 1) * real
+    elif case == "a mask of the user's":
+        inputs |= {"attention_mask": torch.zeros(3, 1, 21, 21), "position_ids": torch.arange(21)[None] % 7}
+    assert_agree(*pair("llama"), inputs)
+
+
+def test_a_cache_of_packed_sequences_is_not_continued():
+    model = small("llama", "fa_numba")
+    cache = transformers.StaticCache(model.config, 30)
+    with torch.no_grad():
+        model(**collated(), past_key_values=cache)
+        with pytest.raises(ValueError, match="this cache holds packed sequences"):
+            model(torch.tensor([[5]]), past_key_values=cache)
+        cache.reset()
+        steps = [model(torch.tensor([[token]]), past_key_values=cache).logits for token in (5, 6)]
+        torch.testing.assert_close(torch.cat(steps, 1), model(torch.tensor([[5, 6]])).logits)
 
 
 @pytest.mark.parametrize("name", ["llama", "llama4_text"])
@@ -281,9 +355,8 @@ def test_generate_compiles_its_steps_with_a_static_cache(place):
 
 
 def test_a_model_that_chooses_keys_across_a_collators_texts_is_refused():
-    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
-    with pytest.raises(ValueError, match="pass use_cache=False"):
-        small("doge", "fa_numba")(**collate([{"input_ids": [5, 6]}, {"input_ids": [7]}]))
+    with pytest.raises(ValueError, match="pass their position_ids too"):
+        small("doge", "fa_numba")(**collated(return_flash_attn_kwargs=True, return_position_ids=False))
 
 
 def drop_offsets(_layer, arguments, keywords):
@@ -292,7 +365,7 @@ def drop_offsets(_layer, arguments, keywords):
 
 @pytest.mark.parametrize("how", ["loaded", "switched", "copied", pytest.param("compiled", marks=pytest.mark.wide)])
 def test_a_model_that_drops_a_collators_offsets_is_refused(how):
-    """As Moshi does in Transformers 5.17. Here only the last layer loses them."""
+    """As Moshi does in Transformers 5.17. Here only the last layer loses them, and no positions replace them."""
     model = small("llama", "eager" if how == "switched" else "fa_numba")
     model.set_attn_implementation("fa_numba")
     model = copy.deepcopy(model) if how == "copied" else model
@@ -300,9 +373,8 @@ def test_a_model_that_drops_a_collators_offsets_is_refused(how):
     if how == "compiled":
         torch.compiler.reset()
         model.compile(backend="eager")
-    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
-    with pytest.raises(ValueError, match=r"is not given the cu_seq_lens_q that its model was given; pad the batch"):
-        model(**collate([{"input_ids": [5, 6]}, {"input_ids": [7]}]))
+    with pytest.raises(ValueError, match=r"is not told of the packed sequences that its model was given; pad the"):
+        model(**collated(return_flash_attn_kwargs=True, return_position_ids=False))
     torch.compiler.reset()
     model._compiled_call_impl = None
     assert_agree(model, small("llama", "eager"), batch("none"))  # the next call is not taken for a packed one
@@ -317,10 +389,10 @@ def test_a_collators_offsets_compile_whole():
     assert_agree(ours, eager, collate([{"input_ids": [5, 6, 7]}, {"input_ids": [8, 9]}]) | {"use_cache": False})
 
 
-def test_a_model_with_its_own_attention_refuses_a_collators_offsets():
-    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+@pytest.mark.parametrize("has_offsets", [False, True])
+def test_a_model_with_its_own_attention_refuses_packed_sequences(has_offsets):
     with pytest.raises(ValueError, match="cannot keep its packed sequences apart"):
-        small("longformer", "fa_numba")(**collate([{"input_ids": [5, 6]}, {"input_ids": [7]}]))
+        small("longformer", "fa_numba")(**collated(return_flash_attn_kwargs=has_offsets))
 
 
 def test_a_model_with_a_class_for_each_implementation_is_refused():

@@ -36,12 +36,13 @@ def test_no_architecture_is_wrong_or_crashes(name):
     assert finding.verdict in ("matches", "refused"), finding
 
 
-@pytest.mark.parametrize("lost", ["window", "mask", "cu_seq_lens_q"])
+@pytest.mark.parametrize("lost", ["window", "mask", "cu_seq_lens_q", "position_ids"])
 def test_the_sweep_notices_a_lost_option(lost, monkeypatch):
     attention = layer.attention
     if lost == "cu_seq_lens_q":
         monkeypatch.setattr(layer, "_collator_offsets", lambda *_: {})
-        monkeypatch.setattr(layer.packed_calls, "is_packed", lambda _: False)  # which would refuse the call
+    elif lost == "position_ids":
+        monkeypatch.setattr(layer, "_packing", lambda *_: None)
     else:
         monkeypatch.setattr(layer, "attention", lambda *qkv, **options: attention(*qkv, **options | {lost: None}))
     assert worst_finding("mistral").verdict == "wrong"

@@ -136,16 +136,17 @@ def _errors(ours: PreTrainedModel, eager: PreTrainedModel, scenario: str, inputs
         expected = _run(eager, scenario, inputs)
     except Exception:
         return {}
-    if scenario == "collator" and expected[0].shape[:2] != inputs["input_ids"].shape:
+    is_collated = scenario.startswith("collator")
+    if is_collated and expected[0].shape[:2] != inputs["input_ids"].shape:
         return {}  # the model pools its tokens, so it takes one text in a row
     try:
         result = _run(ours, scenario, inputs)
     except ValueError as refusal:
-        if scenario == "collator" and is_refusal(refusal):
-            return {"collator (refused)": 0.0}
+        if (is_collated or scenario == "packed") and is_refusal(refusal):
+            return {f"{scenario} (refused)": 0.0}
         raise
-    # Eager attention ignores a collator's offsets, so agreeing with it there would be wrong.
-    error = torch.inf if scenario == "collator" else relative_error(result, expected)
+    # Eager attention lets a collator's texts see each other, so agreeing with it there would be wrong.
+    error = torch.inf if is_collated else relative_error(result, expected)
     if error <= TOLERANCE:
         return {scenario: error}
     for name, run in _other_references(eager, scenario, inputs).items():
@@ -163,13 +164,14 @@ def _errors(ours: PreTrainedModel, eager: PreTrainedModel, scenario: str, inputs
 
 def _other_references(eager: PreTrainedModel, scenario: str, inputs: Inputs) -> dict[str, Callable[[], Results]]:
     """Returns what else counts as right where eager attention on the same inputs is not."""
-    if scenario != "collator":
-        # Eager attention gives a row with no key a mean of the values, which a convolution may spread to real tokens.
-        # And a few models work only with sdpa's boolean masks.
-        return {"sdpa": lambda: _run(build(type(eager), eager.config, "sdpa"), scenario, inputs)}
+    # Eager attention gives a row with no key a mean of the values, which a convolution may spread to real tokens.
+    # And a few models work only with sdpa's boolean masks.
+    sdpa = {"sdpa": lambda: _run(build(type(eager), eager.config, "sdpa"), scenario, inputs)}
+    if "position_ids" not in inputs or "input_ids" not in inputs:
+        return sdpa
     tokens, positions = inputs["input_ids"], inputs["position_ids"]
     packed = {"input_ids": tokens, "position_ids": positions, "use_cache": False}
-    cuts = inputs["cu_seq_lens_q"][1:-1].tolist()
+    cuts = (positions[0] == 0).nonzero()[1:, 0].tolist()
     texts = [
         {"input_ids": a, "position_ids": b}
         for a, b in zip(tokens.tensor_split(cuts, 1), positions.tensor_split(cuts, 1), strict=True)
@@ -179,13 +181,13 @@ def _other_references(eager: PreTrainedModel, scenario: str, inputs: Inputs) -> 
         # In some models a recurrent layer or a convolution joins the texts, whatever attention does.
         "packed positions": lambda: _run(eager, "", packed),
         "a block-diagonal mask": lambda: _run_block_diagonal(eager, inputs),
-    }
+    } | (sdpa if scenario == "packed" else {})
 
 
 def _run_block_diagonal(eager: PreTrainedModel, inputs: Inputs) -> Results:
     """Runs a collator's inputs with a mask that keeps the texts apart added to every call of eager attention."""
     modeling = sys.modules[type(eager).__module__]
-    attend, ids = modeling.eager_attention_forward, (inputs["position_ids"] == 0).cumsum(1)
+    attend, ids = modeling.eager_attention_forward, (inputs["position_ids"][:1] == 0).cumsum(1)
     apart = torch.where(ids.mT == ids, 0, -torch.inf)[None, None]
 
     def masked(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any) -> Any:

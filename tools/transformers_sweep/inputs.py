@@ -78,7 +78,7 @@ def _media(parameters: Any, config: Any) -> Iterator[Inputs]:
 
 def without_padding(result: torch.Tensor, inputs: Inputs) -> torch.Tensor:
     """Drops a result's padded positions, which may hold anything."""
-    if (real := inputs.get("attention_mask")) is None:
+    if (real := inputs.get("attention_mask")) is None or real.all():
         return result
     if result.ndim > 1 and len(result) == len(real) and result.shape[1] - real.shape[1] in (0, 1):
         return result[:, : real.shape[1]][real.bool()]  # a model may append a class token
@@ -101,8 +101,9 @@ def scenarios(model: PreTrainedModel, inputs: Inputs) -> dict[str, Inputs]:
         positions = torch.cat([torch.arange(REAL_TOKENS), torch.arange(TOKENS - REAL_TOKENS)]).expand(BATCH, -1)
         found["packed"] = inputs | {"position_ids": positions, "use_cache": False}
         offsets = torch.tensor([0, REAL_TOKENS, TOKENS], dtype=torch.int32)
-        found["collator"] = {"input_ids": first[:1], "position_ids": positions[:1]}
-        found["collator"] |= {f"cu_seq_lens_{axis}": offsets for axis in "qk"}
+        flattened = {"input_ids": first[:1], "position_ids": positions[:1]}
+        found["collator without offsets"] = flattened | {"attention_mask": torch.ones_like(first[:1])}
+        found["collator"] = flattened | {f"cu_seq_lens_{axis}": offsets for axis in "qk"}
         found["collator"] |= {f"max_length_{axis}": REAL_TOKENS for axis in "qk"}
     if "input_ids" in inputs and not inputs.keys() <= _TEXT:
         text = scenarios(model, {name: inputs[name] for name in inputs if name in _TEXT})

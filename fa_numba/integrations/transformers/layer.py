@@ -8,11 +8,11 @@ import torch
 
 from fa_numba.integrations.torch import attention
 from fa_numba.integrations.transformers import packed_calls, paged, paged_trial
-from fa_numba.integrations.transformers.mask_options import MaskOptions, is_readable
+from fa_numba.integrations.transformers.mask_options import MaskOptions
 from fa_numba.integrations.transformers.masks import LazyMask
+from fa_numba.integrations.transformers.packing import Packing, ids_from_offsets, keep_apart, packing_of, sequence_ids
 
 _NOT_WITH_OFFSETS = ("bias", "mask", "mask_mod", "seqlens_k")
-_DROP_OFFSETS = ("falcon", "nemotron", "stablelm")  # they give their layers `position_ids`, but no `cu_seq_lens_q`
 _WRONGLY_MARKED_CAUSAL = ("BridgeTowerSelfAttention",)  # on image tokens; eager attention never reads the mark
 
 
@@ -51,16 +51,17 @@ def attend(
         options["mask"] = selected & options["mask"] if "mask" in options else selected
     if extras.get("cu_seq_lens_q") is not None:
         options |= _collator_offsets(module, extras, q, k)
-    if "cu_seqlens_q" not in options:
-        if (ids := _sequence_ids_from_positions(module, q, k, extras.get("position_ids"))) is not None:
-            _keep_apart(options, ids, ids)
-        elif packed_calls.is_packed(getattr(module, "config", None)):
-            raise _unsupported("is not given the cu_seq_lens_q that its model was given", "pad the batch")
-    elif any(name in options for name in _NOT_WITH_OFFSETS):
-        of_q, of_k = _sequence_ids(options.pop("cu_seqlens_q"), q), _sequence_ids(options.pop("cu_seqlens_k"), k)
-        if is_per_sequence:
-            _restart_positions(options, of_k)
-        _keep_apart(options, of_q, of_k)
+    elif "cu_seqlens_q" not in options and (packing := _packing(module, q, k, attention_mask, extras)) is not None:
+        of_q, of_k = packing.of_q.to(q.device), packing.of_k[:, :keys_in_use].to(q.device)
+        if (of_q.shape, of_k.shape) != (q.shape[:2], k.shape[:2]):
+            raise _unsupported("has other tokens than its position_ids", "pad the batch, and pass no position_ids")
+        if packing.offsets is None:
+            keep_apart(options, of_q, of_k, restart_positions=is_per_sequence)
+        else:
+            options["cu_seqlens_q"] = options["cu_seqlens_k"] = packing.offsets.to(q.device)
+    if "cu_seqlens_q" in options and any(name in options for name in _NOT_WITH_OFFSETS):
+        of_q, of_k = ids_from_offsets(options.pop("cu_seqlens_q"), q), ids_from_offsets(options.pop("cu_seqlens_k"), k)
+        keep_apart(options, of_q, of_k, restart_positions=is_per_sequence)
     options.update(scale=scaling, softcap=softcap, dropout_p=dropout or None)
     if "cu_seqlens_q" not in options:
         return _attend_with_sinks(q, k, v, sinks, options), None
@@ -123,11 +124,10 @@ def _collator_offsets(
     of_q, of_k = extras["cu_seq_lens_q"], extras.get("cu_seq_lens_k")
     if of_k is None:
         raise ValueError("cu_seq_lens_q and cu_seq_lens_k go together; pass both")
-    if extras.get("use_cache") and (extras.get("indices") is not None or _model_type(module) == "doge"):
-        raise ValueError(
-            "with a cache, this model may choose its keys across packed sequences, which "
-            "attn_implementation='fa_numba' then keeps apart; pass use_cache=False"
-        )
+    config = getattr(module, "config", None)
+    chooses_keys = extras.get("indices") is not None or getattr(config, "model_type", None) == "doge"
+    if chooses_keys and (call := packed_calls.running(config)) is not None and call.is_packed and call.ids is None:
+        raise _unsupported("may choose its keys across packed sequences", "pass their position_ids too")
     # A model may drop queries or add keys, and still pass the offsets on. Checking waits for the GPU, so is kept rare.
     tokens = q.shape[0] * q.shape[1], k.shape[0] * k.shape[1]
     if tokens[0] != tokens[1] and (int(of_q[-1]), int(of_k[-1])) != tokens:
@@ -135,48 +135,19 @@ def _collator_offsets(
     return {"cu_seqlens_q": of_q, "cu_seqlens_k": of_k}
 
 
-def _keep_apart(options: dict[str, Any], of_q: torch.Tensor, of_k: torch.Tensor) -> None:
-    """Adds a `mask_mod` that keeps packed sequences apart, given the sequence of each query and of each key."""
-    other = options.get("mask_mod")
-    first_query = 0 if options.get("align") == "top_left" else of_k.shape[1] - of_q.shape[1]
-
-    def mask_mod(b: Any, h: Any, p: Any, j: Any, q_offset: Any = 0, kv_offset: Any = 0) -> Any:
-        together = of_q[b, p - first_query] == of_k[b, j]
-        return together if other is None else together & other(b, h, p, j, q_offset, kv_offset)
-
-    options["mask_mod"] = mask_mod
-
-
-def _restart_positions(options: dict[str, Any], ids: torch.Tensor) -> None:
-    """Makes the `mask_mod` count positions from the start of each packed sequence, as Llama 4's chunks must."""
-    function, starts = options["mask_mod"], torch.searchsorted(ids, ids, out_int32=True)
-
-    def mask_mod(b: Any, h: Any, p: Any, j: Any, q_offset: Any = 0, kv_offset: Any = 0) -> Any:
-        return function(b, h, p - starts[b, p], j - starts[b, j], q_offset, kv_offset)
-
-    options["mask_mod"] = mask_mod
-
-
-def _sequence_ids_from_positions(
-    module: torch.nn.Module, q: torch.Tensor, k: torch.Tensor, positions: torch.Tensor | None
-) -> torch.Tensor | None:
-    """Finds a collator's sequences for a model that drops its offsets. Each starts at position 0."""
-    if _model_type(module) not in _DROP_OFFSETS or positions is None:
-        return None
-    if not (positions.shape == q.shape[:2] == k.shape[:2] and q.shape[0] == 1):
-        return None
-    ids = (positions == 0).cumsum(1, dtype=torch.int32).to(q.device)
-    return None if is_readable(ids) and ids[0, 0] == ids[0, -1] else ids
-
-
-def _sequence_ids(offsets: torch.Tensor, packed: torch.Tensor) -> torch.Tensor:
-    """Returns the number of each token's sequence, as (batch, tokens)."""
-    tokens = torch.arange(packed.shape[0] * packed.shape[1], device=packed.device)
-    return torch.bucketize(tokens, offsets.to(tokens), right=True, out_int32=True).view(packed.shape[:2])
-
-
-def _model_type(module: torch.nn.Module) -> str | None:
-    return getattr(getattr(module, "config", None), "model_type", None)
+def _packing(
+    module: torch.nn.Module, q: torch.Tensor, k: torch.Tensor, mask: Any, extras: dict[str, Any]
+) -> Packing | None:
+    """Returns the sequences that `position_ids` show. A mask that arrives as a matrix already keeps them apart."""
+    positions, packing = extras.get("position_ids"), None
+    if isinstance(mask, LazyMask):
+        packing = mask.packing(positions)
+    elif mask is None and getattr(positions, "shape", ())[1:] == q.shape[1:2] == k.shape[1:2]:
+        packing = None if (ids := sequence_ids(positions)) is None else packing_of(ids, *k.shape[:2])
+    call = packed_calls.running(getattr(module, "config", None))
+    if packing is None and call is not None and call.is_packed and not call.is_in_mask:
+        raise _unsupported("is not told of the packed sequences that its model was given", "pad the batch")
+    return packing
 
 
 def _unsupported(reason: str, remedy: str = "use 'sdpa' or 'eager'") -> ValueError:

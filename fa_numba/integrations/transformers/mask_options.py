@@ -41,6 +41,12 @@ def is_readable(tensor: torch.Tensor) -> bool:
     return not (torch.compiler.is_compiling() or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()))
 
 
+def offsets_of(sequence_ids: torch.Tensor) -> torch.Tensor:
+    """Returns where each sequence starts in the flattened batch, and where the last one ends."""
+    starts = sequence_ids.diff(dim=1, prepend=sequence_ids[:, :1] - 1).flatten().nonzero()[:, 0]
+    return torch.nn.functional.pad(starts, (0, 1), value=sequence_ids.numel()).int()
+
+
 def _window(request: MaskRequest) -> dict[str, Any] | None:
     """Returns `causal` and `window` for a plain causal or bidirectional mask, and None for any other.
 
@@ -107,8 +113,7 @@ def _packed(request: MaskRequest) -> MaskOptions | None:
         return None
     if not request["q_length"] == request["kv_length"] == sequence_ids.shape[1]:
         return None
-    starts = sequence_ids.diff(dim=1, prepend=sequence_ids[:, :1] - 1).flatten().nonzero()[:, 0]
-    offsets = torch.nn.functional.pad(starts, (0, 1), value=sequence_ids.numel()).int()
+    offsets = offsets_of(sequence_ids)
     window = None if size is None else (size - 1, 0)
     return MaskOptions({"causal": True, "window": window, "cu_seqlens_q": offsets, "cu_seqlens_k": offsets})
 

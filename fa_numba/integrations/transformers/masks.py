@@ -11,6 +11,7 @@ from transformers import masking_utils
 
 from fa_numba.integrations.transformers import packed_calls
 from fa_numba.integrations.transformers.mask_options import MaskOptions, MaskRequest, options_for, uses_interface
+from fa_numba.integrations.transformers.packing import Packing, packing_of, sequence_ids
 
 # DeepSeek V4 extends its mask over its compressed keys only if that is a `torch.Tensor`.
 _NEEDS_TENSOR = ("deepseek_v4",)
@@ -30,6 +31,10 @@ def _mask_for(request: MaskRequest) -> LazyMask | torch.Tensor:
     request = {"q_offset": 0, "kv_offset": 0, "attention_mask": None, "dtype": torch.float32, "device": "cpu"} | request
     if isinstance(request["q_offset"], torch.Tensor):  # a static cache advances it in place, before the layers run
         request["q_offset"] = request["q_offset"].clone()
+    call = packed_calls.running(request.get("config"))
+    if "packing" not in request and call is not None and call.has_read_positions:
+        request["packing"] = _packing(request, call.ids)
+        call.is_in_mask |= request["packing"] is not None
     model_type = getattr(request.get("config"), "model_type", None)
     if model_type in _NEEDS_BOOLEANS:
         return _visible(request)
@@ -37,11 +42,26 @@ def _mask_for(request: MaskRequest) -> LazyMask | torch.Tensor:
     return _additive(request) if options is None else LazyMask(request, options)
 
 
+def _packing(request: MaskRequest, ids: torch.Tensor | None) -> Packing | None:
+    """Places the sequences of a model's tokens in a mask, if it is that of their attention to each other."""
+    if ids is None or ids.shape[1] != request["q_length"] or _is_cross_attention(request):
+        return None
+    first_query = request["q_offset"] - request["kv_offset"]
+    return packing_of(ids.to(request["device"]), request["batch_size"], request["kv_length"], first_query)
+
+
+def _is_cross_attention(request: MaskRequest) -> bool:
+    has_encoder = any(getattr(request.get("config"), name, False) for name in ("is_decoder", "is_encoder_decoder"))
+    return "allow_is_bidirectional_skip" in request and (has_encoder or request["q_length"] != request["kv_length"])
+
+
 def _visible(request: MaskRequest) -> torch.Tensor:
     """The boolean matrix, True where a query sees a key."""
     request = request | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     visible = masking_utils.sdpa_mask(**request)
     assert visible is not None
+    if (packing := request.get("packing")) is not None:
+        return visible & (packing.of_q[:, None, :, None] == packing.of_k[:, None, None])
     return visible
 
 
@@ -80,6 +100,19 @@ class LazyMask:
             self.matrix = _additive(self.request).to(self.device, self.dtype)
         return self.matrix
 
+    def packing(self, positions: Any) -> Packing | None:
+        """Returns the packed sequences. If the model's call did not show its `position_ids`, a layer's count."""
+        request = self.request
+        if "packing" not in request:
+            ids = None
+            if getattr(positions, "shape", ())[1:] == (request["q_length"],) and not _is_cross_attention(request):
+                real = request["attention_mask"]
+                if real is not None:
+                    real = real[:, torch.arange(request["q_length"], device=real.device) + request["q_offset"]]
+                ids = sequence_ids(positions, real)
+            request["packing"] = _packing(request, ids)
+        return request["packing"]
+
     def dim(self) -> int:
         return self.ndim
 
@@ -102,6 +135,8 @@ class LazyMask:
             start, stop, step = index[2].indices(self.shape[2])
             if step == 1 and start < stop:
                 rows = {"q_offset": self.request["q_offset"] + start, "q_length": stop - start}
+                if (packing := self.request.get("packing")) is not None and stop - start < self.shape[2]:
+                    rows["packing"] = Packing(packing.of_q[:, start:stop], packing.of_k)
                 return _mask_for(self.request | rows).to(self.device, self.dtype)
         return self.build()[index]
 
