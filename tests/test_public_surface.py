@@ -39,6 +39,7 @@ NAMES = {
         "attention_with_kvcache": "q k_cache v_cache",
         "flex_attention": "query key value score_mod block_mask scale enable_gqa return_lse kernel_options "
         "* return_aux",
+        "merge_attention": "outs lses * layout",
         "scaled_dot_product_attention": "query key value attn_mask dropout_p is_causal * scale enable_gqa",
     },
     "fa_numba.integrations.flash_attn": {

@@ -58,6 +58,10 @@ MISTAKES = {
 # Options that look alike on every rank, given whether it is the last.
 HIDDEN_DISAGREEMENTS = {
     "the hash of mask_mod is": lambda is_last: {"mask_mod": lambda b, h, p, j: j <= p + int(is_last)},
+    "the hash of mod_args": lambda is_last: {
+        "mask_mod": lambda b, h, p, j, ends: j <= ends[0],
+        "mod_args": {"ends": torch.tensor([3 + is_last])},
+    },
     "the content of cu_seqlens_q is": lambda is_last: dict.fromkeys(OFFSETS, torch.tensor([0, 4 + is_last])),
     "the call is accepted": lambda is_last: {"mask_mod": lambda b, h, p, j: j if is_last else j <= p},
 }

@@ -27,7 +27,7 @@ import fa_numba
 from fa_numba.frontend import planners, plans
 from fa_numba.frontend.binding import bind
 from fa_numba.frontend.explanation import explanation_of
-from fa_numba.integrations.torch import attention, attention_with_kvcache, scaled_dot_product_attention
+from fa_numba.integrations.torch import attention, attention_with_kvcache, merge_attention, scaled_dot_product_attention
 from fa_numba.integrations.torch.exchange import describe
 
 SHAPES = [(2, 70, 4, 64), (2, 90, 2, 64), (2, 90, 2, 64)]
@@ -63,6 +63,84 @@ def check(function, case, place):
 )
 def test_results_and_gradients_are_accurate(place, case, is_compiled):
     check(compiled(attention) if is_compiled else attention, case, place)
+
+
+def refillable(name, indices):
+    """Options that read an array of three integers."""
+    return {
+        "offsets": {"cu_seqlens_q": indices, "cu_seqlens_k": indices},
+        "seed": {"dropout_p": 0.5, "seed": indices[1:2]},
+        "function": {"mask_mod": lambda b, h, p, j, ends: j < ends[1], "mod_args": {"ends": indices}},
+    }[name]
+
+
+@everywhere
+@pytest.mark.parametrize("backend", [None, "aot_eager", "inductor"])
+@pytest.mark.parametrize(
+    ("name", "kind"), [("offsets", "NumPy"), ("offsets", "tensor"), ("seed", "tensor"), ("function", "tensor")]
+)
+def test_indices_may_be_refilled_before_the_backward_pass(place, name, kind, backend, quick_inductor):
+    def run(q, k, v, indices):
+        return causal(q, k, v, layout="shd", **refillable(name, indices))
+
+    def gradients(function, refill):
+        indices = np.array([0, 30, 70], np.int32)
+        indices = indices if kind == "NumPy" else put(indices, place)
+        out = function(*inputs, indices)
+        (indices if kind == "NumPy" else indices.data)[1] = refill  # which autograd does not see
+        return torch.autograd.grad(out, inputs, out)
+
+    inputs = randn(place, *[(70, 2, 64)] * 3, grad=True)
+    assert_close(gradients(compiled(run, backend) if backend else run, 55), gradients(run, 30))
+
+
+@everywhere
+@pytest.mark.parametrize("how", ["eager", "compiled", "vmap"])
+@pytest.mark.parametrize("layout", ["bshd", "bhsd"])
+def test_merging_has_the_gradients_of_attention_over_all_the_keys(place, layout, how):
+    def merged(q, k, v):
+        axis = layout.index("s")
+        halves = zip(k.split(50, axis), v.split(50, axis), strict=True)
+        parts = [attention(q, *half, layout=layout, return_lse=True) for half in halves]
+        return merge_attention([part[0] for part in parts], [part[1] for part in parts], layout=layout)
+
+    def joined(function):
+        def run(*inputs):
+            out, lse = function(*inputs)
+            return torch.cat([out.flatten(), lse.flatten().to(out)])
+
+        return run
+
+    inputs = [each.transpose(1, layout.index("s")) for each in randn(place, *SHAPES)]
+    whole = joined(lambda *qkv: attention(*qkv, layout=layout, return_lse=True))
+    mapped = joined(lambda q, k, v: torch.vmap(merged, (0, None, None))(q[None], k, v))
+    run = {"eager": joined(merged), "compiled": compiled(joined(merged)), "vmap": mapped}[how]
+    assert_close(with_gradients(run, *inputs), with_gradients(whole, *inputs))
+    assert_close([run(*inputs)], [whole(*inputs)])
+
+
+def test_merging_leaves_out_empty_parts():
+    outs, lses = randn("cpu", (2, 3, 8), (2, 3))
+    lses[0, 1:] = lses[1, 2] = -torch.inf
+    outs[0, 1:] = torch.nan
+    with torch.no_grad():
+        expected = merge_attention([*outs], [*lses])
+    out, lse = merge_attention([*outs.requires_grad_()], [*lses.requires_grad_()])
+    torch.testing.assert_close((out, lse), expected)
+    assert torch.equal(out[1], outs[1, 1]) and not out[2].any() and lse[2] == -torch.inf
+    douts, dlses = torch.autograd.grad((out, lse), (outs, lses), (torch.ones_like(out), torch.ones_like(lse)))
+    assert douts[:, 1:, 0].tolist() == dlses[:, 1:].tolist() == [[0, 0], [1, 0]]
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_merging_refuses_parts_that_do_not_match(grad):
+    out, lse = randn("cpu", (3, 8), (3,), grad=grad)
+    with pytest.raises(ValueError, match=r"lses\[1\] has shape \(1,\)"):
+        merge_attention([out, out], [lse, lse[:1]])
+    with pytest.raises(TypeError, match=r"outs\[1\] has dtype"):
+        merge_attention([out, out.double()], [lse, lse])
+    with pytest.raises(TypeError, match=r"use the functions of fa_numba\.integrations\.torch"):
+        fa_numba.merge_attention([out.requires_grad_()], [lse])
 
 
 def test_gradcheck_through_the_output_and_the_lse():

@@ -14,9 +14,8 @@ SHAPES = [(2, 70, 4, 64), (2, 90, 2, 64), (2, 90, 2, 64)]
 
 def test_changing_an_input_before_the_backward_pass_is_an_error():
     q, k, v = randn("cpu", *SHAPES)
-    lengths = torch.tensor([50, 90])
-    out = attention(q.requires_grad_(), k, v, seqlens_k=lengths)
-    lengths -= 1
+    out = attention(q.requires_grad_(), k, v)
+    k -= 1
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         out.sum().backward()
 

@@ -8,18 +8,19 @@ from typing import Any, NamedTuple
 import torch
 
 from fa_numba.frontend import planners
-from fa_numba.frontend.layouts import layout_of
 from fa_numba.frontend.mods import FUNCTIONS
 from fa_numba.frontend.options import MODS, SETTINGS, unknown_option
 from fa_numba.integrations.distributed.blocks import Schedule, Visibility, chunk_pairs, whole_shards
 from fa_numba.integrations.distributed.mods import visibility_test
 from fa_numba.integrations.distributed.passes import RingAttention, check
 from fa_numba.integrations.distributed.ring import Ring
-from fa_numba.integrations.torch.functions import OPTIONS, follow_autocast, split_options
+from fa_numba.integrations.torch.exchange import as_array
+from fa_numba.integrations.torch.functions import OPTIONS, copy_indices, follow_autocast, split_options
 from fa_numba.integrations.torch.passes import Settings, Tensors
-from fa_numba.runtime.tensor import Tensor
+from fa_numba.integrations.torch.views import layout_of_tensor, rearranged
 
 _OFFSETS = ("cu_seqlens_q", "cu_seqlens_k")
+_MOST_HASHED = 2**20  # elements of one tensor
 _HINTS = ("max_seqlen_q", "max_seqlen_k")
 _NEED_POSITIONS = frozenset(("window", *_OFFSETS, *_HINTS, *FUNCTIONS))
 _OF_EVERY_BLOCK = frozenset(("scale", "softcap", "deterministic", "backend", *FUNCTIONS))
@@ -47,7 +48,7 @@ def ring_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *, group: 
     schedule = {step: call.schedule.get(step, []) for step in steps}
     out, lse = RingAttention.apply(ring, schedule, call.tensors, call.settings, *call.tensors.values())
     lse_axes = "".join(axis for axis in "bhs" if axis in call.axes)
-    out, lse = _rearranged(out, "bshd", call.axes), _rearranged(lse, "bhs", lse_axes)
+    out, lse = rearranged(out, "bshd", call.axes), rearranged(lse, "bhs", lse_axes)
     return (out, lse) if options.get("return_lse") else out
 
 
@@ -63,12 +64,13 @@ def _prepared(ring: Ring, tensors: Tensors, options: Settings) -> _Call:
     tensors, settings = split_options(tensors, _checked(options))
     follow_autocast(tensors)
     offsets = {name: tensors.pop(name).cpu() for name in _OFFSETS if name in tensors}
-    unplaced: Any = None  # a layout depends on the shape alone
-    shapes = [Tensor(name, unplaced, tuple(tensors[name].shape), unplaced) for name in "qkv"]
-    axes, *others = (layout_of(shape, settings.get("layout"), packed=bool(offsets)).axes for shape in shapes)
+    layout = settings.get("layout")
+    axes, *others = (layout_of_tensor(name, tensors[name], layout, packed=bool(offsets)).axes for name in "qkv")
     if others != [axes, axes]:
-        raise ValueError(f"q, k and v are {[each.shape for each in shapes]}; they must have the same number of axes")
-    shards = tensors | {name: _rearranged(tensors[name], axes, "bshd") for name in "qkv"}
+        shapes = [tuple(tensors[name].shape) for name in "qkv"]
+        raise ValueError(f"q, k and v are {shapes}; they must have the same number of axes")
+    copy_indices(tensors)
+    shards = tensors | {name: rearranged(tensors[name], axes, "bshd") for name in "qkv"}
     n_q, n_k, causal = shards["q"].shape[1], shards["k"].shape[1], settings.get("causal", False)
     needs_positions = not _NEED_POSITIONS.isdisjoint(options) or (causal and n_q != n_k)
     if (causal or needs_positions) and (n_q % 2 or n_k % 2):
@@ -84,8 +86,11 @@ def _prepared(ring: Ring, tensors: Tensors, options: Settings) -> _Call:
     else:
         schedule = whole_shards(ring.rank, ring.size, n_q, causal=causal)
     contents: dict[str, Any] = {f"the content of {name}": each.tolist() for name, each in offsets.items()}
-    contents |= {f"the hash of {name}": _hash(settings[name].text) for name in FUNCTIONS if name in settings}
-    contents |= {name: tensor for name, tensor in tensors.items() if name.startswith("mod_args")}  # closed over too
+    contents |= {f"the hash of {name}": _hash(settings[name].text.encode()) for name in FUNCTIONS if name in settings}
+    for name, tensor in tensors.items():
+        if name.startswith("mod_args"):  # closed over too
+            sample = tensor.detach().flatten()[:: tensor.numel() // _MOST_HASHED + 1]
+            contents |= {name: tensor, f"the hash of {name}": _hash(as_array(name, sample.cpu()).tobytes())}
     return _Call(
         shards, {name: settings[name] for name in settings if name in _OF_EVERY_BLOCK}, axes, schedule, contents
     )
@@ -101,15 +106,6 @@ def _checked(options: Settings) -> Settings:
     return options | {name: value for name, value in checked.items() if name not in _HINTS}
 
 
-def _rearranged(tensor: torch.Tensor, axes: str, wanted: str) -> torch.Tensor:
-    """A view with the `wanted` axes. Those that it gains or loses have an extent of one."""
-    gained, lost = ([axis for axis in one if axis not in other] for one, other in ((wanted, axes), (axes, wanted)))
-    if axes == wanted:
-        return tensor
-    order = [[*gained, *axes].index(axis) for axis in (*lost, *wanted)]
-    return tensor[(None,) * len(gained)].permute(order).squeeze(tuple(range(len(lost))))
-
-
 def _lengthened(tensor: torch.Tensor, axis: int, ranks: int) -> torch.Tensor:
     """A view of a shard that has the whole sequence's shape, for the checks."""
     shape, strides = list(tensor.shape), list(tensor.stride())
@@ -117,5 +113,5 @@ def _lengthened(tensor: torch.Tensor, axis: int, ranks: int) -> torch.Tensor:
     return tensor.detach().as_strided(shape, strides)
 
 
-def _hash(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:12]
+def _hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:12]

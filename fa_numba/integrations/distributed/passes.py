@@ -15,6 +15,7 @@ import torch
 from fa_numba.frontend import planners, plans
 from fa_numba.frontend.binding import bind
 from fa_numba.frontend.options import INDICES, MODS
+from fa_numba.frontend.results import named_parts
 from fa_numba.integrations.distributed.blocks import Block, Schedule
 from fa_numba.integrations.distributed.mods import with_origin
 from fa_numba.integrations.distributed.ring import Ring
@@ -59,7 +60,7 @@ def _forward(ring: Ring, schedule: Schedule, tensors: Tensors, settings: Setting
                     continue
                 rows = block.queries
                 parts = [out[:, rows], part.to(lse.dtype)], [lse[..., rows], part_lse]
-                out[:, rows], lse[..., rows] = passes.merge(*parts)
+                out[:, rows], lse[..., rows] = passes.merge(named_parts(*parts))
     return out.to(tensors["q"].dtype), lse
 
 

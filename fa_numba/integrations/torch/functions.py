@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from types import ModuleType
 from typing import Any, Unpack
 
+import numpy as np
 import torch
 
 from fa_numba.block_mask import BlockMask
 from fa_numba.frontend.options import (
     CACHE_OPTIONS,
+    MAY_STAY_ON_HOST,
     MODS,
     SCALES,
     SETTINGS,
@@ -24,6 +27,7 @@ from fa_numba.integrations.torch.eager import tracked_attention
 from fa_numba.integrations.torch.mods import add_mods
 from fa_numba.integrations.torch.passes import Settings, Tensors
 from fa_numba.integrations.torch.seeds import given_seed, random_seed
+from fa_numba.integrations.torch.views import converted
 
 
 class TorchOptions(Options, total=False):
@@ -50,6 +54,9 @@ def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Unpa
 def attend(tensors: Tensors, settings: Settings) -> Any:
     """Runs a forward call by the cheapest path that PyTorch's current modes allow."""
     follow_autocast(tensors)
+    is_tracked = needs_gradients(tensors)
+    if is_tracked and len(tensors) > 3:
+        copy_indices(tensors)
     if settings.get("dropout_p") and "seed" not in tensors:
         draw = _compiling().draw_seed if torch.compiler.is_compiling() else random_seed
         tensors["seed"] = draw(tensors["q"])
@@ -59,7 +66,7 @@ def attend(tensors: Tensors, settings: Settings) -> Any:
         forward = _compiling().transformed_forward if torch.compiler.is_dynamo_compiling() else transforms.forward
         out, lse = forward(tensors, settings)
         return (out, lse) if settings.get("return_lse") else out
-    if _needs_gradients(tensors):
+    if is_tracked:
         return tracked_attention(tensors, settings, *tensors.values())
     return _returned(passes.forward(tensors, settings), settings)
 
@@ -78,7 +85,7 @@ def attention_with_kvcache(
         if name not in CACHE_OPTIONS:
             raise unknown_option("attention_with_kvcache", options, CACHE_OPTIONS)
     tensors, settings = split_options({"q": q, "k_cache": k_cache, "v_cache": v_cache}, options)
-    if operators.are_needed(tensors) or _needs_gradients(tensors):
+    if operators.are_needed(tensors) or needs_gradients(tensors):
         if torch._C._are_functorch_transforms_active():
             raise RuntimeError("attention_with_kvcache works under none of torch.func's transforms; use attention")
         return _returned(operators.decode(tensors, settings), settings)
@@ -131,10 +138,22 @@ def follow_autocast(tensors: Tensors) -> None:
     for name in ("q", "k", "v", "bias"):
         tensor, kept = tensors.get(name), torch.float32 if name == "bias" else torch.float64
         if tensor is not None and tensor.is_floating_point() and tensor.dtype not in (kept, torch.float64):
-            tensors[name] = tensor.to(torch.get_autocast_dtype(place))
+            tensors[name] = converted(tensor, lambda each: each.to(torch.get_autocast_dtype(place)))
 
 
-def _needs_gradients(tensors: Tensors) -> bool:
+def copy_indices(tensors: Tensors) -> None:
+    """Copies the lengths, offsets, seed and other small integer or boolean tensors, which a data loader may refill.
+
+    Autograd would refuse the backward pass after that, or not notice if NumPy or CuPy did the writing.
+    """
+    copy = operators.opaque_copy if torch.compiler.is_compiling() else torch.clone
+    most = math.prod(tensors["q"].shape[:-1])  # as many as the LSE has, which is saved too
+    for name, tensor in tensors.items():
+        if not tensor.is_floating_point() and (name in MAY_STAY_ON_HOST or tensor.numel() <= most):
+            tensors[name] = converted(tensor, copy)
+
+
+def needs_gradients(tensors: Tensors) -> bool:
     for tensor in tensors.values():  # in half the time of `any`
         if tensor.requires_grad:
             return torch.is_grad_enabled()
@@ -153,9 +172,11 @@ def _tensor_from(name: str, value: Any, q: torch.Tensor) -> torch.Tensor:
     if isinstance(value, list | tuple) and name in ("alibi_slopes", "sinks", *SCALES):
         dtype = torch.float32 if name in SCALES else torch.promote_types(q.dtype, torch.float32)
     try:
-        return torch.as_tensor(value, dtype=dtype, device="cpu")
+        tensor = torch.as_tensor(value, dtype=dtype, device="cpu")
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"{name} must be a tensor, not {value!r:.60}") from error
+    # Autograd does not see NumPy's writes, so a backward pass must not share its memory.
+    return converted(tensor, torch.clone) if isinstance(value, np.ndarray) and torch.is_grad_enabled() else tensor
 
 
 def _unknown(options: Mapping[str, Any]) -> TypeError:

@@ -9,13 +9,12 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from fa_numba.frontend.layouts import layout_of
 from fa_numba.frontend.mods import FUNCTIONS, argument_name
 from fa_numba.frontend.options import ARRAYS, SETTINGS, BackwardOptions, CacheOptions, table_of
 from fa_numba.integrations.torch import autograd, batching, passes
 from fa_numba.integrations.torch.mods import names_among
 from fa_numba.integrations.torch.passes import Settings, Tensors
-from fa_numba.runtime.tensor import Tensor
+from fa_numba.integrations.torch.views import layout_of_tensor
 from fa_numba.tracing.graph import from_text
 
 _OPTIONS, _DECODE_OPTIONS = table_of(BackwardOptions), table_of(CacheOptions)
@@ -45,7 +44,7 @@ def are_needed(tensors: Tensors) -> bool:
         return True
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return True
-    return not _PLAIN.issuperset(map(type, tensors.values())) or tensors["q"].is_meta
+    return not _PLAIN.issuperset(map(type, tensors.values())) or next(iter(tensors.values())).is_meta
 
 
 def forward(tensors: Tensors, settings: Settings) -> Tensors:
@@ -181,14 +180,21 @@ def _(*arguments: Any, **keywords: Any) -> Any:
     return [tensors["q"].new_empty(like.shape, dtype=like.dtype) for like in inputs]
 
 
+@torch.library.custom_op("fa_numba::copy", mutates_args=())
+def opaque_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """A `clone` that the compiler can neither remove nor put off until the backward pass."""
+    return tensor.clone()
+
+
+opaque_copy.register_fake(torch.empty_like)
+opaque_copy.register_vmap(lambda _, axes, tensor: (opaque_copy(tensor), axes[0]))
+
+
 def _empty_results(tensors: Tensors, settings: Settings, d_v: int) -> tuple[torch.Tensor, torch.Tensor]:
     q = tensors["q"]
     for name, tensor in tensors.items():  # PyTorch would return a meta result for real inputs beside one meta input
         passes.check_place(name, tensor, q)
-    unplaced: Any = None  # a layout depends on the shape alone
-    layout = layout_of(
-        Tensor("q", unplaced, tuple(q.shape), unplaced), settings.get("layout"), packed="cu_seqlens_q" in tensors
-    )
+    layout = layout_of_tensor("q", q, settings.get("layout"), packed="cu_seqlens_q" in tensors)
     rows = [q.shape[layout.axes.index(axis)] for axis in layout.of_lse.axes]
     return q.new_empty((*q.shape[:-1], d_v)), q.new_empty(rows, dtype=torch.promote_types(q.dtype, torch.float32))
 

@@ -38,9 +38,9 @@ def decode(tensors: Tensors, settings: Settings) -> Tensors:
     return _run(planners.kvcache, tensors, settings)
 
 
-def merge(outs: list[torch.Tensor], lses: list[torch.Tensor]) -> list[torch.Tensor]:
-    parts = {f"outs[{n}]": out for n, out in enumerate(outs)} | {f"lses[{n}]": lse for n, lse in enumerate(lses)}
-    return [*_run(planners.merge, parts, {}).values()]
+def merge(parts: Tensors, layout: str | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+    out, lse = _run(planners.merge, parts, {"layout": layout}).values()
+    return out, lse
 
 
 def tokens_first(tensors: Tensors, settings: Settings) -> tuple[Tensors, Settings]:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
+from itertools import pairwise
 from typing import Any
 
 import torch
 
-from fa_numba.integrations.torch.functions import attend, attention, check_tensor
+from fa_numba.integrations.torch.functions import attend, check_tensor, follow_autocast
+from fa_numba.integrations.torch.passes import Settings, Tensors
+from fa_numba.integrations.torch.views import is_worth_copying
 
 
 def scaled_dot_product_attention(
@@ -34,16 +37,17 @@ def scaled_dot_product_attention(
         return scaled_dot_product_attention(query, key, value, attn_mask, 0.0, is_causal, scale, enable_gqa) * 0
     settings = {"causal": is_causal, "align": "top_left", "scale": scale, "dropout_p": dropout_p or None}
     masks = {} if attn_mask is None else _masks(attn_mask, settings)
+    tensors = {"q": query, "k": key, "v": value, **masks}
     q, k, v = query.shape, key.shape, value.shape
     if not (len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1] and (enable_gqa or q[1] == k[1])):
-        return _broadcast(query, key, value, enable_gqa, masks | settings)
+        return _broadcast(tensors, settings | {"layout": "bhsd"}, enable_gqa)
     # The result gets the query's memory order, so that the caller's transpose and reshape copy nothing.
     strides = query.stride()
     if strides[1] < strides[2]:
         settings["transposed"] = True
     else:
         settings["layout"] = "bhsd"
-    return attend({"q": query, "k": key, "v": value, **masks}, settings)
+    return attend(tensors, settings)
 
 
 def _masks(attn_mask: Any, settings: dict[str, Any]) -> dict[str, torch.Tensor]:
@@ -57,32 +61,54 @@ def _masks(attn_mask: Any, settings: dict[str, Any]) -> dict[str, torch.Tensor]:
     return {}
 
 
-def _broadcast(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, enable_gqa: bool, options: dict[str, Any]
-) -> torch.Tensor:
-    """Attends with any leading axes, by broadcasting and flattening them to (batch, heads)."""
-    axes = [tensor.ndim for tensor in (query, key, value)]
+def _broadcast(tensors: Tensors, settings: Settings, enable_gqa: bool) -> torch.Tensor:
+    """Attends with any leading axes, which broadcast."""
+    shapes = [tuple(tensors[name].shape) for name in "qkv"]
+    axes = [len(shape) for shape in shapes]
     if min(axes) < 2:
         raise ValueError(f"query, key and value have {axes} axes; each needs at least (tokens, head size)")
-    q, k, v = [tensor[(None,) * (max(4, *axes) - tensor.ndim)] for tensor in (query, key, value)]
-    heads = [tensor.shape[-3] for tensor in (q, k, v)]
-    if enable_gqa and heads[1] != heads[2]:
-        k, v = [tensor.repeat_interleave(math.lcm(*heads[1:]) // tensor.shape[-3], -3) for tensor in (k, v)]
+    follow_autocast(tensors)  # before anything is expanded
+    tensors = {name: tensor[(None,) * (max(4, *axes) - tensor.ndim)] for name, tensor in tensors.items()}
+    q, k, v, *masks = tensors.values()
+    heads = k.shape[-3], v.shape[-3]
+    if enable_gqa and heads[0] != heads[1] and 1 not in heads:
+        k, v = [tensor.repeat_interleave(math.lcm(*heads) // tensor.shape[-3], -3) for tensor in (k, v)]
     try:
         batch = torch.broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3])
         kv_heads = torch.broadcast_shapes(k.shape[-3:-2], v.shape[-3:-2])
         q_heads = q.shape[-3:-2] if enable_gqa else torch.broadcast_shapes(q.shape[-3:-2], kv_heads)
     except RuntimeError as error:
         raise ValueError(
-            f"the leading axes of query {tuple(query.shape)}, key {tuple(key.shape)} and value {tuple(value.shape)} "
-            "must broadcast; for fewer key heads than query heads, pass enable_gqa=True"
+            f"the leading axes of query {shapes[0]}, key {shapes[1]} and value {shapes[2]} must broadcast; "
+            "for fewer key heads than query heads, pass enable_gqa=True"
         ) from error
+    for mask in masks:
+        if mask.ndim > q.ndim or any(own not in (1, size) for own, size in zip(mask.shape, batch, strict=False)):
+            raise ValueError(f"attn_mask has shape {tuple(mask.shape)}, which does not broadcast to {tuple(batch)}")
+    for name, tensor, own_heads in (("q", q, q_heads), ("k", k, kv_heads), ("v", v, kv_heads)):
+        tensors[name] = tensor.expand(*batch, *own_heads, -1, -1)
+    out = _over_batch_axes(tensors, settings)
+    return out.view(out.shape[-max(axes) :])
 
-    def batched(tensor: torch.Tensor, own_heads: torch.Size) -> torch.Tensor:
-        return tensor.expand(*batch, *own_heads, -1, -1).flatten(0, -4)
 
-    for name in ("mask", "bias"):
-        if name in options and options[name].ndim > 3 and len(batch) > 1:
-            options[name] = batched(options[name], options[name].shape[-3:-2])
-    out = attention(batched(q, q_heads), batched(k, kv_heads), batched(v, kv_heads), layout="bhsd", **options)
-    return out.view((*batch, *out.shape[1:])[-max(axes) :])
+def _over_batch_axes(tensors: Tensors, settings: Settings) -> torch.Tensor:
+    """Flattens the axes before the heads into one. If that would copy much, it loops over the shortest of them."""
+    q = tensors["q"]
+    batch = q.shape[:-3]
+    # A mask that the whole batch shares is not expanded, or its gradient would be.
+    spread = {name: each.expand(*batch, -1, -1, -1) for name, each in tensors.items() if each.shape[:-3].numel() != 1}
+    copied = sum(each.numel() for each in spread.values() if not _flattens_in_place(each))
+    if is_worth_copying(copied, q.numel()):
+        out = attend({name: each.flatten(0, -4) for name, each in (tensors | spread).items()}, settings)
+        return out.unflatten(0, batch)
+    axis = -1
+    for number, size in enumerate(batch):
+        axis = number if size > 1 and (axis < 0 or size < batch[axis]) else axis
+    slices = {name: each.unbind(axis) for name, each in tensors.items()}
+    calls = [{name: each[index % len(each)] for name, each in slices.items()} for index in range(batch[axis])]
+    return torch.stack([_over_batch_axes(call, settings) for call in calls], axis)
+
+
+def _flattens_in_place(tensor: torch.Tensor) -> bool:
+    axes = [(size, stride) for size, stride in zip(tensor.shape[:-3], tensor.stride(), strict=False) if size > 1]
+    return all(outer[1] == size * stride for outer, (size, stride) in pairwise(axes))

@@ -1,0 +1,44 @@
+"""`merge_attention` on tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from fa_numba.frontend.options import SETTINGS
+from fa_numba.frontend.results import named_parts
+from fa_numba.integrations.torch import operators, passes
+from fa_numba.integrations.torch.functions import check_tensor, needs_gradients
+from fa_numba.integrations.torch.views import layout_of_tensor, rearranged
+
+
+def merge_attention(
+    outs: Sequence[torch.Tensor], lses: Sequence[torch.Tensor], *, layout: str | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`fa_numba.merge_attention` on tensors. Gradients reach every part's output and LSE."""
+    parts = named_parts(outs, lses)
+    for name, part in parts.items():
+        check_tensor(name, part)
+    if not (operators.are_needed(parts) or needs_gradients(parts)):
+        return passes.merge(parts, layout)
+    # In PyTorch's operations, which it can differentiate, map and fuse with their neighbours.
+    found = layout_of_tensor("outs[0]", outs[0], layout and SETTINGS["layout"]("layout", layout))
+    axes, lse_axes, real = found.axes, found.of_lse.axes, torch.promote_types(outs[0].dtype, torch.float32)
+    rows = [outs[0].shape[axes.index(axis)] for axis in lse_axes]
+    for name, part in parts.items():
+        shape, dtype = (outs[0].shape, outs[0].dtype) if name.startswith("outs") else (tuple(rows), real)
+        if part.dtype != dtype or not part.is_floating_point():
+            raise TypeError(f"{name} has dtype {part.dtype}; it must be a floating-point one, and here {dtype}")
+        if part.shape != shape:
+            raise ValueError(f"{name} has shape {tuple(part.shape)}; it must be {tuple(shape)}, to match outs[0]")
+    logs = torch.stack(tuple(lses))
+    is_empty = logs == -torch.inf
+    has_no_keys = is_empty.all(0)
+    logs = logs.masked_fill(has_no_keys, 0)  # or the gradients would be NaN
+    merged = sum(  # an empty part is left out and not weighted by zero, as it may hold NaN
+        out.masked_fill(rearranged(empty, lse_axes, axes), 0) * rearranged(weight, lse_axes, axes)
+        for out, empty, weight in zip(outs, is_empty.unbind(), logs.softmax(0).unbind(), strict=True)
+    )
+    assert isinstance(merged, torch.Tensor)
+    return merged.to(outs[0].dtype), logs.logsumexp(0).masked_fill(has_no_keys, -torch.inf)
