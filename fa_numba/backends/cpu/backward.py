@@ -21,6 +21,7 @@ from fa_numba.backends.cpu.jobs import (
     job_at,
     key_tile_stop,
     multiply,
+    next_key,
     query_tile,
     read_keys,
     read_queries,
@@ -49,7 +50,7 @@ def backward(
 ) -> None:
     lanes, pitch = lanes_of(b.q), inputs.pitch
     job = job_at(inputs, number, lanes)
-    head, key = job.head, job.key
+    head, key = job.head, next_key(inputs, job, job.key)
     store_release(order.progress + number, head.keys.start + key)
     for index in range(job.tiles):
         _read_query_tile(inputs, operands, b, head, query_tile(inputs, job, index, lanes), index)
@@ -77,7 +78,7 @@ def backward(
                     for sums, rows, columns in ((operands.dk, b.dk, inputs.d), (operands.dv, b.dv, inputs.d_v)):
                         _add_rows(sums, rows, pitch, head, key, key_stop, columns)
                 first = index + 1
-        key = key_stop
+        key = next_key(inputs, job, key_stop)
         store_release(order.progress + number, head.keys.start + key)
     store_release(order.progress + number, _FINISHED)
 

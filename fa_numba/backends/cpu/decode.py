@@ -12,7 +12,15 @@ from typing import Any
 
 from fa_numba.algorithm.scalar_softmax import weight
 from fa_numba.algorithm.sequences import Head, head_of
-from fa_numba.backends.cpu.jobs import consecutive_keys, fill, first_element, keys_in_window, multiply, read_keys
+from fa_numba.backends.cpu.jobs import (
+    consecutive_keys,
+    fill,
+    first_element,
+    keys_in_window,
+    multiply,
+    read_keys,
+    skip_dead_keys,
+)
 from fa_numba.backends.cpu.params import LOGITS, Buffer, DecodeBuffers, InPlace, Inputs, Operand, ScoreTile, Splits
 from fa_numba.dsl.entries import call
 from fa_numba.dsl.numbers import float64, inline, int32, quotient, uint32
@@ -62,6 +70,10 @@ def decode(
 
     key, split_stop = first_key + split * size, min(first_key + (split + 1) * size, last_stop)
     while key < split_stop and not is_stopped(launch):
+        dead = skip_dead_keys(inputs, head, group, 0 * queries, queries, key) - key
+        if dead >= tile:  # whole tiles are skipped, so that the others keep their places and their rounding
+            key += dead // tile * tile
+            continue
         keys = min(split_stop - key, tile)
         k, v = _key_tile(inputs, in_place, b, head, key, keys)
         dot_products((b.scores, tile), (b.q, pitch), k, rows, keys, inputs.d)

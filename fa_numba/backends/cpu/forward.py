@@ -17,6 +17,7 @@ from fa_numba.backends.cpu.jobs import (
     job_at,
     key_tile_stop,
     multiply,
+    next_key,
     query_tile,
     read_keys,
     read_queries,
@@ -53,7 +54,7 @@ def forward(number: int, launch: Any, inputs: Inputs, out: Operand, lse: Operand
         store(b.row_max + index * lanes, splat(sink, b.q))
         store(b.row_sum + index * lanes, splat(1, b.q))  # the sink's. Without one, the first rescaling makes it 0
 
-    key = job.key
+    key = next_key(inputs, job, job.key)
     while key < job.key_stop and not is_stopped(launch):
         key_stop, is_read = key_tile_stop(inputs, job, key), False
         for index in range(job.tiles):
@@ -71,7 +72,7 @@ def forward(number: int, launch: Any, inputs: Inputs, out: Operand, lse: Operand
                 for at in range(0, part.keys * lanes, lanes):
                     store(b.scores + at, load(b.scores + at) * load(b.spare + at))
             matmul((o, lanes), (b.v + skipped, 1, pitch), (b.scores, lanes), inputs.d_v, part.keys, rescale)
-        key = key_stop
+        key = next_key(inputs, job, key_stop)
 
     for index in range(job.tiles):
         _write_results(inputs, out, lse, b, head, query_tile(inputs, job, index, lanes), index)

@@ -9,6 +9,7 @@ from fa_numba.algorithm.paged_kv import look_up
 from fa_numba.algorithm.params import PagedKv
 from fa_numba.algorithm.scheduler import work_tile_at
 from fa_numba.algorithm.sequences import Head, SeqInfo, Window, head_of
+from fa_numba.backends.cpu.live_blocks import NO_KEY, next_live_key, next_run
 from fa_numba.backends.cpu.params import LOGITS, Buffer, Inputs, Operand, ScoreTile
 from fa_numba.dsl.entries import call
 from fa_numba.dsl.numbers import inline, int32, quotient, uint32
@@ -68,6 +69,26 @@ def keys_in_window(window: Window, query: int, queries: int) -> tuple[int, int]:
 
 
 @inline
+def skip_dead_keys(inputs: Inputs, head: Head, heads: int, query: int, queries: int, key: int) -> int:
+    """The first key from `key` on that the masks may show to these queries, in so many heads from `head` on."""
+    if inputs.blocks is None:
+        return key
+    nearest = NO_KEY
+    for number in range(head.number, head.number + heads):
+        nearest = min(nearest, next_live_key(present(inputs.blocks), head.sequence, number, query, queries, key))
+    return nearest
+
+
+@inline
+def next_key(inputs: Inputs, job: Job, key: int) -> int:
+    """Where a job's next key tile starts, once it has finished the keys before `key`."""
+    if key >= job.key_stop:
+        return key
+    queries = min(job.head.queries.length - job.query, inputs.tiling.queries)
+    return skip_dead_keys(inputs, job.head, inputs.tiling.heads, job.query, queries, key)
+
+
+@inline
 def key_tile_stop(inputs: Inputs, job: Job, key: int) -> int:
     """Where a key tile ends: at a multiple of its size, so that it never spans two blocks of a block mask."""
     return min((quotient(key, inputs.tiling.keys) + 1) * inputs.tiling.keys, job.key_stop)
@@ -80,12 +101,11 @@ def visible_part(inputs: Inputs, head: Head, tile: QueryTile, key: int, key_stop
     start, stop, lane, lane_stop = max(start, key), min(stop, key_stop), 0, tile.queries
     if inputs.blocks is not None and start < stop:
         blocks = present(inputs.blocks)
-        row, column = quotient(tile.query, blocks.queries), uint32(quotient(key, blocks.keys))
+        row = quotient(tile.query, blocks.queries) + 0
         boundary = min((row + 1) * blocks.queries - tile.query, tile.queries)
-        sequence, number = uint32(head.sequence), uint32(tile.number)
-        if not blocks.live[sequence, number, uint32(row), column]:
+        if next_run(blocks, head.sequence, tile.number, row, key)[0] > key:
             lane = boundary
-        if boundary < tile.queries and not blocks.live[sequence, number, uint32(row + 1), column]:
+        if boundary < tile.queries and next_run(blocks, head.sequence, tile.number, row + 1, key)[0] > key:
             lane_stop = boundary
     return VisiblePart(start, stop - start if lane < lane_stop else 0, lane, lane_stop)
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from fa_numba.algorithm.params import BlockSparsity, Dropout, PagedKv, ProblemShape, Sequences
+from fa_numba.algorithm.params import Dropout, PagedKv, ProblemShape, Sequences
 from fa_numba.backends.cpu.append import scales_of
 from fa_numba.backends.cpu.params import Callee, Inputs, Operand, ScoreOptions, Tiling, UserGraphs
-from fa_numba.backends.cpu.sparsity import block_states
+from fa_numba.backends.cpu.sparsity import live_blocks
 from fa_numba.backends.cpu.steps import Steps
 from fa_numba.backends.cpu.tiling import pitch_of
 from fa_numba.backends.planning.kernel_params import bias_floor, divisor_of, dropout_threshold, problem_shape_of
@@ -51,8 +51,7 @@ def inputs_of(
     dmod_args: dict[str, Tensor] | None = None,
 ) -> Inputs:
     real = precision_of(problem)
-    states = block_states(steps, problem, real)
-    blocks = _optional(states or BlockSparsity(_absent(BYTE, 4), 0, 0), states)
+    blocks = live_blocks(steps, problem, real)
     pages = PagedKv(None, problem.page_table or _absent(INDEX, 2), divisor_of(problem.k.shape[2]))
     return Inputs(
         _shape_of(steps, problem),

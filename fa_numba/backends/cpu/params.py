@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from fa_numba.algorithm.params import Array, BlockSparsity, Dropout, PagedKv, ProblemShape, Real
+from fa_numba.algorithm.params import Array, Dropout, PagedKv, ProblemShape, Real
 
 Buffer = Any  # a `Scratch` while planning, and inside a kernel a pointer to its thread's own memory
 
@@ -43,6 +43,17 @@ class Tiling(NamedTuple):
     kv_heads: int
 
 
+class LiveBlocks(NamedTuple):
+    """For each row, which is a block of queries in one head, the runs of blocks of keys that the masks leave."""
+
+    first_rows: Any  # (sequence, head)
+    first_runs: Any  # (row + 1,)
+    runs: Any  # (run, 3): its first block, its stop, and its state as in `tile_states`. A row's are in order
+    heads: int
+    queries: int  # in a block
+    keys: int
+
+
 class Inputs(NamedTuple):
     shape: ProblemShape
     tiling: Tiling
@@ -56,7 +67,7 @@ class Inputs(NamedTuple):
     pitch: int  # of a buffer's rows of features
     scale: Real
     sinks: Array | None
-    blocks: BlockSparsity | None
+    blocks: LiveBlocks | None
     score_pipeline: Callee | None
     has_dropout: int
     dropout_scale: Real  # 1 / (1 - p)
@@ -162,7 +173,7 @@ class ScoreOptions(NamedTuple):
     mask: Operand | None
     dropout: Dropout | None
     dbias: Array | None  # a sum, broadcast to the scores' shape
-    blocks: BlockSparsity | None  # see `sparsity.block_states`
+    blocks: LiveBlocks | None
     mod_args: tuple[Any, ...]  # see `cpu_expressions.Elements`
     dmod_args: tuple[Any, ...]  # float64 sums, with a copy for each sequence and key head, or one for all
     group: int  # query heads for each key head

@@ -11,11 +11,11 @@ from typing import Any
 
 from fa_numba.algorithm.dropout import keeps, philox_state_of
 from fa_numba.algorithm.score_mods import biased, capped, through_cap
+from fa_numba.backends.cpu.live_blocks import is_full
 from fa_numba.backends.cpu.params import LOGITS, Buffer, Operand, ScoreOptions, ScoreTile, UserGraphs
 from fa_numba.backends.cpu.user_mods import position, user_passes
-from fa_numba.backends.planning.tile_states import FULL
 from fa_numba.dsl.entries import received
-from fa_numba.dsl.numbers import cast_like, inline, int32, quotient, uint32
+from fa_numba.dsl.numbers import cast_like, inline, int32, uint32
 from fa_numba.dsl.pointers import pointer_like, present, read_rows
 from fa_numba.dsl.vector_matmuls import transpose
 from fa_numba.dsl.vectors import lanes_of, load, store
@@ -81,15 +81,9 @@ def _to_biased(
 
 @inline
 def _is_full(options: ScoreOptions, tile: ScoreTile) -> bool:
-    """Whether the masks are known to hide nothing in the tile."""
     if options.blocks is None:
         return False
-    blocks, sequence, number = present(options.blocks), uint32(tile.sequence), uint32(tile.number)
-    for row in range(quotient(tile.query, blocks.queries), quotient(tile.query + tile.queries - 1, blocks.queries) + 1):
-        for column in range(quotient(tile.key, blocks.keys), quotient(tile.key + tile.keys - 1, blocks.keys) + 1):
-            if blocks.live[sequence, number, uint32(row), uint32(column)] != FULL:
-                return False
-    return True
+    return is_full(present(options.blocks), tile.sequence, tile.number, tile.query, tile.queries, tile.key, tile.keys)
 
 
 @inline
