@@ -1,4 +1,4 @@
-"""Blocks of rows, and the range of them that a causal or window mask leaves to an inner loop."""
+"""Blocks of rows, and the range of them that a mask leaves to an inner loop."""
 
 from typing import Any, NamedTuple
 
@@ -12,7 +12,8 @@ QUERIES, KEYS = 0, 1  # the axes of the score matrix
 class Band(NamedTuple):
     """The blocks that an inner loop visits, as a function of the outer block's rows.
 
-    Outer row r needs the inner rows from r + behind to r + ahead. None leaves a side open.
+    Outer row r needs the inner rows from r + behind to r + ahead. None leaves a side open. A block mask may
+    leave gaps in that range.
     """
 
     length: int
@@ -20,10 +21,12 @@ class Band(NamedTuple):
     behind: int | None
     ahead: int | None
     allowed: range  # block numbers
+    grid: Any = None  # a `BlockGrid`
+    axis: int = KEYS  # of the inner loop
 
     @property
     def varies(self) -> bool:
-        return self.behind is not None or self.ahead is not None
+        return self.behind is not None or self.ahead is not None or self.grid is not None
 
     def bounds(self, start: Any, stop: Any) -> tuple[Any, Any]:
         """The first block's number and one past the last, for outer rows start:stop. Takes numbers or arrays."""
@@ -33,11 +36,24 @@ class Band(NamedTuple):
         end = np.minimum(count_blocks(high, self.size), self.allowed.stop)
         return first, np.where(low < high, np.maximum(first, end), first)
 
+    def numbers(self, rows: slice) -> list[range]:
+        """The blocks that these outer rows visit."""
+        among = range(*self.bounds(rows.start, rows.stop)) if self.varies else self.allowed
+        return [among] if self.grid is None else self.grid.live_tiles(self.axis, rows, self.size, among)
+
+    def steps(self, start: np.ndarray, stop: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For outer blocks in rising order, how many blocks each visits, and whether the last of those is ragged."""
+        first, end = self.bounds(start, stop)
+        edges = np.stack([first, end, end - 1])
+        if self.grid is not None:
+            edges = self.grid.live_tiles_before(self.axis, start, stop, self.size, self.allowed, edges)
+        return edges[1] - edges[0], (end * self.size > self.length) & (edges[1] > edges[2])
+
 
 class Block:
     """Consecutive rows or columns, valid during one iteration of a loop. `len(block)` is how many."""
 
-    __slots__ = ("_active", "_bands", "_depends_on_position", "_length", "_number", "_size", "_span")
+    __slots__ = ("_active", "_bands", "_depends_on_position", "_length", "_number", "_size", "_span", "_within")
 
     def __init__(self, number: int, size: int, length: int) -> None:
         self._number = number
@@ -47,13 +63,19 @@ class Block:
         self._active = True
         self._depends_on_position = False  # if so, this iteration's cost says nothing about the others'
         self._bands: set[Band] = set()  # of its inner loops, if they vary
+        self._within: Block | None = None  # a block whose position decides this one's
 
     def __len__(self) -> int:
         return self._span.stop - self._span.start
 
+    def _mark_position_read(self) -> None:
+        self._depends_on_position = True
+        if self._within is not None:
+            self._within._mark_position_read()
+
     @property
     def start(self) -> int:
-        self._depends_on_position = True
+        self._mark_position_read()
         return self._span.start
 
     @property

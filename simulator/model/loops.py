@@ -75,15 +75,14 @@ class Loops:
                 require_steps(self._executed + (self._executed - executed_before) * left)
 
     def _sampled_blocks(self, rest: range, size: int, length: int, band: Band) -> Iterator[Block]:
-        """Counts outer blocks whose inner loops differ in length, as under a causal mask.
+        """Counts outer blocks whose inner loops differ in length, as under a causal mask or a block mask.
 
         An iteration's cost should be linear in the number of inner steps. Samples give the line and test it. If they
         are not all on it, every block is executed.
         """
         require_steps(len(rest))
         numbers = np.arange(rest.start, rest.stop)
-        first, end = band.bounds(numbers * size, (numbers + 1) * size)
-        steps, ends_ragged = end - first, end * band.size > band.length
+        steps, ends_ragged = band.steps(numbers * size, (numbers + 1) * size)
         kinds = 2 * np.minimum(steps, _WARM_UP + 1) + ends_ragged
         for kind in np.flatnonzero(np.bincount(kinds)):
             members = np.flatnonzero(kinds == kind)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from simulator.errors import ScheduleError
+from simulator.errors import ScheduleError, TooLarge
 from simulator.model.blocks import KEYS, QUERIES, Band, Block, active, count_blocks
 from simulator.model.inputs import input_shape, input_values
 from simulator.model.loops import ExecutionMode, Loops
@@ -15,6 +15,8 @@ from simulator.model.memory import Allocation, Memory
 from simulator.model.problem import Problem, whole_number
 from simulator.model.tile import Shape, Tile, resident_values
 from simulator.model.trace import Trace
+
+MAX_MASKED_SPLITS = 1024
 
 
 class Tiling(NamedTuple):
@@ -169,25 +171,32 @@ class Machine:
         length, size = mask.shape[axis], sizes[axis] if rows is None else whole_number("rows", rows)
         allowed = range(count_blocks(length, size))
         if within is not None:
-            allowed = allowed[count_blocks(active(within).start, size) : count_blocks(within.stop, size)]
+            allowed = allowed[count_blocks(active(within)._span.start, size) : count_blocks(within._span.stop, size)]
+            self._note_split(within, length, size, outer)
         if outer is None:
-            return self._loops.over(length, size, [allowed], axis)
+            return _inside(within, self._loops.over(length, size, [allowed], axis))
 
         if active(outer)._length != mask.shape[1 - axis]:
             raise ScheduleError("key_blocks takes a block of queries, and query_blocks a block of keys")
         tile = (outer._size, size) if axis == KEYS else (size, outer._size)
         self._first_tile = self._first_tile or tile
-        band = Band(length, size, *(mask.offsets_along(axis) if skip else (None, None)), allowed)
+        offsets, grid = (mask.offsets_along(axis), mask.grid_for(tile)) if skip else ((None, None), None)
+        band = Band(length, size, *offsets, allowed, grid, axis)
         if self._trace:
             self._trace.set_band(band)
-        numbers = [allowed]
         if band.varies:
             outer._bands.add(band)
-            numbers = [range(*band.bounds(outer._span.start, outer._span.stop))]
-        if skip and (grid := mask.grid_for(tile)):
-            numbers = grid.live_tiles(axis, slice(outer.start, outer.stop), size, numbers[0])
-        blocks = self._loops.over(length, size, numbers, axis)
+        blocks = _inside(within, self._loops.over(length, size, band.numbers(outer._span), axis))
         return blocks if self._visits is None else self._recording_visits(blocks, axis, outer, self._visits)
+
+    def _note_split(self, split: Block, length: int, size: int, outer: Block | None) -> None:
+        """Splits that hold whole blocks cost the same, unless a mask tells them apart. Then each is executed."""
+        is_masked = not self._problem.mask.hides_nothing
+        if is_masked or split._size % size or split._length != length:
+            split._mark_position_read()
+        splits = count_blocks(split._length, split._size)
+        if is_masked and splits > MAX_MASKED_SPLITS and outer is not None and outer._size < outer._length:
+            raise TooLarge(f"this has {splits:,} splits, and under a mask the limit is {MAX_MASKED_SPLITS:,}")
 
     def _recording_visits(
         self, blocks: Iterator[Block], axis: int, outer: Block, visits: list[Visit]
@@ -196,6 +205,12 @@ class Machine:
             queries, keys = (outer, block) if axis == KEYS else (block, outer)
             visits.append(Visit(self._loops.passes, queries._span, keys._span))
             yield block
+
+
+def _inside(split: Block | None, blocks: Iterator[Block]) -> Iterator[Block]:
+    for block in blocks:
+        block._within = split
+        yield block
 
 
 def _locate(tensor: Tensor, blocks: tuple[Block, ...]) -> tuple[Shape, Any]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 
 import numpy as np
 
@@ -26,6 +27,19 @@ class BlockGrid:
             runs.append(range(max(first, start // size), min(among.stop, count_blocks(stop, size))))
             first = max(first, runs[-1].stop)  # a tile that spans two runs is visited once
         return runs
+
+    def live_tiles_before(
+        self, axis: int, start: np.ndarray, stop: np.ndarray, size: int, among: range, numbers: np.ndarray
+    ) -> np.ndarray:
+        """How many of the `live_tiles` of rows `start[n]:stop[n]` come before each of `numbers[:, n]`."""
+        across, counts = self.block_size[1 - axis], np.zeros_like(numbers)
+        changes = np.flatnonzero(np.diff(start // across) | np.diff(count_blocks(stop, across))) + 1
+        for first, last in pairwise([0, *changes.tolist(), len(start)]):  # these rows meet the same blocks
+            if runs := [run for run in self.live_tiles(axis, slice(start[first], stop[first]), size, among) if run]:
+                edges = [edge for run in runs for edge in (run.start, run.stop)]
+                totals = np.cumsum([count for run in runs for count in (0, len(run))])
+                counts[:, first:last] = np.interp(numbers[:, first:last], edges, totals)
+        return counts
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from simulator import SCHEDULES, SramTooSmall, closed_form, simulate
+from simulator import SCHEDULES, SramTooSmall, TooLarge, closed_form, simulate
+from simulator.model.loops import ExecutionMode
+from simulator.running.runs import execute
 from tests.simulator.plain import assert_computes
 
 
@@ -57,6 +59,53 @@ def test_long_runs_of_tiles_count_as_going_tile_by_tile(schedule, mask):
 def test_sampling_the_outer_blocks_under_a_mask_is_exact(schedule, sizes, blocks, window):
     run = simulate(schedule, n=sizes[0], n_k=sizes[1], d=8, sram=10**5, blocks=blocks, window=window)
     assert closed_form(run) == (run.reads, run.writes)
+
+
+@pytest.mark.parametrize("schedule", ["flash1", "flash2", "split-kv", "rabe-staats", "two-pass-backward"])
+@pytest.mark.parametrize("seed", range(4))
+def test_sampling_under_a_block_mask_and_over_splits_is_exact(schedule, seed):
+    rng = np.random.default_rng(seed)
+    (n, n_k), size = rng.integers(100, 200, 2), tuple(rng.integers(4, 40, 2))
+    grid = rng.random((-(-n // size[0]), -(-n_k // size[1]))) < 0.4
+    mask = {"block_mask": (grid, size), "window": (70, 20) if seed % 2 else None} if seed else {}
+    options = {"n": n, "n_k": n_k, "d": 8, "sram": 10**5, "blocks": tuple(rng.integers(3, 9, 2)), "splits": 11, **mask}
+    assert simulate(schedule, **options) == simulate(schedule, **options, tile_by_tile=True)
+
+
+def test_a_schedule_that_reads_positions_within_a_split_has_every_split_executed():
+    def late_keys(machine):
+        (K,) = machine.inputs("k")
+        for split in machine.blocks(machine.n_k, 10):
+            for j in machine.key_blocks(within=split, rows=5):
+                machine.load(K, j)
+                if j.start >= 80:
+                    machine.load(K, j)
+
+    assert simulate(late_keys, n=100, d=1, sram=100).reads == 120
+
+
+@pytest.mark.parametrize(
+    ("schedule", "options"),
+    [
+        ("flash2", {"density": 0.5}),
+        ("flash1-backward", {"density": 0.1, "causal": True}),
+        ("small-cache", {"density": 0.5}),
+        ("split-kv", {"splits": 10**9}),
+    ],
+    ids=str,
+)
+def test_counting_executes_no_more_at_ten_times_the_length(schedule, options):
+    def executed(n):
+        setup = simulate(schedule, n=n, d=64, sram=4096, **options)._setup
+        return execute(setup, ExecutionMode.EXTRAPOLATE, enforce=False)._loops._executed
+
+    assert executed(655_360) <= 2 * executed(65_536) < 2000
+
+
+def test_too_many_splits_under_a_mask_are_refused():
+    with pytest.raises(TooLarge, match="8,192 splits, and under a mask the limit is 1,024"):
+        simulate("split-kv", n=65_536, d=64, sram=4096, splits=10**9, causal=True)
+    assert simulate("split-kv", n=1, n_k=16_384, d=64, sram=4096, splits=10**9, causal=True).traffic
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
