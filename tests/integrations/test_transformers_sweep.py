@@ -13,6 +13,7 @@ from tools.transformers_sweep.compare import architectures, check
 
 MODULES = architectures()
 MUST_MATCH = ["bridgetower", "deepseek_v32", "deepseek_v4", "falcon", "gemma4", "inkling2", "nemotron_asr_streaming"]
+MUST_MATCH += ["decision_transformer", "musicgen"]
 SAMPLE = random.Random(0).sample(sorted(MODULES.keys() - MUST_MATCH), 6)
 
 

@@ -50,7 +50,7 @@ def _before_call(model: PreTrainedModel, arguments: tuple[Any, ...], keywords: d
     outer = getattr(_thread, "call", None)
     if outer is not None and (outer.model is model or not any(each is model for each in outer.model.modules())):
         outer = None  # left behind by Ctrl-C, which skips `_after_call`
-    _thread.call = call = ModelCall(model, model.config.get_text_config(), outer)
+    _thread.call = call = ModelCall(model, getattr(model.config, "text_config", None) or model.config, outer)
     if call.config._attn_implementation != "fa_numba":
         return
     offsets, positions, mask = (keywords.get(name) for name in ("cu_seq_lens_q", "position_ids", "attention_mask"))
@@ -70,7 +70,7 @@ def _before_call(model: PreTrainedModel, arguments: tuple[Any, ...], keywords: d
 
 
 def _read_positions(call: ModelCall, positions: Any, mask: torch.Tensor | None) -> None:
-    if positions is None:
+    if positions is None or call.config.model_type == "decision_transformer":  # whose positions are all 0
         call.has_read_positions = True
     elif positions.ndim == 2 and (mask is None or mask.shape[1] >= positions.shape[1]):
         call.ids = sequence_ids(positions, None if mask is None else mask[:, -positions.shape[1] :])
