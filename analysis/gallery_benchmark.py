@@ -1,12 +1,15 @@
 """Times score and mask functions beside their peers: `python -m analysis.gallery_benchmark`. Needs a GPU and PyTorch.
 
 Our times include finding the tiles. FlexAttention's leave out building its block mask.
+With `--flex`, our `flex_attention` takes the arguments of PyTorch's, and the host's time is reported too.
 """
 
 from __future__ import annotations
 
+import argparse
 import importlib.util
 import multiprocessing
+import os
 import statistics
 import sys
 from collections.abc import Callable
@@ -24,6 +27,7 @@ from analysis.peers import LARGEST_ERROR, setup
 from analysis.timing import host_microseconds, milliseconds
 from analysis.workloads import FLEX, Workload
 from examples import variants
+from fa_numba.integrations.torch import flex_attention as our_flex_attention
 
 WORK = Workload("gallery", 2, 16, 8192, 128)
 GALLERY = tuple(variants.gallery(1, 1, 256))
@@ -88,25 +92,29 @@ def _for_flex(options: dict[str, Any]) -> dict[str, Any]:
     return {option: lambda b, h, p, j: function(b, h, p, j, **arguments)}
 
 
-def _flex(data: Data, options: dict[str, Any]) -> Contender:
+def _flex(data: Data, options: dict[str, Any], run: Callable[..., Any] | None = None) -> Contender:
+    """Calls `run`, or else PyTorch's compiled `flex_attention`."""
     torch._functorch.config.donated_buffer = False  # the backward pass is run many times
     functions, inputs = _for_flex(options), [data[name].detach().requires_grad_() for name in "qkv"]
     blocks = "mask_mod" in functions and create_block_mask(functions["mask_mod"], WORK.batch, None, WORK.n, WORK.n)
-    compiled: Callable[..., Any] = torch.compile(flex_attention, dynamic=False)
+    attend: Callable[..., Any] = run or torch.compile(flex_attention, dynamic=False)
+    heads_first, dout = [tensor.transpose(1, 2) for tensor in inputs], data["dout"].transpose(1, 2)
 
     def forward() -> torch.Tensor:
-        heads_first = (tensor.transpose(1, 2) for tensor in inputs)
-        return compiled(*heads_first, functions.get("score_mod"), blocks or None).transpose(1, 2)
+        return attend(*heads_first, functions.get("score_mod"), blocks or None)
 
     out = forward()
-    return Contender(forward, lambda: torch.autograd.grad(out, inputs, data["dout"], retain_graph=True))
+    return Contender(
+        lambda: forward().transpose(1, 2), lambda: torch.autograd.grad(out, inputs, dout, retain_graph=True)
+    )
 
 
-def measure(name: str, all_compiled: Any, turn: Any) -> dict[str, Any]:
+def measure(name: str, through_flex: bool, all_compiled: Any, turn: Any) -> dict[str, Any]:
     """Each row compiles in a process of its own. Then they take turns on the GPU."""
     try:
         data, (options, peer_options) = random_data(WORK), _options(name)
-        ours, peer = _ours(data, options), (_flex if ROWS[name] == FLEX else _ours)(data, peer_options)
+        ours = _flex(data, options, our_flex_attention) if through_flex else _ours(data, options)
+        peer = (_flex if ROWS[name] == FLEX else _ours)(data, peer_options)
         results = (
             [
                 torch.from_dlpack(x.detach() if torch.is_tensor(x) else x).float()
@@ -115,14 +123,17 @@ def measure(name: str, all_compiled: Any, turn: Any) -> dict[str, Any]:
             for one in (ours, peer)
         )
         row: dict[str, Any] = {"error": max(float((a - b).norm() / b.norm()) for a, b in zip(*results, strict=True))}
-        plain = _ours(data, {})
+        plain = None if through_flex else _ours(data, {})
         cupy.cuda.Device().synchronize()
     finally:
         all_compiled.wait()
     with turn:
         for direction in Contender._fields:
-            row[direction] = milliseconds({OURS: getattr(ours, direction), ROWS[name]: getattr(peer, direction)}, 5)
-        if name in GALLERY:
+            runs = {OURS: getattr(ours, direction), ROWS[name]: getattr(peer, direction)}
+            row[direction] = milliseconds(runs, 3 if through_flex else 5)
+            if through_flex:
+                row[f"{direction} host"] = [host_microseconds(run, 10, 5) for run in runs.values()]
+        if plain and name in GALLERY:
             row["host"] = host_microseconds(ours.forward, 30, 5) - host_microseconds(plain.forward, 30, 5)
         if "mod_grads" in options:
             row["bytes"] = [_backward_bytes(options, n) for n in (_LONGEST // 2, _LONGEST)]
@@ -138,38 +149,46 @@ def _backward_bytes(options: dict[str, Any], n: int) -> int:
     return int(pool.total_bytes())
 
 
-def report(rows: dict[str, dict[str, Any]]) -> str:
+def report(rows: dict[str, dict[str, Any]], through_flex: bool) -> str:
     def ratio(name: str, direction: str) -> float:
         return float(rows[name][direction][ROWS[name]] / rows[name][direction][OURS])
 
     lines = [f"{setup()}. Milliseconds, ours first.", ""]
-    lines += ["| Work | Peer | Forward | Speed-up | Backward | Speed-up | Extra host µs |", "|---" * 7 + "|"]
+    host = "Host µs, forward | Host µs, backward" if through_flex else "Extra host µs"
+    lines += [f"| Work | Peer | Forward | Speed-up | Backward | Speed-up | {host} |", "|---" * (7 + through_flex) + "|"]
     for name, row in rows.items():
         cells = [name, ROWS[name]]
         for direction in Contender._fields:
             cells += [" / ".join(f"{ms:.3f}" for ms in row[direction].values()), f"{ratio(name, direction):.2f}"]
-        lines.append(f"| {' | '.join(cells)} | {format(row['host'], '.0f') if 'host' in row else ''} |")
+        if through_flex:
+            cells += [" / ".join(f"{us:.0f}" for us in row[f"{direction} host"]) for direction in Contender._fields]
+        else:
+            cells.append(f"{row['host']:.0f}" if "host" in row else "")
+        lines.append(f"| {' | '.join(cells)} |")
     lines.append("")
     for direction in Contender._fields:
         ratios = [ratio(name, direction) for name in GALLERY]
         mean = statistics.geometric_mean(ratios)
         lines.append(f"The gallery, {direction}: geometric mean {mean:.2f}, least {min(ratios):.2f}.")
-    half, whole = (count / 1e6 for row in rows.values() for count in row.get("bytes", ()))
-    lines.append(
-        f"T5's backward: {half:.0f} MB for one head of {_LONGEST // 2:,} tokens, and {whole:.0f} MB for twice that."
-    )
+    for half, whole in (row["bytes"] for row in rows.values() if "bytes" in row):
+        sizes = f"{half / 1e6:.0f} MB for one head of {_LONGEST // 2:,} tokens, and {whole / 1e6:.0f} MB for twice that"
+        lines.append(f"T5's backward: {sizes}.")
     return "\n".join(
         [*lines, f"Largest relative difference from a peer: {max(row['error'] for row in rows.values()):.1e}."]
     )
 
 
 def main() -> None:
-    context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager, ProcessPoolExecutor(len(ROWS), context) as pool:
-        shared = manager.Barrier(len(ROWS)), manager.Lock()
-        futures = {name: pool.submit(measure, name, *shared) for name in ROWS}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--flex", action="store_true", help="time the gallery through our flex_attention")
+    through_flex, context = parser.parse_args().flex, multiprocessing.get_context("spawn")
+    names = GALLERY if through_flex else tuple(ROWS)
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # or each process starts a worker for every core
+    with context.Manager() as manager, ProcessPoolExecutor(len(names), context) as pool:
+        shared = manager.Barrier(len(names)), manager.Lock()
+        futures = {name: pool.submit(measure, name, through_flex, *shared) for name in names}
         rows = {name: future.result() for name, future in futures.items()}
-    print(report(rows))
+    print(report(rows, through_flex))
     if wrong := [name for name, row in rows.items() if not row["error"] <= LARGEST_ERROR]:
         raise SystemExit(f"we differ from the peer in: {', '.join(wrong)}")
 
