@@ -40,6 +40,7 @@ NAMES = {
         "flex_attention": "query key value score_mod block_mask scale enable_gqa return_lse kernel_options "
         "* return_aux",
         "merge_attention": "outs lses * layout",
+        "replace_sdpa": "",
         "scaled_dot_product_attention": "query key value attn_mask dropout_p is_causal * scale enable_gqa",
     },
     "fa_numba.integrations.flash_attn": {
@@ -50,6 +51,7 @@ NAMES = {
         "flash_attn_varlen_kvpacked_func": "q kv cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k",
         "flash_attn_varlen_qkvpacked_func": "qkv cu_seqlens max_seqlen",
         "flash_attn_with_kvcache": "q k_cache v_cache k v rotary_cos rotary_sin cache_seqlens",
+        "install": "",
     },
     "fa_numba.integrations.distributed": {
         "ring_attention": "q k v * group",

@@ -59,7 +59,7 @@ def halves(*shapes):
 
 @pytest.mark.quick
 def test_signatures_are_flash_attns():
-    assert flash_attn.__all__ == list(SIGNATURES)
+    assert flash_attn.__all__ == [*SIGNATURES, "install"]
     for name, expected in SIGNATURES.items():
         parameters = inspect.signature(getattr(flash_attn, name)).parameters.values()
         assert ", ".join(str(each.replace(annotation=each.empty)) for each in parameters) == expected

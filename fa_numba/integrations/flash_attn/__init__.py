@@ -9,6 +9,7 @@ from fa_numba.integrations.flash_attn.functions import (
     flash_attn_varlen_qkvpacked_func,
     flash_attn_with_kvcache,
 )
+from fa_numba.integrations.flash_attn.installing import install
 
 __all__ = [
     "flash_attn_func",
@@ -18,4 +19,5 @@ __all__ = [
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
+    "install",
 ]

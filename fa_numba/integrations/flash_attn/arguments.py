@@ -49,6 +49,38 @@ def score_options(scale: Any, causal: Any, window_size: Any, softcap: Any, slope
     }
 
 
+def packing_options(offsets_q: Any, offsets_k: Any, used_q: Any, used_k: Any) -> dict[str, Any]:
+    """Returns our options for sequences of which only the first `used_q` and `used_k` tokens count, given tensors.
+
+    Each packed sequence becomes three: its tokens in use, its other queries with no keys, and its other keys with no
+    queries. Those others then reach no result, whatever they hold.
+    """
+    if offsets_q is None and offsets_k is None:
+        return {"seqlens_q": used_q, "seqlens_k": used_k}
+    if offsets_q is not None and offsets_k is not None and (used_q is not None or used_k is not None):
+        torch = sys.modules["torch"]
+        stops_q = offsets_q[1:] if used_q is None else offsets_q[:-1] + used_q
+        stops_k = offsets_k[1:] if used_k is None else offsets_k[:-1] + used_k
+        offsets_q = torch.cat([offsets_q[:1], torch.stack([stops_q, offsets_q[1:], offsets_q[1:]], 1).flatten()])
+        offsets_k = torch.cat([offsets_k[:1], torch.stack([stops_k, stops_k, offsets_k[1:]], 1).flatten()])
+    return {"cu_seqlens_q": offsets_q, "cu_seqlens_k": offsets_k}
+
+
+def refuse(remedy: str, **arguments: Any) -> None:
+    """Raises if any of these arguments is given."""
+    for name, value in arguments.items():
+        if value is not None:
+            raise ValueError(f"fa_numba cannot honour {name}; {remedy}")
+
+
+def heads_of(qkv: Any, num_heads_q: int | None) -> Any:
+    """Returns q, k and v from a tensor that stacks them, or with `num_heads_q`, has all their heads on one axis."""
+    if qkv.ndim != 4 or num_heads_q is None:
+        return unstacked("qkv", qkv, axes=5)
+    kv_heads = (qkv.shape[2] - num_heads_q) // 2
+    return qkv.split([num_heads_q, kv_heads, kv_heads], 2)
+
+
 def unstacked(name: str, stacked: Any, axes: int) -> Any:
     """Returns a view for each letter of `name`. A tensor uses `unbind`, whose backward pass is a single stack."""
     shape = tuple(getattr(stacked, "shape", ()))

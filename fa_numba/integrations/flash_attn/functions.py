@@ -38,7 +38,7 @@ def flash_attn_func(
 ) -> Any:
     """Returns `out`, or with `return_attn_probs`, `(out, lse, an empty array)`."""
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return _attend(q, k, v, options, dropout_p, deterministic, return_attn_probs)
+    return attend(q, k, v, options, dropout_p, deterministic, return_attn_probs)
 
 
 def flash_attn_kvpacked_func(
@@ -56,7 +56,7 @@ def flash_attn_kvpacked_func(
     """`flash_attn_func` with `kv` as (batch, tokens, 2, heads, head size)."""
     k, v = unstacked("kv", kv, axes=5)
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return _attend(q, k, v, options, dropout_p, deterministic, return_attn_probs)
+    return attend(q, k, v, options, dropout_p, deterministic, return_attn_probs)
 
 
 def flash_attn_qkvpacked_func(
@@ -73,7 +73,7 @@ def flash_attn_qkvpacked_func(
     """`flash_attn_func` with `qkv` as (batch, tokens, 3, heads, head size)."""
     q, k, v = unstacked("qkv", qkv, axes=5)
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return _attend(q, k, v, options, dropout_p, deterministic, return_attn_probs)
+    return attend(q, k, v, options, dropout_p, deterministic, return_attn_probs)
 
 
 def flash_attn_varlen_func(
@@ -101,13 +101,8 @@ def flash_attn_varlen_func(
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options["cu_seqlens_q"] = cu_seqlens_q
     if block_table is None:
-        return _attend(q, k, v, {**options, "cu_seqlens_k": cu_seqlens_k}, dropout_p, deterministic, return_attn_probs)
-    if dropout_p:
-        raise ValueError(f"dropout_p is {dropout_p}, but keys in a block_table take no dropout; pass 0")
-    offsets = np.asarray(cu_seqlens_k) if isinstance(cu_seqlens_k, (list, tuple)) else cu_seqlens_k
-    options.update(page_table=block_table, cache_seqlens=offsets[1:] - offsets[:-1])
-    results = library_of(q).attention_with_kvcache(q, k, v, return_lse=as_flag(return_attn_probs), **options)
-    return _with_no_probabilities(*results) if return_attn_probs else results
+        return attend(q, k, v, {**options, "cu_seqlens_k": cu_seqlens_k}, dropout_p, deterministic, return_attn_probs)
+    return attend_to_pages(q, k, v, options | {"page_table": block_table}, cu_seqlens_k, dropout_p, return_attn_probs)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -130,7 +125,7 @@ def flash_attn_varlen_kvpacked_func(
     k, v = unstacked("kv", kv, axes=4)
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options.update(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
-    return _attend(q, k, v, options, dropout_p, deterministic, return_attn_probs)
+    return attend(q, k, v, options, dropout_p, deterministic, return_attn_probs)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -150,7 +145,7 @@ def flash_attn_varlen_qkvpacked_func(
     q, k, v = unstacked("qkv", qkv, axes=4)
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options.update(cu_seqlens_q=cu_seqlens, cu_seqlens_k=cu_seqlens)
-    return _attend(q, k, v, options, dropout_p, deterministic, return_attn_probs)
+    return attend(q, k, v, options, dropout_p, deterministic, return_attn_probs)
 
 
 def flash_attn_with_kvcache(
@@ -179,27 +174,61 @@ def flash_attn_with_kvcache(
     With rotary tables, query `i` is rotated at `cache_seqlens + i` if the call is causal or has a window, and at
     `cache_seqlens` otherwise.
     """
-    attend, num_splits = library_of(q).attention_with_kvcache, as_number(num_splits)
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options.update(cache_seqlens=cache_seqlens, cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad)
-    options.update(page_table=block_table, num_splits=num_splits if num_splits and num_splits > 0 else None)
-    append = {"k": k, "v": v, "rotary_cos": rotary_cos, "rotary_sin": rotary_sin}
-    append["rotary_interleaved"] = interleaved = as_flag(rotary_interleaved)
-    has_several_queries = getattr(q, "ndim", None) == 4 and q.shape[1] > 1
-    if rotary_cos is None or options["causal"] or options["window"] or not has_several_queries:
-        return attend(q, k_cache, v_cache, return_lse=as_flag(return_softmax_lse), **append, **options)
+    options["page_table"], rotary = block_table, (rotary_cos, rotary_sin, rotary_interleaved)
+    return attend_to_cache(q, k_cache, v_cache, k, v, rotary, options, num_splits, return_softmax_lse)
+
+
+def attend_to_cache(
+    q: Any,
+    k_cache: Any,
+    v_cache: Any,
+    k: Any,
+    v: Any,
+    rotary: Any,
+    options: dict[str, Any],
+    splits: Any,
+    return_lse: Any,
+) -> Any:
+    run, splits, (cos, sin, interleaved) = library_of(q).attention_with_kvcache, as_number(splits), rotary
+    options.update(num_splits=splits if splits and splits > 0 else None, return_lse=as_flag(return_lse))
+    append = {"k": k, "v": v, "rotary_cos": cos, "rotary_sin": sin, "rotary_interleaved": as_flag(interleaved)}
+    is_packed = options.get("cu_seqlens_q") is not None
+    has_several_queries = options["max_seqlen_q"] != 1 if is_packed else getattr(q, "ndim", 0) == 4 and q.shape[1] > 1
+    if cos is None or options["causal"] or options["window"] or "mask_mod" in options or not has_several_queries:
+        return run(q, k_cache, v_cache, **append, **options)
+    if is_packed:
+        raise ValueError("fa_numba cannot rotate all of a packed sequence's queries at one position; pass causal=True")
     # The kernels give each query its own position. So one call checks the arguments and appends, with no queries,
     # and a second attends with queries that are rotated here.
-    attend(q[:, :0], k_cache, v_cache, **append, **options)
-    if isinstance(cache_seqlens, list | tuple):
-        cache_seqlens = np.asarray(cache_seqlens)
-    rotated = rotated_queries(q, rotary_cos, rotary_sin, cache_seqlens, interleaved)
-    options["cache_seqlens"] = cache_seqlens + k.shape[1]
-    return attend(rotated, k_cache, v_cache, return_lse=as_flag(return_softmax_lse), **options)
+    run(q[:, :0], k_cache, v_cache, **append, **options)
+    held = np.asarray(held) if isinstance(held := options["cache_seqlens"], list | tuple) else held
+    options["cache_seqlens"] = held + k.shape[1]
+    return run(rotated_queries(q, cos, sin, held, append["rotary_interleaved"]), k_cache, v_cache, **options)
 
 
-def _attend(
-    q: Any, k: Any, v: Any, options: dict[str, Any], dropout_p: Any, deterministic: Any, return_attn_probs: Any
+def attend_to_pages(
+    q: Any, k: Any, v: Any, options: dict[str, Any], cu_seqlens_k: Any, dropout_p: Any, return_attn_probs: Any
+) -> Any:
+    """The keys' lengths are `cache_seqlens` if the options have it, and otherwise come from the offsets."""
+    if dropout_p:
+        raise ValueError(f"dropout_p is {dropout_p}, but keys in a block_table take no dropout; pass 0")
+    if options.get("cache_seqlens") is None:
+        offsets = np.asarray(cu_seqlens_k) if isinstance(cu_seqlens_k, (list, tuple)) else cu_seqlens_k
+        options["cache_seqlens"] = offsets[1:] - offsets[:-1]
+    results = library_of(q).attention_with_kvcache(q, k, v, return_lse=as_flag(return_attn_probs), **options)
+    return _with_no_probabilities(*results) if return_attn_probs else results
+
+
+def attend(
+    q: Any,
+    k: Any,
+    v: Any,
+    options: dict[str, Any],
+    dropout_p: Any = 0.0,
+    deterministic: Any = False,
+    return_attn_probs: Any = False,
 ) -> Any:
     if getattr(q, "ndim", None) == 3 and "cu_seqlens_q" not in options:
         raise ValueError(f"q has shape {tuple(q.shape)}; it must be (batch, tokens, heads, head size)")

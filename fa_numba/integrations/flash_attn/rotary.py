@@ -1,4 +1,4 @@
-"""flash-attn's rotary embedding of queries, for a call that is neither causal nor windowed."""
+"""flash-attn's rotary embedding, where the kernels do not apply it."""
 
 from __future__ import annotations
 
@@ -16,13 +16,17 @@ def rotated_queries(q: Any, cos: Any, sin: Any, positions: Any, interleaved: boo
     last, pairs = len(cos) - 1, cos.shape[1]
     # Lengths on a GPU are not checked, and must not index outside the tables.
     rows = min(positions, last) if isinstance(positions, int) else _array(positions).reshape(-1).clip(0, last)
-    result = _widened(q)
-    cos, sin = (_widened(table[rows]).reshape(-1, 1, 1, pairs) for table in (cos, sin))
+    return rotated(q, cos[rows].reshape(-1, 1, 1, pairs), sin[rows].reshape(-1, 1, 1, pairs), interleaved)
+
+
+def rotated(x: Any, cos: Any, sin: Any, interleaved: bool) -> Any:
+    """Returns x with its first pairs of features rotated. The tables broadcast to those pairs."""
+    result, cos, sin, pairs = _widened(x), _widened(cos), _widened(sin), cos.shape[-1]
     first = slice(0, 2 * pairs, 2) if interleaved else slice(pairs)
     second = slice(1, 2 * pairs, 2) if interleaved else slice(pairs, 2 * pairs)
-    a, b = result[..., first], result[..., second]
+    a, b = x[..., first], x[..., second]
     result[..., first], result[..., second] = a * cos - b * sin, a * sin + b * cos
-    return result.to(q.dtype) if is_tensor(q) else result.astype(q.dtype)
+    return result.to(x.dtype) if is_tensor(x) else result.astype(x.dtype)
 
 
 def _array(value: Any) -> Any:
