@@ -13,6 +13,7 @@ jax.config.update("jax_num_cpu_devices", 4)
 
 from fa_numba.integrations.jax import attention  # noqa: E402
 
+SHAPES = (2, 40, 4, 64), (2, 50, 2, 64), (2, 50, 2, 64)
 everywhere = pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
 cpu_only = pytest.mark.parametrize("place", ["cpu"], indirect=True)
 gpu_only = pytest.mark.parametrize("place", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
@@ -26,6 +27,12 @@ def dtype_on(place):
 def randn(place, *shapes):
     rng = np.random.default_rng(0)
     return [jax.numpy.asarray(rng.standard_normal(shape).astype(dtype_on(place))) for shape in shapes]
+
+
+def plain(*inputs, **options):
+    """JAX's own attention, in full float32."""
+    with jax.default_matmul_precision("highest"):
+        return jax.nn.dot_product_attention(*(x.astype(np.float32) for x in inputs), **options)
 
 
 def with_gradients(function):

@@ -1,11 +1,6 @@
 """`fa_numba.integrations.jax` on one device, against the reference and against `jax.nn`."""
 
 import functools
-import inspect
-import os
-import pickle
-import subprocess
-import sys
 from collections import defaultdict
 
 import numpy as np
@@ -16,22 +11,24 @@ from fa_numba.runtime.cpu import threads
 from tests.accuracy import assert_accurate
 from tests.cases import PAIRWISE, Case, int32
 from tests.examples import examples
-from tests.integrations.jax_calls import assert_close, cpu_only, dtype_on, everywhere, jax, randn, split, with_gradients
+from tests.integrations.jax_calls import (
+    SHAPES,
+    assert_close,
+    cpu_only,
+    dtype_on,
+    everywhere,
+    jax,
+    plain,
+    randn,
+    split,
+    with_gradients,
+)
 
 # isort: split
-from jax.experimental.serialize_executable import serialize
 
 from fa_numba.integrations.jax import attention, dot_product_attention
 
 jnp = jax.numpy
-SHAPES = (2, 40, 4, 64), (2, 50, 2, 64), (2, 50, 2, 64)
-SCORES = np.random.default_rng(2).standard_normal((2, 4, 40, 50), np.float32)
-
-
-def plain(*inputs, **options):
-    """JAX's own attention, in full float32."""
-    with jax.default_matmul_precision("highest"):
-        return jax.nn.dot_product_attention(*(x.astype(np.float32) for x in inputs), **options)
 
 
 @everywhere
@@ -48,49 +45,6 @@ def test_dtypes_without_jit(dtype):
     arrays, results = split(inputs)
     with jax.enable_x64(dtype == "float64"), jax.default_device(jax.devices("cpu")[0]):
         assert_accurate(jax.device_get(results(arrays)), **inputs)
-
-
-NN_OPTIONS = {
-    "plain": {"scale": 0.2},
-    "causal": {"is_causal": True, "local_window_size": (7, 3)},
-    "window": {"local_window_size": 4},
-    "lengths": {"query_seq_lengths": int32(25, 99), "key_value_seq_lengths": int32(0, 31), "is_causal": True},
-    "mask that hides rows": {"mask": (SCORES[:, :1] > 0) & (np.arange(40)[:, None] % 9 > 0)},
-}
-
-
-@cpu_only
-@pytest.mark.parametrize("options", NN_OPTIONS.values(), ids=NN_OPTIONS)
-def test_means_what_jax_nn_does(place, options):
-    def results(function, *inputs):
-        attend = functools.partial(function, **options)
-        return with_gradients(attend)(*inputs), attend(*inputs, return_residual=True)[1]
-
-    ours, theirs = (
-        jax.jit(results, static_argnums=0)(each, *randn(place, *SHAPES)) for each in (dot_product_attention, plain)
-    )
-    assert_close(ours[0], theirs[0])
-    np.testing.assert_allclose(ours[1], theirs[1], rtol=1e-5, atol=1e-5, strict=True)
-
-
-@cpu_only
-def test_jax_nn_with_no_batch_a_traced_scale_and_rows_that_a_bias_hides(place):
-    hidden = np.where(np.arange(40)[:, None] % 9, 0, np.finfo(np.float32).min).astype(np.float32)
-    inputs = *(x[0] for x in randn(place, *SHAPES)), SCORES[0], jnp.float32(0.1)
-
-    def results(function):
-        attend = jax.jit(lambda q, k, v, bias, scale: function(q, k, v, bias, scale=scale))
-        return with_gradients(attend)(*inputs), attend(*inputs[:3], SCORES[0] + hidden, inputs[4])
-
-    assert_close(results(dot_product_attention), results(plain))
-
-
-def test_has_the_signature_of_jax_nn():
-    ours, theirs = (
-        [(each.name, each.kind, each.default) for each in inspect.signature(function).parameters.values()]
-        for function in (dot_product_attention, jax.nn.dot_product_attention)
-    )
-    assert ours == theirs
 
 
 def scanned(attend):
@@ -146,24 +100,6 @@ def test_empty_arrays(place, batch, n_q, n_k):
     inputs = randn(place, (batch, n_q, 2, 64), *[(batch, n_k, 2, 64)] * 2)
     for result, like in zip(jax.jit(with_gradients(attention))(*inputs), (inputs[0], *inputs), strict=True):
         np.testing.assert_array_equal(result, np.zeros(like.shape, like.dtype), strict=True)
-
-
-@cpu_only
-def test_compiled_program_runs_in_another_process(place, tmp_path, pytestconfig):
-    """That process also ends with calls still queued."""
-    arrays, results = split(Case(20, 30, dtype="float32", features="t5 documents").inputs())
-    program = jax.jit(results).lower(arrays).compile()
-    (tmp_path / "program").write_bytes(pickle.dumps((serialize(program), arrays, jax.device_get(program(arrays)))))
-    script = """if True:
-        import pickle, sys, jax, numpy, fa_numba.integrations.jax
-        from jax.experimental.serialize_executable import deserialize_and_load
-        serialized, arrays, expected = pickle.load(open(sys.argv[1], "rb"))
-        program = deserialize_and_load(*serialized, backend="cpu")
-        jax.tree.map(numpy.testing.assert_array_equal, program(arrays), expected)
-        queued = [program(arrays) for _ in range(50)]
-    """
-    command, environment = [sys.executable, "-c", script, tmp_path / "program"], os.environ | {"JAX_PLATFORMS": "cpu"}
-    subprocess.run(command, cwd=pytestconfig.rootpath, env=environment, check=True, timeout=120)
 
 
 BAD = {

@@ -6,6 +6,7 @@ import math
 import re
 import shutil
 import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -13,11 +14,11 @@ import pytest
 
 from tests.accuracy import assert_accurate
 from tests.cases import Case
-from tests.integrations.jax_calls import assert_close, cpu_only, gpu_only, jax, randn, split, with_gradients
+from tests.integrations.jax_calls import assert_close, cpu_only, gpu_only, jax, plain, randn, split, with_gradients
 from tools.ptx_interpreter import InterpretedDevice
 
 # isort: split
-from fa_numba.integrations.jax import attention, ffi, handlers, lowering, primitive
+from fa_numba.integrations.jax import attention, callbacks, dot_product_attention, ffi, handlers, lowering, primitive
 
 STREAM, ONE_AT_A_TIME = 0x5EA0, threading.Lock()
 
@@ -66,18 +67,18 @@ def interpreted_gpu(monkeypatch):
     device = StreamCheckingDevice()
     monkeypatch.setattr(handlers, "gpu", lambda ordinal: device)
     monkeypatch.setattr(handlers, "TARGET", target_of(run_interpreted))
-    monkeypatch.setattr(lowering, "_first_gpu", lambda: 0)
+    monkeypatch.setattr(lowering, "_gpus", lambda: [0])
     primitive.lower_for("cpu", lowering.call_gpu)
     jax.clear_caches()
     yield device
     primitive.lower_for("cpu", lowering.call_cpu)
-    handlers._gpu_plan.cache_clear()
+    handlers.loaded_plan.cache_clear()
     jax.clear_caches()
 
 
 @functools.cache
 def target_of(handler):
-    ffi.register(name := f"test_{handler.__name__}", "cpu", handler)
+    callbacks.register(name := f"test_{handler.__name__}", "cpu", handler)
     return name
 
 
@@ -108,6 +109,16 @@ def test_gpu_kernels_drop_the_same_entries_of_a_shard(place, interpreted_gpu, ba
 
 
 @cpu_only
+@pytest.mark.interpreted
+@pytest.mark.wide
+def test_gpu_kernels_on_rows_that_a_bias_hides(place, interpreted_gpu):
+    inputs = [x.astype("bfloat16") for x in randn(place, *[(1, 130, 1, 64)] * 3)]
+    options = {"bias": np.float32(-1e9 * (np.arange(130) < 70)), "is_causal": True}
+    ours, theirs = (with_gradients(functools.partial(each, **options)) for each in (dot_product_attention, plain))
+    assert_close(jax.jit(ours)(*inputs), theirs(*(x.astype(np.float32) for x in inputs)))
+
+
+@cpu_only
 def test_a_program_for_cuda_is_two_calls_with_no_copy(place, interpreted_gpu):
     q = jax.ShapeDtypeStruct((1, 130, 1, 64), np.float16)
     traced = jax.jit(lambda q, k, v, dout: jax.vjp(attention, q, k, v)[1](dout)).trace(q, q, q, q)
@@ -121,6 +132,56 @@ def test_a_workspace_that_is_too_small_is_refused(place, interpreted_gpu, monkey
     q = np.ones((1, 130, 1, 64), np.float16)
     with pytest.raises(jax.errors.JaxRuntimeError, match="compiled for another GPU"):
         jax.block_until_ready(jax.jit(with_gradients(attention))(q, q, q))
+
+
+@cpu_only
+def test_lowering_loads_the_kernels(place, interpreted_gpu, monkeypatch):
+    q = np.ones((1, 130, 1, 64), np.float16)
+    program = jax.jit(attention).lower(q, q, q)
+    monkeypatch.setattr(interpreted_gpu, "load", None)
+    np.testing.assert_array_equal(program.compile()(q, q, q), q)
+
+
+def test_a_call_is_initialised_until_that_succeeds_on_its_device():
+    """XLA has no such stage on the CPU, so the handler of the next one plays it."""
+    seen = []
+
+    def initialize(frame):
+        seen.append((frame.attribute(), frame.device_ordinal()))
+        if len(seen) == 1:
+            raise ValueError("out of memory")
+
+    address = ctypes.cast(callbacks.once(callbacks.guarded(initialize)), ctypes.c_void_p).value
+    native = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.POINTER(ffi.CallFrame))(address)
+
+    def initialise_first(frame):
+        earlier = ffi.CallFrame.from_buffer_copy(frame._frame)
+        earlier.stage = ffi.INITIALIZE
+        if error := native(earlier):
+            raise ffi._XlaError(error)
+
+    def call(text, device):
+        x = jax.device_put(np.int32(0), jax.devices("cpu")[device])
+        jax.ffi.ffi_call(target_of(initialise_first), x)(x, call=text.decode()).block_until_ready()
+
+    with pytest.raises(jax.errors.JaxRuntimeError, match="out of memory"):
+        call(b"ab", 0)
+    calls = [(b"ab", 0), (b"ab", 1), (b"ac", 0), (b"abc", 3)]
+    for each in calls * 2:
+        call(*each)
+    assert seen[1:] == calls
+
+
+def test_a_handler_that_cannot_even_report_its_error_fails_the_call(monkeypatch):
+    """As at the recursion limit."""
+    unreported = []
+    monkeypatch.setattr(handlers, "_read", None)
+    monkeypatch.setattr(ffi, "_as_xla_error", None)
+    monkeypatch.setattr(sys, "unraisablehook", unreported.append)
+    q = jax.device_put(np.ones((4, 64), np.float32), jax.devices("cpu")[0])
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="recursion limit"):
+        attention(q, q, q).block_until_ready()
+    assert unreported
 
 
 def test_xla_gives_the_device_and_refuses_a_stream_on_the_cpu():

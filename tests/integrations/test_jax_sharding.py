@@ -6,6 +6,7 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 
+import fa_numba
 from tests.accuracy import assert_accurate
 from tests.cases import Case
 from tests.integrations.jax_calls import assert_close, cpu_only, jax, randn, split, with_gradients
@@ -80,6 +81,36 @@ def test_a_mapped_axis_may_be_sharded(kind):
     found, moves = run(results(dot_product_attention), put(lengths, mesh, P("x")), *put(inputs, mesh, BOTH))
     assert_close(found, jax.jit(results(jax.nn.dot_product_attention))(lengths, *put(inputs, mesh, WHOLE)))
     assert not moves
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_rows_that_a_bias_hides(kind):
+    mesh, inputs = mesh_of((2, 2), kind), randn("cpu", *[(2, 20, 4, 64)] * 3)
+    bias = np.float32(-1e9 * (np.arange(20) < np.reshape([0, 5], (2, 1, 1, 1))))
+
+    def results(function):
+        return jax.value_and_grad(lambda inputs: (function(*inputs, is_causal=True) ** 2).sum())
+
+    found, moves = run(results(dot_product_attention), (*put(inputs, mesh, BOTH), put(bias, mesh, P("x"))))
+    assert_close(found, jax.jit(results(jax.nn.dot_product_attention))((*inputs, bias)))
+    assert not moves
+
+
+def test_a_program_may_use_two_meshes():
+    q, k, v = inputs = randn("cpu", *[(4, 20, 4, 64)] * 3)
+    found = jax.jit(attention)(put(q, mesh_of((2, 2)), BOTH), *put((k, v), mesh_of((4, 1)), P("x")))
+    assert_close(found, jax.nn.dot_product_attention(*inputs))
+
+
+def test_another_version_makes_another_program(monkeypatch):
+    q = put(*randn("cpu", (2, 20, 4, 64)), mesh_of((2, 2)), BOTH)
+
+    def program(version):
+        monkeypatch.setattr(fa_numba, "__version__", version)
+        jax.clear_caches()
+        return jax.jit(attention).lower(q, q, q).as_text()
+
+    assert program("1.0") == program("1.0") != program("1.1")
 
 
 def test_projections_may_be_split_more_ways_than_there_are_key_heads():

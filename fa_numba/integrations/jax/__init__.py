@@ -3,11 +3,12 @@
 | Module | Job |
 |---|---|
 | `functions`, `nn` | The public functions, which turn options into arrays and settings |
+| `finite_masking` | What JAX gives a query whose keys are all hidden |
 | `autodiff` | The derivative |
 | `primitive` | A pass as a JAX primitive: its types, and its rule for `vmap` |
-| `sharding`, `meshes` | Divide a pass between devices |
+| `partitioner`, `sharding`, `meshes` | Divide a pass between devices |
 | `lowering` | One device's part, as calls to XLA's foreign function interface (FFI) |
-| `handlers`, `ffi` | What those calls run, and XLA's C structures |
+| `handlers`, `callbacks`, `ffi` | What those calls run, how XLA reaches it, and XLA's C structures |
 | `passes` | What all of these know of a pass |
 """
 

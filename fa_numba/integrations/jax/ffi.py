@@ -11,12 +11,11 @@ from collections.abc import Callable
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int32, c_int64, c_size_t, c_uint32, c_void_p
 from typing import Any
 
-import jax
-
 _VERSION = 0, 1
 _METADATA_EXTENSION = 1
 _COMMAND_BUFFER_COMPATIBLE = 1  # XLA may capture the handler's launches in a CUDA graph
-_INVALID_ARGUMENT, _INTERNAL = 3, 13
+_INVALID_ARGUMENT, INTERNAL = 3, 13
+INITIALIZE = 2  # the stage that every call of a program goes through before the first one executes
 
 
 def _struct(name: str, /, **fields: Any) -> Any:
@@ -31,30 +30,29 @@ _Version = _extensible("XLA_FFI_Api_Version", major_version=c_int32, minor_versi
 _Metadata = _struct("XLA_FFI_Metadata", struct_size=c_size_t, api_version=_Version, traits=c_uint32)
 _Extension = _struct("XLA_FFI_InternalExtension", struct_size=c_size_t, type=c_int32, next=c_void_p)
 _MetadataExtension = _struct("XLA_FFI_Metadata_Extension", extension_base=_Extension, metadata=POINTER(_Metadata))
-_ErrorArguments = _extensible("XLA_FFI_Error_Create_Args", message=c_char_p, errc=c_int32)
+ErrorArguments = _extensible("XLA_FFI_Error_Create_Args", message=c_char_p, errc=c_int32)
 _StreamArguments = _extensible("XLA_FFI_Stream_Get_Args", ctx=c_void_p, stream=c_void_p)
-_OrdinalArguments = _extensible("XLA_FFI_DeviceOrdinal_Get_Args", ctx=c_void_p, device_ordinal=c_int32)
-_Api = _extensible(
+OrdinalArguments = _extensible("XLA_FFI_DeviceOrdinal_Get_Args", ctx=c_void_p, device_ordinal=c_int32)
+Api = _extensible(
     "XLA_FFI_Api",
     api_version=_Version,
     internal_api=c_void_p,
-    XLA_FFI_Error_Create=CFUNCTYPE(c_void_p, POINTER(_ErrorArguments)),
+    XLA_FFI_Error_Create=CFUNCTYPE(c_void_p, POINTER(ErrorArguments)),
     unused=c_void_p * 3,
     XLA_FFI_Stream_Get=CFUNCTYPE(c_void_p, POINTER(_StreamArguments)),
     also_unused=c_void_p * 12,
-    XLA_FFI_DeviceOrdinal_Get=CFUNCTYPE(c_void_p, POINTER(_OrdinalArguments)),
+    XLA_FFI_DeviceOrdinal_Get=CFUNCTYPE(c_void_p, POINTER(OrdinalArguments)),
 )
 _Buffer = _extensible("XLA_FFI_Buffer", dtype=c_int32, data=c_size_t, rank=c_int64, dims=POINTER(c_int64))
 # XLA_FFI_Rets has the same layout.
 _Buffers = _extensible("XLA_FFI_Args", size=c_int64, types=c_void_p, args=POINTER(POINTER(_Buffer)))
-_ByteSpan = _struct("XLA_FFI_ByteSpan", ptr=c_void_p, len=c_size_t)
-_Attributes = _extensible(
-    "XLA_FFI_Attrs", size=c_int64, types=c_void_p, names=c_void_p, attrs=POINTER(POINTER(_ByteSpan))
+ByteSpan = _struct("XLA_FFI_ByteSpan", ptr=c_void_p, len=c_size_t)
+Attributes = _extensible(
+    "XLA_FFI_Attrs", size=c_int64, types=c_void_p, names=c_void_p, attrs=POINTER(POINTER(ByteSpan))
 )
-_CallFrame = _extensible(
-    "XLA_FFI_CallFrame", api=POINTER(_Api), ctx=c_void_p, stage=c_int32, args=_Buffers, rets=_Buffers, attrs=_Attributes
+CallFrame = _extensible(
+    "XLA_FFI_CallFrame", api=POINTER(Api), ctx=c_void_p, stage=c_int32, args=_Buffers, rets=_Buffers, attrs=Attributes
 )
-_registered: list[Any] = []  # XLA keeps only their addresses
 
 
 class _XlaError(Exception):
@@ -85,7 +83,7 @@ class Frame:
         return self._ask(self._frame.api[0].XLA_FFI_Stream_Get, _StreamArguments).stream or 0
 
     def device_ordinal(self) -> int:
-        return self._ask(self._frame.api[0].XLA_FFI_DeviceOrdinal_Get, _OrdinalArguments).device_ordinal
+        return self._ask(self._frame.api[0].XLA_FFI_DeviceOrdinal_Get, OrdinalArguments).device_ordinal
 
     def _ask(self, function: Callable[[Any], int | None], structure: Any) -> Any:
         arguments = structure(ctypes.sizeof(structure), None, self._frame.ctx)
@@ -94,23 +92,16 @@ class Frame:
         return arguments
 
 
-def register(target: str, platform: str, handler: Callable[[Frame], None]) -> None:
-    """Makes `handler` run the calls to `target`. An exception from it becomes the error of the whole computation."""
-
-    @CFUNCTYPE(c_void_p, POINTER(_CallFrame))
-    def entry(pointer: Any) -> int | None:
-        frame = pointer[0]
-        try:
-            if not _answer_metadata_query(frame):
-                handler(Frame(frame))
-        except _XlaError as error:
-            return error.args[0]
-        except BaseException as error:  # ctypes would only print it, and XLA would go on with unwritten results
-            return _as_xla_error(frame, error)
-        return None
-
-    _registered.append(entry)
-    jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(entry), platform=platform)
+def answer(handler: Callable[[Frame], None], frame: Any) -> int | None:
+    """Runs a handler on a `CallFrame`. Returns the address of an error for XLA, if it raises."""
+    try:
+        if not _answer_metadata_query(frame):
+            handler(Frame(frame))
+    except _XlaError as error:
+        return error.args[0]
+    except BaseException as error:
+        return _as_xla_error(frame, error)
+    return None
 
 
 def _answer_metadata_query(frame: Any) -> bool:
@@ -127,6 +118,6 @@ def _answer_metadata_query(frame: Any) -> bool:
 def _as_xla_error(frame: Any, error: BaseException) -> int:
     is_callers = isinstance(error, ValueError)
     message = str(error) if is_callers else "".join(traceback.format_exception(error))
-    arguments = _ErrorArguments(ctypes.sizeof(_ErrorArguments), None, message.encode(errors="replace"))
-    arguments.errc = _INVALID_ARGUMENT if is_callers else _INTERNAL
+    arguments = ErrorArguments(ctypes.sizeof(ErrorArguments), None, message.encode(errors="replace"))
+    arguments.errc = _INVALID_ARGUMENT if is_callers else INTERNAL
     return frame.api[0].XLA_FFI_Error_Create(arguments)

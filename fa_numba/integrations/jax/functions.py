@@ -16,6 +16,7 @@ from fa_numba.frontend.checks import problem_of
 from fa_numba.frontend.index_checks import check_indices, limits_of
 from fa_numba.frontend.options import BACKWARD_OPTIONS, MODS, SETTINGS, Options, unknown_option
 from fa_numba.frontend.setting_checks import is_integer, seed_bits
+from fa_numba.integrations.batching import Arrays, Settings
 from fa_numba.integrations.jax import autodiff
 from fa_numba.integrations.jax.passes import described
 from fa_numba.tracing.recording import NUMBERS
@@ -37,6 +38,12 @@ def attention(q: Any, k: Any, v: Any, **options: Unpack[JaxOptions]) -> Any:
     """
     if not _OPTIONS.issuperset(options):
         raise _unknown(options)
+    results = autodiff.attend(*arrays_and_settings(q, k, v, options))
+    return (results["out"], results["lse"]) if "lse" in results else results["out"]
+
+
+def arrays_and_settings(q: Any, k: Any, v: Any, options: Mapping[str, Any]) -> tuple[Arrays, Settings]:
+    """Checks a call, and sorts its arguments into what may be traced and what is static."""
     given = _with_flat_mods(_with_seed({name: value for name, value in options.items() if value is not None}))
     call = bind({"q": q, "k": k, "v": v}, given, _describe, has_flat_mods=True)
     arguments = arguments_of(call.kind, call.numbers, HOST)
@@ -46,8 +53,7 @@ def attention(q: Any, k: Any, v: Any, **options: Unpack[JaxOptions]) -> Any:
     arrays = {name: jnp.asarray(array) for name, array in call.arrays.items()}
     if not settings.get("dropout_p"):
         arrays.pop("seed", None)
-    results = autodiff.attend(arrays, settings)
-    return (results["out"], results["lse"]) if "lse" in results else results["out"]
+    return arrays, settings
 
 
 def _unknown(options: Mapping[str, Any]) -> TypeError:

@@ -11,7 +11,7 @@ import numpy as np
 
 from fa_numba.frontend import plans
 from fa_numba.frontend.binding import bind
-from fa_numba.integrations.jax import ffi
+from fa_numba.integrations.jax import callbacks, ffi
 from fa_numba.integrations.jax.passes import Pass, Shape
 from fa_numba.runtime.tensor import ALIGNMENT
 
@@ -28,9 +28,14 @@ def run_on_cpu(frame: ffi.Frame) -> None:
     path.launch(inputs, [*call.values, *views[len(one.arrays) :], None], 0)
 
 
+def load_on_gpu(frame: ffi.Frame) -> None:
+    """Loads the kernels of a program that this process did not lower, such as one from JAX's disk cache."""
+    loaded_plan(frame.attribute(), frame.device_ordinal())
+
+
 def run_on_gpu(frame: ffi.Frame) -> None:
     """Queues the kernels on XLA's stream. The last result is the workspace."""
-    path, inputs, sizes = _gpu_plan(frame.attribute(), frame.device_ordinal())
+    path, inputs, sizes = loaded_plan(frame.attribute(), frame.device_ordinal())
     if frame.last_result_size() < sizes[0]:
         raise ValueError("this program was compiled for another GPU or another version of fa-numba; compile it again")
     addresses = frame.addresses()
@@ -58,8 +63,15 @@ def _read(text: bytes) -> tuple[Pass, list[Shape]]:
 
 
 @functools.lru_cache(maxsize=_REMEMBERED)
-def _gpu_plan(text: bytes, ordinal: int) -> plans.Plan:
-    return Pass.from_text(text).plan(gpu(ordinal))
+def loaded_plan(text: bytes, ordinal: int) -> plans.Plan:
+    """A pass's plan, with its kernels loaded. Call it before the program executes.
+
+    Loading may wait for the GPU to be idle. During a program it may never be, since a collective that is already queued
+    can be waiting for this thread.
+    """
+    plan = Pass.from_text(text).plan(gpu(ordinal))
+    plan[0].executable.load()
+    return plan
 
 
 def _view(array: Shape, address: int) -> np.ndarray:
@@ -68,5 +80,5 @@ def _view(array: Shape, address: int) -> np.ndarray:
     return np.ndarray(array.shape, array.dtype, memory)
 
 
-ffi.register(TARGET, "cpu", run_on_cpu)
-ffi.register(TARGET, "CUDA", run_on_gpu)
+callbacks.register(TARGET, "cpu", run_on_cpu)
+callbacks.register(TARGET, "CUDA", run_on_gpu, initialize=load_on_gpu)

@@ -10,8 +10,7 @@ import jax.numpy as jnp
 from fa_numba.frontend.binding import HOST
 from fa_numba.integrations.batching import Arrays, Run, Settings, can_fold, run_folded
 from fa_numba.integrations.jax import handlers
-from fa_numba.integrations.jax.passes import Pass, Shape
-from fa_numba.runtime.kernel_cache import fetch_all
+from fa_numba.integrations.jax.passes import Pass, Shape, jax_dtype
 
 
 def call_cpu(arrays: Arrays, settings: Settings) -> Arrays:
@@ -21,19 +20,20 @@ def call_cpu(arrays: Arrays, settings: Settings) -> Arrays:
 
 
 def call_gpu(arrays: Arrays, settings: Settings) -> Arrays:
-    """Plans and compiles now, since XLA must be told the size of the workspace."""
-    one, device = Pass.of(arrays, settings), handlers.gpu(_first_gpu())
-    path, _, sizes = one.plan(device)
-    fetch_all(path.executable.kernels, device.card.capability)
-    return _call(one, arrays, Shape((sizes[0],), jnp.dtype(jnp.uint8)))
+    """Plans, compiles and loads now. XLA must be told the size of the workspace."""
+    one = Pass.of(arrays, settings)
+    plans = [handlers.loaded_plan(one.to_text().encode(), ordinal) for ordinal in _gpus()]
+    return _call(one, arrays, Shape((max(sizes[0] for _, _, sizes in plans),), jnp.dtype(jnp.uint8)))
 
 
-def _first_gpu() -> int:
-    return jax.local_devices(backend="cuda")[0].local_hardware_id
+def _gpus() -> list[int]:
+    """This process's first GPU, and the others of its kind."""
+    devices = jax.local_devices(backend="cuda")
+    return [device.local_hardware_id for device in devices if device.device_kind == devices[0].device_kind]
 
 
 def _call(one: Pass, arrays: Arrays, *workspace: Shape) -> Arrays:
-    results, _ = one.checked()
+    results = {name: Shape(shape, jax_dtype(name, dtype)) for name, (shape, dtype) in one.checked()[0].items()}
     if not any(math.prod(result.shape) for result in results.values()):  # XLA cannot capture a call with no launch
         return {name: jnp.empty(*result) for name, result in results.items()}
     call = jax.ffi.ffi_call(handlers.TARGET, [jax.ShapeDtypeStruct(*each) for each in (*results.values(), *workspace)])

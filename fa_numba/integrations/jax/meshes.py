@@ -7,28 +7,33 @@ whose axes all have prime sizes.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax._src.op_shardings import op_sharding_to_indices
 
 MeshAxes = tuple[str, ...]
 
 
-def finest(mesh: Any, sharding: Any) -> Any:
-    """The mesh with each axis cut into its prime factors. JAX gives an empty one for a program that mixes meshes."""
-    devices = np.array(sharding._device_assignment) if mesh.empty else mesh.devices
-    sizes = [factor for size in devices.shape for factor in _prime_factors(size)]
-    return jax.sharding.Mesh(devices.reshape(sizes), [f"factor{number}" for number in range(len(sizes))])
+def finest(sizes: Sequence[int]) -> Any:
+    """A mesh of this shape, with each axis cut into its prime factors."""
+    factors = tuple(factor for size in sizes for factor in _prime_factors(size))
+    return jax.sharding.AbstractMesh(factors, tuple(f"factor{number}" for number in range(len(factors))))
 
 
-def axes_of(array: Any, mesh: Any) -> list[MeshAxes]:
-    """For each axis of an array, the axes of the mesh that divide it, outermost first."""
-    shards = array.sharding.devices_indices_map((mesh.size,) * array.ndim)
+def sharding_of(axes: Sequence[MeshAxes], mesh: Any) -> Any:
+    """The inverse of `axes_of`."""
+    return jax.NamedSharding(mesh, jax.P(*(each or None for each in axes)))._to_xla_hlo_sharding(len(axes))
+
+
+def axes_of(sharding: Any, ndim: int, mesh: Any) -> list[MeshAxes]:
+    """For each axis of an array with this `HloSharding`, the axes of the mesh that divide it, outermost first."""
+    shards = op_sharding_to_indices(sharding, (mesh.size,) * ndim, mesh.size)
     found = []
-    for axis in range(array.ndim):
-        starts = np.reshape([shards[device][axis].start or 0 for device in mesh.devices.flat], mesh.axis_sizes)
+    for axis in range(ndim):
+        starts = np.reshape([shard[axis].start or 0 for shard in shards], mesh.axis_sizes)
         steps = {name: np.diff(starts, axis=number).min() for number, name in enumerate(mesh.axis_names)}
         found.append(tuple(name for name in sorted(steps, key=lambda name: -steps[name]) if steps[name] > 0))
     return found

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import jax
@@ -9,9 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from fa_numba.frontend.setting_checks import is_integer
-from fa_numba.integrations.jax.functions import attention
-
-_MASKED_SCORE = -0.7 * float(np.finfo(np.float32).max)  # as in `jax.nn`
+from fa_numba.integrations.jax import finite_masking
+from fa_numba.integrations.jax.passes import wide_dtype
 
 
 def dot_product_attention(
@@ -35,47 +35,46 @@ def dot_product_attention(
     query = jnp.asarray(query)
     q, k, v = (jnp.expand_dims(x, range(4 - x.ndim)) for x in map(jnp.asarray, (query, key, value)))
     if isinstance(scale, jax.core.Tracer):
-        q, scale = (q.astype(jnp.promote_types(q.dtype, np.float32)) * scale).astype(q.dtype), 1
-    if bias is not None and (bias := jnp.asarray(bias)).dtype != q.dtype:
-        bias = bias.astype(jnp.promote_types(q.dtype, np.float32))
-    window: Any = (local_window_size,) * 2 if is_integer(local_window_size) else local_window_size
-    queries, keys = _clipped(query_seq_lengths, q), _clipped(key_value_seq_lengths, k)
-    # Only these can hide all the keys from a query.
-    may_hide_all = any(each is not None for each in (bias, mask, keys, window if q.shape[1] > k.shape[1] else None))
-    results = attention(
-        q,
-        k,
-        v,
-        bias=bias,
-        mask=mask,
-        scale=scale.item() if isinstance(scale, jax.Array | np.ndarray) else scale,
-        causal=is_causal,
-        align="top_left",
-        window=window,
-        seqlens_q=queries,
-        seqlens_k=keys,
-        return_lse=may_hide_all or return_residual,
-    )
-    if not (may_hide_all or return_residual):
-        return results.reshape(*query.shape[:-1], v.shape[-1])
-    out, lse = results[0], jax.lax.stop_gradient(results[1]).swapaxes(1, 2)
-    if may_hide_all:
-        out = _with_mean_where_hidden(out, lse, v, queries)
+        q, scale = (q.astype(wide_dtype(q)) * scale.astype(wide_dtype(q)).reshape(())).astype(q.dtype), 1
+    options = {
+        "bias": bias,
+        "mask": mask,
+        "scale": scale.item() if isinstance(scale, jax.Array | np.ndarray) else scale,
+        "causal": bool(is_causal),
+        "seqlens_q": _clipped(query_seq_lengths, q),
+        "seqlens_k": _clipped(key_value_seq_lengths, k),
+    }
+    if local_window_size is not None:
+        options |= _window_options(local_window_size, q.shape[1] + k.shape[1])
+    out, lse = finite_masking.attend(q, k, v, options, return_lse=return_residual)
     out = out.reshape(*query.shape[:-1], out.shape[-1])
-    if not return_residual:
-        return out
-    return out, jnp.maximum(lse, _MASKED_SCORE).astype(out.dtype).reshape(query.shape[:-1])
+    return (out, lse.astype(out.dtype).reshape(query.shape[:-1])) if return_residual else out
 
 
 def _clipped(lengths: Any, array: jax.Array) -> Any:
     return None if lengths is None else jnp.clip(jnp.asarray(lengths), 0, array.shape[1])
 
 
-def _with_mean_where_hidden(out: Any, lse: Any, v: Any, queries: Any) -> Any:
-    """`jax.nn` gives hidden keys a finite score, so a query that sees none weighs all alike, unless it is padding."""
-    is_hidden = jnp.isneginf(lse)
-    if queries is not None:
-        is_hidden &= jnp.arange(out.shape[1])[:, None] < queries[:, None, None]
-    batch, _, heads, size = v.shape
-    means = jnp.broadcast_to(v.mean(1)[:, None, :, None], (batch, 1, heads, out.shape[2] // heads, size))
-    return jnp.where(is_hidden[..., None], means.reshape(batch, 1, *out.shape[2:]), out)
+def _window_options(size: Any, widest: int) -> dict[str, Any]:
+    """`window` takes sides that are known and not negative. JAX takes any two numbers, so the others become a mask."""
+    sides = [size] * 2 if jnp.isscalar(size) else [widest if side is None else side for side in size]
+    if len(sides) != 2 or any(np.ndim(side) for side in sides):
+        raise ValueError(f"local_window_size must be a number or a pair of numbers, not {size!r}")
+    left, right = (_whole(side, widest) for side in sides)
+    if all(is_integer(side) and side >= 0 for side in (left, right)):
+        return {"window": (left, right)}
+    return {"mask_mod": _is_in_window, "mod_args": {"left": jnp.int32(left), "right": jnp.int32(right)}}
+
+
+def _whole(side: Any, widest: int) -> Any:
+    """The integer that has the same effect on distances of up to `widest`."""
+    if not isinstance(side, jax.Array):
+        return math.floor(max(-widest, min(np.asarray(side).item(), widest)))
+    if jnp.issubdtype(side.dtype, np.floating):
+        return jnp.floor(jnp.clip(side.astype(wide_dtype(side)), -widest, widest))
+    limits = jnp.iinfo(side.dtype)
+    return jnp.clip(side, max(-widest, limits.min), min(widest, limits.max))
+
+
+def _is_in_window(b: Any, h: Any, p: Any, j: Any, left: Any, right: Any) -> Any:
+    return (p - left <= j) & (j <= p + right)

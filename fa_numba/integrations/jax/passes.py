@@ -32,8 +32,20 @@ class Shape(NamedTuple):
 def shape_of(name: str, array: Any, mapped_axes: int = 0) -> Shape:
     """An array as the core sees it. JAX has no 64-bit integers by default, so two uint32 stand for one."""
     shape = Shape(tuple(map(int, array.shape[mapped_axes:])), np.dtype(array.dtype))
+    if name == "lse":  # see `jax_dtype`
+        return shape._replace(dtype=np.dtype(f"f{shape.dtype.itemsize}"))
     is_word = name in ("seed", "dropout_origin") and shape == ((2,), np.uint32)
     return Shape((1,), np.dtype(np.uint64)) if is_word else shape
+
+
+def jax_dtype(name: str, dtype: np.dtype) -> np.dtype:
+    """A result's dtype as JAX sees it. The LSE passes as integers, or `jax.debug_infs` would report an empty row's."""
+    return np.dtype(f"i{dtype.itemsize}") if name == "lse" else dtype
+
+
+def wide_dtype(array: Any) -> np.dtype:
+    """The dtype of the scores and the LSE, for inputs like this one."""
+    return np.dtype(np.float64 if array.dtype == np.float64 else np.float32)
 
 
 def described(name: str, array: Any, device: Any = HOST) -> Described:

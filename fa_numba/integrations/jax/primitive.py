@@ -12,32 +12,22 @@ from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
-from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, xla
 
 from fa_numba.integrations.batching import Arrays, Run, Settings
-from fa_numba.integrations.jax import lowering, sharding
-from fa_numba.integrations.jax.passes import FrozenSettings, Pass, frozen
+from fa_numba.integrations.jax import lowering, partitioner
+from fa_numba.integrations.jax.passes import FrozenSettings, Pass, frozen, jax_dtype
 
 _pass_p = Primitive("fa_numba_attention")
 _pass_p.multiple_results = True
-prim_requires_devices_during_lowering.add(_pass_p)  # as `custom_partitioning` does, to which it lowers
+_pass_p.def_impl(functools.partial(xla.apply_primitive, _pass_p))
 
 
 def run(arrays: Arrays, settings: Settings) -> Arrays:
     """Returns the results of a pass, by name."""
     results = _pass_p.bind(*arrays.values(), names=tuple(arrays), settings=frozen(settings), mapped_axes=0)
     return dict(zip(Pass.of(arrays, settings).checked()[0], results, strict=True))
-
-
-_compiled = jax.jit(_pass_p.bind, static_argnames=("names", "settings", "mapped_axes"))
-
-
-@_pass_p.def_impl
-def _run_eagerly(*operands: Any, **parameters: Any) -> Any:
-    with jax.disable_jit(False):
-        return _compiled(*operands, **parameters)
 
 
 @_pass_p.def_abstract_eval
@@ -55,7 +45,9 @@ def _result_types(*operands: Any, names: tuple[str, ...], settings: FrozenSettin
             spec = tuple(spec[layout.axes.index(axis)] for axis in layout.of_lse.axes)
         mesh = next((each.sharding.mesh for each in operands if not each.sharding.mesh.empty), model.sharding.mesh)
         placement = jax.NamedSharding(mesh, jax.P(*mapped, *spec))
-        found.append(model.update(shape=extents + shape, dtype=dtype, weak_type=False, sharding=placement))
+        found.append(
+            model.update(shape=extents + shape, dtype=jax_dtype(name, dtype), weak_type=False, sharding=placement)
+        )
     return found
 
 
@@ -76,14 +68,7 @@ def _refuse_derivative(*_: Any, **__: Any) -> NoReturn:
 
 def lower_for(platform: str, run: Run) -> None:
     """Makes `run` compute one device's part of a pass on a platform."""
-
-    def lower(*operands: Any, names: tuple[str, ...], settings: FrozenSettings, mapped_axes: int) -> list[Any]:
-        arrays = dict(zip(names, operands, strict=True))
-        on_one_device = functools.partial(lowering.run_mapped, run, mapped_axes=mapped_axes)
-        results = sharding.run_sharded(on_one_device, arrays, dict(settings), mapped_axes)
-        return [results[name] for name in Pass.of(arrays, dict(settings), mapped_axes).checked()[0]]
-
-    mlir.register_lowering(_pass_p, mlir.lower_fun(lower), platform=platform)
+    mlir.register_lowering(_pass_p, partitioner.lowering_rule(platform, run), platform=platform)
 
 
 batching.primitive_batchers[_pass_p] = _add_mapped_axis

@@ -7,7 +7,6 @@ shard. It keeps the numbers that its sequences and heads have in the whole, so r
 
 from __future__ import annotations
 
-import hashlib
 import itertools
 import math
 import warnings
@@ -18,7 +17,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule
 
 from fa_numba.frontend.mods import FUNCTIONS, argument_name
 from fa_numba.integrations.batching import BROADCAST_AXES, Arrays, Run, Settings
@@ -32,42 +31,26 @@ Labels = tuple[str | None, ...]
 _FIRST = {"b": "first sequence", "h": "first head"}  # as `mod_args`, whose names no function's parameter can have
 
 
-def run_sharded(run: Run, arrays: Arrays, settings: Settings, mapped_axes: int) -> Arrays:
-    """Returns the results of a pass. `run` takes one device's shards."""
-    mesh = jax.typeof(arrays["q"]).sharding.mesh
-    if mesh.manual_axes:  # JAX cannot divide a custom call any further inside `shard_map`
-        if left := [axis for axis, size in mesh.shape.items() if size > 1 and axis not in mesh.manual_axes]:
-            warnings.warn(f"attention gathers its arrays over {left}; add those axes to shard_map", RuntimeWarning, 1)
-        return run(arrays, settings)
-    one = Pass.of(arrays, settings, mapped_axes)
-    labels, result_labels, extents = _labels_of(one, arrays, mapped_axes)
+def rule_for(arrays: Arrays, settings: Settings, mapped_axes: int) -> SdyShardingRule:
+    """Tells XLA which axes go together, so that it carries their shardings from one array to another."""
+    *sides, extents = labels_of(arrays, settings, mapped_axes)
+    factors = {"k": "h"} if extents.get("k") == extents.get("h") else {}
+    whole: list[str] = []
 
-    @custom_partitioning
-    def whole(arrays: Arrays, digest: Any) -> Arrays:
-        return run(arrays, settings)
+    def factor(label: str | None) -> Any:
+        if label is None:
+            whole.append(label := f"whole{len(whole)}")
+        return factors.get(label, label)
 
-    def partition(mesh: Any, operands: tuple[Arrays, Any], results: Arrays) -> tuple[Any, ...]:
-        mesh = meshes.finest(mesh, operands[1].sharding)
-        split = _Split.following(mesh, operands[0] | results, labels | result_labels, extents)
-
-        def on_shards(arrays: Arrays, digest: Any) -> Arrays:
-            return split.run(run, arrays, settings, mapped_axes, labels | result_labels)
-
-        return mesh, on_shards, split.shardings(result_labels), (split.shardings(labels), operands[1].sharding)
-
-    # XLA is shown neither `run` nor the settings until it partitions, which is after JAX has looked in its disk cache.
-    digest = np.frombuffer(hashlib.sha256(one.to_text().encode()).digest(), np.uint32)
-    in_order = [[each[name] for name in sorted(each)] for each in (labels, result_labels)]  # as JAX flattens a dict
-    rule = _rule([*in_order[0], (None,)], in_order[1], extents)
-    whole.def_partition(partition, sharding_rule=rule, decode_shardings=False)
-    return whole(arrays, jnp.asarray(digest))
+    mappings = [tuple(ArrayMapping(*map(factor, labels)) for labels in side.values()) for side in sides]
+    return SdyShardingRule(*mappings, need_replication_factors=tuple(whole))
 
 
-def _labels_of(
-    one: Pass, arrays: Arrays, mapped_axes: int
+def labels_of(
+    arrays: Arrays, settings: Settings, mapped_axes: int
 ) -> tuple[dict[str, Labels], dict[str, Labels], dict[str, int]]:
     """The labels of the arrays, those of the results, and each label's extent."""
-    results, layout = one.checked()
+    results, layout = Pass.of(arrays, settings, mapped_axes).checked()
     letters = dict.fromkeys(("q", "out"), layout.axes) | dict.fromkeys("kv", layout.axes.replace("h", "k"))
     letters |= {"lse": layout.of_lse.axes, "sinks": "h", "seqlens_q": "b", "seqlens_k": "b"}
     letters |= {name: "bh".ljust(most) for name, most in BROADCAST_AXES.items()}
@@ -89,22 +72,8 @@ def _labels_of(
     return {name: labels[name] for name in arrays}, {name: labels[name] for name in results}, extents
 
 
-def _rule(operands: list[Labels], results: list[Labels], extents: Mapping[str, int]) -> SdyShardingRule:
-    """Tells XLA which axes go together, so that it carries their shardings from one array to another."""
-    factors = {"k": "h"} if extents.get("k") == extents.get("h") else {}
-    whole: list[str] = []
-
-    def factor(label: str | None) -> Any:
-        if label is None:
-            whole.append(label := f"whole{len(whole)}")
-        return factors.get(label, label)
-
-    mappings = [tuple(ArrayMapping(*map(factor, labels)) for labels in side) for side in (operands, results)]
-    return SdyShardingRule(*mappings, need_replication_factors=tuple(whole))
-
-
 @dataclass(frozen=True)
-class _Split:
+class Split:
     """The axes of a mesh over which each label is divided."""
 
     mesh: Any
@@ -112,11 +81,15 @@ class _Split:
     extents: Mapping[str, int]
 
     @staticmethod
-    def following(mesh: Any, types: Arrays, labels: Mapping[str, Labels], extents: Mapping[str, int]) -> _Split:
+    def following(
+        mesh: Any, shardings: Mapping[str, Any], labels: Mapping[str, Labels], extents: Mapping[str, int]
+    ) -> Split:
         """Takes each label's axes from the first array that has it sharded, starting with q."""
         axes: dict[str, MeshAxes] = {}
-        for name in sorted(types, key=lambda name: name != "q"):
-            for label, entry in zip(labels[name], meshes.axes_of(types[name], mesh), strict=True):
+        for name in sorted(shardings, key=lambda name: name != "q"):
+            for label, entry in zip(
+                labels[name], meshes.axes_of(shardings[name], len(labels[name]), mesh), strict=True
+            ):
                 label = "h" if label == "k" else label
                 if label and entry and not axes.get(label):
                     taken = [*itertools.chain(*axes.values())]
@@ -124,13 +97,10 @@ class _Split:
                     axes[label] = meshes.dividing(mesh, free, extents[label])
                     if axes[label] != free:
                         warnings.warn(f"attention gathers {name}, which is sharded unevenly", RuntimeWarning, 1)
-        return _Split(mesh, axes | {"k": meshes.dividing(mesh, axes.get("h", ()), extents.get("k", 1))}, extents)
+        return Split(mesh, axes | {"k": meshes.dividing(mesh, axes.get("h", ()), extents.get("k", 1))}, extents)
 
     def shardings(self, labels: Mapping[str, Labels]) -> dict[str, Any]:
-        return {
-            name: jax.NamedSharding(self.mesh, jax.P(*(self._axes_of(label) or None for label in own)))
-            for name, own in labels.items()
-        }
+        return {name: meshes.sharding_of([*map(self._axes_of, own)], self.mesh) for name, own in labels.items()}
 
     def run(
         self, run: Run, arrays: Arrays, settings: Settings, mapped_axes: int, labels: Mapping[str, Labels]
