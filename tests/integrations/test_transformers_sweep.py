@@ -74,6 +74,11 @@ def test_moshi_matches_or_refuses_a_collators_offsets():
     assert worst_finding("moshi").verdict == "matches"
 
 
+def test_deepseek_v4_refuses_packed_sequences():
+    """Its compressed keys would mix them, as they do under eager attention."""
+    assert "collator without offsets (refused)" in worst_finding("deepseek_v4").detail
+
+
 def test_git_is_refused_as_it_is_built():
     finding = worst_finding("git")
     assert finding.verdict == "refused" and "computes attention itself" in finding.detail

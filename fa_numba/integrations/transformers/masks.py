@@ -13,8 +13,8 @@ from fa_numba.integrations.transformers import packed_calls
 from fa_numba.integrations.transformers.mask_options import MaskOptions, MaskRequest, options_for, uses_interface
 from fa_numba.integrations.transformers.packing import Packing, packing_of, sequence_ids
 
-# DeepSeek V4 extends its mask over its compressed keys only if that is a `torch.Tensor`.
-_NEEDS_TENSOR = ("deepseek_v4",)
+# DeepSeek V4 extends its mask over its compressed keys only if that is a `torch.Tensor`. They mix packed sequences.
+_COMPRESSES_KEYS = ("deepseek_v4",)
 # This encoder negates its mask as if it were boolean, so it is right under sdpa and wrong under eager attention.
 _NEEDS_BOOLEANS = ("nemotron_asr_streaming_encoder",)
 _ALL = slice(None)
@@ -31,14 +31,13 @@ def _mask_for(request: MaskRequest) -> LazyMask | torch.Tensor:
     request = {"q_offset": 0, "kv_offset": 0, "attention_mask": None, "dtype": torch.float32, "device": "cpu"} | request
     if isinstance(request["q_offset"], torch.Tensor):  # a static cache advances it in place, before the layers run
         request["q_offset"] = request["q_offset"].clone()
-    call = packed_calls.running(request.get("config"))
+    call, model_type = packed_calls.running(request.get("config")), getattr(request.get("config"), "model_type", None)
     if "packing" not in request and call is not None and call.has_read_positions:
         request["packing"] = _packing(request, call.ids)
-        call.is_in_mask |= request["packing"] is not None
-    model_type = getattr(request.get("config"), "model_type", None)
+        call.is_in_mask |= request["packing"] is not None and model_type not in _COMPRESSES_KEYS
     if model_type in _NEEDS_BOOLEANS:
         return _visible(request)
-    options = None if model_type in _NEEDS_TENSOR else options_for(request)
+    options = None if model_type in _COMPRESSES_KEYS else options_for(request)
     return _additive(request) if options is None else LazyMask(request, options)
 
 
