@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from numba import types
 
-from fa_numba.algorithm.params import Dropout
+from fa_numba.algorithm.params import SHARED_DROPOUT, Dropout
 from fa_numba.algorithm.sequences import Head
 from fa_numba.dsl.numbers import by_type, halves, inline, uint32, uint64
 
@@ -79,6 +79,8 @@ def _counted_from(origin: Any, sequence: int, head: int) -> tuple[Any, Any]:
     if origin is None:
         return uint32(sequence), uint32(head)
     first_head, first_sequence = halves(uint64(seed_value(origin)))
+    if uint32(first_sequence) == uint32(SHARED_DROPOUT):
+        return uint32(0), uint32(0)
     return uint32(first_sequence + uint32(sequence)), uint32(first_head + uint32(head))
 
 

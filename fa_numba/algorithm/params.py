@@ -83,6 +83,9 @@ class Bias(NamedTuple):
     floor: Real  # a value at or under this masks
 
 
+SHARED_DROPOUT = 2**32 - 1  # as an origin's first sequence: every head of every sequence drops what the first does
+
+
 class Dropout(NamedTuple):
     seed: Any  # a uint64, or an array of one integer
     threshold: int  # an entry is dropped when its 16 random bits are under this
