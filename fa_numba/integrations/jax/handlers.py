@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import logging
 import math
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 from fa_numba.frontend import plans
 from fa_numba.frontend.binding import bind
 from fa_numba.integrations.jax import callbacks, ffi
-from fa_numba.integrations.jax.passes import Pass, Shape
+from fa_numba.integrations.jax.passes import IS_SHARD, Pass, Shape
 from fa_numba.runtime.tensor import ALIGNMENT
 
 TARGET = "fa_numba_attention"
@@ -22,10 +23,19 @@ _REMEMBERED = 1024  # passes
 def run_on_cpu(frame: ffi.Frame) -> None:
     one, results = _read(frame.attribute())
     views = [*map(_view, [*one.arrays.values(), *results], frame.addresses())]
-    call = bind(dict(zip(one.arrays, views, strict=False)), one.settings, has_flat_mods=True)
+    call = bind(dict(zip(one.arrays, views, strict=False)), one.options, has_flat_mods=True)
     path, inputs, _ = plan = plans.plan_for(one.planner, call)
-    plans.check(call, plan)
-    path.launch(inputs, [*call.values, *views[len(one.arrays) :], None], 0)
+    try:
+        plans.check(call, plan)
+    except ValueError as error:
+        if IS_SHARD not in one.settings:
+            raise
+        # If this device stopped, the others would wait for it in their next collective until XLA killed the process.
+        logging.getLogger("fa_numba").error("attention gives NaN on device %d, where %s", frame.device_ordinal(), error)
+        for view in views[len(one.arrays) :]:
+            view.fill(np.nan)
+    else:
+        path.launch(inputs, [*call.values, *views[len(one.arrays) :], None], 0)
 
 
 def load_on_gpu(frame: ffi.Frame) -> None:

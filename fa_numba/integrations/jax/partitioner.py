@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import jax
-from jax._src import xla_bridge
+from jax._src import config, xla_bridge
 from jax._src.core import extend_axis_env_nd
 from jax._src.custom_partitioning_sharding_rule import sdy_sharding_rule_to_mlir
 from jax._src.interpreters import mlir
@@ -24,7 +24,7 @@ import fa_numba
 from fa_numba.integrations.batching import Run
 from fa_numba.integrations.jax import meshes, sharding
 from fa_numba.integrations.jax.lowering import run_mapped
-from fa_numba.integrations.jax.passes import FrozenSettings, Pass
+from fa_numba.integrations.jax.passes import IS_SHARD, FrozenSettings, Pass
 
 TARGET = "fa_numba_sharded_attention"
 _runs: dict[str, Run] = {}  # by platform
@@ -36,9 +36,13 @@ def lowering_rule(platform: str, run: Run) -> Callable[..., Any]:
 
     def lower(context: Any, *values: Any, names: tuple[str, ...], settings: FrozenSettings, mapped_axes: int) -> Any:
         types, devices = dict(zip(names, context.avals_in, strict=True)), context.module_context.axis_context
-        one = Pass.of(types, dict(settings), mapped_axes)
-        if isinstance(devices, ShardingContext) and devices.num_devices > 1:
-            mesh, count = devices.abstract_mesh, devices.num_devices
+        is_automatic = isinstance(devices, ShardingContext)  # or else this is inside `shard_map`
+        count = devices.num_devices if is_automatic else devices.mesh.size
+        one = Pass.of(types, dict(settings) | ({IS_SHARD: True} if count > 1 else {}), mapped_axes)
+        if is_automatic and count > 1:
+            if not config.use_shardy_partitioner.value:  # now, since XLA would abort on the error
+                _refuse_gspmd()
+            mesh = devices.abstract_mesh
             mesh_shape = mesh.axis_sizes if mesh is not None and mesh.size == count else (count,)
             # The disk cache holds what `_partition` made of a program, which another version may do differently.
             text = json.dumps([fa_numba.__version__, platform, mesh_shape, mapped_axes, one.to_text()])
@@ -83,7 +87,8 @@ def _partition(
     run = functools.partial(run_mapped, _runs[platform], mapped_axes=mapped_axes)
     on_shards = _positional(one, lambda arrays: split.run(run, arrays, one.settings, mapped_axes, every_label))
     shards = [_type_of(each.tile(shape)) for each, shape in zip(needed, shapes, strict=True)]
-    with extend_axis_env_nd(mesh.shape.items()):
+    # XLA calls this on a thread of its own, where the caller's `with jax.enable_x64()` has no effect.
+    with extend_axis_env_nd(mesh.shape.items()), jax.enable_x64(any(each.dtype.itemsize == 8 for each in shards)):
         module = mlir.build_mlir_module_helper(
             jax.make_jaxpr(on_shards)(*shards),
             name=TARGET,

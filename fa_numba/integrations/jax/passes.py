@@ -19,6 +19,7 @@ from fa_numba.integrations.batching import Arrays, Settings
 from fa_numba.runtime.tensor import Tensor
 from fa_numba.tracing.graph import from_text
 
+IS_SHARD = "is_shard"  # a setting for the handlers alone: the program runs on other devices too
 FrozenSettings = tuple[tuple[str, Any], ...]  # as JAX takes a static argument
 
 
@@ -68,6 +69,11 @@ class Pass(NamedTuple):
         return Pass({name: shape_of(name, array, mapped_axes) for name, array in arrays.items()}, settings)
 
     @property
+    def options(self) -> Settings:
+        """The settings that the core takes."""
+        return {name: value for name, value in self.settings.items() if name != IS_SHARD}
+
+    @property
     def planner(self) -> plans.Planner:
         return planners.backward if "dout" in self.arrays else planners.forward
 
@@ -83,7 +89,7 @@ class Pass(NamedTuple):
         return plans.plan_for(self.planner, self._bound(device))
 
     def _bound(self, device: Any) -> Call:
-        return bind(dict(self.arrays), self.settings, partial(described, device=device), has_flat_mods=True)
+        return bind(dict(self.arrays), self.options, partial(described, device=device), has_flat_mods=True)
 
     def to_text(self) -> str:
         """The form in which a compiled program holds the pass. It means the same in another process."""
