@@ -62,6 +62,9 @@ NAMES = {
         "attention": "q k v",
         "dot_product_attention": "query key value bias mask * scale is_causal query_seq_lengths key_value_seq_lengths "
         "local_window_size implementation return_residual",
+        "flax_attention": "query key value bias mask broadcast_dropout dropout_rng dropout_rate deterministic dtype "
+        "precision module * is_causal promote_dtype force_fp32_for_softmax",
+        "merge_attention": "outs lses * layout",
     },
     "fa_numba.integrations.transformers": {"register": ""},
     "simulator": {

@@ -26,7 +26,7 @@ from tests.integrations.jax_calls import (
 
 # isort: split
 
-from fa_numba.integrations.jax import attention, dot_product_attention
+from fa_numba.integrations.jax import attention, dot_product_attention, flax_attention, merge_attention
 
 jnp = jax.numpy
 
@@ -102,6 +102,41 @@ def test_empty_arrays(place, batch, n_q, n_k):
         np.testing.assert_array_equal(result, np.zeros(like.shape, like.dtype), strict=True)
 
 
+@everywhere
+@pytest.mark.parametrize("layout", ["bshd", "bhsd"])
+def test_merged_parts_have_the_results_and_gradients_of_the_whole(place, layout):
+    """Some queries see no key of the second part, and some see none at all."""
+    inputs = Case(20, 30, 2, dtype=dtype_on(place), layout=layout).inputs()
+    mask = np.tri(20, 30, dtype=bool) & (np.arange(20)[:, None] % 7 > 0)
+
+    def attend(q, k, v, keys=slice(None)):
+        k, v = (jnp.take(x, np.arange(30)[keys], layout.index("s")) for x in (k, v))
+        return attention(q, k, v, mask=mask[:, keys], layout=layout, return_lse=True)
+
+    def in_parts(*inputs):
+        parts = [attend(*inputs, keys) for keys in (slice(0, 10), slice(10, 20), slice(20, 30))]
+        return merge_attention(*zip(*parts, strict=True), layout=layout)
+
+    def results(function, *inputs):
+        (out, lse), backward = jax.vjp(function, *inputs)
+        return out, jnp.exp(lse).astype(out.dtype), *backward((inputs[0], jnp.ones_like(lse)))
+
+    found, expected = (jax.jit(results, static_argnums=0)(f, *map(inputs.get, "qkv")) for f in (in_parts, attend))
+    assert_close(found, expected)
+
+
+@cpu_only
+@pytest.mark.parametrize(("layout", "rows"), [("shd", (3, 5)), ("bsd", (5, 3))])
+def test_merging_ignores_an_empty_part_and_keeps_a_nan(place, layout, rows):
+    outs, lses = [*map(np.array, randn(place, *[(5, 3, 8)] * 2))], [*map(np.array, randn(place, rows, rows))]
+    outs[0][0, 0], lses[0][0, 0], lses[1][1, 1] = np.nan, -np.inf, np.nan
+    expected = fa_numba.merge_attention(outs, lses, layout=layout)
+    assert np.isnan(expected[0]).sum() == 8
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        for found, exact in zip(merge_attention(outs, lses, layout=layout), expected, strict=True):
+            np.testing.assert_allclose(found, exact, rtol=1e-5, atol=1e-6, strict=True)
+
+
 BAD = {
     "no option 'casual'; did you mean 'causal'": lambda q: attention(q, q, q, casual=True),
     "JAX finds which gradients": lambda q: attention(q, q, q, bias_grad=True),
@@ -120,6 +155,14 @@ BAD = {
     "test_jax.py.*pass arrays in mod_args": lambda q: attention(q, q, q, mask_mod=lambda b, h, p, j: q[b, p, h, 0] > 0),
     "(?s)test_jax.py.*use NumPy's functions": lambda q: attention(q, q, q, score_mod=lambda s, b, h, p, j: jnp.tanh(s)),
     "implementation must be": lambda q: dot_product_attention(q, q, q, implementation="triton"),
+    "must be a number or a pair": lambda q: dot_product_attention(q, q, q, local_window_size=(1, 2, 3)),
+    "outs must be a list": lambda q: merge_attention(q, q),
+    r"lses\[0\] has shape": lambda q: merge_attention([q], [q[..., 0]]),
+    r"outs\[1\] has dtype": lambda q: merge_attention([q, q.astype(np.float16)], [q[..., 0].swapaxes(1, 2)] * 2),
+    "needs a dropout_rng": lambda q: flax_attention(q, q, q, dropout_rate=0.1),
+    "the same batch axes": lambda q: flax_attention(q, q[0], q[0]),
+    "mask has shape .* must broadcast": lambda q: flax_attention(q, q, q, mask=np.ones((3, 1, 40, 40))),
+    "custom einsum": lambda q: flax_attention(q, q, q, qk_attn_weights_einsum=jnp.einsum),
     "alibi_slopes needs a gradient": jax.grad(lambda q: attention(q, q, q, alibi_slopes=q[0, 0, :, 0]).sum()),
     "no second derivative": jax.grad(lambda q: jax.grad(lambda q: attention(q, q, q).sum())(q).sum()),
     "has no second derivative": jax.hessian(lambda q: attention(q, q, q).sum()),
@@ -155,5 +198,6 @@ def test_xla_does_not_pass_its_flushing_of_subnormals_to_numpy_calls(place, monk
 
 @cpu_only
 def test_examples_of_the_docs_run(place, pytestconfig):
+    pytest.importorskip("flax")
     exec(examples(pytestconfig, "jax.md"), names := {})
     assert np.isfinite(names["gradients"]["table"]).all() and names["gradients"]["table"].any()

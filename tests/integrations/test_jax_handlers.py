@@ -12,13 +12,23 @@ import threading
 import numpy as np
 import pytest
 
+from fa_numba import reference
 from tests.accuracy import assert_accurate
 from tests.cases import Case
 from tests.integrations.jax_calls import assert_close, cpu_only, gpu_only, jax, plain, randn, split, with_gradients
 from tools.ptx_interpreter import InterpretedDevice
 
 # isort: split
-from fa_numba.integrations.jax import attention, callbacks, dot_product_attention, ffi, handlers, lowering, primitive
+from fa_numba.integrations.jax import (
+    attention,
+    callbacks,
+    dot_product_attention,
+    ffi,
+    flax_attention,
+    handlers,
+    lowering,
+    primitive,
+)
 
 STREAM, ONE_AT_A_TIME = 0x5EA0, threading.Lock()
 
@@ -116,6 +126,16 @@ def test_gpu_kernels_on_rows_that_a_bias_hides(place, interpreted_gpu):
     options = {"bias": np.float32(-1e9 * (np.arange(130) < 70)), "is_causal": True}
     ours, theirs = (with_gradients(functools.partial(each, **options)) for each in (dot_product_attention, plain))
     assert_close(jax.jit(ours)(*inputs), theirs(*(x.astype(np.float32) for x in inputs)))
+
+
+@cpu_only
+@pytest.mark.interpreted
+@pytest.mark.wide
+def test_gpu_kernels_can_drop_the_same_entries_of_every_head(place, interpreted_gpu):
+    q, k, v = (Case(130, 130, batch=1, heads=1).inputs()[name] for name in "qkv")
+    copies = (np.tile(x, (2, 1, 2, 1)) for x in (q, k, v))
+    out = flax_attention(*copies, dropout_rng=7, dropout_rate=0.5)
+    assert_close(out, np.tile(reference.attention(q, k, v, dropout_p=0.5, seed=7), (2, 1, 2, 1)))
 
 
 @cpu_only

@@ -12,7 +12,9 @@ from tests.cases import Case
 from tests.integrations.jax_calls import assert_close, cpu_only, jax, randn, split, with_gradients
 
 # isort: split
-from fa_numba.integrations.jax import attention, dot_product_attention
+from jax._src.config import use_shardy_partitioner
+
+from fa_numba.integrations.jax import attention, dot_product_attention, flax_attention, merge_attention
 
 pytestmark = [cpu_only, pytest.mark.usefixtures("place")]
 P, AxisType = jax.P, jax.sharding.AxisType
@@ -96,10 +98,51 @@ def test_rows_that_a_bias_hides(kind):
     assert not moves
 
 
+@pytest.mark.parametrize("is_manual", [False, True], ids=["jit", "shard_map"])
+def test_a_wrong_length_on_one_device_does_not_leave_the_others_waiting(is_manual, caplog):
+    mesh, (q,) = mesh_of((2, 2)), randn("cpu", (2, 20, 4, 64))
+
+    def attend(q, lengths):
+        return attention(q, q, q, seqlens_q=lengths)
+
+    mapped = jax.shard_map(attend, mesh=mesh, in_specs=(BOTH, P("x")), out_specs=BOTH) if is_manual else attend
+    program = jax.jit(lambda *inputs: (out := mapped(*inputs), out.sum()))
+    out, total = jax.device_get(program(put(q, mesh, BOTH), put(np.int32([3, 99]), mesh, P("x"))))
+    assert np.isnan(total) and np.isnan(out[1]).all() and "seqlens_q[0] is 99" in caplog.text
+    assert_close(out[:1], attend(q[:1], [3]))
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_flax_dropout_and_merging_keep_shards_in_place(kind):
+    def layer(q, k, v):
+        q = flax_attention(q, k, v, dropout_rng=jax.random.key(0), dropout_rate=0.5)
+        parts = [attention(q, k[:, keys], v[:, keys], return_lse=True) for keys in (slice(8), slice(8, None))]
+        return merge_attention(*zip(*parts, strict=True))
+
+    inputs = randn("cpu", *[(2, 20, 4, 64)] * 3)
+    found, moves = run(layer, *put(inputs, mesh_of((2, 2), kind), BOTH))
+    assert_close(found, layer(*inputs))
+    assert not moves
+
+
 def test_a_program_may_use_two_meshes():
     q, k, v = inputs = randn("cpu", *[(4, 20, 4, 64)] * 3)
     found = jax.jit(attention)(put(q, mesh_of((2, 2)), BOTH), *put((k, v), mesh_of((4, 1)), P("x")))
     assert_close(found, jax.nn.dot_product_attention(*inputs))
+
+
+def test_64_bits_may_be_enabled_for_one_block():
+    (q,), mesh = randn("cpu", (2, 20, 4, 64)), mesh_of((2, 2))
+    options = {"dropout_p": 0.5, "seed": 1}
+    with jax.enable_x64():
+        found = attention(*[put(q, mesh, BOTH)] * 3, seqlens_q=put(np.int64([3, 20]), mesh, P("x")), **options)
+    assert_close(found, attention(q, q, q, seqlens_q=[3, 20], **options))
+
+
+def test_the_old_partitioner_is_refused():
+    q = put(*randn("cpu", (2, 20, 4, 64)), mesh_of((2, 2)), BOTH)
+    with use_shardy_partitioner(False), pytest.raises(NotImplementedError, match="jax_use_shardy_partitioner"):
+        attention(q, q, q)
 
 
 def test_another_version_makes_another_program(monkeypatch):

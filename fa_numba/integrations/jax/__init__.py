@@ -2,8 +2,8 @@
 
 | Module | Job |
 |---|---|
-| `functions`, `nn` | The public functions, which turn options into arrays and settings |
-| `finite_masking` | What JAX gives a query whose keys are all hidden |
+| `functions`, `nn`, `flax`, `merging` | The public functions |
+| `finite_masking` | What JAX and Flax give a query whose keys are all hidden |
 | `autodiff` | The derivative |
 | `primitive` | A pass as a JAX primitive: its types, and its rule for `vmap` |
 | `partitioner`, `sharding`, `meshes` | Divide a pass between devices |
@@ -12,7 +12,9 @@
 | `passes` | What all of these know of a pass |
 """
 
+from fa_numba.integrations.jax.flax import flax_attention
 from fa_numba.integrations.jax.functions import attention
+from fa_numba.integrations.jax.merging import merge_attention
 from fa_numba.integrations.jax.nn import dot_product_attention
 
-__all__ = ["attention", "dot_product_attention"]
+__all__ = ["attention", "dot_product_attention", "flax_attention", "merge_attention"]

@@ -45,7 +45,7 @@ def attention(q: Any, k: Any, v: Any, **options: Unpack[JaxOptions]) -> Any:
 def arrays_and_settings(q: Any, k: Any, v: Any, options: Mapping[str, Any]) -> tuple[Arrays, Settings]:
     """Checks a call, and sorts its arguments into what may be traced and what is static."""
     given = _with_flat_mods(_with_seed({name: value for name, value in options.items() if value is not None}))
-    call = bind({"q": q, "k": k, "v": v}, given, _describe, has_flat_mods=True)
+    call = bind({"q": q, "k": k, "v": v}, given, describe, has_flat_mods=True)
     arguments = arguments_of(call.kind, call.numbers, HOST)
     if limits := limits_of(problem_of(arguments)[0], arguments):
         check_indices(replace(call, arrays={}), limits)  # those that came as lists or NumPy arrays
@@ -63,7 +63,7 @@ def _unknown(options: Mapping[str, Any]) -> TypeError:
     return unknown_option("attention", options, _OPTIONS)
 
 
-def _describe(name: str, value: Any) -> Described:
+def describe(name: str, value: Any) -> Described:
     """Leaves what is not a JAX array to `bind`, which reads it as host data."""
     if isinstance(value, jax.Array):
         if jnp.issubdtype(value.dtype, jax.dtypes.extended):

@@ -134,7 +134,7 @@ class Split:
         """Adds what gives dropout and the user's functions the numbers of sequences and heads in the whole."""
         firsts = {label: self._first(label) for label in "bh" if self._axes_of(label)}
         added, settings = {}, dict(settings)
-        if firsts and "seed" in arrays:
+        if firsts and "seed" in arrays and "dropout_origin" not in arrays:  # a shared mask needs no numbers
             added["dropout_origin"] = jnp.array([firsts.get(label, 0) for label in "bh"], np.uint32)
         for option in settings.keys() & FUNCTIONS:
             settings[option] = graph = _shifted(settings[option], [*firsts])
