@@ -8,6 +8,7 @@ from simulator.errors import TooLarge
 from simulator.gpu.cards import Gpu
 from simulator.gpu.kernels import WORD_BYTES, Heads
 from simulator.gpu.l2 import DramBytes
+from simulator.gpu.off_grid import Split, check_is_modelled, decoding, split_of
 from simulator.gpu.tiling import Launch, launches
 from simulator.gpu.timing import streaming_time
 from simulator.model.problem import Problem, Window, check_mask, check_sizes, check_window, flag, pair, whole_number
@@ -108,6 +109,7 @@ def estimate(
     """Executes a schedule for one head, and plays its work tiles for all heads on a model of the GPU.
 
     By default the schedule is the one that fa_numba's kernels use, and the blocks are the fastest that fit the GPU.
+    It then raises `ValueError` for a call whose kernels the model does not cover.
     """
     if not isinstance(gpu, str | Gpu):
         raise TypeError(f"gpu must be a name such as 'H100' or a simulator.Gpu, got {gpu!r}")
@@ -129,14 +131,24 @@ def estimate(
             )
     found = find_schedule(_schedule_for(schedule, flag("backward", backward), max(d, d_v)))
 
-    planned = launches(found, problem, all_heads, card, blocks)
-    if backward and not any("dout" in launch.kernel.trace.uses for launch in planned):
-        raise ValueError(f"backward is True, but {found.name} never loads dout")
-    kernels = [cost for launch in planned for cost in _costs(launch, card)]
+    name, are_our_kernels = found.name, schedule is None
+    if are_our_kernels and not backward and blocks is None and (step := decoding(problem, all_heads)):
+        reads, writes = map(round, step.moved)
+        time, name, planned = streaming_time(step.moved, card), "decoding", []
+        kernels = [KernelCost("out, lse", (step.rows, step.keys), step.flops, reads, writes, reads, writes, *time)]
+    else:
+        if are_our_kernels:
+            check_is_modelled(problem, all_heads)
+        planned = launches(found, problem, all_heads, card, blocks)
+        if backward and not any("dout" in launch.kernel.trace.uses for launch in planned):
+            raise ValueError(f"backward is True, but {found.name} never loads dout")
+        kernels = [
+            cost for one in planned for cost in _costs(one, card, split_of(one, card) if are_our_kernels else None)
+        ]
     sizes = {"n": n, "n_k": n_k, "d": d, "d_v": d_v, "causal": bool(causal), "window": check_window(window)}
     return Estimate(
         gpu=card,
-        schedule=found.name,
+        schedule=name,
         setting=dict(zip(("batch", "heads", "kv_heads"), all_heads, strict=True)) | sizes,
         blocks=next(kernel.blocks for kernel in kernels if kernel.blocks),
         bound=max(kernels, key=lambda kernel: kernel.seconds).bound,
@@ -166,8 +178,8 @@ def _schedule_for(schedule: ScheduleLike | None, backward: bool, widest: int) ->
     return found
 
 
-def _costs(launch: Launch, gpu: Gpu) -> list[KernelCost]:
-    """The launch's cost, and that of the kernel which adds its parts of dK and dV, if it makes any."""
+def _costs(launch: Launch, gpu: Gpu, split: Split | None) -> list[KernelCost]:
+    """The launch's cost, and that of the kernel which merges its splits or adds its parts of dK and dV."""
     kernel, one = launch.kernel, launch.kernel.trace
     written = ", ".join(name for name, use in one.uses.items() if use.actions != {"load"})
     blocks = one.band and ((one.band.size, one.size) if kernel.by_keys else (one.size, one.band.size))
@@ -176,8 +188,17 @@ def _costs(launch: Launch, gpu: Gpu) -> list[KernelCost]:
         for per_tile in (kernel.count("matmul_flops"), kernel.l2_bytes("reads"), kernel.l2_bytes("writes"))
     )
     reads, writes = map(round, launch.dram)
-    costs = [KernelCost(written, blocks, flops, l2_reads, l2_writes, reads, writes, *launch.time)]
-    if any(parts := DramBytes(*kernel.summed_parts_bytes())):
-        reads, writes = map(round, parts)
-        costs.append(KernelCost("sums of parts", None, 0, reads, writes, reads, writes, *streaming_time(parts, gpu)))
-    return costs
+    cost = KernelCost(written, blocks, flops, l2_reads, l2_writes, reads, writes, *launch.time)
+    name, parts = "sums of parts", DramBytes(*kernel.summed_parts_bytes())
+    if split:
+        name, parts = (
+            f"merge of {split.count} splits",
+            DramBytes(split.partial_bytes, parts.writes or split.result_bytes),
+        )
+        more = split.partial_bytes - split.result_bytes
+        moved = l2_reads + split.reread_bytes, l2_writes + more, reads, writes + more
+        cost = KernelCost(written, blocks, flops, *moved, *split.time)
+    if not any(parts):
+        return [cost]
+    reads, writes = map(round, parts)
+    return [cost, KernelCost(name, None, 0, reads, writes, reads, writes, *streaming_time(parts, gpu))]

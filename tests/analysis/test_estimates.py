@@ -6,7 +6,7 @@ import pytest
 from analysis.estimates import measure, measurements
 from analysis.estimates.calibrate import calibrate
 from analysis.estimates.report import compare, errors, is_beyond_l2
-from analysis.estimates.shapes import CALIBRATION, HELD_OUT, LONG_BATCHES, shapes
+from analysis.estimates.shapes import CALIBRATION, HELD_OUT, L2_SWEEP, LONG_BATCHES, shapes
 from fa_numba.backends.planning.kernel_params import schedule_of
 from fa_numba.problem import Problem
 from fa_numba.runtime.tensor import Tensor
@@ -22,6 +22,31 @@ def test_held_out_shapes_are_predicted():
     assert np.median(errors(pairs, "dram_read_bytes")) < 0.1
     assert np.median(errors(pairs, "seconds")) < 0.1
     assert errors(pairs, "seconds").max() < 0.25
+
+
+def test_calls_whose_keys_are_split_are_predicted():
+    pairs = [pair for pair in compare(measurements.H100, L2_SWEEP) if "splits" in pair[1].kernels[-1].writes]
+    assert [one.shape.n for one, _ in pairs] == [4096, 8192, 24_576]
+    for quantity, most in (("seconds", 0.2), ("dram_read_bytes", 0.1), ("l2_read_bytes", 0.01)):
+        assert errors(pairs, quantity).max() < most
+
+
+def test_decoding_is_predicted():
+    """The times are an H100's, from `analysis.decode_benchmark` and `analysis.cliffs`. None was used to fit."""
+    microseconds = {  # by batch, queries, keys, heads, key heads and d
+        (1, 1, 1024, 32, 8, 128): 5.7,
+        (1, 1, 4096, 32, 8, 128): 9.5,
+        (1, 1, 131_072, 32, 8, 128): 174.9,
+        (8, 1, 1024, 32, 8, 128): 15.3,
+        (32, 1, 4096, 32, 8, 128): 179.9,
+        (128, 1, 131_072, 32, 8, 128): 22_123.3,
+        (32, 1, 8192, 32, 8, 64): 183,
+        (16, 32, 4096, 8, 8, 64): 56,
+        (8, 16, 4096, 8, 8, 256): 102,
+    }
+    names = "batch", "n", "n_k", "heads", "kv_heads", "d"
+    off = [abs(estimate(**dict(zip(names, shape, strict=True))).seconds * 1e6 / us - 1) for shape, us in microseconds.items()]
+    assert np.median(off) < 0.1 and max(off) < 0.25
 
 
 def test_multiprocessors_that_are_spread_out_still_share_their_fetches():

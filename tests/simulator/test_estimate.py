@@ -39,7 +39,7 @@ def test_what_fits_in_the_cache_is_read_once_and_grouped_heads_share_it():
 
 
 def test_a_block_of_keys_serves_its_group_unless_the_gpu_would_idle():
-    options = {"heads": 8, "kv_heads": 1, "n": 1024, "d": 64, "backward": True, "blocks": (64, 128)}
+    options = {"heads": 8, "kv_heads": 1, "n": 1024, "d": 64, "schedule": "atomic-backward", "blocks": (64, 128)}
     many, few = estimate(batch=64, **options), estimate(batch=1, **options)
     head = 1024 * 64 * 2
     assert [kernel.writes for kernel in many.kernels] == ["delta", "dq_accum, dk, dv", "dq"]
@@ -104,9 +104,11 @@ def test_replaying_intervals_of_time_agrees_with_replaying_all_of_it(monkeypatch
         ({"schedule": "standard"}, "DRAM"),
         ({"gpu": Gpu.named("H100", l2_bytes_per_cycle=4)}, "L2"),
         ({"gpu": Gpu.named("H100", shared_bytes_per_cycle=16)}, "shared memory"),
-        ({"n": 128, "n_k": 2**16}, "idle multiprocessors"),
+        ({"n": 128, "n_k": 2**16}, "DRAM"),  # since the keys are split
+        ({"n": 1, "n_k": 4096, "batch": 32, "kv_heads": 4}, "DRAM"),
+        ({"n": 128, "n_k": 2**16, "schedule": "flash2"}, "idle multiprocessors"),
         ({"schedule": "flash1"}, "idle multiprocessors"),  # a head's work tiles cannot run at once
-        ({"n": 64}, "latency"),
+        ({"n": 64, "schedule": "flash2"}, "latency"),
     ],
 )
 def test_the_bound_is_named(options, bound):
@@ -140,12 +142,12 @@ def test_a_long_sequence_is_quick(backward):
 
 
 def test_the_plot_shows_both_levels():
-    costs = [estimate(n=n, d=64, blocks=(128, 64)) for n in (4096, 1024)]
+    costs = [estimate(n=n, d=64, blocks=(128, 64), schedule="flash2") for n in (4096, 1024)]
     from_l2, from_dram = plot_estimates(costs).axes[0].lines
     assert list(from_l2.get_xydata().flat) == [1024, costs[1].l2_read_bytes, 4096, costs[0].l2_read_bytes]
     assert list(from_dram.get_ydata()) == [3 * 128 * n for n in (1024, 4096)]
     with pytest.raises(ValueError, match="may differ only in n"):
-        plot_estimates([*costs, estimate(n=64, d=32)])
+        plot_estimates([*costs, estimate(n=256, d=32)])
 
 
 @pytest.mark.parametrize(
@@ -161,7 +163,13 @@ def test_the_plot_shows_both_levels():
         ({"blocks": "fit"}, TypeError, r"\(query rows, key rows\)"),
         ({"blocks": (409, 16)}, ValueError, "409 x 16 needs .* of registers"),
         ({"blocks": (128, 128), "gpu": "T4"}, ValueError, "of shared memory, and a multiprocessor of the T4"),
-        ({"d": 4096}, ValueError, "does not fit at d = 4096"),
+        ({"d": 4096, "schedule": "flash2"}, ValueError, "does not fit at d = 4096"),
+        ({"n": 1, "n_k": 8192, "heads": 16, "kv_heads": 1, "d": 576, "d_v": 512}, ValueError, "a latent cache"),
+        ({"n": 49, "batch": 4096}, ValueError, "does not cover .* short sequences"),
+        ({"n": 1, "n_k": 4096, "backward": True}, ValueError, "does not cover .* so few queries"),
+        ({"n": 1, "n_k": 4096, "blocks": (128, 128)}, ValueError, "so few queries"),
+        ({"n": 1, "n_k": 4096, "window": (100, 0)}, ValueError, "so few queries"),
+        ({"n": 100, "n_k": 4096, "heads": 8, "kv_heads": 2}, ValueError, "so few queries"),
         ({"schedule": "split-kv"}, ScheduleError, "split-kv cannot be divided among multiprocessors"),
         ({"schedule": "small-cache"}, ScheduleError, "small-cache cannot be divided"),
         ({"schedule": "rabe-staats"}, ScheduleError, "rabe-staats cannot be divided"),

@@ -1,0 +1,86 @@
+"""What fa_numba's kernels do where one work tile for each block of one head would leave the GPU idle."""
+
+from typing import NamedTuple
+
+from simulator.gpu.cards import Gpu
+from simulator.gpu.kernels import FLOAT_BYTES, WORD_BYTES, Heads
+from simulator.gpu.l2 import DramBytes
+from simulator.gpu.tiling import Launch
+from simulator.gpu.timing import Time, busy_cycles, is_tiled, streaming_time, work_tile_cycles
+from simulator.model.blocks import count_blocks
+from simulator.model.problem import Problem
+
+_FEW_QUERIES, _FEW_KEYS, _WIDEST_HEAD = 64, 128, 256
+_QUERIES_THAT_SHARE_TILES = 127  # up to which a group's heads are packed into one tile
+_DECODED_ROWS, _LEAST_DECODED_KEYS, _NARROWEST_DECODED_HEAD = 32, 512, 64  # within these, memory bounds decoding
+_LEAST_SPLIT, _MOST_SPLITS = 512, 128
+
+
+class Decoding(NamedTuple):
+    rows: int  # the queries of a whole group of heads
+    keys: int  # that any of them sees
+    flops: int
+    moved: DramBytes
+
+
+class Split(NamedTuple):
+    """A kernel whose inner loops are each shared by several work tiles. A second kernel merges their results."""
+
+    count: int
+    time: Time
+    reread_bytes: int  # of the resident blocks, by the work tiles after the first
+    partial_bytes: int  # in float32
+    result_bytes: int  # that the kernel would have stored without splits
+
+
+def decoding(problem: Problem, heads: Heads) -> Decoding | None:
+    """The forward pass of a few queries, which reads K and V once for each group. None for any other call."""
+    n, d, d_v = problem.n, problem.d, problem.d_v
+    rows, keys = n * heads.query_heads // heads.kv_heads, problem.n_k - max(problem.mask.lowest or 0, 0)
+    has_usual_heads = min(d, d_v) >= _NARROWEST_DECODED_HEAD and max(d, d_v) <= _WIDEST_HEAD
+    if rows > _DECODED_ROWS or keys < _LEAST_DECODED_KEYS or not has_usual_heads:
+        return None
+    pairs = heads.batch * heads.kv_heads
+    moved = DramBytes(
+        pairs * WORD_BYTES * (rows * d + keys * (d + d_v)), pairs * rows * (WORD_BYTES * d_v + FLOAT_BYTES)
+    )
+    return Decoding(rows, keys, 2 * pairs * rows * keys * (d + d_v), moved)
+
+
+def check_is_modelled(problem: Problem, heads: Heads) -> None:
+    """Raises for a call that takes kernels of which the model knows nothing."""
+    if max(problem.d, problem.d_v) > _WIDEST_HEAD:
+        kind = f"heads wider than {_WIDEST_HEAD}, as in a latent cache"
+    elif problem.n_k <= _FEW_KEYS:
+        kind = f"short sequences, of up to {_FEW_KEYS} keys"
+    elif problem.n <= (_QUERIES_THAT_SHARE_TILES if heads.query_heads > heads.kv_heads else _FEW_QUERIES):
+        kind = (
+            f"so few queries. It covers them only in a forward pass with no blocks given, at most {_DECODED_ROWS} for "
+            f"each key head, {_LEAST_DECODED_KEYS} keys or more, and head sizes from {_NARROWEST_DECODED_HEAD}"
+        )
+    else:
+        return
+    raise ValueError(
+        f"the model does not cover fa_numba's kernels for {kind}. "
+        "Name a schedule, such as flash2, to estimate that algorithm instead"
+    )
+
+
+def split_of(launch: Launch, gpu: Gpu) -> Split | None:
+    """The split that would end soonest, if a kernel has too few work tiles for the GPU and any split gains."""
+    kernel, fitted = launch.kernel, gpu.calibration
+    tiles, (first, end) = kernel.units * kernel.tiles_per_unit, kernel.inner_range
+    if not (is_tiled(kernel) and kernel.trace.band) or tiles >= gpu.multiprocessors * (1 if kernel.is_uneven else 2):
+        return None
+    loop = float(work_tile_cycles(kernel, gpu).max()) - fitted.work_tile_cycles
+    resident, stored = (kernel.units * round(kernel.l2_bytes(way, streamed=False).sum()) for way in ("reads", "writes"))
+    partial = stored if kernel.has_parts else stored * FLOAT_BYTES // WORD_BYTES
+    busy = busy_cycles(kernel, gpu)
+    best, least = None, launch.time.seconds
+    for count in range(2, min(int((end - first).max()) * kernel.trace.band.size // _LEAST_SPLIT, _MOST_SPLITS) + 1):
+        cycles = count_blocks(tiles * count, gpu.multiprocessors) * (loop / count + fitted.work_tile_cycles)
+        computing = Time(fitted.launch_seconds + cycles / gpu.clock_hz, max(busy, key=lambda unit: busy[unit].sum()))
+        time = max(computing, streaming_time(launch.dram, gpu))
+        if (seconds := time.seconds + streaming_time(DramBytes(count * partial, stored), gpu).seconds) < least:
+            best, least = Split(count, time, (count - 1) * resident, count * partial, stored), seconds
+    return best
