@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from html import escape
 from typing import NamedTuple
 
+_SCALES = {"M": "million", "G": "billion", "T": "trillion"}
+
 
 class Report(NamedTuple):
     """A title, rows of cells, and notes. The first row is the header."""
@@ -52,6 +54,22 @@ def printable(text: str) -> str:
 
 def number(value: float | str) -> str:
     return value if isinstance(value, str) else f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+
+
+def rounded_count(count: float) -> str:
+    """A count that can be read at a glance: "46,080", "604 million" or "32.7 billion"."""
+    if count < 10**7:
+        return f"{count:,.0f}"
+    digits, prefix = with_prefix(count, "").split()
+    return f"{digits} {_SCALES[prefix]}" if prefix in _SCALES else f"{count:.3g}"
+
+
+def times(amount: float, other: float) -> str:
+    """Compares two amounts, as in "29 times less than"."""
+    ratio, direction = max(amount, other) / min(amount, other), "less" if amount < other else "more"
+    if ratio < 1.05:
+        return "about as much as"
+    return f"{ratio:,.{int(ratio < 10)}f} times {direction} than"
 
 
 def with_prefix(amount: float, unit: str) -> str:

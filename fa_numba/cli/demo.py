@@ -108,11 +108,18 @@ def _compare(machine: _Cpu | _Gpu) -> None:
 
     table = Table("pass", "attention", "error", "time", "TFLOP/s", "memory")
     table.caption = "Error: largest, against float64, in the first head. Memory: the peak beyond the inputs."
-    for direction, name in sorted(contenders, key=lambda label: label[0] == "backward"):
-        error, seconds, peak = _measure(machine, contenders[direction, name], exact[direction])
+    measured = {label: _measure(machine, run, exact[label[0]]) for label, run in contenders.items()}
+    for direction, name in sorted(measured, key=lambda label: label[0] == "backward"):
+        error, seconds, peak = measured[direction, name]
         rate = getattr(plan, direction).flops / seconds / 1e12
         table.add_row(direction, name, f"{error:.1e}", f"{seconds * 1e3:.3f} ms", f"{rate:.3g}", f"{peak / 1e6:.1f} MB")
     Console().print(table)
+    if theirs := measured.get(("forward", "plain")):
+        ours = measured["forward", "fa-numba"]
+        speed, memory = theirs.seconds / ours.seconds, theirs.peak_bytes / ours.peak_bytes
+        typer.echo(
+            f"The forward pass runs at {speed:.1f} times plain attention's speed, in 1/{memory:.0f} of its memory."
+        )
 
 
 def _measure(machine: _Cpu | _Gpu, run: Callable[[], Arrays], exact: Arrays) -> _Measurement:

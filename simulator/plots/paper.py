@@ -35,6 +35,7 @@ def plot_figure_2(counts: Figure2) -> Figure:
 
 def _draw_costs(axes: Axes, costs: dict[Any, Cost], title: str, label: str) -> None:
     axes.set(title=title, xlabel=label, xticks=list(costs))
+    axes.xaxis.set_major_formatter("{x:g}")
     gigabytes, milliseconds = (
         [getattr(cost, name) for cost in costs.values()] for name in ("gigabytes", "milliseconds")
     )

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from simulator.display import printable
 from simulator.plots.canvas import add_legend, axes_for, colours_for, figure_of, require_counts
+from simulator.storage.commentary import has_sloping_standard
 from simulator.storage.table import (
     BEST,
     Point,
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _AXIS_LABELS = {
-    "sram": "SRAM size M (words)",
+    "sram": "on-chip SRAM size M (words; a word is one number)",
     "n": "sequence length N",
     "d": "head dimension d",
     "density": "share of live blocks",
@@ -68,6 +69,8 @@ def _draw_schedules(axes: Axes, table: Table) -> _Entries:
         values, traffic = table.series(name)
         slope = table.slope(name)
         remark = ": not counted" if not values else "" if slope is None else f": slope {slope:z.2f}".replace("-", "−")
+        if name == "standard" and has_sloping_standard(table):
+            remark += ",\ntending to 0 once a row\nof scores fits, M > N"
         style: dict[str, Any] = {"color": colour, "marker": "" if many else "o", "ms": 4}
         if name in BEST and len(values) > 1:  # a wide, pale line under the curves that it is the envelope of
             style = {"color": "black", "alpha": 0.22, "lw": 7, "zorder": 1.9}
@@ -94,7 +97,7 @@ def _draw_references(axes: Axes, table: Table) -> _Entries:
             yield line, f"lower bound{', backward' * backward}\n(proof sketch)"
     law = [scale * n * n_k * d * d / sram for n, n_k, d, _, sram in sizes]
     bottom, _ = axes.get_ylim()
-    yield axes.plot(values, law, color="0.6", lw=1)[0], "N²d²/M"
+    yield axes.plot(values, law, color="0.6", lw=1)[0], "N²d²/M: the law's shape,\nwithout its constant factor"
     axes.set_ylim(bottom=max(axes.get_ylim()[0], bottom / 8))  # beyond M = Nd the law falls far below the counts
 
 

@@ -3,26 +3,40 @@
 from collections.abc import Iterator
 from typing import Any
 
-from simulator.display import Displayed, Report
+from simulator.display import Displayed, Report, rounded_count, times
 from simulator.errors import SramTooSmall, TooLarge
 from simulator.model.problem import Window, flag, whole_number
 from simulator.running.block_rules import BlockRule
 from simulator.running.runs import Run, simulate
 from simulator.schedules.catalogue import SCHEDULES, ScheduleLike
 from simulator.schedules.families import backward_candidates, forward_candidates
+from simulator.storage.commentary import TERMS
 
 
 class Ranking(Displayed, list[Run]):
-    """A list of runs, least traffic first, that prints as a table."""
+    """A list of runs, least traffic first. It prints as a table, with the best blocks for each schedule."""
 
-    def _report(self) -> Report:
-        rows = [["schedule", "blocks", "words moved", "over the bound", "peak", "GFLOP"]]
+    def _report(self, top: int | None = None) -> Report:
+        best: dict[str, Run] = {}
         for run in self:
-            blocks = "{} x {}".format(*run.blocks) if run.blocks else ""
+            best.setdefault(run.schedule, run)
+        rows = [["schedule", "blocks", "words moved", "over the bound", "peak", "GFLOP"]]
+        for run in [*best.values()][:top]:
+            blocks, moved = "{} x {}".format(*run.blocks) if run.blocks else "", rounded_count(run.traffic)
             distance = f"{run.traffic / run.lower_bound:.3f}" if run.lower_bound else "-"
-            rows.append([run.schedule, blocks, f"{run.traffic:,}", distance, f"{run.peak:,}", f"{run.flops / 1e9:.4g}"])
-        bounds = [f"The lower bound is {run.lower_bound:,.0f} words." for run in self[:1] if run.lower_bound]
-        return Report("Schedules for one head, least traffic first", rows, bounds, names_first=True)
+            rows.append([run.schedule, blocks, moved, distance, f"{run.peak:,}", f"{run.flops / 1e9:.4g}"])
+        if not self:
+            return Report("No schedules", rows)
+        first, at = self[0], self[0]._setup.problem
+        sizes = f"N = {at.n:,}, d = {at.d}, M = {at.sram:,}" + f", n_k = {at.n_k:,}" * (at.n_k != at.n)
+        sizes += f", d_v = {at.d_v}" * (at.d_v != at.d) + ", masked" * (not at.mask.hides_nothing)
+        notes = [TERMS, "Blocks are query rows x key rows. A resident block stays in SRAM, and peak is the most held."]
+        if first.lower_bound:
+            notes.append(f"No schedule can move fewer than {rounded_count(first.lower_bound)} words: the lower bound.")
+        standard = best.get("standard-backward" if first.is_backward else "standard")
+        saving = f", {times(first.traffic, standard.traffic)} standard attention" if standard else ""
+        notes.append(f'The best, "{first.schedule}", moves {rounded_count(first.traffic)} words{saving}.')
+        return Report(f"Schedules for one head, least HBM traffic first; {sizes}", rows, notes, names_first=True)
 
 
 def search(

@@ -4,14 +4,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from simulator.display import Displayed, Report, number
+from simulator.display import Displayed, Report, number, rounded_count
 from simulator.running.runs import Traffic
+from simulator.storage.commentary import TERMS, conclusion, has_sloping_standard, point_notes
 from simulator.theory.fits import fit_exponents
 from simulator.units import word_bytes
 
 AXES = {"sram": "M", "n": "N", "d": "d", "density": "density", "block_rule": "blocks"}  # what can vary: its symbol
 UNITS = ("words", "bytes")
 BEST = ("best", "best-backward")  # in place of a schedule, these name the first result of a search
+_STANDARD_SLOPE = "standard's slope tends to 0: it stores all scores at any M, and only rereads more when M is small."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,11 +98,15 @@ class Table(Displayed):
         cells = {(getattr(point, self.varies), point.schedule): _cell(point) for point in self}
         rows = [[AXES[self.varies], *self.schedules]]
         rows += [[number(x), *(cells.get((x, name), "") for name in self.schedules)] for x in swept_values(self)]
-        notes = []
+        symbol = AXES[self.varies]
+        notes = [*point_notes(self, symbol), TERMS]
         slopes = [self.slope(name) for name in self.schedules]
         if any(slope is not None for slope in slopes):
             rows.append(["slope", *("" if slope is None else f"{slope:z.2f}" for slope in slopes)])
-            notes.append(describe_fit(self))
+            notes.append(f"A slope of s means that traffic grows as {symbol}^s; {describe_fit(self)}.")
+        if has_sloping_standard(self):
+            notes.append(_STANDARD_SLOPE)
+        notes += conclusion(self, symbol, [point for point in self if point.total and not overflows(point)])
         return Report(f"HBM reads + writes in {self.points[0].unit}; {describe_setting(self)}", rows, notes)
 
 
@@ -162,4 +168,6 @@ def overflows(point: Point) -> bool:
 def _cell(point: Point) -> str:
     if point.traffic is None:
         return "too large" if point.least_sram is None else f"needs M>={point.least_sram:,}"
-    return f"{point.total:,}" + (f" (peak {(point.peak or 0) / point.sram:.2f} M)" if overflows(point) else "")
+    return rounded_count(point.total or 0) + (
+        f" (peak {(point.peak or 0) / point.sram:.2f} M)" if overflows(point) else ""
+    )

@@ -204,10 +204,12 @@ def test_estimate_passes_its_options_on(tmp_path):
 
 
 def test_search_lists_the_best_and_draws_the_envelope(tmp_path):
-    best = simulator.search(n=1024, d=16, sram=3000, backward=True)[:2]
+    runs = simulator.search(n=1024, d=16, sram=3000, backward=True)
+    best = runs[0], next(one for one in runs if one.schedule != runs[0].schedule)
     printed = run("search --n 1k --d 16 --sram 3000 --backward --top 2")
-    assert [line.split()[-4] for line in printed.splitlines()[2:-1]] == [f"{one.traffic:,}" for one in best]
-    assert "best at sram = 64: scores stored" in run("search --n 1k --d 16 --sram 64,4000 --plot best.svg")
+    assert [line.split()[-4] for line in printed.splitlines()[2:4]] == [f"{one.traffic:,}" for one in best]
+    assert "N = 1,024, d = 16, M = 3,000" in printed and printed.splitlines()[4].startswith("N is")
+    assert "best at M = 64: scores stored" in run("search --n 1k --d 16 --sram 64,4000 --plot best.svg")
     assert "best: slope" in (tmp_path / "best.svg").read_text()
 
 

@@ -63,6 +63,7 @@ def test_best_in_a_sweep_is_the_first_result():
     (point,), runs = sweep("best", n=4096, d=32, sram=20_000), search(n=4096, d=32, sram=20_000)
     assert (point.traffic, point.note) == (runs[0].traffic, runs[0].schedule)
     assert f"<td>{runs[0].traffic / runs[0].lower_bound:.3f}</td>" in runs._repr_html_()
+    assert str(runs).count(f"\n{runs[0].schedule}  ") == 1 and str(runs).endswith("than standard attention.")
 
 
 @pytest.mark.parametrize("backward", [False, True])

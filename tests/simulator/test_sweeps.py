@@ -13,6 +13,25 @@ from simulator import TooLarge, plot, plot_tensors, plot_tiles, simulate, sweep,
 from simulator.schedules.forward import flash2
 
 
+@pytest.mark.parametrize(
+    ("schedules", "options", "sentence"),
+    [
+        (
+            ["standard", "flash1", "flash2"],
+            {"sram": [2**15, 2**17, 2**19]},
+            "At M = 131,072, about the SRAM of an H100's multiprocessor, flash2 moves 29 times less than standard.",
+        ),
+        (["flash1", "flash2"], {"sram": [2**15, 2**16]}, "At M = 65,536, flash2 moves 1.5 times less than flash1."),
+        ("flash2", {"sram": [2**16, 2**18]}, "At M = 262,144, flash2 moves 4.0 times less than at M = 65,536."),
+        ("flash2", {"sram": [2**30, 2**31]}, "flash2 moves about as much as at M = 1,073,741,824."),
+        ("standard", {"sram": 2**30, "n": [4096, 65_536]}, "standard moves 252 times more than at N = 4,096."),
+    ],
+)
+def test_a_table_ends_with_its_conclusion(schedules, options, sentence):
+    text = str(sweep(schedules, **{"n": 65_536, "d": 64} | options))
+    assert text.endswith(sentence) and "A word is one number" in text and "illion" in text
+
+
 def legend(figure):
     return " | ".join(text.get_text() for text in figure.legends[0].get_texts())
 

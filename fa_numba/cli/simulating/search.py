@@ -29,7 +29,6 @@ def search(
 ) -> None:
     """Find the schedules that move the fewest words. With several sizes of SRAM, show the best at each."""
     import simulator
-    from simulator.running.search import Ranking
 
     with reporting_errors():
         check_destination(image)
@@ -42,4 +41,4 @@ def search(
         elif image is not None:
             raise ValueError("--plot needs several sizes of SRAM, such as --sram 256..4194304")
         else:
-            typer.echo(Ranking(simulator.search(**options, backward=backward)[:top]))
+            typer.echo(simulator.search(**options, backward=backward)._report(top).text())

@@ -112,25 +112,26 @@ def plot(
 
 def demo_sweep(image: Path = Path("traffic.png")) -> None:
     """The end of `fa-numba demo`: a small sweep, its table and its plot."""
+    import simulator
+
     with reporting_errors():
         check_destination(image)
         sizes = [2**power for power in range(12, 24)]
-        _draw(sweep_and_print(["standard", "flash1", "flash2"], n=65_536, d=64, sram=sizes), image)
+        table = simulator.sweep(["standard", "flash1", "flash2"], n=65_536, d=64, sram=sizes)
+        typer.echo("\nThe simulator counts the traffic between a GPU's main memory (HBM) and its chip.")
+        typer.echo("standard is plain attention. flash1 and flash2 are FlashAttention and FlashAttention-2.")
+        _draw(table, image)
+        typer.echo(f"\n{table}")
 
 
 def sweep_and_print(schedules: list[Any], **options: Any) -> "Table":
     import simulator
-    from simulator.display import number, printable
     from simulator.plots.canvas import require_counts
 
     with progress_bar("Counting") as progress:
         table = simulator.sweep(schedules, **options, progress=progress)
     require_counts(table)
     typer.echo(table)
-    for point in table:
-        if point.note and point.least_sram is None:
-            value = number(getattr(point, table.varies))
-            typer.echo(printable(f"{point.schedule} at {table.varies} = {value}: {point.note}"))
     return table
 
 
