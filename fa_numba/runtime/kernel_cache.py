@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import importlib
 import os
 import pickle
 import threading
@@ -27,6 +28,11 @@ _LOCK_TIMEOUT = 30.0  # seconds spent waiting for another process to compile the
 _CORES_FOR_A_HELPER = 4
 
 _in_memory: dict[str, Binary] = {}
+
+try:  # Numba imports this through SciPy, which Python refuses once the main thread has ended
+    _can_import_numba = bool(importlib.import_module("concurrent.futures.thread"))
+except RuntimeError:
+    _can_import_numba = False
 
 
 def fetch_all(kernels: Sequence[Launch], capability: tuple[int, int]) -> None:
@@ -80,7 +86,8 @@ def binary_for(
         return _in_memory[identity]
 
     def compiled() -> Entry:
-        fields = asdict((_compile_in_helper if in_helper else _compile)(spec, arguments, capability, lowered))
+        compile_it = _compile if _can_import_numba and not in_helper else _compile_in_helper
+        fields = asdict(compile_it(spec, arguments, capability, lowered))
         return fields, fields.pop("cubin")
 
     whole_identity = _disk_identity(spec, arguments, capability)

@@ -45,7 +45,10 @@ def test_decoding_is_predicted():
         (8, 16, 4096, 8, 8, 256): 102,
     }
     names = "batch", "n", "n_k", "heads", "kv_heads", "d"
-    off = [abs(estimate(**dict(zip(names, shape, strict=True))).seconds * 1e6 / us - 1) for shape, us in microseconds.items()]
+    off = [
+        abs(estimate(**dict(zip(names, shape, strict=True))).seconds * 1e6 / us - 1)
+        for shape, us in microseconds.items()
+    ]
     assert np.median(off) < 0.1 and max(off) < 0.25
 
 

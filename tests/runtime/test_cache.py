@@ -161,8 +161,13 @@ def test_a_second_process_compiles_one_kernel_if_it_can_start(project, monkeypat
 
 @pytest.mark.parametrize(
     "start",
-    ["threading.Thread(target=serve).start()", "atexit.register(serve)", "threading.stack_size(2**60); serve()"],
-    ids=["after the main thread", "at exit", "with no thread to be had"],
+    [
+        "import fa_numba; threading.Thread(target=serve).start()",
+        "threading.Thread(target=serve).start()",
+        "atexit.register(serve)",
+        "threading.stack_size(2**60); serve()",
+    ],
+    ids=["after the main thread", "imported then too", "at exit", "with no thread to be had"],
 )
 def test_kernels_compile_late_in_a_process_s_life(project, start):
     assert project.start_process(LATE_FETCH + start).communicate()[0] == "fetched\n"
