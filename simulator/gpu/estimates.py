@@ -192,7 +192,7 @@ def _costs(launch: Launch, gpu: Gpu, split: Split | None) -> list[KernelCost]:
     name, parts = "sums of parts", DramBytes(*kernel.summed_parts_bytes())
     if split:
         name, parts = (
-            f"merge of {split.count} splits",
+            f"merge of {split.splits} splits",
             DramBytes(split.partial_bytes, parts.writes or split.result_bytes),
         )
         more = split.partial_bytes - split.result_bytes

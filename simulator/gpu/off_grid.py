@@ -26,7 +26,7 @@ class Decoding(NamedTuple):
 class Split(NamedTuple):
     """A kernel whose inner loops are each shared by several work tiles. A second kernel merges their results."""
 
-    count: int
+    splits: int
     time: Time
     reread_bytes: int  # of the resident blocks, by the work tiles after the first
     partial_bytes: int  # in float32

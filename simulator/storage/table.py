@@ -168,6 +168,5 @@ def overflows(point: Point) -> bool:
 def _cell(point: Point) -> str:
     if point.traffic is None:
         return "too large" if point.least_sram is None else f"needs M>={point.least_sram:,}"
-    return rounded_count(point.total or 0) + (
-        f" (peak {(point.peak or 0) / point.sram:.2f} M)" if overflows(point) else ""
-    )
+    overflow = f" (peak {(point.peak or 0) / point.sram:.2f} M)" if overflows(point) else ""
+    return rounded_count(point.total or 0) + overflow
