@@ -137,12 +137,13 @@ def _errors(ours: PreTrainedModel, eager: PreTrainedModel, scenario: str, inputs
     except Exception:
         return {}
     is_collated = scenario.startswith("collator")
-    if is_collated and expected[0].shape[:2] != inputs["input_ids"].shape:
+    is_packed = is_collated or scenario == "packed"
+    if is_packed and expected[0].shape[:2] != inputs["input_ids"].shape:
         return {}  # the model pools its tokens, so it takes one text in a row
     try:
         result = _run(ours, scenario, inputs)
     except ValueError as refusal:
-        if (is_collated or scenario == "packed") and is_refusal(refusal):
+        if is_packed and is_refusal(refusal):
             return {f"{scenario} (refused)": 0.0}
         raise
     # Eager attention lets a collator's texts see each other, so agreeing with it there would be wrong.
