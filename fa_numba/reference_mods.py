@@ -8,13 +8,14 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 _STEP = 1e-100
-_PIECEWISE_CONSTANT = (np.floor, np.ceil, np.sign, np.floor_divide)
+_PIECEWISE_CONSTANT = (np.floor, np.ceil, np.trunc, np.rint, np.sign, np.floor_divide)
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,13 +38,12 @@ def call_mod(
     function: Callable[..., Any],
     inputs: tuple[np.ndarray, ...],
     mod_args: Mapping[str, Any],
-    real: np.dtype,
     wanted: Collection[str] | None = None,
 ) -> Modified:
-    """Floats are widened to `real`. Derivatives are taken only if `wanted` is given, and `inputs[0]` is the score."""
+    """Derivatives are taken only if `wanted` is given, and `inputs[0]` is the score."""
     signature = inspect.signature(function)
     later = signature.parameters.keys() - signature.bind_partial(*inputs).arguments.keys()
-    arguments = {name: _argument(name, mod_args[name], real, wanted or ()) for name in later & mod_args.keys()}
+    arguments = {name: _argument(name, mod_args[name], wanted or ()) for name in later & mod_args.keys()}
     first, *others = (grid.copy() for grid in inputs)  # the function may change them in place
     with np.errstate(all="ignore"):
         result = function(first if wanted is None else _Dual(first, {None: 1.0}), *others, **arguments)
@@ -51,16 +51,45 @@ def call_mod(
     return Modified(np.asarray(_value(result)), slopes.get(None, 0.0), {key: slopes[key] for key in slopes if key})
 
 
-def _argument(name: str, value: Any, real: np.dtype, wanted: Collection[str]) -> Any:
+def _argument(name: str, value: Any, wanted: Collection[str]) -> Any:
     if not isinstance(value, np.ndarray):
         return value
-    is_integer = value.dtype.kind in "iu"
-    dtype = np.bool_ if value.dtype == np.bool_ else np.promote_types(value.dtype, np.int32) if is_integer else real
-    return _Indexed(name, value.astype(dtype), name in wanted)[()]
+    return _Indexed(name, value.astype(np.float32) if value.dtype.name == "bfloat16" else value, name in wanted)[()]
 
 
-@dataclass(frozen=True)
-class _Indexed:
+class _Row(NDArrayOperatorsMixin):
+    """The elements along an array's last axis, each of which is a grid."""
+
+    def __init__(self, elements: list[Any]):
+        self._elements = elements
+
+    def elements(self) -> list[Any]:
+        return self._elements
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.elements()[index]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return lambda *others, **keywords: getattr(np, name)(self, *others, **keywords)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, _: str, *operands: Any, out: Any = None) -> Any:
+        return self.__array_function__(np.dot if ufunc is np.matmul else ufunc, (), operands, {})
+
+    def __array_function__(self, function: Any, _: Any, operands: Any, keywords: Any) -> Any:
+        if function is np.dot:
+            return sum((products := (operands[0] * operands[1]).elements())[1:], products[0])
+        if function in (np.any, np.all):
+            return reduce(np.logical_or if function is np.any else np.logical_and, self.elements(), function is np.all)
+        if function is np.sum:
+            return sum(each if each.dtype.kind == "f" else each.astype(np.int64) for each in self.elements())
+        rows = [each.elements() if isinstance(each, _Row) else [each] for each in operands]
+        return _Row([function(*(row[n % len(row)] for row in rows), **keywords) for n in range(max(map(len, rows)))])
+
+
+@dataclass(frozen=True, eq=False)
+class _Indexed(_Row):
     """An array that is read once it has an index for each axis, so that `x[b][p]` means `x[b, p]` on grids too."""
 
     name: str
@@ -76,8 +105,12 @@ class _Indexed:
     def dtype(self) -> np.dtype:
         return self.array.dtype
 
+    def elements(self) -> list[Any]:
+        return [self[n] for n in range(self.shape[0])]
+
     def __getitem__(self, index: Any) -> Any:
-        indices = self.indices + (index if isinstance(index, tuple) else (index,))
+        given = index if isinstance(index, tuple) else (index,)
+        indices = self.indices + (given[:-1] if given and isinstance(given[-1], slice) else given)
         if len(indices) < self.array.ndim:
             return _Indexed(self.name, self.array, self.is_wanted, indices)
         values = self.array[indices]
@@ -97,23 +130,39 @@ class _Dual(NDArrayOperatorsMixin):
     def clip(self, min: Any = None, max: Any = None) -> Any:
         return _clip(self, min, max)
 
+    def round(self) -> Any:
+        return self.value.round()
+
     def __array_function__(self, function: Any, _: Any, operands: Any, keywords: Any) -> Any:
         if function in (np.where, np.clip):
             return (_where if function is np.where else _clip)(*operands, **keywords)
+        if function is np.astype:
+            return self.astype(operands[1])
         return function(*map(_value, operands), **keywords)  # zeros_like and its kin
 
     def __array_ufunc__(self, ufunc: np.ufunc, _: str, *operands: Any, out: Any = None) -> Any:
+        if any(isinstance(each, _Row) for each in operands):
+            return NotImplemented
+        if out:
+            new = ufunc(*operands)
+            if not isinstance(out[0], _Dual):  # an array has no room for slopes
+                return new.astype(out[0].dtype)
+            out[0].value, out[0].slopes = _value(new).astype(out[0].dtype), _slopes(new)
+            return out[0]
         values = [*map(_value, operands)]
         result = ufunc(*values)
         if result.dtype.kind != "f" or ufunc in _PIECEWISE_CONSTANT:
             return result
         if ufunc in (np.minimum, np.maximum):
-            first, second = operands if isinstance(operands[0], _Dual) else operands[::-1]
-            return _Dual(result, _where(result == _value(first), first, second).slopes)
+            first, second = (_where(result == _value(a), a, b) for a, b in (operands, operands[::-1]))
+            return _Dual(result, ((first + second) / 2).slopes)  # so a tie shares the slope
         if ufunc in (np.absolute, np.fabs):
             return _Dual(result, (self * np.sign(self.value)).slopes)
-        if ufunc is np.remainder:
-            return _Dual(result, (operands[0] - values[0] // values[1] * operands[1]).slopes)
+        if ufunc in (np.remainder, np.fmod):
+            return _Dual(result, (operands[0] - np.rint((values[0] - result) / values[1]) * operands[1]).slopes)
+        if ufunc is np.power and not _slopes(operands[1]):  # the complex step is inexact at 0
+            by_base = np.where(values[1] == 0, 0, values[1] * values[0] ** (values[1] - 1.0))
+            return _Dual(result, {key: np.where(own == 0, 0, own * by_base) for key, own in self.slopes.items()})
 
         def slope(key: Read | None) -> np.ndarray:
             steps = (np.complex128(1j * _STEP) * _slopes(each)[key] if key in _slopes(each) else 0 for each in operands)
@@ -129,8 +178,8 @@ def _where(condition: Any, chosen: Any, otherwise: Any) -> Any:
 
 
 def _clip(x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
-    for limit, ufunc in ((a_min, np.maximum), (min, np.maximum), (a_max, np.minimum), (max, np.minimum)):
-        x = x if limit is None else ufunc(x, limit)
+    for limit, is_past in ((a_min, np.less), (min, np.less), (a_max, np.greater), (max, np.greater)):
+        x = x if limit is None else _where(is_past(x, limit), limit, x)
     return x
 
 

@@ -17,9 +17,9 @@ from fa_numba.hardware.tiles import Tile, broadcast
 from fa_numba.tracing.bounds import tile_bounds
 from fa_numba.tracing.dependence import constant_along_diagonals, dependence, position_terms
 from fa_numba.tracing.derivatives import score_slope
-from fa_numba.tracing.graph import Graph, Node, evaluate
+from fa_numba.tracing.graph import FUNCTIONS, Graph, Node, evaluate
 
-_SLOW = frozenset(("load", "log2", "exp2", "tanh", "sin", "cos", "sqrt"))
+_SLOW = frozenset(("load", "power", "fmod", *FUNCTIONS))
 
 
 def traced_of(function: Any) -> Traced:

@@ -10,7 +10,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from fa_numba.dsl.expressions import I32, I64, Lowering, StridedArray
+from fa_numba.dsl.expressions import C_NAMES, F32, I32, I64, Lowering, StridedArray
 from fa_numba.dsl.pointers import widened_elements
 from fa_numba.tracing.derivatives import LoadSlopes
 from fa_numba.tracing.graph import BOOL, Graph, Node, evaluate
@@ -18,19 +18,19 @@ from fa_numba.tracing.graph import BOOL, Graph, Node, evaluate
 # A function's `mod_args` by name: an array's dtype, or None for a number. A kernel has a tuple of them in this order,
 # in which an array is a pointer, a shape and strides.
 Elements = Mapping[str, str | None]
+_FROM_LIBM = ("tanh", "expm1", "log1p", "erf", "fmod")  # LLVM has the others as intrinsics
 
 
 class _CpuLowering(Lowering):
     def float_function(self, node: Node, *operands: Any) -> Any:
         if node.op in ("multiply", "divide"):
             return (self.builder.fmul if node.op == "multiply" else self.builder.fdiv)(*operands)
-        name = f"llvm.{'fabs' if node.op == 'absolute' else node.op}.{self.real.intrinsic_name}"
-        return self._call(
-            "tanh" + "f" * (self.real == ir.FloatType()) if node.op == "tanh" else name, self.real, *operands
-        )
+        name, real = C_NAMES.get(node.op, node.op), operands[0].type
+        name = name + "f" * (real == F32) if name in _FROM_LIBM else f"llvm.{name}.{real.intrinsic_name}"
+        return self._call(name, real, *operands)
 
     def saturated(self, value: Any, kind: ir.IntType) -> Any:
-        return self._call(f"llvm.fptosi.sat.{kind}.{self.real.intrinsic_name}", kind, value)
+        return self._call(f"llvm.fptosi.sat.{kind}.{value.type.intrinsic_name}", kind, value)
 
     def widened_half(self, bits: Any) -> Any:
         vector = widened_elements(self.builder, self.builder.bitcast(bits, ir.VectorType(bits.type, 1)), "float16")
@@ -41,9 +41,9 @@ class _CpuLowering(Lowering):
         value.set_metadata("invariant.load", self.builder.module.add_metadata([]))  # the scores cannot alias it
         return value
 
-    def _call(self, name: str, result: Any, operand: Any) -> Any:
-        signature = ir.FunctionType(result, [operand.type])
-        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), [operand])
+    def _call(self, name: str, result: Any, *operands: Any) -> Any:
+        signature = ir.FunctionType(result, [operand.type for operand in operands])
+        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), operands)
 
 
 def evaluator(graph: Graph, elements: Elements) -> Any:

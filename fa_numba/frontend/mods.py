@@ -13,8 +13,8 @@ import numpy as np
 
 from fa_numba.runtime.device import DEVICE_OF
 from fa_numba.runtime.foreign_arrays import adopt
-from fa_numba.tracing.graph import Graph
-from fa_numba.tracing.recording import NUMBERS, kind_of_number
+from fa_numba.tracing.graph import FLOAT32, FLOAT64, Graph
+from fa_numba.tracing.recording import NUMBERS
 from fa_numba.tracing.tracer import trace
 
 FUNCTIONS = ("score_mod", "mask_mod")
@@ -30,7 +30,13 @@ def argument_name(name: str) -> str:
     return f"mod_args[{name!r}]"
 
 
-def traced(options: Mapping[str, Any]) -> dict[str, Any]:
+def score_dtype(q: Any) -> str:
+    """The dtype of the scores that a function gets, from the queries of any library."""
+    dtype = getattr(q, "dtype", None)
+    return FLOAT64 if isinstance(q, (list, tuple)) or getattr(dtype, "itemsize", 0) == 8 else FLOAT32
+
+
+def traced(options: Mapping[str, Any], q: Any) -> dict[str, Any]:
     """The options with graphs for functions, and with only those `mod_args` that are read or differentiated.
 
     Tracing them again changes nothing.
@@ -43,8 +49,9 @@ def traced(options: Mapping[str, Any]) -> dict[str, Any]:
     used: list[str] = []
     for option in FUNCTIONS:
         if (function := options.get(option)) is not None:
-            result[option] = graph = function if type(function) is Graph else trace(option, function, mod_args)
-            used += graph.arguments
+            if type(function) is not Graph:
+                result[option] = trace(option, function, mod_args, score=score_dtype(q))
+            used += result[option].arguments
     if (wanted := options.get("mod_grads")) is not None:
         result["mod_grads"] = _checked_names(wanted, mod_args)
         used += wanted
@@ -54,9 +61,9 @@ def traced(options: Mapping[str, Any]) -> dict[str, Any]:
     return result
 
 
-def flattened(options: Mapping[str, Any]) -> dict[str, Any]:
+def flattened(options: Mapping[str, Any], q: Any) -> dict[str, Any]:
     """The traced options, with each of `mod_args` under its `argument_name`."""
-    result = traced(options)
+    result = traced(options, q)
     for name, value in result.pop("mod_args").items():
         result[argument_name(name)] = bits_of(value) if isinstance(value, NUMBERS) else value
     return result
@@ -75,7 +82,7 @@ def _array_or_number(name: str, value: Any) -> Any:
 
 
 def bits_of(number: Any) -> NumberBits:
-    is_float = kind_of_number(number) == "float"
+    is_float = isinstance(number.item() if isinstance(number, np.generic) else number, float)
     return NumberBits(_as_word(_float_bits(number))[0] if is_float else int(number) % 2**64)
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
 from fa_numba.tracing.dependence import dependence
-from fa_numba.tracing.graph import FLOAT, INT32, INT64, Graph, Node, evaluate
+from fa_numba.tracing.graph import FLOATS, INT32, INT64, Graph, Node, evaluate
 from fa_numba.tracing.intervals import Interval, anything, between, interval_of
 from fa_numba.tracing.terms import Term, constant, graph_of, term_of, terms_of
 
@@ -47,7 +48,7 @@ def tile_bounds(graph: Graph, *, summarise: bool = True) -> TileBounds:
             return between(term, term)
         (name,) = depends[n]
         if name == "score":
-            return anything(FLOAT)
+            return anything(term.kind)
         if term.op != "input":
             summarised[name].append(term)
             name += str(len(summarised[name]) - 1)
@@ -76,7 +77,7 @@ def simplified(graph: Graph) -> Graph:
         if not operands or node.op == "load":
             return term, _range_of(term)
         interval = interval_of(node, *(interval for _, interval in operands))
-        if interval.low.value is None or interval.high.value is None or node.kind == FLOAT:
+        if interval.low.value is None or interval.high.value is None or node.kind in FLOATS:
             return term, anything(node.kind)
         if interval.low.value == interval.high.value:
             return constant(interval.low.value, node.kind), interval
@@ -97,7 +98,7 @@ def _narrowed(term: Term, ranges: list[Interval]) -> Term:
     if not all(-_LARGEST - 1 <= end <= _LARGEST for end in ends):
         return term
     operands = (operand.to(INT32) if operand.kind == INT64 else operand for operand in term.operands)
-    return term_of(Node(term.op, INT32 if term.kind == INT64 else term.kind), *operands).to(term.kind)
+    return term_of(replace(term, kind=INT32 if term.kind == INT64 else term.kind), *operands).to(term.kind)
 
 
 def _range_of(leaf: Term) -> Interval:

@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import lru_cache
 
-from fa_numba.tracing.graph import BITS, FLOAT, Graph, Node, evaluate
+from fa_numba.tracing.graph import BITS, FLOATS, Graph, Node, evaluate
 from fa_numba.tracing.terms import graph_of, terms_of
+
+SHARP = ("floor", "rint", "fmod", "round_to")  # a small change in an operand can make these jump
 
 
 def dependence(graph: Graph) -> list[frozenset[str]]:
@@ -39,12 +41,12 @@ def constant_along_diagonals(graph: Graph) -> list[bool]:
 
 
 def smooth_nodes(graph: Graph) -> frozenset[Node]:
-    """The floats that reach no comparison, `floor` or cast. A small error in one stays small in the outputs."""
+    """The floats that reach no comparison, rounding or integer. A small error in one stays small in the outputs."""
     sharp: set[int] = set()
     for n, node in reversed([*enumerate(graph.nodes)]):
-        if n in sharp or node.kind != FLOAT or node.op == "floor":
+        if n in sharp or node.kind not in FLOATS or node.op in SHARP:
             sharp.update(node.operands)
-    return frozenset(node for n, node in enumerate(graph.nodes) if node.kind == FLOAT and n not in sharp)
+    return frozenset(node for n, node in enumerate(graph.nodes) if node.kind in FLOATS and n not in sharp)
 
 
 @lru_cache(maxsize=256)

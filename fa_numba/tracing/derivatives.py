@@ -1,7 +1,8 @@
 """Differentiates a `score_mod` symbolically.
 
 Slopes are carried forwards, so `where` selects between them: the slope of a branch that is not taken may be infinite or
-NaN and do no harm. At a tie, `minimum` and `maximum` follow their first operand, or the one that is not a constant.
+NaN and do no harm. A zero slope stays zero through a root, or if a selection made it.
+At a tie, the operands of a `minimum` or a `maximum` share the slope if its `detail` says so; else the first has it.
 """
 
 from __future__ import annotations
@@ -13,10 +14,12 @@ from functools import lru_cache, reduce
 from itertools import islice
 from typing import Any, NamedTuple
 
-from fa_numba.tracing.graph import FLOAT, Graph
+from fa_numba.tracing.formulas import power
+from fa_numba.tracing.graph import FLOAT, FLOATS, Graph
 from fa_numba.tracing.terms import Term, constant, graph_of, primitive, select, terms_of
 
-_ZERO, _ONE = constant(0, FLOAT), constant(1, FLOAT)
+_ZERO = constant(0, FLOAT)
+_SELECTIONS = ("select", "minimum", "maximum", "absolute")
 
 
 class LoadSlopes(NamedTuple):
@@ -51,41 +54,66 @@ def load_slopes(score_mod: Graph, names: tuple[str, ...]) -> LoadSlopes:
 
 def _slope(terms: list[Term], output: int, source: Term | None) -> Term:
     slopes: dict[Term, Term] = {}
+    may_be_flat: set[Term] = set()  # those whose slope a selection may make zero
     for term in terms:
-        operands = [slopes.get(operand, _ZERO) for operand in term.operands]
         if term is source:
-            slopes[term] = _ONE
-        elif term.kind == FLOAT and any(slope is not _ZERO for slope in operands):
-            slopes[term] = _chain_rule(term, operands)
+            slopes[term] = constant(1, term.kind)
+        elif term.kind in FLOATS and term.op not in ("floor", "rint") and any(x in slopes for x in term.operands):
+            slopes[term] = _chain_rule(term, slopes, may_be_flat)
+            if term.op in _SELECTIONS or not may_be_flat.isdisjoint(term.operands):
+                may_be_flat.add(term)
     return slopes.get(terms[output], _ZERO)
 
 
-def _chain_rule(y: Term, slopes: list[Term]) -> Term:
+def _chain_rule(y: Term, slopes: dict[Term, Term], may_be_flat: set[Term]) -> Term:
     a, b = y.operands[0], y.operands[-1]
+    *_, before_last, last = (slopes.get(operand, constant(0, y.kind)) for operand in (a, *y.operands))
     match y.op:
+        case "convert" | "round_to":
+            return last.to(y.kind)
         case "select":
-            return select(a, *slopes[1:])
-        case "minimum":
-            return select(b < a, slopes[1], slopes[0])
-        case "maximum":
-            return select(b > a, slopes[1], slopes[0])
-        case "floor":
-            return _ZERO
-    pairs = zip(slopes, _partial_derivatives(y, a, b), strict=True)
-    return reduce(operator.add, [slope * partial for slope, partial in pairs if slope is not _ZERO])
+            return select(a, before_last, last)
+        case "minimum" | "maximum":
+            slope = select(b < a if y.op == "minimum" else b > a, last, before_last)
+            return select(a.equals(b), (before_last + last) * 0.5, slope) if y.detail else slope
+
+    def through(x: Term, partial: Term) -> Term:
+        product = slopes[x] * partial
+        may_be_zero = x in may_be_flat or (y.op in ("sqrt", "power") and slopes[x].op != "constant")
+        is_safe = not may_be_zero or (partial.op == "constant" and math.isfinite(partial.value))
+        return product if is_safe else select(slopes[x].equals(0), 0, product)
+
+    pairs = zip(y.operands, _partial_derivatives(y, a, b), strict=True)
+    return reduce(operator.add, [through(x, partial) for x, partial in pairs if x in slopes])
 
 
 def _partial_derivatives(y: Term, a: Term, b: Term) -> list[Term]:
+    one = constant(1, y.kind)
     return {
-        "add": lambda: [_ONE, _ONE],
-        "subtract": lambda: [_ONE, constant(-1, FLOAT)],
+        "add": lambda: [one, one],
+        "subtract": lambda: [one, constant(-1, y.kind)],
         "multiply": lambda: [b, a],
         "divide": lambda: [1 / b, -y / b],
-        "absolute": lambda: [(a > 0).to(FLOAT) - (a < 0).to(FLOAT)],
+        "fmod": lambda: [one, primitive("rint", (y - a) / b)],
+        "power": lambda: _of_power(y, a, b),
+        "absolute": lambda: [(a > 0).to(y.kind) - (a < 0).to(y.kind)],
         "sqrt": lambda: [0.5 / y],
+        "exp": lambda: [y],
         "exp2": lambda: [y * math.log(2)],
+        "expm1": lambda: [primitive("exp", a)],
+        "log": lambda: [1 / a],
         "log2": lambda: [math.log2(math.e) / a],
+        "log1p": lambda: [1 / (a + 1)],
         "tanh": lambda: [1 - y * y],
         "sin": lambda: [primitive("cos", a)],
         "cos": lambda: [-primitive("sin", a)],
+        "erf": lambda: [primitive("exp", -a * a) * (2 / math.sqrt(math.pi))],
     }[y.op]()
+
+
+def _of_power(y: Term, base: Term, exponent: Term) -> list[Term]:
+    if exponent.op == "constant":
+        by_base = exponent * power(base, constant(exponent.value - 1, y.kind))
+    else:
+        by_base = select(exponent.equals(0), 0, exponent * power(base, exponent - 1))
+    return [by_base, select(base.equals(0) & (exponent >= 0), 0, y * primitive("log", base))]

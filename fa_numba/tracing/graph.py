@@ -7,15 +7,17 @@
 | `number` | The number named `detail` in `mod_args` |
 | `extent` | The length of an array's axis, which is at least 1. `detail` is (name, axis) |
 | `load` | An element of the array named `detail`. The operands are int32 indices, all in range |
-| `convert` | A cast to the node's kind, never to bool. Floats truncate and saturate, and NaN becomes 0 |
+| `convert` | A cast, never to bool. To an integer, floats truncate and saturate, and NaN gives 0 |
 | `select` | The second operand where the first holds, and else the third |
 | `less`, `less_equal`, `equal` | Comparisons of numbers. They fail on NaN |
 | `add`, `subtract`, `multiply`, `absolute` | Integers wrap |
-| `minimum`, `maximum` | NaN wins |
+| `minimum`, `maximum` | NaN wins. A float's `detail` is for `derivatives`, and an index's for `overruns` |
 | `and`, `or`, `xor` | On booleans or integers |
 | `floor_divide`, `remainder` | On integers, floored. Dividing by zero gives 0 |
 | `shift_left`, `shift_right` | By fewer bits than the kind has. The sign is kept |
-| `divide`, `floor`, `sqrt`, `exp2`, `log2`, `tanh`, `sin`, `cos` | On floats |
+| `divide`, `power`, `fmod`, `floor`, `rint`, `sqrt`, `exp`, `exp2`, `expm1` | On floats, as in C |
+| `log`, `log2`, `log1p`, `tanh`, `sin`, `cos`, `erf` | Likewise |
+| `round_to` | The nearest number of the 16-bit dtype `detail`, still as a float32 |
 
 Operands have one kind, apart from a `select`'s condition.
 """
@@ -28,8 +30,10 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
-# The kinds of value, each of which promotes to those after it. FLOAT is float32, or float64 in a float64 call.
-KINDS = BOOL, INT32, INT64, FLOAT = "bool", "int32", "int64", "float"
+# The kinds of value. A finished graph has FLOAT for the scores' dtype: float32, or float64 in a float64 call.
+BOOL, INT32, INT64 = "bool", "int32", "int64"
+FLOATS = FLOAT, FLOAT32, FLOAT64 = "float", "float32", "float64"
+FUNCTIONS = ("sqrt", "exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "sin", "cos", "erf")  # of one float
 BITS = {INT32: 32, INT64: 64}
 
 
@@ -42,7 +46,7 @@ class Node(NamedTuple):
     @property
     def value(self) -> Any:
         """A constant's value. Floats are held as text, in which NaN equals itself and -0.0 differs from 0.0."""
-        return float(self.detail) if self.kind == FLOAT else self.detail
+        return float(self.detail) if self.kind in FLOATS else self.detail
 
 
 @dataclass(frozen=True, repr=False)

@@ -12,10 +12,12 @@ from collections.abc import Callable, Iterable
 from functools import partial, reduce
 from typing import NamedTuple
 
-from fa_numba.tracing.graph import BITS, BOOL, FLOAT, INT32, INT64, Node
+from fa_numba.tracing.graph import BITS, BOOL, FLOATS, INT32, INT64, Node
 from fa_numba.tracing.terms import Term, constant, maximum, minimum, primitive, select, term_of
 
-_SLACK = 2**-16  # hardware's exp2, log2, tanh, sin and cos are not quite monotonic, but err by far less than this
+_SLACK = (
+    2**-16
+)  # hardware's exponentials, logarithms and the like are not quite monotonic, but err by far less than this
 
 
 class Interval(NamedTuple):
@@ -49,8 +51,10 @@ def interval_of(node: Node | Term, *operands: Interval) -> Interval:
             return Interval(a.high <= b.low, ~(a.low > b.high))
         case "equal":
             return Interval(a.low.equals(b.high) & a.high.equals(b.low), ~((a.high < b.low) | (b.high < a.low)))
-        case "minimum" | "maximum" | "floor":
+        case "minimum" | "maximum" | "floor" | "rint":
             return _increasing(partial(primitive, node.op), *operands)
+        case "round_to":
+            return _increasing(partial(term_of, node), a)
         case "and" | "or" if kind == BOOL:
             return _increasing(partial(primitive, node.op), a, b)
         case "xor" if kind == BOOL:
@@ -61,7 +65,7 @@ def interval_of(node: Node | Term, *operands: Interval) -> Interval:
             is_known = _all(index.low.equals(index.high) for index in operands)
             element = term_of(node, *(select(is_known, index.low, 0).to(INT32) for index in operands))
             return _if(is_known, between(element, element), kind)
-    return _of_floats(node.op, a, b) if kind == FLOAT else _of_integers(node.op, kind, a, b)
+    return _of_floats(node.op, kind, a, b) if kind in FLOATS else _of_integers(node.op, kind, a, b)
 
 
 def _of_integers(op: str, kind: str, a: Interval, b: Interval) -> Interval:
@@ -97,20 +101,34 @@ def _of_bits(op: str, kind: str, a: Interval, b: Interval) -> Interval:
     return _if((a.low >= 0) & (b.low >= 0), Interval(zero, _of_integers("add", kind, a, b).high), kind)
 
 
-def _of_floats(op: str, a: Interval, b: Interval) -> Interval:
+def _of_floats(op: str, kind: str, a: Interval, b: Interval) -> Interval:
     holds = _all(map(_is_finite, (*a, *b)))  # an infinity could lead to NaN
     match op:
         case "divide":
-            return _if(holds & ((b.low > 0) | (b.high < 0)), _corners(operator.truediv, a, b), FLOAT)
+            return _if(holds & ((b.low > 0) | (b.high < 0)), _corners(operator.truediv, a, b), kind)
         case "sqrt":
-            return _if(a.low >= 0, _increasing(partial(primitive, op), a), FLOAT)
+            return _if(a.low >= 0, _increasing(partial(primitive, op), a), kind)
         case "sin" | "cos":
-            return _if(holds, Interval(constant(-1 - _SLACK, FLOAT), constant(1 + _SLACK, FLOAT)), FLOAT)
-        case "exp2" | "log2" | "tanh":
-            low, high = _increasing(partial(primitive, op), a)
-            widened = Interval(low - (abs(low) + 1) * _SLACK, high + (abs(high) + 1) * _SLACK)
-            return _if(_is_finite(low) & _is_finite(high), widened, FLOAT)
-    return _if(holds, _arithmetic(op, a, b), FLOAT)
+            return _if(holds, Interval(constant(-1 - _SLACK, kind), constant(1 + _SLACK, kind)), kind)
+        case "fmod":
+            size, zero = maximum(b.high, -b.low), constant(0, kind)
+            period = Interval(select(a.low < 0, -size, zero), select(a.high > 0, size, zero))
+            ends = _increasing(partial(primitive, op), a, b)
+            in_one_period = (
+                b.low.equals(b.high) & (a.low >= 0) & (a.high - a.low < size * 0.5) & (ends.low <= ends.high)
+            )
+            return _if(holds & ((b.low > 0) | (b.high < 0)), _choose(in_one_period, ends, period), kind)
+        case "power":
+            return _if(holds & (a.low >= 0), _widened(_corners(partial(primitive, op), a, b)), kind)
+        case "exp" | "exp2" | "expm1" | "log" | "log2" | "log1p" | "tanh" | "erf":
+            return _widened(_increasing(partial(primitive, op), a))
+    return _if(holds, _arithmetic(op, a, b), kind)
+
+
+def _widened(ends: Interval) -> Interval:
+    low, high = ends
+    widened = Interval(low - (abs(low) + 1) * _SLACK, high + (abs(high) + 1) * _SLACK)
+    return _if(_is_finite(low) & _is_finite(high), widened, low.kind)
 
 
 def _arithmetic(op: str, a: Interval, b: Interval) -> Interval:
@@ -128,7 +146,7 @@ def _converted(a: Interval, kind: str) -> Interval:
     if a.low.kind == INT64 and kind in BITS:
         return a if kind == INT64 else _if(_fits_int32(*a), a, kind)
     result = between(a.low.to(kind), a.high.to(kind))
-    return _if(a.low <= a.high, result, kind) if a.low.kind == FLOAT else result
+    return _if(a.low <= a.high, result, kind) if a.low.kind in FLOATS else result
 
 
 def _increasing(function: Callable[..., Term], *operands: Interval) -> Interval:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ _RENAMED: dict[str, Callable[..., Any]] = {
     "xor": np.bitwise_xor,
     "shift_left": np.left_shift,
     "shift_right": np.right_shift,
+    "erf": np.vectorize(math.erf, otypes=[float]),
 }
 
 
@@ -28,7 +30,7 @@ def evaluate_on_arrays(
 
 
 def compute(mod_args: Mapping[str, Any], real: Any, node: Node, *operands: Any) -> np.ndarray:
-    """One node's value, with floats in the dtype `real`."""
+    """One node's value, with the dtype `real` for the kind FLOAT."""
     dtype = real if node.kind == FLOAT else node.kind
     with np.errstate(all="ignore"):
         match node.op:
@@ -44,6 +46,10 @@ def compute(mod_args: Mapping[str, Any], real: Any, node: Node, *operands: Any) 
                 result = _saturated(operands[0], node.kind)
             case "convert":
                 (result,) = operands
+            case "round_to":
+                import ml_dtypes  # which can take a second
+
+                result = operands[0].astype(getattr(ml_dtypes, node.detail, node.detail))
             case op:
                 result = (_RENAMED.get(op) or getattr(np, op))(*operands)
         return np.asarray(result).astype(dtype, copy=False)

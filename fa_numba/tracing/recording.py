@@ -1,96 +1,123 @@
 """Stand-ins for a function's arguments, which write down what is done to them and compute nothing.
 
-This runs in every call, so it checks and promotes nothing: `tracer` does that once for each distinct record.
+This runs in every call, so it checks and promotes nothing: `steps` does that once for each distinct record.
 """
 
 from __future__ import annotations
 
+import operator
+import sys
 from collections.abc import Callable
-from functools import cache, partial
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from fa_numba.tracing.graph import BOOL, FLOAT, INT32, INT64
-from fa_numba.tracing.semantics import OPERATIONS, Untraceable
+from fa_numba.tracing.forms import DEVICE, FORMS
+from fa_numba.tracing.graph import FLOAT32
+from fa_numba.tracing.parameters import INPUTS
+from fa_numba.tracing.steps import described, unsupported
+from fa_numba.tracing.values import KIND_OF, Rules, Untraceable, dtype_of_number
 
 NUMBERS = (int, float, np.generic)
-_CASTS = {"bool": BOOL, "int32": INT32, "int64": INT64, "float32": FLOAT, "float64": FLOAT}
-_ELEMENTS = _CASTS | dict.fromkeys(("int8", "uint8", "int16", "uint16"), INT32)
-_ELEMENTS |= {"uint32": INT64, "float16": FLOAT, "bfloat16": FLOAT}
-
-# Python's and PyTorch's names for NumPy's operations.
-_OPERATORS = {"add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "floordiv": "floor_divide"}
-_OPERATORS |= {"mod": "remainder", "pow": "power", "lshift": "left_shift", "rshift": "right_shift"}
-_OPERATORS |= {"and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor"}
-_COMPARISONS = {"lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal"}
-_COMPARISONS |= {"eq": "equal", "ne": "not_equal"}
-_UNARY = {"neg": "negative", "pos": "positive", "abs": "absolute", "invert": "invert"}
-_NAMES = {name: name for name in OPERATIONS} | _OPERATORS | _COMPARISONS | _UNARY
-_NAMES |= {"div": "divide", "true_divide": "divide", "min": "minimum", "max": "maximum", "fabs": "absolute"}
-_NAMES |= {"bitwise_not": "invert", "bitwise_left_shift": "left_shift", "bitwise_right_shift": "right_shift"}
-_NAMES |= {"clamp_min": "maximum", "clamp_max": "minimum", "bool": "to_bool", "int": "to_int32", "long": "to_int64"}
-_NAMES |= {"float": "to_float", "double": "to_float", "clone": "positive"}
-
 _CLOSED_OVER = "an array that a function closes over cannot be indexed or used; pass it in mod_args"
+_NAMES = {np.dtype(name): name for name in KIND_OF if name != "bfloat16"}  # NumPy is slow to print a dtype
+_INPUT_STEPS = {option: [("input", name) for name in names] for option, names in INPUTS.items()}
+
+
+class HeldNumber(NamedTuple):
+    """A Python number that travels in an array with no axes. It promotes as the number would."""
+
+    array: Any
 
 
 class Record(list[tuple[Any, ...]]):
-    """Each step is an operation's name and its operands: the positions of earlier steps, or (kind, constant) pairs."""
+    """The steps of one call of a function, as `steps` describes them."""
 
-    captured: dict[str, Any] | None = None  # where closed-over PyTorch tensors go, if they are allowed
+    def __init__(self, option: str, rules: Rules, captured: dict[str, Any] | None) -> None:
+        """`captured` is where closed-over PyTorch tensors go, if they are allowed."""
+        super().__init__()
+        self.rules, self.captured = rules, captured
+        self.extend(_INPUT_STEPS[option])
 
-    def step(self, name: str, *operands: Any) -> Traced:
-        self.append((name, *map(self.operand, operands)))
+    def inputs(self) -> list[Traced]:
+        return [Traced(self, position) for position in range(len(self))]
+
+    def step(self, *step: Any) -> Traced:
+        self.append(step)
         return Traced(self, len(self) - 1)
+
+    def call(self, key: str, /, *operands: Any, **keywords: Any) -> Traced:
+        """Records one of `FORMS`."""
+        named = [(name, self.operand(value)) for name, value in keywords.items()] if keywords else ()
+        return self.step(key, (*map(self.operand, operands),), *named)
 
     def argument(self, name: str, value: Any) -> Traced:
         """The stand-in for an array or a number of `mod_args`."""
+        if isinstance(value, HeldNumber):
+            return self.step("number", name, dtype_name(value.array.dtype), True, "load")
         if isinstance(value, NUMBERS):
-            self.append(("number", name, kind_of_number(value)))
-            return Traced(self, len(self) - 1)
-        if (kind := kind_of_elements(value.dtype)) is None:
-            raise TypeError(f"mod_args[{name!r}] is {value.dtype}; it must be one of {', '.join(_ELEMENTS)}")
-        self.append(("array", name, kind, ndim := len(value.shape)))
-        return Traced(self, len(self) - 1, ndim)
+            return self.step("number", name, *self._type_of(value), "number")
+        traced = self.step("array", name, self._checked(value.dtype, name), len(value.shape))
+        traced.array, traced.axes = value, len(value.shape)
+        return traced
 
     def operand(self, value: Any) -> Any:
-        if type(value) is int and -(2**31) <= value < 2**31:  # the usual constant
-            return INT32, value
         if type(value) is Traced:
             if value.record is not self:
                 raise Untraceable("a value was kept from another call of the function; compute it anew")
+            if value.axes:
+                return self.step("row", value.position, operator.index(value.array.shape[-1])).position
             return value.position
+        if type(value) is int:
+            return "literal", value
         if isinstance(value, NUMBERS) or (isinstance(value, np.ndarray) and not value.ndim):
-            kind = kind_of_number(value)
-            return kind, repr(float(value)) if kind == FLOAT else int(value)
-        if self.captured is not None and hasattr(value, "__torch_function__"):
-            name = next((name for name, known in self.captured.items() if known is value), None)
-            self.captured[name := name or f"captured {len(self.captured)}"] = value
-            return self.argument(name, value).position
-        if hasattr(value, "shape"):
+            dtype, is_weak = self._type_of(value)
+            return "constant", dtype, is_weak, repr(float(value)) if "float" in dtype else int(value)
+        if self.captured is not None and (isinstance(value, HeldNumber) or hasattr(value, "__torch_function__")):
+            return self.operand(self.capture(value))
+        return "literal", _option(value)
+
+    def capture(self, value: Any) -> Traced:
+        """The stand-in for a tensor that the function closes over."""
+        if self.captured is None:
             raise Untraceable(_CLOSED_OVER)
-        raise Untraceable(f"{value!r:.40} is not a number; a function works on one score, with integer indices")
+        tensor = value.array if isinstance(value, HeldNumber) else value
+        name = next((name for name, known in self.captured.items() if known is tensor), None)
+        self.captured[name := name or f"captured {len(self.captured)}"] = tensor
+        return self.argument(name, value)
+
+    def _type_of(self, number: Any) -> tuple[str, bool]:
+        """A number's dtype, and whether it promotes as Python's do. For PyTorch, NumPy's scalars do too."""
+        if not isinstance(number, (np.generic, np.ndarray)):
+            return dtype_of_number(number), True
+        dtype = self._checked(number.dtype)
+        return (dtype_of_number(number.item()), True) if self.rules.torch_default else (dtype, False)
+
+    def _checked(self, dtype: Any, argument: str = "") -> str:
+        if (name := dtype_name(dtype)) not in KIND_OF:
+            what = f"mod_args[{argument!r}]" if argument else "a scalar"
+            raise Untraceable(f"{what} is {dtype}; it must be one of {', '.join(KIND_OF)}")
+        return FLOAT32 if name == "bfloat16" and not self.rules.torch_default else name  # NumPy has no rules for it
 
 
-def kind_of_number(number: Any) -> str:
-    """An integer is an int32 unless it needs more bits."""
-    if type(number) is int and -(2**31) <= number < 2**31:
-        return INT32
-    kind = kind_of_elements(number.dtype) if hasattr(number, "dtype") else None
-    if kind == FLOAT or isinstance(number, float):
-        return FLOAT
-    if kind == BOOL or isinstance(number, bool):
-        return BOOL
-    if not isinstance(value := number if isinstance(number, int) else number.item(), int) or value.bit_length() > 63:
-        raise Untraceable(f"{number!r:.40} is neither a float nor an integer that fits int64")
-    return INT32 if -(2**31) <= value < 2**31 else INT64
+def dtype_name(dtype: Any) -> str:
+    return _NAMES.get(dtype) or str(dtype).removeprefix("torch.")
 
 
-@cache
-def kind_of_elements(dtype: Any) -> str | None:
-    """The kind to which an array's elements are widened as they are read."""
-    return _ELEMENTS.get(str(dtype).removeprefix("torch."))
+def _option(value: Any) -> Any:
+    """An operand that is no number, in a form that can be hashed."""
+    if value is None or isinstance(value, str):
+        return value
+    if isinstance(value, (tuple, list)) and not value:
+        return ()
+    if isinstance(value, (type, np.dtype)):
+        return np.dtype(value).name
+    if type(value).__name__ in ("dtype", "device"):
+        return dtype_name(value) if type(value).__name__ == "dtype" else DEVICE
+    if hasattr(value, "shape"):
+        raise Untraceable(_CLOSED_OVER)
+    raise Untraceable(f"{value!r:.40} is not a number; a function works on one score, with integer indices")
 
 
 def _refuse(message: str) -> Callable[..., NoReturn]:
@@ -103,131 +130,106 @@ def _refuse(message: str) -> Callable[..., NoReturn]:
 class Traced:
     """A value that is known only when the kernel runs. It behaves as a NumPy array or a PyTorch tensor would."""
 
-    __slots__ = ("ndim", "position", "record")
+    __slots__ = ("array", "axes", "position", "record")
     device = None
 
-    def __init__(self, record: Record, position: int, ndim: int = 0) -> None:
-        self.record, self.position, self.ndim = record, position, ndim
+    def __init__(self, record: Record, position: int) -> None:
+        self.record, self.position = record, position
+        self.array: Any = None  # of `mod_args`, while some `axes` of it have no index
+        self.axes = 0
 
     __bool__ = _refuse(
         "`if`, `and`, `or`, `not`, `min`, `max` and `a < b < c` cannot take a traced value; "
         "write np.where, &, |, ~, np.minimum, np.maximum and (a < b) & (b < c)"
     )
     __index__ = __array__ = _refuse(f"{_CLOSED_OVER}. To cast, write x.astype(np.float32)")
-    __int__ = __float__ = _refuse(
-        "a traced value is no Python number; write x.astype(np.int32), or np.exp for math.exp"
+    __int__ = __float__ = __round__ = _refuse(
+        "a traced value is no Python number; write x.astype(np.int32), np.round for round, or np.exp for math.exp"
     )
     __len__ = __iter__ = _refuse(
         "a traced value has no len and cannot be looped over; write array.shape[0], or index it"
     )
     __setitem__ = _refuse("a function cannot write to an array; write np.where")
-    __matmul__ = __rmatmul__ = _refuse("a function works on one score, and cannot multiply matrices; write out the sum")
-    __round__ = _refuse("round is not supported; write np.floor(x + 0.5)")
+    __copy__ = __deepcopy__ = _refuse("a traced value cannot be copied; write x * 1")
+    __hash__ = _refuse("a traced value cannot be looked up in a dict or a set; index an array in mod_args")
 
     def __getitem__(self, indices: Any) -> Traced:
         indices = indices if type(indices) is tuple else (indices,)
-        element = self.record.step("index", self, *indices)
-        element.ndim = self.ndim - len(indices)
+        if len(indices) == self.axes > 0 and type(indices[-1]) is slice and indices[-1] == slice(None):
+            indices = indices[:-1]
+        element = self.record.step("index", (self.position, *[self.record.operand(each) for each in indices]))
+        element.array, element.axes = self.array, max(self.axes - len(indices), 0)
         return element
 
     def __divmod__(self, other: Any) -> tuple[Traced, Traced]:
-        return self.record.step("floor_divide", self, other), self.record.step("remainder", self, other)
+        return self.record.call("x.__floordiv__", self, other), self.record.call("x.__mod__", self, other)
 
     @property
-    def shape(self) -> tuple[Traced, ...]:
-        """Extents are run-time values, so that a new length compiles nothing."""
-        return tuple(self.record.step("extent", self, axis) for axis in range(self.ndim))
+    def shape(self) -> tuple[Any, ...]:
+        """An array's extents are run-time values, so that a new length compiles nothing."""
+        extents = tuple([self.record.step("extent", self.position, axis) for axis in range(self.axes)])
+        return extents or described(self.record.rules, tuple(self.record), self.position)[1]
 
     @property
-    def dtype(self) -> Traced:
-        """Good only as the target of a cast."""
-        return self
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def size(self, dim: int) -> Any:
+        return self.shape[dim]
+
+    @property
+    def dtype(self) -> Any:
+        name, _ = described(self.record.rules, tuple(self.record), self.position)
+        return getattr(sys.modules["torch"], name) if self.record.rules.torch_default else np.dtype(name)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return partial(_call, self.record, name, self)
+        if f"x.{name}" not in FORMS:
+            raise unsupported(name)
+        return partial(self.record.call, f"x.{name}", self)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **keywords: Any) -> Any:
-        return _call(self.record, ufunc.__name__ if method == "__call__" else method, *operands, **keywords)
+        if "out" in keywords:
+            raise Untraceable("a function cannot write to an array; drop `out`, or write x = x + y for x += y")
+        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+        return self.record.call(f"np.{name}", *operands, **keywords)
 
     def __array_function__(self, function: Any, _: Any, operands: Any, keywords: dict[str, Any]) -> Any:
-        return _call(self.record, function.__name__, *operands, **keywords)
+        name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
+        return self.record.call(f"np.{name}", *operands, **keywords)
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, operands: Any = (), keywords: Any = None) -> Any:
-        everything = [*operands, *(keywords or {}).values()]
-        everything += [member for each in everything if isinstance(each, tuple | list) for member in each]
-        record, name = next(each for each in everything if type(each) is Traced).record, function.__name__
-        if name == "__getitem__":
-            return Traced(record, record.operand(operands[0]), operands[0].ndim)[operands[1]]
-        if name.startswith("__r") and name[3:-2] in _NAMES:
-            return _call(record, name[3:-2], *operands[::-1])
-        return _call(record, name.strip("_") if name.startswith("__") else name, *operands, **(keywords or {}))
+        return call_torch(key_of(function), operands, keywords or {})
 
 
-def _define_operator(python_name: str, name: str, *, swap: bool = False) -> None:
-    def method(self: Traced, *other: Any) -> Traced:
+def key_of(function: Any) -> str:
+    """The key in `FORMS` of one of PyTorch's functions or methods."""
+    name = function.__name__.removeprefix("special_")
+    name = {"__rdiv__": "__rtruediv__", "__idiv__": "__itruediv__"}.get(name, name)
+    return f"x.{name}" if function.__qualname__.startswith("Tensor") else f"torch.{name}"
+
+
+def call_torch(key: str, operands: Any, keywords: dict[str, Any]) -> Traced:
+    """Records a call of PyTorch's, in which some operand or index is a stand-in."""
+    everything = [*operands, *keywords.values()]
+    everything += [member for each in everything if isinstance(each, (tuple, list)) for member in each]
+    record = next(each for each in everything if type(each) is Traced).record
+    if key == "x.__getitem__":
+        return (operands[0] if type(operands[0]) is Traced else record.capture(operands[0]))[operands[1]]
+    return record.call(key, *operands, **keywords)
+
+
+def _operator(key: str) -> Callable[..., Traced]:
+    def method(self: Traced, *others: Any) -> Traced:
         record = self.record
-        if not other:
-            record.append((name, self.position))
-        elif swap:
-            record.append((name, record.operand(other[0]), self.position))
-        else:
-            record.append((name, self.position, record.operand(other[0])))
+        record.append((key, (record.operand(self), *map(record.operand, others))))
         return Traced(record, len(record) - 1)
 
-    setattr(Traced, f"__{'r' * swap}{python_name}__", method)
+    return method
 
 
-for _python_name, _name in (_OPERATORS | _COMPARISONS | _UNARY).items():
-    _define_operator(_python_name, _name)
-for _python_name, _name in _OPERATORS.items():
-    _define_operator(_python_name, _name, swap=True)
-
-
-def _call(record: Record, name: str, /, *operands: Any, **keywords: Any) -> Any:
-    """Records a function or a method of NumPy's or PyTorch's."""
-    if name in _NAMES and not keywords:
-        return record.step(_NAMES[name], *operands)
-    if name == "clip" and len(operands) == 3 and not keywords and operands[1] is not None and operands[2] is not None:
-        return record.step("minimum", record.step("maximum", *operands[:2]), operands[2])  # as below, but sooner
-    match name, operands, keywords:
-        case "clip" | "clamp", (x, *ends), _ if keywords.keys() <= {"min", "max", "a_min", "a_max"}:
-            low, high = (*ends, None, None)[:2]
-            low, high = (
-                keywords.get("min", keywords.get("a_min", low)),
-                keywords.get("max", keywords.get("a_max", high)),
-            )
-            x = x if low is None else record.step("maximum", x, low)
-            return x if high is None else record.step("minimum", x, high)
-        case "div", (_, _), {"rounding_mode": "floor"}:
-            return record.step("floor_divide", *operands)
-        case "astype" | "to" | "type_as", (x, *targets), _:
-            dtypes = [each for each in (*targets, keywords.get("dtype")) if not _is_device(each, name)]
-            return _cast(record, x, dtypes[0]) if dtypes else x
-        case "zeros_like" | "new_zeros" | "ones_like" | "new_ones", (x, *_), _:
-            return _cast(record, int("ones" in name), keywords.get("dtype", x))
-        case "full_like" | "new_full", (x, *_, fill), _:
-            return _cast(record, fill, keywords.get("dtype", x))
-        case "size", (x, int(axis)), _:
-            return x.shape[axis]
-    if name in _NAMES:
-        raise Untraceable(f"{name} takes no {', '.join(keywords)} here; give it its operands alone, by position")
-    raise Untraceable(
-        f"{name} is not supported; write it with arithmetic, comparisons, bit operations, indexing, and NumPy's where, "
-        "minimum, maximum, clip, exp, exp2, log, log2, sqrt, tanh, sin, cos and floor"
-    )
-
-
-def _is_device(target: Any, method: str) -> bool:
-    return target is None or (method == "to" and (isinstance(target, str) or type(target).__name__ == "device"))
-
-
-def _cast(record: Record, value: Any, dtype: Any) -> Traced:
-    if type(dtype) is Traced:
-        return record.step("cast_like", value, dtype)
-    name = np.dtype(dtype).name if isinstance(dtype, type | str) else str(dtype).removeprefix("torch.")
-    if name not in _CASTS:
-        raise Untraceable(f"there is no cast to {name:.40}; cast to {', '.join(_CASTS)}")
-    return record.step(f"to_{_CASTS[name]}", value)
+for _key in FORMS:
+    if _key.startswith("x.__"):
+        setattr(Traced, _key[2:], _operator(_key))

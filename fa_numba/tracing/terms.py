@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from fa_numba.tracing.graph import BOOL, FLOAT, INT32, INT64, Graph, Node, evaluate
+from fa_numba.tracing.graph import BOOL, FLOAT, FLOATS, INT32, INT64, Graph, Node, evaluate
 from fa_numba.tracing.on_arrays import compute
 
 _COMPARISONS = ("less", "less_equal", "equal")
-_COMMUTATIVE = ("add", "multiply", "and", "or", "xor", "equal", "minimum", "maximum")
+_COMMUTATIVE = ("add", "multiply", "and", "or", "xor", "equal")
 
 
 def _operator(op: str, *, swap: bool = False) -> Callable[[Term, Any], Term]:
@@ -60,22 +60,22 @@ class Term:
             return ~self.equals(0)
         if (self.op, self.kind, kind) == ("convert", INT64, INT32) and self.operands[0].kind == INT32:
             return self.operands[0]
-        if self.op == "constant" and self.kind != FLOAT and kind == FLOAT:
-            return constant(self.value, FLOAT)
+        if self.op == "constant" and kind in FLOATS and (self.kind != FLOAT or self.value in (0, 1)):
+            return constant(compute({}, None, Node(self.op, self.kind, (), self.detail)), kind)
         return _folded(Term("convert", kind, (self,)))
 
 
 def constant(value: Any, kind: str) -> Term:
-    detail = repr(float(value)) if kind == FLOAT else bool(value) if kind == BOOL else int(value)
+    detail = repr(float(value)) if kind in FLOATS else bool(value) if kind == BOOL else int(value)
     return Term("constant", kind, (), detail)
 
 
-def primitive(op: str, *operands: Any) -> Term:
+def primitive(op: str, *operands: Any, detail: Any = None) -> Term:
     """An operation whose operands all have one kind."""
     terms = _alike(operands)
     if op in _COMMUTATIVE and terms[0].op == "constant":
         terms = terms[::-1]
-    return _folded(Term(op, BOOL if op in _COMPARISONS else terms[0].kind, terms))
+    return _folded(Term(op, BOOL if op in _COMPARISONS else terms[0].kind, terms, detail))
 
 
 def minimum(first: Any, second: Any) -> Term:
@@ -127,7 +127,7 @@ def _folded(term: Term) -> Term:
     if not term.operands or term.op == "load":
         return term
     first, last = term.operands[0], term.operands[-1]
-    if all(operand.op == "constant" and operand.kind != FLOAT for operand in term.operands) and term.kind != FLOAT:
+    if all(each.op == "constant" and each.kind not in FLOATS for each in term.operands) and term.kind not in FLOATS:
         values = (np.asarray(operand.value, operand.kind) for operand in term.operands)
         return constant(compute({}, None, Node(term.op, term.kind), *values), term.kind)
     match term.op, last.value:
@@ -135,7 +135,7 @@ def _folded(term: Term) -> Term:
             return term.operands[1] if first.value else last
         case ("multiply" | "divide" | "floor_divide", 1) | ("and", True):
             return first
-        case "add" | "subtract" | "or" | "xor" | "shift_left" | "shift_right", 0 if term.kind != FLOAT:
+        case "add" | "subtract" | "or" | "xor" | "shift_left" | "shift_right", 0 if term.kind not in FLOATS:
             return first
         case ("and", 0) | ("or", True):
             return last

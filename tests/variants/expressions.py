@@ -12,11 +12,15 @@ _INTEGERS = (
     *("np.minimum({i}, {i})", "np.maximum({i}, {c})", "np.clip({i}, -9, 20)", "np.where({m}, {i}, {i})"),
     *("ids[{i} % 64]", "ids[np.clip({i}, -64, 63)]", "wide[{i} % 64]", "{i}.astype(np.int32)", "{i}.astype(np.int64)"),
     *("np.clip(np.where({f} < 1e9, 7.5, -2.5) * {c}, -99, 99).astype(np.int32)", "{m}.astype(np.int32)", "({i} + n)"),
+    *("{i}.astype(np.int8).astype(np.int32)", "np.fmod({i}, {i})", "({i} ** 3)"),
 )
 _FLOATS = (
     *("({f} + {f})", "({f} - {f})", "({f} * {f})", "({f} / {f})", "abs({f})", "(-{f})", "np.floor({f})", "({f} * 0.3)"),
     *("np.minimum({f}, {f})", "np.maximum({f}, 2.5)", "np.where({m}, {f}, {f})", "np.sqrt({f})", "np.exp2({f})"),
     *("np.log2({f})", "np.tanh({f})", "np.sin({f})", "np.cos({f})", "{i}.astype(np.float32)", "odd[{i} % 64]"),
+    *("({f} % {f})", "({f} % 2.2)", "({f} // {f})", "np.fmod({f}, 3)", "np.round({f})", "np.trunc({f})", "({i} * 0.3)"),
+    *("np.exp({f})", "np.log({f})", "np.log1p({f})", "np.expm1({f})", "np.power(abs({f}), smooth[j])"),
+    *("{f}.astype(np.float64)", "{f}.astype(np.float32)", "{f}.astype(np.float16).astype(np.float32)"),
 )
 _MASKS = (
     *("({i} < {i})", "({i} <= {i})", "({i} == {i})", "({i} != {i})", "({i} > {c})", "({i} >= {c})", "({i} == {c})"),

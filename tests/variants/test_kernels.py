@@ -68,6 +68,14 @@ def test_an_index_out_of_range_stays_inside_its_array(target):
     assert_same_bits(found, target.check(**inputs), ["out", "lse", "dk", "dv"])
 
 
+def test_a_plan_that_is_kept_refuses_a_later_call_that_reads_past_an_array(target):
+    inputs = forward_only(T5.but(n_q=70, n_k=90).inputs())
+    target.results(**inputs)
+    inputs["mod_args"]["ids"] = inputs["mod_args"]["ids"][:, :89]
+    with pytest.raises(ValueError, match=r"reads past the end of mod_args\['ids'\]"):
+        target.results(**inputs)
+
+
 def test_keys_in_dead_tiles_are_never_read(target):
     inputs = T5.but(n_q=128, n_k=512, batch=2).inputs()
     inputs["mod_args"]["ids"] = np.tile(np.arange(512) // 384, (2, 1))
@@ -116,7 +124,7 @@ def test_every_primitive_computes_what_numpy_does(target):
     sources, mod_args = [], random_arguments(rng)
     while len(sources) < heads:
         source = random_source(rng, "m", 3)
-        is_exact = not any(name in source for name in ("exp2", "log2", "tanh", "sin", "cos"))
+        is_exact = not any(name in source for name in ("exp", "log", "power", "tanh", "sin", "cos"))
         if is_exact and 0.1 < dense(trace("mask_mod", as_mask_mod(source), mod_args), grids(), mod_args).mean() < 0.9:
             sources.append(source)
     function = as_mask_mod(" | ".join(f"((h == {n}) & {source})" for n, source in enumerate(sources)))

@@ -93,8 +93,8 @@ def test_usual_masks_get_exactly_their_tiles(source):
 def test_values_and_slopes_agree_with_dual_numbers(source):
     function = eval(f"lambda score, b, h, p, j, table, gain, n: {source}")
     inputs = {"score": np.random.default_rng(0).standard_normal((2, 2, SIZE, SIZE)), **grids()}
-    graph, wanted = trace("score_mod", function, ARGUMENTS), ("table", "gain")
-    expected = call_mod(function, tuple(inputs.values()), ARGUMENTS, np.float64, wanted)
+    graph, wanted = trace("score_mod", function, ARGUMENTS, score="float64"), ("table", "gain")
+    expected = call_mod(function, tuple(inputs.values()), ARGUMENTS, wanted)
     close = functools.partial(np.testing.assert_allclose, rtol=1e-11, atol=1e-11)
     close(dense(graph, inputs, ARGUMENTS, np.float64), expected.values)
     close(dense(slope, inputs, ARGUMENTS, np.float64) if (slope := score_slope(graph)) else 1, expected.slope)
@@ -128,7 +128,7 @@ def test_graphs_are_equal_exactly_when_their_structure_and_constants_are():
         return trace("score_mod", lambda score, b, h, p, j: score + j * factor, {})
 
     assert scaled(2) == trace("score_mod", lambda s, b, h, p, j, n: s + 2 * j, ARGUMENTS)
-    graphs = [scaled(factor) for factor in (2, 2.0, 3, 0.0, -0.0, math.nan, 2**40)]
+    graphs = [scaled(factor) for factor in (2, 2.0, 3, 0.0, -0.0, math.nan, np.int64(2**40))]
     assert len(set(graphs)) == len({*map(repr, graphs)}) == len(graphs)
     assert scaled(float("nan")) == graphs[5]
     with_array = trace("mask_mod", lambda b, h, p, j, table: table[h, p] > 1, ARGUMENTS)
@@ -175,14 +175,24 @@ CLOSED_OVER = np.zeros(SIZE, bool)
         (lambda b, h, p, j: [True, False][j % 2], "mod_args"),
         (lambda b, h, p, j: math.exp(j) > 2, "np.exp"),
         (lambda b, h, p, j: np.arctan(j) > 1, "arctan is not supported"),
-        (lambda b, h, p, j: j.astype(np.int8) > 1, "no cast to int8"),
+        (lambda b, h, p, j: j.astype(np.uint64) > 1, "no cast to uint64"),
         (lambda b, h, p, j: j * 0.5 & 1 > 0, "parentheses"),
-        (lambda b, h, p, j: j**p > 0, "np.exp(y * np.log(x))"),
-        (lambda b, h, p, j: np.where(j > 0), "cannot take 1 operands"),
+        (lambda b, h, p, j: j**-1 > 0, "cast it to a float"),
+        (lambda b, h, p, j: j * 2654435761 > 0, "cast that to int64"),
+        (lambda b, h, p, j: np.add(p, j, p) > 0, "drop `out`"),
+        (lambda b, h, p, j: np.max(p, j) > 0, "np.max is not supported"),
+        (lambda b, h, p, j: p.max(0) > 0, "for an axis"),
+        (lambda b, h, p, j: (p > j).any(), "only a last axis"),
+        (lambda b, h, p, j: np.add.reduce(p) > 0, "np.add.reduce is not supported"),
+        (lambda b, h, p, j: p.add_(0.5) > 0, "write x = x + y"),
+        (lambda b, h, p, j, gain: gain.add_(p) > 0, "cannot write to an array"),
+        (lambda b, h, p, j: {0: True}.get(j, False), "dict or a set"),
+        (lambda b, h, p, j, table: table > 0, "2 axes and 0 indices"),
+        (lambda b, h, p, j: np.where(j > 0), "cannot take these operands"),
         (lambda b, h, p, j: p - j, "return a comparison"),
         (lambda b, h, p, j: None, "None is not a number"),
         (lambda b, h, p, j, table: table[h, j / 2] > 0, "astype(np.int32)"),
-        (lambda b, h, p, j, table: table[h] > 0, "2 axes and 1 indices"),
+        (lambda b, h, p, j, table: table[h] > 0, "a whole axis"),
         (lambda b, h, p, j, table: table[h, p, j] > 0, "more indices than axes"),
         (lambda b, h, p, j, table: table[:, j] > 0, "integer indices"),
         (lambda b, h, p, j, table: j < len(table), "shape[0]"),

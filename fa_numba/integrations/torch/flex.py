@@ -82,13 +82,13 @@ def _block_mask_options(mask: Any, query: torch.Tensor, key: torch.Tensor) -> di
     live = partial | full
     if live.shape[0] not in (1, query.shape[0]) or live.shape[1] not in (1, query.shape[1]):
         raise ValueError(f"block_mask is for {tuple(live.shape[:2])} batch entries and heads, not {query.shape[:2]}")
+    everywhere_full, everywhere_live = (grid.expand(*query.shape[:2], -1, -1) for grid in (full, live))
 
-    # An index past an axis of extent 1 is clamped, which broadcasts that axis.
     def within_live_blocks(b: Any, h: Any, p: Any, j: Any) -> Any:
-        return full[b, h, p // rows, j // columns] | function(b, h, p, j)
+        return everywhere_full[b, h, p // rows, j // columns] | function(b, h, p, j)
 
     def anywhere(b: Any, h: Any, p: Any, j: Any) -> Any:
-        return live[b, h, p // rows, j // columns] & within_live_blocks(b, h, p, j)
+        return everywhere_live[b, h, p // rows, j // columns] & within_live_blocks(b, h, p, j)
 
     if not all(is_block_side(side) for side in (rows, columns)):
         return {"mask_mod": anywhere}

@@ -12,8 +12,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from fa_numba.frontend.mods import FUNCTIONS, argument_name
+from fa_numba.frontend.mods import FUNCTIONS, argument_name, score_dtype
+from fa_numba.tracing.recording import HeldNumber
 from fa_numba.tracing.tracer import trace
+from fa_numba.tracing.values import dtype_of_number
 
 if TYPE_CHECKING:
     from fa_numba.integrations.torch.passes import Settings, Tensors
@@ -29,31 +31,45 @@ def add_mods(tensors: Tensors, settings: Settings, options: Mapping[str, Any]) -
     functions = {option: options[option] for option in FUNCTIONS if options.get(option) is not None}
     if given and not functions:
         raise ValueError("mod_args is for score_mod and mask_mod, but both are None; pass one or drop mod_args")
-    arguments = {name: as_argument(name, value, q) for name, value in given.items()}
+    arguments = {name: as_argument(name, value, q.device) for name, value in given.items()}
     captured: dict[str, Any] = {}
     for option, function in functions.items():
-        settings[option], names = _tracer()(option, function, arguments, captured)
+        settings[option], names = _tracer()(option, function, arguments, captured, score_dtype(q))
         for name in names:
-            tensors[argument_name(name)] = arguments[name] if name in arguments else captured[name].to(q.device)
+            value = arguments[name] if name in arguments else captured[name].to(q.device)
+            tensors[argument_name(name)] = value.array if isinstance(value, HeldNumber) else value
 
 
-def traced(option: str, function: Callable[..., Any], arguments: Tensors, captured: Tensors) -> tuple[Any, Any]:
+class _WatchedTensors(dict[str, Any]):
+    """Notes each tensor's version when a function first uses it."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        super().__init__(tensors)
+        self.versions: dict[str, int] = {}
+
+    def __setitem__(self, name: str, tensor: torch.Tensor) -> None:
+        super().__setitem__(name, tensor)
+        if not tensor.is_inference():
+            self.versions.setdefault(name, tensor._version)
+
+
+def traced(option: str, function: Callable[..., Any], arguments: Any, captured: Tensors, score: str) -> tuple[Any, Any]:
     """Returns a function's graph, and the names of the tensors that it reads. Closed-over ones join `captured`."""
-    graph = trace(option, function, arguments, captured)
+    graph = trace(option, function, arguments, watched := _WatchedTensors(captured), score)
+    if any(watched[name]._version != version for name, version in watched.versions.items()):
+        raise TypeError(f"{option} changes a tensor in place after it has used it; write x = x + y for x += y")
+    captured.update(watched)
     return graph, graph.arguments
 
 
-def as_argument(name: str, value: Any, q: torch.Tensor) -> torch.Tensor:
-    """Returns an entry of `mod_args` as a tensor. A number becomes one too, which an operator can take."""
+def as_argument(name: str, value: Any, device: torch.device) -> torch.Tensor | HeldNumber:
+    """Checks an entry of `mod_args`. A number is put in a tensor, which an operator can take."""
     if isinstance(value, torch.Tensor):
         return value
     value = value.item() if isinstance(value, np.generic) else value
-    if isinstance(value, float):
-        return torch.full((), value, dtype=torch.promote_types(q.dtype, torch.float32), device=q.device)
-    if not isinstance(value, int):
+    if not isinstance(value, (int, float)):
         raise TypeError(f"{argument_name(name)} must be a tensor or a number, not {type(value).__name__}")
-    dtype = torch.bool if isinstance(value, bool) else torch.int32 if -(2**31) <= value < 2**31 else torch.int64
-    return torch.full((), value, dtype=dtype, device=q.device)
+    return HeldNumber(torch.full((), value, dtype=getattr(torch, dtype_of_number(value)), device=device))
 
 
 def names_among(keys: Iterable[str]) -> list[str]:
