@@ -341,11 +341,11 @@ class _Call:
         numbers = np.arange(first, first + len(scores)), np.arange(scores.shape[1]), p[:, 0], j
         grids = tuple(grid.astype(np.int32) for grid in np.ix_(*numbers))
         if self.mask_mod is not None and scores.size:
-            visible = visible & call_mod(self.mask_mod, grids, self.mod_args, scores.dtype).values
+            visible = visible & call_mod(self.mask_mod, grids, self.mod_args).values
         if self.score_mod is None or not scores.size:
             return _Logits(np.where(visible, scores, -np.inf), cap_slope, 1.0, {})
         wanted = self.mod_grads if with_slopes else None
-        new = call_mod(self.score_mod, (scores, *grids), self.mod_args, scores.dtype, wanted)
+        new = call_mod(self.score_mod, (scores, *grids), self.mod_args, wanted)
         values = np.where(visible, np.broadcast_to(new.values, scores.shape), -np.inf).astype(scores.dtype)
 
         def unless_masked(slope: Any) -> np.ndarray:

@@ -98,7 +98,7 @@ def bind(
     values: list[Any] = []
     on_host: dict[str, Any] = {}
     if not (has_flat_mods or MODS.isdisjoint(options)):
-        options = mods.flattened(options)
+        options = mods.flattened(options, arrays.get("q"))
     for name, value in options.items():
         if value is None:
             continue

@@ -10,6 +10,7 @@ import numpy as np
 
 from fa_numba.frontend.binding import Arguments
 from fa_numba.frontend.layouts import Layout, layout_of
+from fa_numba.frontend.mod_reads import check_reads
 from fa_numba.frontend.mods import FUNCTIONS, argument_name
 from fa_numba.problem import FLOAT8, MAX_LENGTH, Problem
 from fa_numba.runtime.tensor import RuntimeScalar, Tensor
@@ -32,6 +33,7 @@ def problem_of(arguments: Arguments) -> tuple[Problem, Layout]:
     for add_options in (with_window, with_score_terms, with_mods, _with_masks, _with_dropout):
         problem = add_options(problem, arguments)
     _check_alignment(problem)
+    check_reads(problem)
     return problem, layout
 
 

@@ -18,6 +18,7 @@ from fa_numba.frontend.checks import (
     with_window,
 )
 from fa_numba.frontend.layouts import Layout, layout_of
+from fa_numba.frontend.mod_reads import check_reads
 from fa_numba.frontend.overlap import same_strides
 from fa_numba.problem import FLOAT8, MAX_LENGTH, Append, Cache, Problem, Rotary
 from fa_numba.runtime.tensor import RuntimeScalar, Tensor
@@ -38,11 +39,9 @@ def kvcache_problem_of(arguments: Arguments) -> tuple[Problem, Append | None, La
     if problem.n_k > MAX_LENGTH:
         raise ValueError(f"page_table gives a sequence room for {problem.n_k} tokens; the most is {MAX_LENGTH}")
     rotary = _rotary(problem, arguments, has_new_keys=new is not None)
-    return (
-        with_mods(with_score_terms(with_window(problem, arguments), arguments), arguments),
-        None if new is None else Append(*new, rotary),
-        layout,
-    )
+    problem = with_mods(with_score_terms(with_window(problem, arguments), arguments), arguments)
+    check_reads(problem)
+    return problem, None if new is None else Append(*new, rotary), layout
 
 
 def note_shared_caches(call: Call) -> None:

@@ -221,7 +221,7 @@ def test_a_mask_with_an_overlay(overlay):
     keywords = {
         "image tokens": {"block_sequence_ids": groups},
         "traceable": {"or_mask_function": lambda b, h, p, j: groups[b, j] == 1},
-        "untraceable": {"or_mask_function": lambda b, h, p, j: torch.erf(j - p) < 0.9},
+        "untraceable": {"or_mask_function": lambda b, h, p, j: torch.atan(j - p) < 0.9},
     }[overlay]
     masks, (q, k, v) = [], torch.randn(3, 1, 2, 7, 8)
     for config._attn_implementation in ("fa_numba", "eager"):

@@ -24,7 +24,7 @@ from fa_numba.hardware.constants import WARP
 from fa_numba.hardware.warps import from_partner, grid_dependency_wait, lane
 from fa_numba.runtime.program import Kernel
 from fa_numba.tracing.bounds import tile_bounds
-from fa_numba.tracing.graph import FLOAT, INT64, Graph, Node
+from fa_numba.tracing.graph import FLOAT, FLOATS, INT64, Graph, Node
 
 Side = tuple[Array, TileSchedule, int]  # the summaries of the queries or the keys, their tiles, and a tile's size
 _ENDS = {"low": "minimum", "high": "maximum"}
@@ -82,7 +82,7 @@ def _store_extremes(
     positions = (i32(first) + lane() + WARP * turn for turn in range(rounds))
     inputs = ({"b": head.sequence, "h": head.number, name: select(at < last, at, last)} for at in positions)
     for n, values in enumerate(zip(*(evaluated(mask_mod, graph, own) for own in inputs), strict=True)):
-        kind, wide = (FLOAT, F64) if graph.nodes[graph.outputs[n]].kind == FLOAT else (INT64, I64)
+        kind, wide = (FLOAT, F64) if graph.nodes[graph.outputs[n]].kind in FLOATS else (INT64, I64)
         for end, op in enumerate(_ENDS.values()):
             node = Node(op, kind)
             extreme = reduce(lambda a, b: emitter(node, a, b), (cast(value, wide) for value in values))
@@ -103,5 +103,5 @@ def _bounds(summaries: Any, head: Any, corners: Any, tiles: Any) -> tuple[Value,
             for offset, end in enumerate(_ENDS):
                 address = address_of(array, head.sequence, head.number, tile, 2 * n + offset)
                 (bits,) = ptx("ld.global.b64 $0, [$1];", address, outputs=[I64])
-                inputs[f"{name}{n}.{end}"] = cast(reinterpret(bits, F64) if kind == FLOAT else bits, types[kind])
+                inputs[f"{name}{n}.{end}"] = cast(reinterpret(bits, F64) if kind in FLOATS else bits, types[kind])
     return tuple(evaluated(mask_mod, tile_bounds(traced_of(mask_mod).graph).bounds, inputs))

@@ -17,7 +17,7 @@ _SLOPES = "fa_numba_alibi_slopes"
 
 
 def _alibi(score: Any, b: Any, h: Any, p: Any, j: Any, fa_numba_alibi_slopes: Any) -> Any:
-    return score - fa_numba_alibi_slopes[b, h, 0] * abs((p - j).astype(np.float32))
+    return score - fa_numba_alibi_slopes[b, h, 0] * abs((p - j).astype(score.dtype))
 
 
 def with_alibi_as_score_mod(problem: Problem) -> Problem:

@@ -11,7 +11,7 @@ from fa_numba.backends.planning.kernel_params import bias_floor, ceil_div
 from fa_numba.problem import Problem
 from fa_numba.runtime.tensor import Tensor
 from fa_numba.tracing.bounds import tile_bounds
-from fa_numba.tracing.graph import FLOAT, Graph
+from fa_numba.tracing.graph import FLOATS, Graph
 from fa_numba.tracing.on_arrays import evaluate_on_arrays
 
 DEAD, PARTIAL, FULL = 0, 1, 2  # under several masks, a tile has the least of its states
@@ -73,7 +73,7 @@ def mask_mod_states(
 
 
 def mod_args_of(problem: Problem, graph: Graph, read: Callable[[Any], Any]) -> dict[str, Any]:
-    floats = {node.detail for node in graph.nodes if node.op == "number" and node.kind == FLOAT}
+    floats = {node.detail for node in graph.nodes if node.op == "number" and node.kind in FLOATS}
     values = {name: (argument, read(argument)) for name, argument in problem.mod_args if name in graph.arguments}
     return {
         name: value

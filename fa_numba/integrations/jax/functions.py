@@ -44,7 +44,7 @@ def attention(q: Any, k: Any, v: Any, **options: Unpack[JaxOptions]) -> Any:
 
 def arrays_and_settings(q: Any, k: Any, v: Any, options: Mapping[str, Any]) -> tuple[Arrays, Settings]:
     """Checks a call, and sorts its arguments into what may be traced and what is static."""
-    given = _with_flat_mods(_with_seed({name: value for name, value in options.items() if value is not None}))
+    given = _with_flat_mods(_with_seed({name: value for name, value in options.items() if value is not None}), q)
     call = bind({"q": q, "k": k, "v": v}, given, describe, has_flat_mods=True)
     arguments = arguments_of(call.kind, call.numbers, HOST)
     if limits := limits_of(problem_of(arguments)[0], arguments):
@@ -95,7 +95,7 @@ def _with_seed(options: dict[str, Any]) -> dict[str, Any]:
     return options | {"seed": jax.random.bits(seed, (2,), np.uint32)}
 
 
-def _with_flat_mods(options: dict[str, Any]) -> dict[str, Any]:
+def _with_flat_mods(options: dict[str, Any], q: Any) -> dict[str, Any]:
     """Traces the functions, and gives each of the `mod_args` that they read its `argument_name`."""
     if MODS.isdisjoint(options):
         return options
@@ -103,7 +103,7 @@ def _with_flat_mods(options: dict[str, Any]) -> dict[str, Any]:
     if isinstance(arrays, Mapping):
         arrays = {name: _as_argument(name, value) for name, value in arrays.items()}
         options = options | {"mod_args": {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in arrays.items()}}
-    options = mods.traced(options)
+    options = mods.traced(options, q)
     read = options.pop("mod_args")
     return options | {mods.argument_name(name): arrays[name] for name in read}
 
