@@ -52,9 +52,8 @@ def _operator(name: str) -> Form:
     def form(input: Any, other: Any) -> Any:
         left, right = map(_first, _values(input, other))
         if name in ("multiply", "divide") and left.rules.torch_default and left.is_weak and not right.is_weak:
-            return apply(
-                "multiply", apply("reciprocal", other) if name == "divide" else other, input
-            )  # as PyTorch does
+            # PyTorch multiplies the tensor, or its reciprocal, by the number.
+            return apply("multiply", apply("reciprocal", other) if name == "divide" else other, input)
         return apply(name, input, other)
 
     return form
@@ -202,7 +201,7 @@ def _masked_fill(input: Any, mask: Any, value: Any) -> Any:
 
 def _as_row(operand: Any) -> Row:
     if not isinstance(operand, list):
-        raise Untraceable("a function works on one score; only a last axis of an array in mod_args can be reduced")
+        raise Untraceable("a function works on one score; only a last axis of an array can be reduced")
     return operand
 
 
@@ -258,7 +257,8 @@ _TORCH: dict[str, Form] = {
     "masked_fill": _masked_fill,
 }
 _TORCH_COPYING: dict[str, Form] = {
-    **{alias: _extreme(name) for alias, name in _named("minimum maximum min=minimum max=maximum").items()},
+    **{name: _binary(name) for name in ("minimum", "maximum")},
+    **{name[:3]: _extreme(name) for name in ("minimum", "maximum")},
     "clone": lambda input: cast(_first(input).dtype, input),
     "positive": lambda input: input,
     "matmul": _dot,

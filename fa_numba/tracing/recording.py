@@ -8,7 +8,7 @@ from __future__ import annotations
 import operator
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -21,7 +21,7 @@ from fa_numba.tracing.values import KIND_OF, Rules, Untraceable, dtype_of_number
 
 NUMBERS = (int, float, np.generic)
 _CLOSED_OVER = "an array that a function closes over cannot be indexed or used; pass it in mod_args"
-_NAMES = {np.dtype(name): name for name in KIND_OF if name != "bfloat16"}  # NumPy is slow to print a dtype
+_numpy_name = cache(str)  # NumPy is slow to print a dtype
 _INPUT_STEPS = {option: [("input", name) for name in names] for option, names in INPUTS.items()}
 
 
@@ -102,7 +102,7 @@ class Record(list[tuple[Any, ...]]):
 
 
 def dtype_name(dtype: Any) -> str:
-    return _NAMES.get(dtype) or str(dtype).removeprefix("torch.")
+    return _numpy_name(dtype) if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
 
 
 def _option(value: Any) -> Any:
@@ -206,8 +206,7 @@ class Traced:
 
 def key_of(function: Any) -> str:
     """The key in `FORMS` of one of PyTorch's functions or methods."""
-    name = function.__name__.removeprefix("special_")
-    name = {"__rdiv__": "__rtruediv__", "__idiv__": "__itruediv__"}.get(name, name)
+    name = {"__rdiv__": "__rtruediv__", "__idiv__": "__itruediv__"}.get(function.__name__, function.__name__)
     return f"x.{name}" if function.__qualname__.startswith("Tensor") else f"torch.{name}"
 
 

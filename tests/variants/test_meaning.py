@@ -51,6 +51,7 @@ def test_mean_keys(function, means):
         "bytes[p] - bytes[j] < 30",
         "times[p] - start > 10 * j",
         "p + j < n * n",
+        "divmod(p - j, 5)[0] + divmod(j, -2.5)[1] < points.ndim - points.shape[1]",
         "np.invert(n > 3) | (p * np.power(2, n // 2000) > 2**36)",
         "j * 0.01 < 2**-n + 2 ** -(n // 30000)",
         "np.floor(np.log(np.maximum(j, 8) / 8) / np.log(16) * 8) % 2 == 0",
