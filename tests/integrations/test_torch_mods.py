@@ -174,3 +174,29 @@ def test_bad_input():
         flex_attention(q, k, v, return_lse=True, return_aux=pytorch.AuxRequest(lse=True))
     with pytest.raises(ValueError, match="max_scores, which the kernels do not store"):
         flex_attention(q, k, v, return_aux=pytorch.AuxRequest(max_scores=True))
+
+
+@everywhere
+@both_ways
+def test_ordinary_operations_and_float64_times(place, prepare):
+    times = 1.7e9 + torch.arange(NK, dtype=torch.float64, device=place) / 16
+    activations = torch.nn.functional
+
+    def function(points, powers):
+        def modified(score, b, h, p, j):
+            score = activations.gelu(score) + activations.softplus(-score) - (times[p] - times[j]).abs().float()
+            score = score + (points[p] * points[j]).sum(-1) / 4 + torch.log1p(score.abs() ** powers[h])
+            return score.masked_fill((p - j) % 2.2 < 0.7, torch.finfo(score.dtype).min)
+
+        return modified
+
+    def ours(q, k, v, *tensors):
+        return flex_attention(q, k, v, function(*tensors))
+
+    def exact(q, k, v, *tensors):
+        return plain(q, k, v, function(*tensors))
+
+    *inputs, points = randn(place, *SHAPES, (NK, 3))
+    inputs += [points.float(), torch.tensor([1.5, 2.0], device=place)]
+    results = with_gradients(prepare(ours), *inputs)
+    assert_close([result.to(inputs[0].dtype) for result in results], with_gradients(exact, *inputs))
