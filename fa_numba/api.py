@@ -24,7 +24,8 @@ from fa_numba.frontend.options import (
 from fa_numba.frontend.overlap import check_append, check_overlap
 from fa_numba.frontend.precompile import compile_both_passes
 from fa_numba.frontend.results import named_parts
-from fa_numba.frontend.setting_checks import is_integer, mask_shape
+from fa_numba.frontend.saved_options import with_own_copies
+from fa_numba.frontend.setting_checks import mask_shape
 from fa_numba.gradients import Gradients
 
 
@@ -111,8 +112,9 @@ class Pullback:
 def attention_vjp(q: Any, k: Any, v: Any, **options: Unpack[BackwardOptions]) -> tuple[Any, Pullback]:
     """What `attention` returns, and a function `backward(dout, dlse=None)` that remembers the arrays and options.
 
-    Dropout needs no seed here: one is drawn on the arrays' device, and shown as `backward.seed`. A seed array is
-    copied. No other array is, so leave the inputs and the output unchanged until `backward` has run.
+    Dropout needs no seed here: one is drawn on the arrays' device, and shown as `backward.seed`. Arrays of integers
+    and booleans are copied, except a mask that is larger than q. Leave the others and the output unchanged until
+    `backward` has run.
     """
     if not BACKWARD_OPTIONS.issuperset(options):
         raise unknown_option("attention_vjp", options, BACKWARD_OPTIONS)
@@ -121,9 +123,12 @@ def attention_vjp(q: Any, k: Any, v: Any, **options: Unpack[BackwardOptions]) ->
     entropy = secrets.randbits(64) if seed is None and "dropout_p" in options else seed
     call = bind({"q": q, "k": k, "v": v}, {**remembered, "return_lse": True, "seed": entropy})
     plan = plans.plan_for(planners.forward, call)
-    if options.get("dropout_p") and not is_integer(seed):
+    if len(call.arrays) > 3:
         plans.check(call, plan)  # bad input launches nothing
-        remembered["seed"] = plans.run(planners.own_seed, call)["own"]
+        remembered = with_own_copies(remembered, call)
+    if options.get("dropout_p") and seed is None:
+        plans.check(call, plan)
+        remembered["seed"] = plans.run(planners.drawn_seed, call)["drawn"]
         call = bind({"q": q, "k": k, "v": v}, {**remembered, "return_lse": True})
         plan = plans.plan_for(planners.forward, call)
     compile_both_passes(call, plan)

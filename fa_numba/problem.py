@@ -25,6 +25,7 @@ class Cache:
 
     seqlens: Tensor | RuntimeScalar | None  # the tokens held before the call, by sequence or for all. None when full
     appended: int  # tokens for each sequence. If it is not 0, a packed sequence appends as many as it has queries
+    positions: int | None  # of the rotary tables
     page_table: Tensor | None  # (sequences, most pages)
     batch_idx: Tensor | None  # (sequences,)
     leftpad: Tensor | None  # (sequences,)
@@ -49,6 +50,7 @@ class Append:
     k: Tensor
     v: Tensor  # it has no features if the cache is latent
     rotary: Rotary | None
+    saturates: tuple[bool, bool]  # for k and v: whether an FP8 cache clips large numbers, as it does given a scale
 
 
 @dataclass(frozen=True)
@@ -116,6 +118,14 @@ class Problem:
     def n_k(self) -> int:
         """The number of keys, or a cache's capacity."""
         return self.k.shape[2] * (1 if self.page_table is None else self.page_table.shape[1])
+
+    @property
+    def has_indices(self) -> bool:
+        """Whether arrays say where the sequences lie."""
+        cache = self.cache
+        in_cache = (cache.seqlens, cache.page_table, cache.batch_idx, cache.leftpad) if cache else ()
+        options = self.cu_seqlens_q, self.seqlens_q, self.seqlens_k, *in_cache
+        return any(isinstance(option, Tensor) for option in options)
 
     @property
     def page_table(self) -> Tensor | None:

@@ -147,11 +147,15 @@ def _without_cache(
             new = [rotated(_as_bhsd(k, axes)[own], level, np.float32 if is_float8 else k.dtype)]
             new += [] if v is None else [_as_bhsd(v, axes)[own]]  # a latent cache's values are part of its keys
             q[own], stop = rotated(q[own], level, q.dtype), level + new[0].shape[1]
-            for cache, tokens, scale in reversed([*zip(caches, new, scales, strict=False)]):
+            for cache, tokens, scale, given in reversed([*zip(caches, new, scales, (k_scale, v_scale), strict=False)]):
                 tokens = tokens.swapaxes(0, 1)
                 if is_float8:
+                    if given is None and (np.abs(tokens) > 448).any():
+                        raise ValueError("without a scale, an FP8 cache holds numbers up to 448")
                     with np.errstate(over="ignore"):
-                        tokens = np.clip(tokens.astype(np.float32) / scale, -448, 448)
+                        tokens = np.where(
+                            np.isinf(tokens), np.nan, np.clip(tokens.astype(np.float32) / scale, -448, 448)
+                        )
                 cache[places(number, level, stop)] = tokens
         spans.append((0, 0) if is_idle else (0 if pads is None else int(pads[number]), stop))
 

@@ -101,6 +101,18 @@ class Target:
     def contents(self, mirrored):
         return self.get(mirrored).tobytes()
 
+    def reported(self):
+        """The message with which the next call reports a mistake that a kernel met. The call after it works."""
+        self.synchronise()
+        seed = self.put(np.zeros(1, np.uint64))
+        with pytest.raises(ValueError, match="an earlier call on this GPU had a wrong") as raised:
+            fa_numba.dropout_mask((1, 1, 1, 1), 0.5, seed)
+        fa_numba.dropout_mask((1, 1, 1, 1), 0.5, seed)
+        return str(raised.value)
+
+    def synchronise(self):
+        pass
+
     def check(self, **arguments):
         """The results, once they have passed the accuracy rule."""
         results = self.results(**arguments)
@@ -121,6 +133,7 @@ class Interpreted(Target):
         opened = copy.copy(self)
         opened.device = InterpretedDevice(self.card)
         yield opened
+        assert not opened.device.mistakes.word.value, "a kernel reported a mistake"
 
     def mirror(self, view):
         return self.device.mirror(view)
@@ -144,6 +157,8 @@ class Gpu(Target):
     def opened(self):
         import cupy
 
+        from fa_numba.runtime.cupy_device import cupy_device
+
         self.cupy, self._buffers = cupy, {}
         self.capability = divmod(int(cupy.cuda.Device().compute_capability), 10)
         if not promises(self.backend, self.capability):
@@ -162,6 +177,12 @@ class Gpu(Target):
         cupy.cuda.Device().synchronize()  # so that a fault is laid at this test's door
         self._buffers.clear()
         pool.free_all_blocks()  # other processes share the card
+        word = cupy_device(cupy.cuda.Device().id).mistakes.word
+        mistake, word.value = word.value, 0
+        assert not mistake, "a kernel reported a mistake"
+
+    def synchronise(self):
+        self.cupy.cuda.Device().synchronize()
 
     def arguments(self, **arguments):
         """Tests are collected as if for Hopper, which takes the most dtypes."""

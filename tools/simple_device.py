@@ -14,6 +14,7 @@ import numpy as np
 from fa_numba.runtime.arguments import DESCRIPTOR_BYTES
 from fa_numba.runtime.device import Binary
 from fa_numba.runtime.driver_calls import TENSOR_MAP_DTYPES
+from fa_numba.runtime.mistakes import UNREPORTED
 from fa_numba.runtime.tensor import Tensor, TensorMap
 
 LAUNCH_KERNEL = ctypes.CFUNCTYPE(c_int, POINTER(c_uint32), c_uint64, POINTER(c_void_p), c_void_p)
@@ -27,6 +28,7 @@ class SimpleDevice(ABC):
     """Makes a `Device` of two plain methods. It has one stream."""
 
     strides_in_bytes = True
+    mistakes = UNREPORTED
 
     def __init__(self) -> None:
         self._kernels: list[tuple[Binary, Sequence[int]]] = []

@@ -1,4 +1,4 @@
-"""Where a KV cache keeps each token. Indices on the device are unchecked, so each is clamped before use."""
+"""Where a KV cache keeps each token. A wrong index leads to no token."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from typing import Any
 from numba import types
 
 from fa_numba.algorithm.params import Array, KvCache, PagedKv
-from fa_numba.dsl.numbers import by_type, clamp, divided, inline, int32, uint32, uint64
+from fa_numba.dsl.numbers import by_type, divided, inline, int32, uint32, uint64
+from fa_numba.runtime.mistakes import CACHE_BATCH_IDX, CACHE_LEFTPAD, CACHE_SEQLENS
 
 
 @by_type
@@ -19,21 +20,32 @@ def cache_seqlen_of(seqlens: Any, sequence: Any) -> Any:
 
 
 @inline
-def slot_of(cache: KvCache, sequence: int) -> tuple[int, bool]:
-    """A sequence's slot, and whether that slot exists. With pages, it is the sequence's row of the page table."""
-    slot = _entry(cache.batch_idx, sequence, sequence)
-    exists = uint64(slot) < uint64(cache.slot_count)
-    return int32(slot) if exists else int32(0), exists
+def slot_of(cache: KvCache, sequence: int) -> int:
+    """A sequence's slot, in 64 bits. With pages, it is the sequence's row of the page table."""
+    return _entry(cache.batch_idx, sequence, sequence)
+
+
+@inline
+def cache_mistake(cache: KvCache, capacity: int, sequence: int, queries: int) -> int:
+    """What is wrong with a sequence's length, left padding or slot, or 0. As unsigned, a negative number is large."""
+    held, appended = cache_seqlen_of(cache.seqlens, sequence), queries if cache.appended < 0 else cache.appended
+    mistake = CACHE_LEFTPAD if uint64(_entry(cache.leftpad, sequence, 0)) > uint64(held) else 0
+    if (held < 0) | (held > min(int32(capacity - appended), int32(cache.positions - queries))):
+        mistake = CACHE_SEQLENS
+    return int32(mistake if uint64(slot_of(cache, sequence)) < uint64(cache.slot_count) else CACHE_BATCH_IDX)
 
 
 @inline
 def tokens_held(cache: KvCache, capacity: int, sequence: int, queries: int) -> tuple[int, int, int]:
     """The slot, the first token and the count of tokens, after the append."""
-    slot, exists = slot_of(cache, sequence)
-    appended = queries if cache.appended < 0 else cache.appended
-    stop = min(int32(clamp(cache_seqlen_of(cache.seqlens, sequence), 0, capacity) + appended), capacity)
-    start = clamp(_entry(cache.leftpad, sequence, 0), 0, stop)
-    return slot, start, int32(stop - start) if exists else int32(0)
+    if cache_mistake(cache, capacity, sequence, queries):
+        return int32(0), int32(0), int32(0)
+    start, appended = _entry(cache.leftpad, sequence, 0), queries if cache.appended < 0 else cache.appended
+    return (
+        int32(slot_of(cache, sequence)),
+        int32(start),
+        int32(cache_seqlen_of(cache.seqlens, sequence) + appended - start),
+    )
 
 
 @inline
@@ -44,8 +56,13 @@ def look_up(paged: PagedKv, slot: int, token: int) -> tuple[int, int]:
 
 
 @inline
+def is_in_pool(paged: PagedKv, page: int) -> bool:
+    return uint64(types.int64(page)) < uint64(paged.pool.shape[0])
+
+
+@inline
 def in_pool(paged: PagedKv, page: int) -> int:
-    """Clamps a page number, so that it is safe to read."""
+    """Clamps a page number, so that its address is valid. Only a page that `is_in_pool` may be read."""
     return min(uint32(page), uint32(paged.pool.shape[0] - 1))
 
 
@@ -57,7 +74,7 @@ def place_of(cache: Any, slot: Any, token: Any) -> Any:
 
     def through_table(cache: Any, slot: Any, token: Any) -> Any:
         page, row = look_up(cache, slot, token)
-        return cache.pool, in_pool(cache, page), row, uint64(page) < uint64(cache.pool.shape[0])
+        return cache.pool, in_pool(cache, page), row, is_in_pool(cache, page)
 
     return through_table
 

@@ -33,6 +33,7 @@ class KvCache(NamedTuple):
 
     seqlens: Any  # the tokens held before the call: an array, or one uint64 for all
     appended: int  # negative for as many as a sequence has queries
+    positions: int  # that the queries may reach: those of the rotary tables, if there are any
     batch_idx: Array
     slot_count: int
     leftpad: Array

@@ -40,7 +40,7 @@ class Head(NamedTuple):
 
 @inline
 def seq_info_of(seqs: Sequences, sequence: int) -> SeqInfo:
-    """Where a sequence lies. Offsets and lengths on the device are unchecked, so it is clamped to the array."""
+    """Where a sequence lies. It is clamped to the array, since `mistakes` finds wrong lengths only afterwards."""
     return _unless_skipped(_seq_info(seqs.tokens, seqs.offsets, seqs.lengths, int32(sequence)), seqs.skipped)
 
 
@@ -75,6 +75,13 @@ def head_of(shape: ProblemShape, sequence: int, number: int) -> Head:
     shift = int32((keys.length - queries.length) * shape.bottom_right)
     window = Window(queries.length, keys.length, int32(shift - shape.left), int32(shift + shape.right))
     return Head(int32(sequence), int32(number), quotient(number, shape.group), queries, keys, shift, window)
+
+
+@inline
+def tokens_in_use(seqs: Sequences, last: int) -> int:
+    """Where the padding starts in the batch entry whose last sequence this is."""
+    seq = _seq_info(seqs.tokens, seqs.offsets, seqs.lengths, int32(last))
+    return int32(seq.start + seq.length)
 
 
 @inline

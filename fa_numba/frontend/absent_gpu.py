@@ -56,6 +56,9 @@ class AbsentGpu:
         strides = [step * dtype.itemsize for step in array.stride()] if is_torch else getattr(array, "strides", None)
         return 0, (shape, tuple(strides or Tensor.compact("", dtype, shape).strides), dtype, 0)
 
+    def current_stream(self) -> int:
+        return 0
+
     def upload(self, array: np.ndarray) -> np.ndarray:
         return array
 

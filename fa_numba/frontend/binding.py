@@ -22,6 +22,7 @@ from fa_numba.frontend.options import (
 from fa_numba.frontend.setting_checks import check_scale, is_integer, is_real, seed_bits
 from fa_numba.runtime import foreign_arrays
 from fa_numba.runtime.device import DEVICE_OF, Description
+from fa_numba.runtime.mistakes import UNREPORTED
 from fa_numba.runtime.tensor import RuntimeScalar, Tensor
 
 # An entry for each argument, which starts with its name. A setting adds its value, which may be anything hashable, and
@@ -38,6 +39,7 @@ class _Host:
     """The `Device` of NumPy arrays. An array serves as its own address."""
 
     card = None
+    mistakes = UNREPORTED
     strides_in_bytes = True
 
     def describe(self, array: np.ndarray) -> tuple[np.ndarray, Description]:
@@ -64,6 +66,7 @@ class Call:
     values: list[Any]  # each run-time scalar and each array's address, likewise
     arrays: dict[str, Any]  # on the device. This keeps uploads and DLPack views alive until the launch
     on_host: dict[str, np.ndarray]  # the arguments that came from the host
+    foreign: list[tuple[Any, Any]]  # each array of another library than the device's, and the view of it in `arrays`
 
     def read(self, name: str) -> np.ndarray:
         """An argument's values. This synchronises if they came on a GPU."""
@@ -131,10 +134,13 @@ def bind(
         else:
             arrays[name] = value
     device: Any = None
+    foreign: list[tuple[Any, Any]] = []
     for name, value in arrays.items():
         owner, array, address, description = describe(name, value)
         if owner is None:
             owner, array, address, description = _from_host(name, array, device or HOST, on_host)
+        elif array is not value and describe is _describe:
+            foreign.append((value, array))
         shape, strides, dtype, misalignment = description
         arrays[name] = array
         if owner is not device:
@@ -145,7 +151,7 @@ def bind(
         numbers += shape
         numbers += strides
         values.append(address)
-    return Call(device or HOST, tuple(kind), numbers, values, arrays, on_host)
+    return Call(device or HOST, tuple(kind), numbers, values, arrays, on_host, foreign)
 
 
 def _from_host(name: str, value: Any, device: Any, on_host: dict[str, Any]) -> Described:
@@ -159,6 +165,8 @@ def _from_host(name: str, value: Any, device: Any, on_host: dict[str, Any]) -> D
     if device is HOST or name not in MAY_STAY_ON_HOST:
         device = HOST
     else:
+        if stream := device.current_stream():
+            device.refuse_capture(name, stream)
         array = device.upload(array)
     address, description = device.describe(array)
     return device, array, address, description

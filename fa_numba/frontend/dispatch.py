@@ -8,7 +8,8 @@ import inspect
 import warnings
 from typing import Any, NamedTuple
 
-from fa_numba.problem import Forward, Problem
+from fa_numba.backends.helpers import plan as helpers
+from fa_numba.problem import Backward, Forward, Problem
 from fa_numba.runtime.device import Card
 
 BACKENDS = ("hopper", "mma", "portable", "cpu")  # the values of the `backend` option
@@ -36,11 +37,19 @@ class Choice(NamedTuple):
 
     def plan_forward(self, program: Any, problem: Problem, forward: Forward) -> None:
         """Decode leaves packed sequences with many queries to the next candidate."""
-        prefill = [self._plan_prefill] if self.name == "decode" else []
-        self.backend.plan_forward(program, problem, forward, *prefill)
+        is_decode = self.name == "decode"
+        self.backend.plan_forward(program, problem, forward, *[self._plan_prefill] * is_decode)
+        # The decoding kernel checks the keys' indices itself, so that most steps need no further launch.
+        if self.name != "cpu" and (not is_decode or problem.cu_seqlens_q or problem.seqlens_q):
+            helpers.check_sequences(program, problem, forward, is_mixed=is_decode)
+
+    def plan_backward(self, program: Any, problem: Problem, backward: Backward) -> None:
+        self.backend.plan_backward(program, problem, backward)
+        if self.name != "cpu":
+            helpers.check_sequences(program, problem, backward)
 
     def _plan_prefill(self, program: Any, problem: Problem, forward: Forward) -> None:
-        choose(problem, program.card, self.forced, backward=False).plan_forward(program, problem, forward)
+        choose(problem, program.card, self.forced, backward=False).backend.plan_forward(program, problem, forward)
 
 
 def choose(problem: Problem, card: Card | None, forced: str | None, *, backward: bool) -> Choice:

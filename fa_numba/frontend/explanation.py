@@ -105,7 +105,7 @@ def explanation_of(call: Call) -> Explanation:
         card.name if card else "the host",
         tuple(dict.fromkeys(first.refusals + second.refusals)),
         described(first, first.plan_forward, forward, 2 * (d + d_v)),  # S and O
-        described(second, second.backend.plan_backward, backward, 2 * (3 * d + 2 * d_v)),  # S, dQ, dK; dP, dV
+        described(second, second.plan_backward, backward, 2 * (3 * d + 2 * d_v)),  # S, dQ, dK; dP, dV
         first.name == "decode",
     )
 

@@ -26,13 +26,12 @@ def limits_of(problem: Problem | None, arguments: Arguments) -> IndexLimits | No
     """The bounds on a call's indices, or None if it has no indices."""
     if problem is None or INDICES.isdisjoint(arguments):
         return None
-    appended = -1 if problem.cache is None else problem.cache.appended
-    positions = arguments["rotary_cos"].shape[0] if "rotary_cos" in arguments else 0
+    appended, positions = (-1, 0) if problem.cache is None else (problem.cache.appended, problem.cache.positions or 0)
     return IndexLimits(problem.n_q, problem.n_k, appended, problem.k.shape[0], problem.k.shape[2], positions)
 
 
 def check_indices(call: Call, limits: tuple[Any, ...], *, synchronise: bool = False) -> None:
-    """Checks the indices on the host. Those on a GPU are checked only on request, since reading them synchronises."""
+    """Checks the indices on the host. Kernels check those on a GPU, unless asked here: reading them synchronises."""
     readable = call.on_host
     if synchronise or os.environ.get("FA_NUMBA_CHECK") == "1":
         readable = readable | call.arrays
@@ -105,6 +104,25 @@ def _check_cache_indices(call: Call, readable: Container[str], limits: IndexLimi
         in_use = np.arange(page_table.shape[1]) * page_size < stops
         wrong = in_use & ((page_table < 0) | (page_table >= places))
         _refuse("page_table", page_table, wrong, f"k_cache has {places} pages")
+    if (page_table is not None or batch_idx is not None) and seqlens is not None and np.any(appended):
+        _check_appends_are_apart(page_table, batch_idx, seqlens, appended, page_size)
+
+
+def _check_appends_are_apart(page_table: Any, batch_idx: Any, seqlens: Any, appended: Any, page_size: int) -> None:
+    """Refuses two new tokens for one place. A slot is like a single page."""
+    name, table = ("cache_batch_idx", batch_idx[:, None]) if page_table is None else ("page_table", page_table)
+    counts = np.broadcast_to(appended, len(table))
+    owners = np.repeat(np.arange(len(table)), counts)
+    pages, rows = np.divmod((seqlens - (np.cumsum(counts) - counts))[owners] + np.arange(len(owners)), page_size)
+    places = table[owners, pages].astype(np.int64) * page_size + rows
+    order = np.argsort(places, kind="stable")
+    if (repeats := np.flatnonzero(np.diff(places[order]) == 0)).size:
+        first, second = order[repeats[0] :][:2]
+        place = f"row {rows[first]} of {'slot' if page_table is None else 'page'} {places[first] // page_size}"
+        raise ValueError(
+            f"{name} has sequences {owners[first]} and {owners[second]} both append to {place}, so nothing was "
+            "written; give each a place of its own"
+        )
 
 
 def _refuse(name: str, values: np.ndarray, wrong: Any, rule: str) -> None:

@@ -35,13 +35,17 @@ def kvcache_problem_of(arguments: Arguments) -> tuple[Problem, Append | None, La
     elif "max_seqlen_q" in arguments:
         raise ValueError("max_seqlen_q describes packed sequences; pass cu_seqlens_q too, or drop it")
     new = _new_tokens(problem, arguments, layout)
-    problem = replace(problem, cache=_cache(problem, arguments, 0 if new is None else new[0].shape[2]))
+    cache = _cache(problem, arguments, 0 if new is None else new[0].shape[2])
+    problem = replace(problem, cache=cache)
     if problem.n_k > MAX_LENGTH:
         raise ValueError(f"page_table gives a sequence room for {problem.n_k} tokens; the most is {MAX_LENGTH}")
     rotary = _rotary(problem, arguments, has_new_keys=new is not None)
+    if rotary:
+        problem = replace(problem, cache=replace(cache, positions=rotary.cos.shape[0]))
     problem = with_mods(with_score_terms(with_window(problem, arguments), arguments), arguments)
     check_reads(problem)
-    return problem, None if new is None else Append(*new, rotary), layout
+    saturates = "k_scale" in arguments, "v_scale" in arguments
+    return problem, None if new is None else Append(*new, rotary, saturates), layout
 
 
 def note_shared_caches(call: Call) -> None:
@@ -123,7 +127,7 @@ def _cache(problem: Problem, arguments: Arguments, appended: int) -> Cache:
             raise ValueError("v_cache is a view of k_cache, so k_scale is its scale too; pass k_scale and no v_scale")
         v_scale = k_scale
     splits = arguments.get("num_splits")
-    return Cache(seqlens, appended, page_table, batch_idx, leftpad, splits, is_latent, k_scale, v_scale)
+    return Cache(seqlens, appended, None, page_table, batch_idx, leftpad, splits, is_latent, k_scale, v_scale)
 
 
 def _scale(problem: Problem, arguments: Arguments, name: str) -> Tensor | RuntimeScalar | np.uint64 | None:

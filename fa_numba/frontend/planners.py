@@ -37,7 +37,7 @@ def backward(program: Any, card: Card | None, arguments: Arguments) -> Planned:
     problem, layout = problem_of(arguments)
     choice = _choose(problem, card, arguments, backward=True)
     backward, results = backward_of(arguments, problem, layout)
-    choice.backend.plan_backward(program, problem, backward)
+    choice.plan_backward(program, problem, backward)
     return results, problem
 
 
@@ -68,14 +68,19 @@ def dropout_mask(program: Any, card: Card | None, arguments: Arguments) -> Plann
     return [mask], None
 
 
-def own_seed(program: Any, card: Card | None, arguments: Arguments) -> Planned:
-    """Makes a new seed array: a copy of the call's array, or one drawn with the call's integer as entropy."""
-    seed = checked_seed(arguments.get("seed"))
-    if isinstance(seed, Tensor):
-        _helpers(card).copy(program, seed, own := Tensor.compact("own", seed.dtype, (1,)))
-    else:
-        _helpers(card).plan_seed(program, own := Tensor.compact("own", np.dtype(np.uint64), (1,)), seed)
-    return [own], None
+def drawn_seed(program: Any, card: Card | None, arguments: Arguments) -> Planned:
+    """Draws a seed array, with the call's integer as entropy."""
+    seed = Tensor.compact("drawn", np.dtype(np.uint64), (1,))
+    _helpers(card).plan_seed(program, seed, arguments["seed"])
+    return [seed], None
+
+
+def copies(program: Any, card: Card | None, arguments: Arguments) -> Planned:
+    """Copies each of the call's arrays."""
+    results = [Tensor.compact(f"copy of {name}", array.dtype, array.shape) for name, array in arguments.items()]
+    for array, result in zip(arguments.values(), results, strict=True):
+        _helpers(card).copy(program, array, result)
+    return results, None
 
 
 def _choose(problem: Problem, card: Card | None, arguments: Arguments, *, backward: bool) -> dispatch.Choice:

@@ -68,25 +68,32 @@ def run(planner: Planner, call: Call) -> dict[str, Any]:
 
 
 def check(call: Call, plan: Plan) -> None:
-    """Checks the values of a call's indices, as `execute` does."""
+    """Raises for a mistake that a kernel has reported, and for a wrong value among the call's indices."""
     path, _, sizes = plan
+    if call.device.mistakes.word.value:
+        call.device.mistakes.raise_and_clear()
     if path.limits:
         check_indices(call, sizes[path.limits])
 
 
 def execute(call: Call, plan: Plan) -> dict[str, Any]:
-    """Allocates a plan's results and workspace on the call's device, and launches it on the current stream."""
-    path, inputs, sizes = plan
-    if path.limits:
+    """Checks a call, allocates its results and workspace on its device, and launches it on the current stream."""
+    (path, inputs, sizes), device, results, values = plan, call.device, {}, call.values.copy()
+    if path.limits or device.mistakes.word.value:
         check(call, plan)
-    device, results, values = call.device, {}, call.values.copy()
     for name, dtype, shape, strides in path.results:
         results[name], address = device.empty(sizes[shape], dtype, sizes[strides])
         values.append(address)
-    # The workspace is released on return. That is safe, as an allocator reuses it only later in the same stream.
-    _workspace, address = device.allocate(sizes[0]) if sizes[0] else (None, 0)
+    stream = device.current_stream()
+    capture = device.capture_on(stream) if stream else None  # the default stream is never captured
+    # Outside a capture, the workspace is released on return: an allocator reuses it only later in the same stream.
+    _workspace, address = (capture or device).allocate(sizes[0]) if sizes[0] else (None, 0)
     values.append(address)
-    path.launch(inputs, values, device.current_stream())
+    path.launch(inputs, values, stream)
+    if capture:
+        capture.kept += *results.values(), *call.foreign
+    elif call.foreign:
+        device.keep_until_run(call.foreign)
     return results
 
 
@@ -118,7 +125,7 @@ def _paths_of(planner: Planner, device: Any, kind: Kind) -> _Paths:
 
 
 def _trace(planner: Planner, call: Call) -> Path:
-    trace, program = Trace(), Program(call.device.card)
+    trace, program = Trace(), Program(call.device.card, np.uint64(call.device.mistakes.address))
     arguments = arguments_of(call.kind, [*map(trace.input, call.numbers)], call.device)
     for argument in arguments.values():
         if isinstance(argument, Tensor):

@@ -18,6 +18,7 @@ from fa_numba.hardware.warps import thread
 
 ROW_THREADS = SWIZZLE_BYTES // CHUNK_BYTES
 _COPY = "cp.async.cg.shared.global.L2::128B"
+AbsentRows = dict[int, Value] | None  # for each of a thread's `own_rows`, whether it is zero and not read
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,9 @@ def own_rows(rows: int, threads: int) -> dict[int, Value]:
     return {ahead: thread() // ROW_THREADS + ahead for ahead in range(0, rows, threads // ROW_THREADS)}
 
 
-def load_rows(tile: SharedTile, row_address: RowAddress, rows: Value, columns: Value, threads: int) -> PendingCopies:
+def load_rows(
+    tile: SharedTile, row_address: RowAddress, rows: Value, columns: Value, threads: int, absent: AbsentRows = None
+) -> PendingCopies:
     """A block's `threads` start to fill a tile. All but its first `rows` and `columns` is zero, and is not read."""
     # An FP8 tile may be paged, and so must follow `own_rows`.
     row_threads = ROW_THREADS if tile.element.is_float8 else min(ROW_THREADS, tile.row_bytes // CHUNK_BYTES)
@@ -88,7 +91,8 @@ def load_rows(tile: SharedTile, row_address: RowAddress, rows: Value, columns: V
         takes_part = own < tile.rows - ahead if ahead + stride > tile.rows else None
         for start, limit in zip(starts, limits, strict=True):
             target = tile.at(places[ahead % 8], start) + ahead // 8 * 8 * SWIZZLE_BYTES
-            copies += _load_chunk(tile.element, target, source + start, limit > ahead, takes_part)
+            exists = limit > (ahead if absent is None else select(absent[ahead], i32(2**31 - 1), ahead))
+            copies += _load_chunk(tile.element, target, source + start, exists, takes_part)
     return copies
 
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from functools import reduce
+from typing import Any
 
 from fa_numba.dsl.structs import intrinsic
-from fa_numba.dsl.values import F32, F64, I32, Value, joined, ptx, select, special_register
+from fa_numba.dsl.values import F32, F64, I32, Value, i32, joined, ptx, select, special_register
 from fa_numba.hardware.constants import WARP
 
 
@@ -71,6 +72,13 @@ def dot_with_lanes(values: Sequence[Value], factor: Value) -> Value:
     shuffles = (f"shfl.sync.idx.b32 $0, $1, {source}, 31, -1;" for source in range(WARP))
     products = [value * ptx(shuffle, factor, outputs=[F32])[0] for value, shuffle in zip(values, shuffles, strict=True)]
     return reduce(operator.add, (reduce(operator.add, products[chain::4]) for chain in range(4)))
+
+
+@intrinsic
+def any_in_block(condition: Any) -> Value:
+    """Whether the condition holds in any thread. Every thread of the block calls this, and it is also a barrier."""
+    vote = "{ .reg .pred p; setp.ne.s32 p, $1, 0; bar.red.or.pred p, 0, p; selp.s32 $0, 1, 0, p; }"
+    return ptx(vote, i32(condition), outputs=[I32])[0] > 0
 
 
 @intrinsic

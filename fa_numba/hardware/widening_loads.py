@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fa_numba.dsl.structs import Struct
 from fa_numba.dsl.values import Value, i32, operand_list, ptx
 from fa_numba.hardware.constants import ATOM_COLUMNS, CHUNK_BYTES, SWIZZLE_BYTES
-from fa_numba.hardware.cp_async import ROW_THREADS, own_rows
+from fa_numba.hardware.cp_async import ROW_THREADS, AbsentRows, own_rows
 from fa_numba.hardware.float8 import widened_pair
 from fa_numba.hardware.gmem import RowAddress
 from fa_numba.hardware.smem import SharedTile, swizzled
@@ -30,13 +30,14 @@ class Float8Rows(Struct):
 
 
 def load_float8_rows(
-    tile: SharedTile, row_address: RowAddress, rows: Value, columns: Value, threads: int
+    tile: SharedTile, row_address: RowAddress, rows: Value, columns: Value, threads: int, absent: AbsentRows = None
 ) -> Float8Rows:
     """As `load_rows`, but only the tile's shape matters. There are a multiple of 64 threads."""
     own, column = thread() // ROW_THREADS, thread() % ROW_THREADS * (ATOM_COLUMNS // ROW_THREADS)
 
     def row_words(ahead: int) -> tuple[tuple[Value, ...], ...]:
         source, exists = row_address(own, ahead) + column, own + ahead < i32(rows)
+        exists = exists if absent is None else exists & (absent[ahead] ^ True)
         return tuple(
             tuple(
                 ptx(

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from fa_numba.runtime import lifetimes
 from fa_numba.runtime.device import DEVICE_OF, Description
 from fa_numba.runtime.driver import DriverDevice
+from fa_numba.runtime.foreign_arrays import stream_of
 from fa_numba.runtime.tensor import ALIGNMENT
 from fa_numba.runtime.toolkit import import_cupy
 
@@ -15,13 +17,36 @@ cupy = import_cupy()
 _allocate = cupy.cuda.alloc
 _current_index = cupy.cuda.runtime.getDevice
 _current_stream = cupy.cuda.get_current_stream
+_is_capturing = cupy.cuda.runtime.streamIsCapturing
 
 
 class CupyDevice(DriverDevice):
     strides_in_bytes = True
 
+    def __init__(self, index: int):
+        super().__init__(index)
+        self.report_mistakes()
+
     def current_stream(self) -> int:
         return _current_stream(self.index).ptr
+
+    def capture_on(self, stream: int) -> lifetimes.Capture | None:
+        if not (stream and _is_capturing(stream)):
+            return None
+        with self.made_current():
+            return lifetimes.capture_on(stream, self.allocate)
+
+    def keep_until_run(self, foreign: list[tuple[Any, Any]]) -> None:
+        """Keeps other libraries' arrays, each with our view of it, until the work queued so far has run.
+
+        Those libraries' streams wait for that work too, before they read or change the arrays.
+        """
+        with cupy.cuda.Device(self.index):
+            stream, event = _current_stream(), cupy.cuda.Event(disable_timing=True)
+            event.record(stream)
+            for theirs in {stream_of(array) for array, _ in foreign} - {None, stream.ptr}:
+                cupy.cuda.runtime.streamWaitEvent(theirs, event.ptr)
+            lifetimes.keep_until(event, stream.ptr, foreign)
 
     def describe(self, array: Any) -> tuple[int, Description]:
         address = array.data.ptr

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from fa_numba.runtime.mistakes import MistakeWord
+
 # Shape, strides, dtype, and the address modulo `tensor.ALIGNMENT`: all that a plan knows of an array.
 Description = tuple[tuple[int, ...], tuple[int, ...], np.dtype, int]
 
@@ -54,6 +56,7 @@ class Device(Protocol):
     card: Card
     strides_in_bytes: bool  # whether `describe` gives them so, or in elements
     driver_functions: tuple[int, ...]  # the addresses of cuLaunchKernelEx and cuTensorMapEncodeTiled
+    mistakes: MistakeWord
 
     def describe(self, array: Any) -> tuple[int, Description]:
         """The address of the array's first element, and its description."""
@@ -66,6 +69,12 @@ class Device(Protocol):
 
     def allocate(self, nbytes: int) -> tuple[Any, int]:
         """As `empty`, but the memory's owner need not be an array."""
+
+    def capture_on(self, stream: int) -> Any:
+        """The stream's `lifetimes.Capture`, if it is in one and the library's allocator does not look after graphs."""
+
+    def refuse_capture(self, name: str, stream: int) -> None:
+        """Raises if the argument of this name cannot be uploaded, because the stream is being captured."""
 
     def upload(self, array: np.ndarray) -> Any:
         """A compact copy on the device."""

@@ -12,9 +12,11 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from fa_numba.runtime.device import Binary, Card, RefusedBinaryError
+from fa_numba.runtime.mistakes import UNREPORTED, MistakeWord
 from fa_numba.runtime.toolkit import MissingCudaError
 
 _GET_DRIVER = "Install NVIDIA's driver, check that `nvidia-smi` lists a GPU, and check CUDA_VISIBLE_DEVICES."
+_mistake_words: dict[int, MistakeWord] = {}
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -64,6 +66,8 @@ def card_of(index: int) -> Card:
 class DriverDevice:
     """Loads and launches kernels in the primary context of GPU `index`."""
 
+    mistakes = UNREPORTED
+
     def __init__(self, index: int):
         self.index, self.card = index, card_of(index)
         self._context = checked(cu.cuDevicePrimaryCtxRetain(checked(cu.cuDeviceGet(index))))
@@ -74,13 +78,36 @@ class DriverDevice:
     def __repr__(self) -> str:
         return f"GPU {self.index} ({self.card.name})"
 
+    def report_mistakes(self) -> None:
+        """Gives this device a word for mistakes. All the array libraries on a GPU share it."""
+        if self.index not in _mistake_words:
+            with self.made_current(), allowed_during_capture():
+                host = int(checked(cu.cuMemHostAlloc(8, cu.CU_MEMHOSTALLOC_DEVICEMAP | cu.CU_MEMHOSTALLOC_PORTABLE)))
+                word = MistakeWord(
+                    int(checked(cu.cuMemHostGetDevicePointer(host, 0))), ctypes.c_uint64.from_address(host)
+                )
+            word.word.value = 0
+            _mistake_words.setdefault(self.index, word)
+        self.mistakes = _mistake_words[self.index]
+
+    def capture_on(self, stream: int) -> Any:
+        """None, for a library whose allocator looks after its graphs' memory."""
+        return None
+
+    def refuse_capture(self, name: str, stream: int) -> None:
+        """Raises if a graph is being captured, whose replays would read host memory that is long gone."""
+        if stream and (found := cu.cuStreamIsCapturing(stream))[0] == 0 and found[1]:
+            raise ValueError(
+                f"{name} is on the host, which a CUDA graph cannot capture; pass it as an array on the GPU"
+            )
+
     def load(self, binary: Binary, widths: Sequence[int]) -> int:
         if binary not in self._handles:
             self._handles[binary] = int(self._load(binary))
         return self._handles[binary]
 
     def _load(self, binary: Binary) -> Any:
-        with self._made_current(), _allowed_during_capture():
+        with self.made_current(), allowed_during_capture():
             status, module = cu.cuModuleLoadData(binary.cubin)
             if not status:
                 status, function = cu.cuModuleGetFunction(module, binary.name.encode())
@@ -94,11 +121,11 @@ class DriverDevice:
         """With one GPU, its context is nearly always current, so the function is first tried without a check."""
         if (self._is_only_gpu or int(cu.cuCtxGetCurrent()[1]) == int(self._context)) and not function(*arguments):
             return
-        with self._made_current():
+        with self.made_current():
             checked((cu.CUresult(function(*arguments)),))
 
     @contextmanager
-    def _made_current(self) -> Iterator[None]:
+    def made_current(self) -> Iterator[None]:
         previous = checked(cu.cuCtxGetCurrent())
         checked(cu.cuCtxSetCurrent(self._context))
         try:
@@ -109,7 +136,7 @@ class DriverDevice:
 
 
 @contextmanager
-def _allowed_during_capture() -> Iterator[None]:
+def allowed_during_capture() -> Iterator[None]:
     """Relaxes this thread's capture mode. Loading a module allocates, which a strict graph capture forbids."""
     mode = checked(cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
     try:

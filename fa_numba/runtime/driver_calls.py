@@ -11,7 +11,7 @@ from fa_numba.runtime.arguments import DESCRIPTOR_BYTES, leaves
 from fa_numba.runtime.native import Buffer, Call, Word
 from fa_numba.runtime.program import Launch
 from fa_numba.runtime.symbolic import cast, example_of
-from fa_numba.runtime.tensor import RuntimeScalar, Tensor, TensorMap
+from fa_numba.runtime.tensor import NULL, RuntimeScalar, Tensor, TensorMap
 
 # The values of the driver's enumerations, whose Python bindings a machine with no GPU need not load.
 TENSOR_MAP_DTYPES = {"uint8": 0, "uint16": 1, "int32": 3, "float16": 6, "float32": 7, "float64": 8, "bfloat16": 9}
@@ -42,7 +42,8 @@ def calls_of(launch: Launch, values: Mapping[str, int], loaded: Loaded, stream: 
                 parameters.append(_ZERO)
             case Tensor():  # Numba's array: two unused pointers, size, item size, address, shape, strides
                 parameters += _ZERO, _ZERO, *_wide(leaf.size, leaf.dtype.itemsize)
-                parameters += Word(0, values[leaf.buffer], leaf.offset), *_wide(*leaf.shape, *leaf.strides)
+                parameters.append(_ZERO if leaf.buffer == NULL else Word(0, values[leaf.buffer], leaf.offset))
+                parameters += _wide(*leaf.shape, *leaf.strides)
             case TensorMap(tensor):
                 parameters.append(offset := DESCRIPTOR_BYTES * len(calls))
                 address = Word(0, values[tensor.buffer], tensor.offset)

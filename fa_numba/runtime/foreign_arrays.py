@@ -29,6 +29,13 @@ def adopt(name: str, array: Any) -> tuple[Device, Any] | None:
     return DEVICE_OF[import_cupy().ndarray](array), array
 
 
+def stream_of(array: Any) -> int | None:
+    """The stream on which a GPU array's library would next use it, if that library says."""
+    if (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
+        return torch.cuda.current_stream(array.device).cuda_stream
+    return None if hasattr(array, "__dlpack_device__") else array.__cuda_array_interface__.get("stream")
+
+
 def refuse_torch_tensor(name: str, value: Any) -> None:
     """Given an argument that cannot be read as an array, points to the PyTorch functions if it is a tensor."""
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):

@@ -14,6 +14,7 @@ from fa_numba.runtime.tensor import Tensor
 
 WORKSPACE = "workspace"
 _SCRATCH_ALIGNMENT = 256
+_NOWHERE = np.uint64(0)
 
 
 class Kernel(NamedTuple):
@@ -43,6 +44,7 @@ class Launch(NamedTuple):
 @dataclass
 class Program:
     card: Card
+    mistakes: np.uint64 = _NOWHERE  # where kernels report wrong indices: see `runtime.mistakes`
     launches: list[Launch] = field(default_factory=list)
     precompiled: list[Launch] = field(default_factory=list)  # see `only_if`
     workspace_bytes: int = 0

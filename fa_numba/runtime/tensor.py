@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 ALIGNMENT = 16  # bytes: the widest load, and what TMA needs
+NULL = "null"  # the buffer of a tensor whose address is 0
 
 
 @dataclass(frozen=True)

@@ -215,18 +215,3 @@ def test_heads_of_a_group_that_cancel(target, case):
     inputs["dout"][:, :, 0], inputs["dout"][:, :, 1], inputs["dout"][:, 0, 0] = 600, -600, 600.5
     for results in check_whole_and_split(target, inputs):
         np.testing.assert_array_equal(results["dv"], 0.5)
-
-
-GARBAGE = [(-7, 2**31 - 1, 50, -(2**31)), (90, 60, 30, 0), (0, 101, 4000, 4001), (0, 100, 0, 100)]
-
-
-@pytest.mark.only_on("interpreted", "gpu")
-@pytest.mark.parametrize("garbage", GARBAGE, ids=str)
-@pytest.mark.parametrize("features", ["packed", "padded", PAIRWISE[1], PAIRWISE[4]])
-def test_garbage_lengths_on_the_device_stay_in_bounds(target, features, garbage):
-    """The results mean nothing, but no kernel may hang, write to an input or, when interpreted, leave a buffer."""
-    packed = "packed" in features
-    inputs = Case(*((33, 33, 3) if packed else (40, 70, 4)), heads=1, causal=True, features=features).inputs()
-    prefix = "cu_seqlens" if packed else "seqlens"
-    results = target.results(**inputs | {f"{prefix}_q": int32(*garbage), f"{prefix}_k": int32(*garbage[::-1])})
-    assert results["dq"].shape == inputs["q"].shape

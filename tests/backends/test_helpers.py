@@ -11,7 +11,7 @@ from fa_numba.algorithm import dropout
 from fa_numba.backends.helpers import plan as helpers
 from fa_numba.backends.helpers.sparse_plan import sparse_tile_lists
 from fa_numba.backends.planning.kernel_params import dropout_threshold
-from fa_numba.problem import Backward, Problem
+from fa_numba.problem import Backward, Forward, Problem
 from fa_numba.runtime.tensor import RuntimeScalar, Tensor
 from tests.runtime.bench import Bench, device  # noqa: F401
 
@@ -60,30 +60,9 @@ def test_copy_broadcasts(bench):
     np.testing.assert_array_equal(bench.run().get(target), np.tile(data, (3, 1)))
 
 
-@pytest.mark.parametrize("width", [5, 8])
-def test_clear_padding_of_a_padded_batch(bench, width):
-    lengths, expected = np.array([70, 0, 33, 99, -4], np.int32), normal(5, 3, 70, width)
-    tensor = bench.put(expected)
-    helpers.clear_padding(bench.program, problem_of(5, 3, 9, 70, seqlens_k=bench.put(lengths)), tensor, keys=True)
-    for batch, length in enumerate(lengths):
-        expected[batch, :, max(length, 0) :] = 0
-    np.testing.assert_array_equal(bench.run().get(tensor), expected)
-
-
-@pytest.mark.parametrize("value", [-math.inf, np.float32([2, 3])])
-def test_clear_padding_before_and_after_packed_sequences(bench, value):
-    offsets, expected = bench.put(np.array([7, 40, 40, 100], np.int32)), normal(1, 2, 128)
-    tensor, problem = bench.put(expected), problem_of(1, 2, 128, 128, cu_seqlens_q=offsets, cu_seqlens_k=offsets)
-    helpers.clear_padding(
-        bench.program, problem, tensor, keys=False, value=bench.put(value) if np.ndim(value) else value
-    )
-    expected[..., :7] = expected[..., 100:] = np.reshape(value, (-1, 1))
-    np.testing.assert_array_equal(bench.run().get(tensor), expected)
-
-
 def test_equal_lengths_and_no_block_mask_launch_nothing(bench):
     problem = problem_of(2, 2, 9, 9)
-    helpers.clear_padding(bench.program, problem, problem.q, keys=False)
+    helpers.check_sequences(bench.program, problem, Forward(problem.q, None))
     assert sparse_tile_lists(bench.program, problem, 64, 64, by_keys=False) is None
     assert not bench.program.launches
 

@@ -5,8 +5,8 @@ import pytest
 
 import fa_numba
 from tests.cards import CARDS
-from tests.cases import cases, int32, normal
-from tests.decoding.steps import BFLOAT, FLOAT8, PACKED, UNEVEN, Step, check, results
+from tests.cases import assert_same_bits, cases, int32, normal
+from tests.decoding.steps import BFLOAT, CACHES, FLOAT8, PACKED, UNEVEN, Step, check, results
 from tests.targets import Gpu, Interpreted
 
 pytestmark = pytest.mark.any_backend
@@ -80,7 +80,33 @@ def test_every_float16_is_appended_to_the_nearest_even_and_saturates(target):
     for name, by in (("k_cache", scales), ("v_cache", scales[::-1])):
         with np.errstate(invalid="ignore"):
             expected = (new.astype(np.float32) / by[:, None]).clip(-448, 448).astype(FLOAT8)
+        expected[np.isinf(new)] = np.nan
         np.testing.assert_array_equal(found[name].astype(np.float32), expected.astype(np.float32))
+
+
+@pytest.mark.parametrize("value", [777, -449, np.inf])
+@pytest.mark.parametrize("name", "kv")
+def test_without_a_scale_a_number_out_of_range_is_a_mistake(target, name, value):
+    inputs = Step(scales="default").inputs()
+    inputs[name][2, 0, 1, 5] = 448
+    good = check(target, **inputs)
+    inputs[name][2, 0, 1, 5] = value
+    if target.kind == "cpu":
+        before = {name: inputs[name].copy() for name in CACHES}
+        with pytest.raises(ValueError, match=f"{name} holds .* nothing was written; pass {name}_scale"):
+            fa_numba.attention_with_kvcache(**inputs)
+        return assert_same_bits(before, inputs)
+    found = results(target, **inputs)
+    assert f"wrong {name} for sequence 2," in target.reported()
+    assert np.isnan(found[f"{name}_cache"][2, 33, 1, 5]) and np.isnan(found["out"][2, 0, 2:, 5]).all()
+    np.testing.assert_array_equal(found["out"][:2], good["out"][:2])
+
+
+@pytest.mark.only_on("interpreted", "gpu")
+@pytest.mark.parametrize("scale", [0, -1, np.inf, np.nan])
+def test_an_append_reports_a_wrong_scale_on_the_device(target, scale):
+    found = results(target, **PLAIN.inputs() | {"v_scale": np.float32([1, scale])})
+    assert "wrong v_scale" in target.reported() and np.isnan(found["out"][:, :, 2:]).all()
 
 
 @pytest.mark.only_on("interpreted")

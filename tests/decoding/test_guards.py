@@ -50,28 +50,107 @@ def test_append_past_the_capacity_raises_when_the_length_is_on_the_host(target, 
     assert_same_bits(fenced.caches(), inputs)
 
 
+def assert_only_one_is_spoiled(target, fenced, out, good, sequence, name):
+    """That sequence is NaN and is reported, and the others have the `good` results and caches."""
+    inputs = fenced.inputs
+    tokens = slice(*inputs["cu_seqlens_q"][sequence:][:2]) if "cu_seqlens_q" in inputs else sequence
+    assert np.isnan(out[tokens]).all()
+    np.testing.assert_array_equal(np.delete(out, tokens, 0), np.delete(good["out"], tokens, 0))
+    assert f"wrong {name} for sequence {sequence}," in target.reported()
+    places = inputs.get("page_table", inputs.get("cache_batch_idx", np.arange(sequence + 1)))
+    own = np.extract(places[sequence] >= 0, places[sequence])
+    for name, cache in fenced.caches().items():
+        np.testing.assert_array_equal(np.delete(cache, own, 0), np.delete(good[name], own, 0))
+
+
 @on_device
 @pytest.mark.parametrize("level", [14, 16, 17, LARGEST, -2, -LARGEST])
-@cases(FULL, FULL.but(page=8), FULL.but(pairs=32, num_splits=2))
-def test_wrong_length_on_the_device_harms_no_other_sequence(target, case, level):
+@cases(FULL, FULL.but(page=8), FULL.but(pairs=32, num_splits=2), wide=[FULL.but(page=8, dtype="float32")])
+def test_wrong_length_on_the_device(target, case, level):
     inputs = case.inputs()
     good, fenced = check(target, **inputs), Fenced(target, inputs)
     out = fenced.attend(cache_seqlens=int32(12, level, 12))
-    np.testing.assert_array_equal(out[[0, 2]], good["out"][[0, 2]])
+    assert_only_one_is_spoiled(target, fenced, out, good, 1, "cache_seqlens")
     own = inputs["page_table"][1] if case.page else [1]
     for name, cache in fenced.caches().items():
-        np.testing.assert_array_equal(np.delete(cache, own, 0), np.delete(good[name], own, 0))
-        tokens, before = (array[own].reshape(16, 2, 64) for array in (cache, inputs[name]))
-        np.testing.assert_array_equal(tokens[:14], before[:14])
-    np.testing.assert_array_equal(tokens[14:], inputs["v"][1, :2] if level == 14 else before[14:])
+        np.testing.assert_array_equal(cache[own], inputs[name][own])
 
 
 @on_device
-def test_unchecked_page_on_the_host_does_not_wrap_to_a_good_one(target):
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("cache_leftpad", -1), ("cache_leftpad", 34), ("cache_seqlens", 2**32 + 33), ("cache_batch_idx", 2**32)],
+)
+def test_wrong_left_padding_and_indices_that_do_not_fit_32_bits(target, name, value):
+    inputs = Step(features="slots pads").inputs()
+    inputs |= {name: inputs[name].astype(np.int64) for name in ("cache_leftpad", "cache_seqlens", "cache_batch_idx")}
+    good, fenced = check(target, **inputs), Fenced(target, inputs)
+    out = fenced.attend(**{name: np.append(inputs[name][:2], value)})
+    assert_only_one_is_spoiled(target, fenced, out, good, 2, name)
+
+
+@on_device
+def test_queries_past_the_rotary_tables(target):
+    inputs = FULL.but(pairs=32, num_splits=2).inputs()
+    inputs |= {name: inputs[name][:, :1] for name in "kv"}
+    good, fenced = check(target, **inputs), Fenced(target, inputs)
+    out = fenced.attend(cache_seqlens=int32(12, 13, 12))
+    assert_only_one_is_spoiled(target, fenced, out, good, 1, "cache_seqlens")
+
+
+@on_device
+@pytest.mark.parametrize("queries", [1, 40], ids=["decoding", "prefill"])
+@pytest.mark.parametrize("backend", [None, "mma", "portable"])
+def test_a_missing_page_does_not_give_another_sequences_values(target, backend, queries):
+    q, k = np.zeros((2, queries, 4, 64), np.float16), np.zeros((4, 16, 2, 64), np.float16)
+    v = np.broadcast_to(np.float16([1, 1, 777, 777])[:, None, None, None], k.shape).copy()
+    indices = {"page_table": np.int32([[0, -1], [3, -1]]), "cache_seqlens": int32(17, 16)}
+    arguments = target.arguments(q=q, k_cache=k, v_cache=v, **indices) | {"backend": backend}
+    out, lse = map(target.get, fa_numba.attention_with_kvcache(**arguments, return_lse=True))
+    assert np.isnan(out[0]).all() and np.isnan(lse[0]).all() and (out[1] == 777).all()
+    if target.kind == "interpreted" and backend != "portable":  # which reads each number several times
+        read = sum(launch.by_buffer[arguments["v_cache"].buffer.address].read for launch in target.device.launches)
+        assert read % v[:2].nbytes == 0  # pages 0 and 3, and no row besides
+    assert "wrong page_table for sequence 0," in target.reported()
+
+
+@on_device
+def test_page_on_the_host_does_not_wrap_to_a_good_one(target):
     """With the lengths on the device, the host cannot tell which entries are in use."""
     fenced = Fenced(target, inputs := FULL.but(page=8).inputs())
-    fenced.attend(page_table=(inputs["page_table"].astype(np.int64) + 2**32).tolist())
+    assert np.isnan(fenced.attend(page_table=(inputs["page_table"].astype(np.int64) + 2**32).tolist())).all()
+    assert "wrong page_table" in target.reported()
     assert_same_bits(fenced.caches(), inputs)
+
+
+@on_device
+@cases(Step(page=16, window=(20, 0), n_q=2), PACKED.but(page=16, window=(20, 0)))
+def test_pages_before_the_window_may_be_missing_on_the_device(target, case):
+    inputs = case.inputs()
+    good, table = check(target, **inputs), inputs["page_table"].copy()
+    table[0, :3] = -1  # the first query, at 70, sees from 50 on
+    assert_same_bits(good, results(target, **inputs | {"page_table": table}))
+
+
+@pytest.mark.parametrize(
+    ("case", "changes", "message"),
+    [
+        (FULL, {"cache_batch_idx": [0, 2, 0], "cache_seqlens": [12, 12, 9]}, "0 and 2 both append to row 12 of slot 0"),
+        (FULL.but(page=8), {"page_table": [[0, 1], [2, 3], [4, 3]]}, "1 and 2 both append to row 4 of page 3"),
+        (FULL.but(page=8, n_q=(1, 4, 0)), {"page_table": [[0, 1], [2, 1], [4, 5]]}, "0 and 1 both append to row 4"),
+        (FULL.but(page=2), {"page_table": np.arange(24).reshape(3, 8).clip(0, 22).tolist()}, "2 and 2 both append"),
+    ],
+)
+def test_two_appends_to_one_place_are_refused(target, case, changes, message):
+    fenced = Fenced(target, inputs := case.inputs())
+    on_host = {name: inputs[name].tolist() for name in ("cache_seqlens", "cu_seqlens_q") if name in inputs}
+    with pytest.raises(ValueError, match=message):
+        fenced.attend(**on_host | changes)
+    assert_same_bits(fenced.caches(), inputs)
+
+
+def test_appends_to_different_rows_of_one_slot_work(target):
+    check(target, **FULL.inputs() | {"cache_batch_idx": [0, 2, 0], "cache_seqlens": [12, 12, 8]})
 
 
 def test_idle_sequences_may_have_any_length(target):
@@ -85,18 +164,35 @@ def test_idle_sequences_may_have_any_length(target):
 @cases(
     Step(page=16, n_q=2), Step(features="slots"), PACKED.but(page=7), PACKED.but(page=16), PACKED.but(features="slots")
 )
-def test_wrong_page_or_slot_touches_nothing_outside_the_pool(target, case, entry):
-    """Nor does the append land in someone else's page."""
+def test_wrong_page_or_slot(target, case, entry):
     inputs, name = case.inputs(), "page_table" if case.page else "cache_batch_idx"
     good, fenced, wrong = check(target, **inputs), Fenced(target, inputs), inputs[name].copy()
-    wrong[2] = {"-1": -1, "just past the end": len(inputs["k_cache"]), "largest": LARGEST}[entry]
-    out, own = fenced.attend(**{name: wrong}), np.maximum(inputs[name][2], 0)
-    tokens = slice(*inputs["cu_seqlens_q"][2:4]) if "cu_seqlens_q" in inputs else 2
-    np.testing.assert_array_equal(np.delete(out, tokens, 0), np.delete(good["out"], tokens, 0))
-    assert not (out[tokens] == MARKER).any()
+    wrong.reshape(len(wrong), -1)[2, 0] = {"-1": -1, "just past the end": len(inputs["k_cache"]), "largest": LARGEST}[
+        entry
+    ]
+    assert_only_one_is_spoiled(target, fenced, fenced.attend(**{name: wrong}), good, 2, name)
+
+
+@on_device
+@cases(UNEVEN.but(page=7), wide=[Step(levels=(9, 900, 70), page=64, d=576, d_v=512, heads=64, kv_heads=1)])
+def test_one_wrong_page_among_many_splits(target, case):
+    inputs = case.inputs()
+    good, fenced, wrong = check(target, **inputs), Fenced(target, inputs), inputs["page_table"].copy()
+    wrong[1, 500 // case.page] = -1
+    assert_only_one_is_spoiled(target, fenced, fenced.attend(page_table=wrong), good, 1, "page_table")
+
+
+@on_device
+@pytest.mark.parametrize("offsets", [(0, 1, 1, 76, 80), (0, 1, 1, 78, 77), (0, 1, 1, 76, 2**31 - 1)], ids=str)
+def test_wrong_offsets_append_nothing_through_entries_that_are_not_in_use(target, offsets):
+    inputs = PACKED.but(page=16).inputs()
+    inputs["page_table"] = np.where(inputs["page_table"] < 0, inputs["page_table"][0, 0], inputs["page_table"])
+    good, fenced = check(target, **inputs), Fenced(target, inputs)
+    out = fenced.attend(cu_seqlens_q=int32(*offsets))
+    assert np.isnan(out[76:]).all() and "wrong cu_seqlens_q" in target.reported()
+    np.testing.assert_array_equal(out[0], good["out"][0])
     for name, cache in fenced.caches().items():
-        good[name][own] = inputs[name][own]
-        np.testing.assert_array_equal(cache, good[name])
+        np.testing.assert_array_equal(cache[inputs["page_table"][0, :5]], good[name][inputs["page_table"][0, :5]])
 
 
 @on_device
@@ -113,6 +209,7 @@ def test_any_indices_stay_inside_the_arrays(target, case):
         wrong = {name: rng.choice(values, inputs[name].shape) for name in names}
         wrong["cu_seqlens_q"][rng.integers(len(case.levels) + 1)] = LARGEST
         fenced.attend(**wrong)
+        target.reported()
         fenced.caches()
 
 

@@ -61,7 +61,7 @@ def test_attention_does_not_decode_otherwise(target, case):
 )
 def test_kernels_of_a_step(target, case, kernels):
     check(target, **case.inputs())
-    assert [name for name in launched(target) if name != "clear_padding"] == kernels
+    assert [name for name in launched(target) if name != "check_sequences"] == kernels
 
 
 @interpreted

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import random
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from fa_numba.runtime.device import DEVICE_OF, Binary, Card, Description
+from fa_numba.runtime.mistakes import MistakeWord
 from fa_numba.runtime.tensor import ALIGNMENT, TensorMap
 from tools.ptx_interpreter import tensor_maps
 from tools.ptx_interpreter.memory import PARAMETERS, Buffer, GlobalMemory, Heap, Launch
@@ -46,6 +48,8 @@ class InterpretedDevice(SimpleDevice):
         self.card, self.step_limit = card, step_limit
         self.launches: list[Launch] = []
         self._heap, self._rng = Heap(), random.Random(seed)
+        self._word = self.upload(np.zeros(1, np.uint64))
+        self.mistakes = MistakeWord(self._word.address, ctypes.c_uint64.from_buffer(self._word.host))
 
     def describe(self, array: InterpretedArray) -> tuple[int, Description]:
         return array.address, (array.shape, array.strides, array.dtype, array.address % ALIGNMENT)

@@ -31,10 +31,7 @@ def append_to_caches(problem: Problem, append: Append, memory: Memory) -> None:
     if append.rotary is not None:
         _rotate(k, new.position, append.rotary, memory)
     if problem.is_float8:
-        scales = scales_of(problem, memory).T[..., None]
-        k, v = (
-            np.clip(x.astype(np.float32) / by, -FLOAT8_MAX, FLOAT8_MAX) for x, by in zip((k, v), scales, strict=True)
-        )
+        k, v = map(_in_float8_range, "kv", (k, v), scales_of(problem, memory).T[..., None], append.saturates)
     if (pages := memory.get("page_table")) is not None:
         page, row = np.divmod(new.position, problem.k.shape[2])
         place = pages[new.sequence, page]
@@ -44,6 +41,16 @@ def append_to_caches(problem: Problem, append: Append, memory: Memory) -> None:
             new.position,
         )
     memory.view(problem.k)[place, :, row], memory.view(problem.v)[place, :, row, : v.shape[2]] = k, v
+
+
+def _in_float8_range(name: str, tokens: np.ndarray, scale: np.ndarray, saturates: bool) -> np.ndarray:
+    """The numbers that an FP8 cache stores for some tokens, before rounding. An infinity becomes NaN."""
+    if not saturates and (large := np.abs(tokens) > FLOAT8_MAX).any():
+        raise ValueError(
+            f"{name} holds {tokens[large][0]}, but without a scale an FP8 cache holds numbers up to {FLOAT8_MAX}, so "
+            f"nothing was written; pass {name}_scale"
+        )
+    return np.where(np.isinf(tokens), np.nan, np.clip(tokens.astype(np.float32) / scale, -FLOAT8_MAX, FLOAT8_MAX))
 
 
 def scales_of(problem: Problem, memory: Memory) -> np.ndarray:

@@ -21,7 +21,7 @@ def plan_backward(program: Program, problem: Problem, backward: Backward) -> Non
     assert config is not None  # see `plan.suits`
     arrays, splits = aligned.of_backward(backward), _splits(problem, program.card, config)
     statistics, _ = helpers.row_statistics(program, problem, backward, arrays, configs.STATISTICS_BLOCK, None)
-    partials = helpers.gradient_parts(program, problem, "dq", arrays["dq"], splits)
+    partials = helpers.gradient_parts(program, "dq", arrays["dq"], splits)
     scores = *tile_score_mods_of(problem), cast(np.float32, problem.scale)
     grid = divisor_of(problem.kv_heads), divisor_of(problem.heads // problem.kv_heads), divisor_of(splits)
     operands = (arrays[name] for name in ("q", "k", "v", "dout", "dq", "dk", "dv"))

@@ -10,6 +10,7 @@ import math
 
 from numba import cuda
 
+from fa_numba.algorithm.mistakes import mistake_in, report
 from fa_numba.algorithm.params import Real
 from fa_numba.algorithm.sequences import Head, head_of
 from fa_numba.algorithm.softmax import Softmax, finish_softmax
@@ -24,7 +25,8 @@ from fa_numba.hardware.constants import HOPPER, WARP, WARP_ROWS
 from fa_numba.hardware.elements import Element
 from fa_numba.hardware.reduction_buffer import ReductionBuffer
 from fa_numba.hardware.tiles import Tile, apply, exp2, maximum, where, zeros
-from fa_numba.hardware.warps import grid_dependency_wait, warp_number
+from fa_numba.hardware.warps import any_in_block, grid_dependency_wait, warp_number
+from fa_numba.runtime.mistakes import PAGE_TABLE
 from fa_numba.runtime.program import Kernel
 
 
@@ -37,10 +39,10 @@ def build(traits: Traits, config: Config) -> Kernel:
     prefetch_first_tile = prefetcher(block_n, d, d_v)
 
     @inline
-    def combine(first_warp: int, feature: int, softmax_scale: Real) -> tuple[Softmax, Tile]:
-        """Some features of the output, over the keys of all the warps that have these rows."""
+    def combine(first_warp: int, feature: int, softmax_scale: Real, mistake: int) -> tuple[Softmax, Tile]:
+        """Some features of the output, over the keys of all the warps that have these rows. A mistake gives NaN."""
         o = zeros(WARP_ROWS, warp_features)
-        row_max, row_sum = o.per_row(-math.inf), o.per_row(0)
+        row_max, row_sum = o.per_row(-math.inf), o.per_row(float32(math.nan if mistake else 0))
         for other in range(key_warps):
             row_max = maximum(row_max, reduction.vectors(first_warp + other)[0])
         for other in range(key_warps):
@@ -51,13 +53,15 @@ def build(traits: Traits, config: Config) -> Kernel:
         return Softmax(row_max, row_max, row_max, row_sum), o
 
     @inline
-    def epilogue(params: Params, head: Head, first_row: int, partial: int, is_whole: bool, warp: int) -> None:
+    def epilogue(
+        params: Params, head: Head, first_row: int, partial: int, is_whole: bool, warp: int, mistake: int
+    ) -> None:
         (row_warp, own_slice, key_warp), scale = share_of(warp, slices, key_warps), params.softmax_scale
         rows = pack_gqa.packed_rows(head, params.schedule.group, first_row + WARP_ROWS * row_warp)
         feature = int32(own_slice * width + key_warp * warp_features)
         if rows.remaining <= 0 or feature >= d_v:
             return
-        softmax, o = combine(int32(warp - key_warp), int32(key_warp * warp_features), scale)
+        softmax, o = combine(int32(warp - key_warp), int32(key_warp * warp_features), scale, mistake)
         numbers, stores_row = o.numbered_rows(0), (feature == 0) & (cuda.threadIdx.x & 3 == 0)
         if is_whole:
             factor, lse = finish_softmax(
@@ -92,10 +96,14 @@ def build(traits: Traits, config: Config) -> Kernel:
             head = head_of(shape, sequence, first_head)
             cost = cost_of(schedule, head, block_n)
             if start + cost > work.begin and is_decoded(schedule, head.queries.length):
-                attend(params, head, first_row, split_of(schedule, head, block_n, work, start), warp)
-                cuda.syncthreads()
+                mistake = mistake_in(shape, sequence)
+                met_wrong_page = attend(params, head, first_row, split_of(schedule, head, block_n, work, start), warp)
+                if any_in_block(met_wrong_page):
+                    mistake = int32(PAGE_TABLE)
+                if mistake:
+                    report(params.mistakes, mistake, sequence)
                 first_worker, workers = workers_of(schedule, work, start, cost)
-                epilogue(params, head, first_row, int32(sequence + worker), workers == 1, warp)
+                epilogue(params, head, first_row, int32(sequence + worker), workers == 1, warp, mistake)
                 if (
                     is_stream_k(schedule)
                     and worker == first_worker

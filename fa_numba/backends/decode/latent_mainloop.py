@@ -16,7 +16,7 @@ from fa_numba.backends.decode import pack_gqa
 from fa_numba.backends.decode.mainloop import Attend
 from fa_numba.backends.decode.params import Config, Params
 from fa_numba.backends.mma.params import Traits
-from fa_numba.backends.mma.tile_io import find_pages, load_float8_from_pages, load_from_pages
+from fa_numba.backends.mma.tile_io import find_pages, has_wrong_page, load_float8_from_pages, load_from_pages
 from fa_numba.dsl.numbers import divided, inline, int32
 from fa_numba.hardware.constants import WARP_ROWS, WARPGROUP, WARPGROUP_WARPS
 from fa_numba.hardware.cp_async import wait_for_own_copies
@@ -36,8 +36,8 @@ def build(traits: Traits, config: Config, reduction: ReductionBuffer) -> Attend:
     is_float8 = traits.kv_element != traits.element
 
     @inline
-    def load_and_sum(params: Params, head: Head, first_row: int, split: TileRange, warp: int) -> None:
-        group, o = params.schedule.group, zeros(WARP_ROWS, width)
+    def load_and_sum(params: Params, head: Head, first_row: int, split: TileRange, warp: int) -> bool:
+        group, o, is_wrong = params.schedule.group, zeros(WARP_ROWS, width), False
         keys, column = Tokens(head.keys, divided(head.number, group)[0]), int32(split.first * block_n)
         stop = min(int32(column + split.steps * block_n), head.keys.length)
         pages = find_pages(params.k, keys, column, block_n, WARPGROUP)
@@ -52,6 +52,7 @@ def build(traits: Traits, config: Config, reduction: ReductionBuffer) -> Attend:
                 loaded = load_float8_from_pages(k, params.k, keys, next_column, stop, next_pages, WARPGROUP)
             elif column < stop:
                 load_from_pages(k, params.k, keys, column, stop, pages, WARPGROUP)
+            is_wrong |= has_wrong_page(params.k, pages, column, (head.window.lowest, stop), block_n, WARPGROUP)
             if step > 0:
                 both.sync()  # the weights are there
                 alpha, weights = factors.vectors(warp)[0], weights_smem.stage().warp_rows().read()
@@ -63,6 +64,7 @@ def build(traits: Traits, config: Config, reduction: ReductionBuffer) -> Attend:
             pages, column = next_pages, next_column
         both.sync()  # Q has been read, even with no steps
         reduction.put_tile(2 * warp, times_v_scale(o, params.shape.cache, keys.head))
+        return is_wrong
 
     @inline
     def score_and_sum(params: Params, head: Head, first_row: int, split: TileRange, warp: int) -> None:
@@ -89,11 +91,11 @@ def build(traits: Traits, config: Config, reduction: ReductionBuffer) -> Attend:
         reduction.put_tile(2 * warp + 1, times_v_scale(o, cache, kv_head))
 
     @inline
-    def attend(params: Params, head: Head, first_row: int, split: TileRange, warp: int) -> None:
-        """Leaves the softmax and the unnormalised output in the reduction buffer, in the order of `share_of`."""
+    def attend(params: Params, head: Head, first_row: int, split: TileRange, warp: int) -> bool:
+        """As in `mainloop`. The reduction buffer is in the order of `share_of`."""
         if warp < WARPGROUP_WARPS:
-            load_and_sum(params, head, first_row, split, warp)
-        else:
-            score_and_sum(params, head, first_row, split, int32(warp - WARPGROUP_WARPS))
+            return load_and_sum(params, head, first_row, split, warp)
+        score_and_sum(params, head, first_row, split, int32(warp - WARPGROUP_WARPS))
+        return False
 
     return attend

@@ -19,7 +19,7 @@ from fa_numba.algorithm.tile_ranges import TileRange
 from fa_numba.backends.decode import pack_gqa
 from fa_numba.backends.decode.params import Config, Params
 from fa_numba.backends.mma.params import Traits
-from fa_numba.backends.mma.tile_io import find_pages, load_from_pages
+from fa_numba.backends.mma.tile_io import find_pages, has_wrong_page, load_from_pages
 from fa_numba.dsl.numbers import divided, inline, int32, quotient
 from fa_numba.hardware.constants import WARP, WARP_ROWS
 from fa_numba.hardware.cp_async import commit_group, wait_for_groups
@@ -29,7 +29,7 @@ from fa_numba.hardware.reduction_buffer import AllReduce, ReductionBuffer
 from fa_numba.hardware.smem import buffers
 from fa_numba.hardware.tiles import zeros
 
-Attend = Callable[[Params, Head, int, TileRange, int], None]
+Attend = Callable[[Params, Head, int, TileRange, int], bool]
 
 
 @inline
@@ -49,8 +49,8 @@ def build(traits: Traits, config: Config, reduction: ReductionBuffer) -> Attend:
     k_smem, v_smem = buffers(kv_element, layout, "k", "k" if is_latent else "v")
 
     @inline
-    def attend(params: Params, head: Head, first_row: int, split: TileRange, warp: int) -> None:
-        """Leaves this warp's softmax and unnormalised output in the reduction buffer."""
+    def attend(params: Params, head: Head, first_row: int, split: TileRange, warp: int) -> bool:
+        """Leaves this warp's softmax and unnormalised output in the reduction buffer. True if it met a wrong page."""
         group, cache = params.schedule.group, params.shape.cache
         row_warp, own_slice, key_warp = share_of(warp, slices, key_warps)
         rows = pack_gqa.packed_rows(head, group, first_row + WARP_ROWS * row_warp)
@@ -59,7 +59,7 @@ def build(traits: Traits, config: Config, reduction: ReductionBuffer) -> Attend:
         pages = find_pages(params.k, keys, column, block_n, threads)
         pack_gqa.load_q(q_smem.stage(), params.q, pack_gqa.packed_rows(head, group, first_row), threads).add_to_group()
         q, o = q_smem.stage().row_block(row_warp, WARP_ROWS).column_block(own_slice, depth), zeros(WARP_ROWS, width)
-        softmax, stage = start_softmax(o), int32(0)
+        softmax, stage, is_wrong = start_softmax(o), int32(0), False
 
         for step in range(split.steps + lead):  # the first steps only load
             if step >= lead:
@@ -74,6 +74,7 @@ def build(traits: Traits, config: Config, reduction: ReductionBuffer) -> Attend:
                     new_v = load_from_pages(v_smem.stage(stage), params.v, keys, column, stop, pages, threads)
                     (new_k + new_v).add_to_group()
             commit_group(element)
+            is_wrong |= has_wrong_page(params.k, pages, column, (head.window.lowest, stop), block_n, threads)
             column, stage = int32(column + block_n), int32(0) if stage == lead else int32(stage + 1)
             if step >= lead and rows.remaining > 0:
                 k = k_smem.stage(stage).row_block(key_warp, warp_keys).column_block(own_slice, depth)
@@ -90,5 +91,6 @@ def build(traits: Traits, config: Config, reduction: ReductionBuffer) -> Attend:
         wait_for_groups(element, 0)
         reduction.put_vectors(warp, softmax.row_max, softmax.row_sum)
         reduction.put_tile(warp, times_v_scale(ordered(o, kv_element), cache, keys.head))
+        return is_wrong
 
     return attend

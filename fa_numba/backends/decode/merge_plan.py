@@ -30,7 +30,7 @@ def plan_merge_splits(
     # Without what it does not read, one kernel serves more calls.
     shape = shape._replace(keys=shape.keys._replace(offsets=None, lengths=None), cache=())
     sequences, usual_queries = _merge_grid(problem, program.card, most_queries)
-    workers = workers or placeholder(problem, np.int32, 2)
+    workers = workers or placeholder(np.int32, 2)
     params = MergeParams(
         shape, problem.sinks, splits, most_queries, usual_queries, partials, workers, results.out, results.lse
     )
@@ -51,7 +51,7 @@ def _merge_grid(problem: Problem, card: Card, most_queries: int) -> tuple[int, i
 def prefill_partials(program: Program, problem: Problem) -> Tensor:
     """Where a prefill kernel writes its splits. It is empty if the problem has only one."""
     if problem.splits == 1:
-        return placeholder(problem, np.float32, 4)
+        return placeholder(np.float32, 4)
     program.copies.append("out: it is merged from float32 splits of the keys, so that the few queries fill the GPU")
     unpacked = replace(problem, cu_seqlens_q=None)  # packed sequences share one batch entry
     return partial_outputs(program, unpacked, problem.n_q, unpacked.sequences * problem.splits)

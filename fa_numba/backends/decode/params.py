@@ -87,6 +87,7 @@ class Params(NamedTuple):
     lse: Array  # has no tokens if nobody wants it
     partials: Array
     sequence_workers: Array
+    mistakes: Any  # the address of the host's word: see `runtime.mistakes`
 
 
 class BackwardParams(NamedTuple):

@@ -77,17 +77,16 @@ def plan_forward(
     schedule, traits = _schedule(problem, card, config), traits_of(problem, card)
     q = arrays.readable("q", problem.q, keys=False)
     k, v = arrays.readable("k", problem.k, keys=True), arrays.readable("v", problem.v, keys=True)
-    is_alone = schedule.most_queries == problem.n_q
-    out = arrays.writable("out", forward.out, keys=False, clears_padding=is_alone)
-    lse = arrays.lse(forward, clears_padding=is_alone)
-    if not is_alone:
+    out, lse = arrays.writable("out", forward.out, keys=False), arrays.lse(forward)
+    if schedule.most_queries < problem.n_q:
         prefill(program, replace(problem, q=q, k=k, v=v, skipped=schedule.most_queries), Forward(out, forward.lse))
 
     merges = schedule.splits.value != 1
     partials = partial_outputs(program, problem, schedule.most_queries, schedule.workers * merges)
     sequence_workers = program.scratch((problem.sequences * merges, 2), np.int32)
     rules = problem_shape_of(problem), *tile_score_mods_of(problem), schedule
-    params = Params(*rules, q, paged(problem, k), paged(problem, v), out, lse, partials, sequence_workers)
+    arguments = q, paged(problem, k), paged(problem, v), out, lse, partials, sequence_workers, program.mistakes
+    params = Params(*rules, *arguments)
     blocks = schedule.workers * schedule.kv_heads * schedule.row_tiles
     # Blocks that start early would pair up where the previous kernel has left room, and be up to 5% slower.
     one_block_per_sm = card.has_pdl and blocks <= card.multiprocessors

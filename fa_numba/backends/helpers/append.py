@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 from numba import cuda
 from numba.cuda import types
 
 from fa_numba.algorithm.kv_scales import times_k_scale, times_v_scale
+from fa_numba.algorithm.mistakes import has_wrong_offsets, mistake_in, overlaps_neighbours, report
 from fa_numba.algorithm.paged_kv import cache_seqlen_of, place_of, slot_of
 from fa_numba.algorithm.params import Array, ProblemShape, Real, Rotation
 from fa_numba.algorithm.sequences import owner_of
@@ -16,7 +18,16 @@ from fa_numba.backends.helpers.thread_indices import lane, row_among
 from fa_numba.dsl.numbers import by_type, clamp, float32, inline, int32, narrowed, uint32, widened
 from fa_numba.hardware.constants import WARP
 from fa_numba.hardware.warps import grid_dependency_wait
+from fa_numba.problem import FLOAT8_MAX
+from fa_numba.runtime.mistakes import K_SCALE, PAGE_TABLE, K
 from fa_numba.runtime.program import Kernel
+
+
+class Float8Range(NamedTuple):
+    """How numbers become those of an FP8 cache. Other caches ignore it."""
+
+    scale: Real
+    most: Real  # that a number may be. Without a scale from the caller, that is the largest that FP8 holds
 
 
 def build(uses_pdl: bool) -> Kernel:
@@ -25,6 +36,8 @@ def build(uses_pdl: bool) -> Kernel:
         rows: tuple[int, int, int],  # batch, the heads of k, v and `rotated` end to end, and tokens
         shape: ProblemShape,
         rotation: Rotation,
+        saturates: tuple[int, int],
+        mistakes: int,
         k: Array,
         v: Array,
         k_cache: Any,
@@ -45,55 +58,72 @@ def build(uses_pdl: bool) -> Kernel:
         if h >= 2 * kv_heads:
             if t < q.shape[2]:
                 own = b, uint32(h - 2 * kv_heads), t
-                _rotate(rotated[own], q[own], rotation, level + i, float32(1))
+                _rotate(rotated[own], q[own], rotation, level + i, Float8Range(float32(1), float32(math.inf)))
             return
-        slot, has_slot = slot_of(shape.cache, sequence)
-        if t >= k.shape[2] or not has_slot or level < 0 or level >= shape.keys.tokens - i:
+        # A sequence with a wrong index appends nothing. The kernels that follow report it.
+        offsets, tokens = shape.queries.offsets, shape.queries.tokens
+        is_wrong = overlaps_neighbours(offsets, tokens, sequence) | has_wrong_offsets(offsets, tokens, sequence)
+        if t >= k.shape[2] or is_wrong or mistake_in(shape, sequence):
             return
-        if h < kv_heads:
-            pool, place, row, has_place = place_of(k_cache, slot, int32(level + i))
-            if has_place:
-                _rotate(pool[place, h, row], k[b, h, t], rotation, level + i, times_k_scale(float32(1), shape.cache, h))
+        slot, is_v = int32(slot_of(shape.cache, sequence)), h >= kv_heads
+        most = float32(math.inf if saturates[int32(is_v)] else FLOAT8_MAX)
+        if is_v:
+            h, (pool, place, row, has_place) = uint32(h - kv_heads), place_of(v_cache, slot, int32(level + i))
+            into = Float8Range(times_v_scale(float32(1), shape.cache, h), most)
+            fits = not has_place or _copy(pool[place, h, row], v[b, h, t], 0, into)
         else:
-            pool, place, row, has_place = place_of(v_cache, slot, int32(level + i))
-            if has_place:
-                h = uint32(h - kv_heads)
-                _copy(pool[place, h, row], v[b, h, t], 0, times_v_scale(float32(1), shape.cache, h))
+            pool, place, row, has_place = place_of(k_cache, slot, int32(level + i))
+            into = Float8Range(times_k_scale(float32(1), shape.cache, h), most)
+            fits = not has_place or _rotate(pool[place, h, row], k[b, h, t], rotation, level + i, into)
+        if not (has_place and fits):
+            report(mistakes, (K_SCALE if most > FLOAT8_MAX else K) + is_v if has_place else PAGE_TABLE, sequence)
 
     return Kernel(append, THREADS, uses_pdl=uses_pdl)
 
 
 @inline
-def _rotate(target: Array, source: Array, rotation: Rotation, position: int, scale: Real) -> None:
-    """Copies one head of one token, and applies rotary embedding to its first features."""
-    pairs, row = int32(rotation.cos.shape[1]), uint32(clamp(position, 0, rotation.cos.shape[0] - 1))
+def _rotate(target: Array, source: Array, rotation: Rotation, position: int, into: Float8Range) -> bool:
+    """Copies one head of one token, and applies rotary embedding to its first features. False for a mistake."""
+    pairs, row, fits = int32(rotation.cos.shape[1]), uint32(clamp(position, 0, rotation.cos.shape[0] - 1)), True
     for pair in range(lane(), pairs, WARP):
         first = uint32(2 * pair if rotation.interleaved else pair)
         second = uint32(first + (1 if rotation.interleaved else pairs))
         a, b = widened(source[first]), widened(source[second])
         cos, sin = widened(rotation.cos[row, uint32(pair)]), widened(rotation.sin[row, uint32(pair)])
-        target[first] = _stored(a * cos - b * sin, target, scale)
-        target[second] = _stored(a * sin + b * cos, target, scale)
-    _copy(target, source, 2 * pairs, scale)
+        fits &= _store(target, first, a * cos - b * sin, into) & _store(target, second, a * sin + b * cos, into)
+    return fits & _copy(target, source, 2 * pairs, into)
 
 
 @inline
-def _copy(target: Array, source: Array, start: int, scale: Real) -> None:
+def _copy(target: Array, source: Array, start: int, into: Float8Range) -> bool:
     """Copies the features from `start` on. Four loads are in flight at once, since a decoding step waits for this."""
-    held, size = cuda.local.array(4, source.dtype), source.shape[0]
+    held, size, fits = cuda.local.array(4, source.dtype), source.shape[0], True
     for first in range(start + lane(), size, 4 * WARP):
         for turn in range(4):
             held[turn] = source[uint32(min(first + turn * WARP, size - 1))]
         for turn in range(4):
             if first + turn * WARP < size:
-                target[uint32(first + turn * WARP)] = _stored(held[turn], target, scale)
+                fits &= _store(target, uint32(first + turn * WARP), held[turn], into)
+    return fits
 
 
 @by_type
-def _stored(value: Any, target: Any, scale: Any) -> Any:
-    """A number or an element, as an element of the target. Only an FP8 target has a scale."""
-    if target.dtype == types.int8:
-        return lambda value, target, scale: narrowed(float32(widened(value)) / scale, target)
-    if value == target.dtype:
-        return lambda value, target, scale: value
-    return lambda value, target, scale: narrowed(value, target)
+def _store(target: Any, feature: Any, value: Any, into: Any) -> Any:
+    """Stores a number or an element. False for a mistake, which is stored as NaN. So is an infinity in FP8."""
+
+    def in_float8(target: Any, feature: Any, value: Any, into: Any) -> bool:
+        number = widened(value)
+        fits = (into.scale > 0) & (into.scale < math.inf) & (not abs(number) > into.most)
+        scaled = float32(number) / into.scale if fits and not math.isinf(number) else float32(math.nan)
+        target[feature] = narrowed(scaled, target)
+        return fits
+
+    def unchanged(target: Any, feature: Any, value: Any, into: Any) -> bool:
+        target[feature] = value
+        return True
+
+    def rounded(target: Any, feature: Any, value: Any, into: Any) -> bool:
+        target[feature] = narrowed(value, target)
+        return True
+
+    return in_float8 if target.dtype == types.int8 else unchanged if value == target.dtype else rounded

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from fa_numba.algorithm.params import Dropout, Rotation, ScoreMods, Statistics
-from fa_numba.backends.helpers.configs import PARTS, SHARE, THREADS, WARPS
+from fa_numba.algorithm.params import Dropout, PagedKv, Rotation, ScoreMods, Statistics
+from fa_numba.backends.helpers.configs import PARTS, SHARE, THREADS, WARPS, Results
 from fa_numba.backends.helpers.flat_views import flattened, in_words
 from fa_numba.backends.planning.head_dims import head_dims_of
 from fa_numba.backends.planning.kernel_params import (
@@ -26,7 +26,7 @@ from fa_numba.backends.planning.kernel_params import (
     problem_shape_of,
 )
 from fa_numba.backends.planning.kernel_specs import kernel_spec
-from fa_numba.problem import Append, Backward, Problem, sum_dtype_of
+from fa_numba.problem import Append, Backward, Forward, Problem, sum_dtype_of
 from fa_numba.runtime.program import Program
 from fa_numba.runtime.tensor import RuntimeScalar, Tensor
 
@@ -45,13 +45,12 @@ def copy(program: Program, source: Tensor, target: Tensor) -> None:
     _launch_elementwise(program, "elementwise:build_copy", *(in_words(*pair) if source.dtype == target.dtype else pair))
 
 
-def gradient_parts(program: Program, problem: Problem, name: str, whole: Tensor, parts: int) -> Tensor:
+def gradient_parts(program: Program, name: str, whole: Tensor, parts: int) -> Tensor:
     """Room for so many float32 parts of a gradient, for `add_heads`. It is empty if there is only one."""
     if parts == 1:
-        return placeholder(problem, np.float32, 4)
+        return placeholder(np.float32, 4)
     partials = program.scratch((whole.shape[0], whole.shape[1] * parts, *whole.shape[2:]), np.float32)
     rows = "queries" if name == "dq" else "keys"
-    clear_padding(program, problem, partials, keys=rows == "keys")
     program.copies.append(f"{name}: it is summed from float32 parts, so that the few {rows} fill the GPU")
     return partials
 
@@ -66,22 +65,38 @@ def add_heads(program: Program, source: Tensor, target: Tensor) -> None:
     program.launch(spec, ceil_div(words.size, THREADS), words, source, run)
 
 
-def clear_padding(program: Program, problem: Problem, tensor: Tensor, *, keys: bool, value: float | Tensor = 0) -> None:
-    """Fills the rows of a (batch, head, token[, feature]) result that no sequence owns. `value` may be per head."""
-    shape = problem_shape_of(problem)
-    seqs = shape.keys if keys else shape.queries._replace(skipped=())
-    if seqs.offsets is None and seqs.lengths is None:
+def check_sequences(program: Program, problem: Problem, one: Forward | Backward, *, is_mixed: bool = False) -> None:
+    """Ends a pass. Fills the padding of its results, and checks the indices that only the GPU can read.
+
+    `is_mixed` says that the decoding kernel may have shared the batch with another.
+    """
+    if not (problem.has_indices and problem.sequences and problem.heads):
         return
-    rows = tensor if tensor.ndim == 4 else tensor.expand_dims(3)
-    filling: Any = value
-    if not isinstance(value, Tensor):
-        (rows,) = in_words(rows)
-        filling = _bits(value, tensor, rows)
-    batches = rows.shape[0]
-    enough = _BLOCKS_TO_FILL_A_MULTIPROCESSOR * program.card.multiprocessors
-    shares = min(ceil_div(enough, max(batches, 1)), ceil_div(math.prod(rows.shape[1:]), THREADS))
-    spec = kernel_spec("helpers.padding:build", program.card.has_pdl)
-    program.launch(spec, batches * shares, rows, filling, seqs, shape.sequences, shares)
+    if isinstance(one, Forward):
+        lse = [_padded_with(problem.sinks or -math.inf, one.lse.expand_dims(3))] if one.lse else []
+        results = Results((_padded_with(0, one.out), *lse))
+    else:
+        sums = [_in_rows(tensor, 1) for tensor in (one.dsinks, *dict(one.dmod_args).values()) if tensor]
+        if one.dbias:  # its first axis is the batch's, or has one entry
+            sums.append(_in_rows(one.dbias, max(one.dbias.shape[0], 1)).transpose(2, 0, 1, 3))
+        kinds = (one.dq,), (one.dk, one.dv), sums
+        results = Results(*(tuple(_padded_with(0, tensor) for tensor in tensors) for tensors in kinds))
+    batches, shares, pages = problem.q.shape[0], 1, paged(problem, problem.k)
+    if problem.seqlens_q or problem.cu_seqlens_q or (problem.seqlens_k and results.by_key):
+        enough = _BLOCKS_TO_FILL_A_MULTIPROCESSOR * program.card.multiprocessors
+        largest = max(math.prod(rows.shape[1:]) for rows, _ in results.by_query + results.by_key)
+        shares = max(1, min(ceil_div(enough, batches), max(ceil_div(largest, THREADS), problem.sequences // batches)))
+    arguments = pages if isinstance(pages, PagedKv) else None, results, batches, shares, int(is_mixed), program.mistakes
+    spec = kernel_spec("helpers.sequence_check:build", program.card.has_pdl)
+    program.launch(spec, batches * shares, problem_shape_of(problem), *arguments)
+
+
+def _padded_with(value: float | Tensor, rows: Tensor) -> tuple[Tensor, Any]:
+    """An entry of `Results`. A `value` that is a tensor has a number for each head."""
+    if isinstance(value, Tensor):
+        return rows, value
+    (words,) = in_words(rows)
+    return words, _bits(value, rows, words)
 
 
 def row_deltas(program: Program, problem: Problem, backward: Backward) -> Tensor:
@@ -179,7 +194,7 @@ def plan_merge(
 
 def plan_append(program: Program, problem: Problem, append: Append) -> Tensor:
     """Appends to the caches. Returns the queries to attend with, which are rotated if the keys are."""
-    rotary, no_table = append.rotary, placeholder(problem, np.float32, 2)
+    rotary, no_table = append.rotary, placeholder(np.float32, 2)
     rotation = Rotation(rotary.cos, rotary.sin, int(rotary.interleaved)) if rotary else Rotation(no_table, no_table, 0)
     q = program.scratch(problem.q.shape, problem.dtype) if rotary else problem.q
     heads, tokens = 2 * problem.kv_heads, append.k.shape[2]
@@ -188,7 +203,8 @@ def plan_append(program: Program, problem: Problem, append: Append) -> Tensor:
     rows = (problem.q.shape[0], heads, tokens) if problem.sequences and problem.k.size else (0, 0, 0)
     spec = kernel_spec("helpers.append:build", program.card.has_pdl)
     arrays = append.k, append.v, paged(problem, problem.k), paged(problem, problem.v), problem.q, q
-    program.launch(spec, ceil_div(math.prod(rows), WARPS), rows, problem_shape_of(problem), rotation, *arrays)
+    settings = rows, problem_shape_of(problem), rotation, tuple(map(int, append.saturates)), program.mistakes
+    program.launch(spec, ceil_div(math.prod(rows), WARPS), *settings, *arrays)
     return q
 
 

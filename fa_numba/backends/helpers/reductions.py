@@ -9,8 +9,8 @@ from numba import cuda
 
 from fa_numba.algorithm.params import Array, Real, Sequences
 from fa_numba.algorithm.scalar_softmax import weight
+from fa_numba.algorithm.sequences import tokens_in_use
 from fa_numba.backends.helpers.configs import SHARE, THREADS, WARPS
-from fa_numba.backends.helpers.padding import tokens_in_use
 from fa_numba.backends.helpers.thread_indices import lane, own_element, own_row
 from fa_numba.dsl.numbers import cast_like, inline, int32, narrowed, unravel, widened
 from fa_numba.hardware.constants import EVERY_LANE, WARP
@@ -41,9 +41,9 @@ def build_sink_terms() -> Kernel:
         for turn in range(SHARE):
             if own_element(turn) < terms.size:
                 batch, head, token = row = unravel(own_element(turn), terms.shape)
-                start, stop = tokens_in_use(queries, sequences, terms.shape[0], int32(batch))
+                stop = tokens_in_use(queries, int32(batch) + sequences - terms.shape[0])
                 p = weight(cast_like(widened(sinks[head]), lse[row]), lse[row])
-                terms[row] = -p * deltas[row] if start <= int32(token) < stop else 0
+                terms[row] = -p * deltas[row] if int32(token) < stop else 0
 
     return Kernel(sink_terms, THREADS)
 

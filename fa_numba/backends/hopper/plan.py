@@ -103,9 +103,7 @@ def plan_backward(program: Program, problem: Problem, backward: Backward) -> Non
     arrays, dbias = aligned.of_backward(backward), aligned.bias_sums(backward)
     split = with_backward_splits(problem, program.card)
     head_splits = split.kv_heads // problem.kv_heads * split.splits
-    partials = {
-        name: helpers.gradient_parts(program, problem, name, arrays[name], head_splits) for name in ("dk", "dv")
-    }
+    partials = {name: helpers.gradient_parts(program, name, arrays[name], head_splits) for name in ("dk", "dv")}
     fused = configs.fused_config(split, program.card, backward.deterministic)
     *by_keys, by_queries = configs.two_pass_configs(problem)
     queries = fused.queries if fused else by_keys[0].columns
@@ -153,7 +151,7 @@ def _plan_dq(
 ) -> None:
     """The second of two passes. Like the forward pass, it splits the keys if the queries do not fill the card."""
     split, rows, keys = with_splits(problem, program.card, config.rows), WARPGROUP_ROWS, config.columns
-    partials = helpers.gradient_parts(program, problem, "dq", arrays["dq"], split.splits)
+    partials = helpers.gradient_parts(program, "dq", arrays["dq"], split.splits)
     operands = operands | _tma_arrays(problem, arrays, q=rows, dout=rows, k=keys, v=keys, dq=rows)
     operands |= {"partials": partials, "head_splits": split.splits}
     _launch(program, split, f"backward_{config.kernel}", config, (config.rows, keys), operands, backward)
@@ -178,15 +176,15 @@ def _launch(
     by_keys, multiprocessors = "dk" in operands, program.card.multiprocessors
     sparse_tiles = sparse_tile_lists(program, problem, *tile, by_keys=by_keys)
     schedule = counted_schedule_of(scheduled or problem, tile[0], by_keys=by_keys)
-    if isinstance(config, FusedConfig) and config.in_order:
+    if in_order := isinstance(config, FusedConfig) and config.in_order:
         schedule = dq_order.ordered(schedule, problem, program.card, config.queries)
-    has_counter = schedule.work_tiles > multiprocessors
-    counter = program.scratch((1,), np.int64) if has_counter else placeholder(problem, np.int64, 1)
+    has_counter = in_order or schedule.work_tiles > multiprocessors
+    counter = program.scratch((1,), np.int64) if has_counter else placeholder(np.int64, 1)
     scores = *tile_score_mods_of(problem), problem.scale
     params = Params(problem_shape_of(problem), *scores, schedule, counter, sparse_tiles, **operands)
     spec = kernel_spec(f"hopper.{kernel}:build", configs.traits_of(problem, params.bias is not None), config)
     with helpers.mod_gradients(program, backward, params.mods) as mods:
-        program.launch(spec, multiprocessors if has_counter else schedule.work_tiles, params._replace(mods=mods))
+        program.launch(spec, min(multiprocessors, schedule.work_tiles), params._replace(mods=mods))
 
 
 def _tma_arrays(problem: Problem, arrays: dict[str, Tensor], **tile_rows: int) -> dict[str, Any]:

@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from fa_numba.algorithm.mainloop import Mainloop, Tiling, Tokens, heads_per_work_tile, mainloop_of, tile_on
-from fa_numba.algorithm.paged_kv import in_pool, look_up
+from fa_numba.algorithm.paged_kv import in_pool, is_in_pool, look_up
 from fa_numba.algorithm.scheduler import WorkTile
 from fa_numba.algorithm.sequences import SeqInfo
 from fa_numba.algorithm.statistics import first_statistic
 from fa_numba.backends.hopper.params import Pages, Params, TmaArray
 from fa_numba.dsl.numbers import clamp, inline, quotient
 from fa_numba.dsl.structs import intrinsic, scalar
-from fa_numba.dsl.values import i32
+from fa_numba.dsl.values import i32, select
 from fa_numba.hardware.constants import WARPGROUP_ROWS
 from fa_numba.hardware.gmem import element_address
 from fa_numba.hardware.pipeline import Pipeline
@@ -78,12 +78,14 @@ def _load_pages(streamed: Operand, pages: Pages, tokens: Tokens, column: Any, fe
     """Loads a tile in boxes that each lie within one page. They are looked up while the stage is still in use.
 
     Each box is addressed as a sequence of its own, which ends with the real one. So TMA writes zeros for the rows past
-    that end, and does not read them.
+    that end, and does not read them. A box in a page that does not exist is empty.
     """
     (pipeline, array), rows, corners = streamed, pages.box_rows.type.instance_class.value, []
     for ahead in range(0, pipeline.buffer.rows, rows):
         page, row = scalar(look_up, pages.kv, tokens.seq.batch, column + ahead)
-        length = scalar(clamp, tokens.seq.length - column - ahead, 0, rows)
+        length = select(
+            scalar(is_in_pool, pages.kv, page), scalar(clamp, tokens.seq.length - column - ahead, 0, rows), 0
+        )
         box = SeqInfo._make(map(i32, (scalar(in_pool, pages.kv, page), row, length)))
         corners.append(corner_of(array, Tokens(box, tokens.head), 0, feature))
     pipeline.producer_acquire().gather(array.tensor_map, corners)

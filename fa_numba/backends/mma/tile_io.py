@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import operator
+from functools import reduce
 from typing import Any
 
+from numba import types
+
 from fa_numba.algorithm.mainloop import Mainloop, Tokens, tile_on
-from fa_numba.algorithm.paged_kv import in_pool, look_up
+from fa_numba.algorithm.paged_kv import is_in_pool, look_up
 from fa_numba.algorithm.params import Array
 from fa_numba.dsl.numbers import inline, int32
 from fa_numba.dsl.structs import Fields, intrinsic, scalar
-from fa_numba.dsl.values import address_of, extent_of, i32
+from fa_numba.dsl.values import Value, address_of, cast, extent_of, i32
 from fa_numba.hardware.cp_async import PendingCopies, load_rows, own_rows
 from fa_numba.hardware.gmem import rows_from, store_rows
 from fa_numba.hardware.smem import SharedTile
@@ -60,9 +64,30 @@ def _load(
     if pages is None:
         rows = rows_from(array, (tokens.seq.batch, tokens.head, tokens.seq.start + first))
         return load(tile, rows, stop - first, extent_of(array, 3), threads)
-    addresses = [address_of(array.pool, scalar(in_pool, array, page), tokens.head, row) for page, row in pages]
-    by_ahead = dict(zip(own_rows(tile.rows, threads), addresses, strict=True))
-    return load(tile, lambda _, ahead: by_ahead[ahead], stop - first, extent_of(array.pool, 3), threads)
+    places = dict(zip(own_rows(tile.rows, threads), map(tuple, pages), strict=True))
+    addresses = {
+        ahead: address_of(array.pool, _unsigned(page), tokens.head, row) for ahead, (page, row) in places.items()
+    }
+    absent = {ahead: scalar(is_in_pool, array, page) ^ True for ahead, (page, _) in places.items()}
+    return load(tile, lambda _, ahead: addresses[ahead], stop - first, extent_of(array.pool, 3), threads, absent)
+
+
+def _unsigned(page: Value) -> Value:
+    """An unsigned index makes the shortest address arithmetic."""
+    return cast(page, types.uint32)
+
+
+@intrinsic
+def has_wrong_page(array: Array, pages: Any, first: Any, in_use: Any, rows: int, threads: int) -> Any:
+    """Whether `find_pages` found no page for one of this thread's tokens. `in_use` is a start and a stop of tokens."""
+    if pages is None:
+        return False
+    (start, stop), tokens = in_use, (row + first for row in own_rows(rows, threads).values())
+    wrong = (
+        (scalar(is_in_pool, array, page) ^ True) & (token >= start) & (token < stop)
+        for (page, _), token in zip(pages, tokens, strict=True)
+    )
+    return reduce(operator.or_, wrong)
 
 
 @intrinsic

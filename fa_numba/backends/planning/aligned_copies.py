@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -33,24 +32,17 @@ class AlignedCopies:
         helpers.copy(self.program, tensor, aligned.slice(3, 0, tensor.shape[3]))
         return aligned
 
-    def writable(self, name: str, tensor: Tensor, *, keys: bool, clears_padding: bool = True) -> Tensor:
+    def writable(self, name: str, tensor: Tensor, *, keys: bool) -> Tensor:
         """The tensor, or a copy that the kernels can write and `finish` copies back."""
         target = tensor
         if not self._suits(tensor, name, keys):
             target = self._new_copy(tensor)
             self.pending.append((target.slice(3, 0, tensor.shape[3]), tensor))
-        if clears_padding:
-            helpers.clear_padding(self.program, self.problem, target, keys=keys)
         return target
 
-    def lse(self, forward: Forward, *, clears_padding: bool = True) -> Tensor:
+    def lse(self, forward: Forward) -> Tensor:
         """Where a kernel writes the LSE. If nobody wants it, it is empty, so that one kernel serves both calls."""
-        problem = self.problem
-        if forward.lse is None:
-            return placeholder(problem, problem.sum_dtype, 3)
-        if clears_padding:
-            helpers.clear_padding(self.program, problem, forward.lse, keys=False, value=problem.sinks or -math.inf)
-        return forward.lse
+        return forward.lse or placeholder(self.problem.sum_dtype, 3)
 
     def of_backward(self, backward: Backward) -> dict[str, Tensor]:
         """The backward pass's inputs and gradients, by name."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -29,7 +28,7 @@ from fa_numba.backends.planning.alibi import with_alibi_as_score_mod
 from fa_numba.problem import Cache, Problem
 from fa_numba.runtime.constants import constant
 from fa_numba.runtime.symbolic import cast
-from fa_numba.runtime.tensor import Tensor
+from fa_numba.runtime.tensor import NULL, Tensor
 from fa_numba.tracing.graph import Graph
 
 _MASKING_BIAS = -1e9
@@ -70,17 +69,18 @@ def divisor_of(value: int) -> Divisor:
     return Divisor(value, cast(np.uint32, value and 2**shift // value + 1), shift)
 
 
-def placeholder(problem: Problem, dtype: Any, ndim: int) -> Tensor:
+def placeholder(dtype: Any, ndim: int) -> Tensor:
     """An empty array in place of an optional one, so that one kernel serves calls with and without it."""
-    return replace(problem.q, dtype=np.dtype(dtype), shape=(0,) * ndim, strides=(0,) * ndim)
+    return Tensor(NULL, np.dtype(dtype), (0,) * ndim, (0,) * ndim)
 
 
 def _cached(problem: Problem, cache: Cache) -> KvCache:
     seqlens = cast(np.uint64, problem.n_k) if cache.seqlens is None else cache.seqlens
     appended = -1 if cache.appended and problem.cu_seqlens_q is not None else cache.appended
-    batch_idx, leftpad = (tensor or placeholder(problem, np.int32, 1) for tensor in (cache.batch_idx, cache.leftpad))
+    batch_idx, leftpad = (tensor or placeholder(np.int32, 1) for tensor in (cache.batch_idx, cache.leftpad))
     scales = (cache.k_scale, cache.v_scale) * problem.is_float8
-    return KvCache(seqlens, appended, batch_idx, (cache.page_table or problem.k).shape[0], leftpad, scales)
+    positions = 2**31 - 1 if cache.positions is None else min(cache.positions, 2**31 - 1)
+    return KvCache(seqlens, appended, positions, batch_idx, (cache.page_table or problem.k).shape[0], leftpad, scales)
 
 
 def score_mods_of(problem: Problem) -> ScoreMods:

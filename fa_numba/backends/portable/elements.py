@@ -47,8 +47,8 @@ def element_of(rows: Any, i: Any, j: Any) -> Any:
         return lambda rows, i, j: rows[i, j]
 
     def through_table(rows: Any, i: Any, j: Any) -> Any:
-        pool, page, row, _ = place_of(rows.cache, rows.slot, int32(rows.first + i))
-        return pool[page, uint32(rows.head), row, j]
+        pool, page, row, exists = place_of(rows.cache, rows.slot, int32(rows.first + i))
+        return pool[page, uint32(rows.head), row, j] if exists else pool.dtype.type(0)
 
     return through_table
 

@@ -31,9 +31,6 @@ def describe(problem: Problem, card: Card, *, backward: bool, deterministic: boo
 def plan_forward(program: Program, problem: Problem, forward: Forward) -> None:
     builder = "forward:build" if problem.page_table is None else "forward:build_paged"
     _launch(program, problem, score_mods_of(problem), builder, (problem.d_v,), forward.out, forward.lse, by_keys=False)
-    helpers.clear_padding(program, problem, forward.out, keys=False)
-    if forward.lse is not None:
-        helpers.clear_padding(program, problem, forward.lse, keys=False, value=problem.sinks or -math.inf)
 
 
 def plan_backward(program: Program, problem: Problem, backward: Backward) -> None:
@@ -44,8 +41,6 @@ def plan_backward(program: Program, problem: Problem, backward: Backward) -> Non
         _launch(program, problem, summing, "backward:build_dq", (problem.d,), *saved, backward.dq, by_keys=False)
     features = (problem.d, problem.d_v)
     _launch(program, problem, mods, "backward:build_dkv", features, *saved, backward.dk, backward.dv, by_keys=True)
-    for gradient, keys in ((backward.dq, False), (backward.dk, True), (backward.dv, True)):
-        helpers.clear_padding(program, problem, gradient, keys=keys)
     helpers.sink_gradients(program, problem, backward, deltas)
     bias_gradient(program, problem, backward, deltas)
 

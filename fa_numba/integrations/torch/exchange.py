@@ -39,6 +39,7 @@ class TorchDevice(DriverDevice):
 
     def __init__(self, index: int):
         super().__init__(index)
+        self.report_mistakes()
         self.current_stream = functools.partial(_current_stream, index)
         self._place = torch.device("cuda", index)
 

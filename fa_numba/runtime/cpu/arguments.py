@@ -21,7 +21,7 @@ from typing import Any
 
 import numpy as np
 
-from fa_numba.runtime.tensor import RuntimeScalar, Tensor
+from fa_numba.runtime.tensor import NULL, RuntimeScalar, Tensor
 
 CACHE_LINE = 64
 _WORD = 8
@@ -102,6 +102,6 @@ class Packer:
         self._words += words
 
     def _leave_hole(self, name: str, offset: int, *, is_present: bool) -> None:
-        if is_present:
+        if is_present and name != NULL:
             self._holes.append((len(self._words), name))
         self._append("Q", offset if is_present else 0)
