@@ -153,9 +153,17 @@ class TileSchedule(NamedTuple):
     batch_first: int  # 1 to take a head in every batch entry before the next head
 
 
+class KeyOffsets(NamedTuple):
+    """What `key_offsets` needs to keep the keys' mean out of dQ."""
+
+    flags: Array  # (sequence, head): whether the mean is large. If this is empty, every head's rows are summed
+    sums: Array  # (batch, head, token, 2), in float64
+
+
 class Statistics(NamedTuple):
     """The LSE and D of each query, as (batch, head, row). Each sequence is padded to whole query blocks."""
 
     lse: Array  # in base 2 for 16-bit inputs. It is +inf in a row that sees no key, so that P is zero there
     delta: Array  # D = dO · O - dLSE
     query_block: int
+    offsets: KeyOffsets | None = None

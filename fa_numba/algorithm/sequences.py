@@ -117,6 +117,13 @@ def visible_columns(window: Window, row: int) -> tuple[int, int]:
 
 
 @inline
+def columns_seen_by(window: Window, row: int, rows: int) -> tuple[int, int]:
+    """The start and the stop of the columns that any of these rows sees."""
+    start = max(int32(row + window.lowest), int32(0))
+    return start, min(int32(min(int32(row + rows), window.rows) + window.highest), window.columns)
+
+
+@inline
 def cuts(window: Window, row: int, rows: int, column: int, columns: int) -> bool:
     """Whether the tile with its corner at (row, column) has columns that one of its rows does not see."""
     last_row, last_column = int32(row + rows - 1), int32(column + columns - 1)

@@ -1,6 +1,6 @@
 """Online softmax on register tiles.
 
-Each row's weights are exp(s - row_max). As in FlashAttention-4, row_max is updated only when a weight would pass 2**8,
+Each row's weights are exp(s - row_max). As in FlashAttention-4, row_max is updated only when a weight would pass 2**2,
 so it need not be the exact maximum. Most tiles then need no shuffles and no rescaling of the output.
 """
 
@@ -13,7 +13,7 @@ from fa_numba.algorithm.params import Real
 from fa_numba.dsl.numbers import LOG2_E, cast_like, float32, inline
 from fa_numba.hardware.tiles import Tile, absolute, apply, exp2, maximum, where
 
-_HEADROOM = 8.0  # in powers of two; weights stay far inside float16's range
+_HEADROOM = 2.0  # in powers of two. A dominant weight is then exactly 1; rounding it would add a tenth to dK's error
 _MODEST = 1024.0  # up to this exponent, s * c - m * c rounds no worse than the scaled score itself
 
 

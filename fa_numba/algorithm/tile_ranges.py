@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from fa_numba.algorithm.params import Array, Divisor
-from fa_numba.algorithm.sequences import Head, SeqInfo, Window
+from fa_numba.algorithm.sequences import Head, SeqInfo, Window, columns_seen_by
 from fa_numba.dsl.numbers import clamp, divided, inline, int32, quotient, uint32
 
 
@@ -19,8 +19,7 @@ class TileRange(NamedTuple):
 @inline
 def tiles_in_window(window: Window, row: int, rows: int, columns: int) -> TileRange:
     """The tiles, `columns` wide, that the window crosses between `row` and `row + rows`."""
-    start = max(int32(row + window.lowest), int32(0))
-    stop = min(int32(min(int32(row + rows), window.rows) + window.highest), window.columns)
+    start, stop = columns_seen_by(window, row, rows)
     first = quotient(start, columns)
     visible = (start < stop) & (int32(row) < window.rows)
     return TileRange(first, int32(quotient(stop + columns - 1, columns) - first) if visible else int32(0))

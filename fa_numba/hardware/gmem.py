@@ -44,6 +44,11 @@ def load_chunk(array: Value, index: Sequence[Any], when: Value) -> tuple[Value, 
 
 
 @intrinsic
+def as_numbers(words: Sequence[Value], element: Element) -> Tile:
+    return Tile((tuple(element.widened([*words])),))
+
+
+@intrinsic
 def dot_of_words(a: Sequence[Value], b: Sequence[Value], element: Element) -> Value:
     left, right = (element.widened([*words]) for words in (a, b))
     return reduce(operator.add, map(operator.mul, left, right))

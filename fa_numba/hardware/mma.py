@@ -46,6 +46,19 @@ def matmul(a: Fragment | SharedTile, b: SharedTile, plus: Tile | None = None, fi
 
 
 @intrinsic
+def row_sums(a: Fragment | SharedTile) -> Tile:
+    """The sum of each row of a 16-bit left operand, as its product with ones."""
+    (rows, columns), element = (a.rows, a.columns) if isinstance(a, Fragment) else a.shape, a.element
+    ones, totals = element.rounded([cast(1, F32)] * 4), []
+    for m_tile in range(rows // WARP_ROWS):
+        sums: Words = []
+        for step in range(columns // element.depth):
+            sums = _whole_step(element, _left(a, m_tile, step), ones, sums)
+        totals += sums[::2]
+    return Tile(tuple((total,) for total in totals))
+
+
+@intrinsic
 def ordered(product: Tile, right: Element) -> Tile:
     """A sum of products with plain right operands of this element, with its columns in their true order."""
     return in_column_order(product) if right.is_float8 else product

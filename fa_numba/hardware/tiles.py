@@ -110,6 +110,10 @@ class Tile(Struct):
     def lane_sum(self) -> Tile:
         return self._fold(operator.add)
 
+    def lane_total(self) -> Value:
+        """The sum of all that this lane holds."""
+        return reduce(operator.add, chain(*self.lane_sum().values))
+
     def row_max(self) -> Tile:
         return broadcast(lambda value: _across_row(_maximum, value), self.lane_max())
 

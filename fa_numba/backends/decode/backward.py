@@ -10,6 +10,7 @@ import math
 
 from numba import cuda
 
+from fa_numba.algorithm.key_offsets import add_row, is_set, offset_flag
 from fa_numba.algorithm.mainloop import Tokens
 from fa_numba.algorithm.params import Real
 from fa_numba.algorithm.score_tiles import inside_window, probabilities
@@ -23,7 +24,7 @@ from fa_numba.dsl.numbers import divided, float32, inline, int32, quotient
 from fa_numba.hardware.constants import ATOM_COLUMNS, HOPPER, WARP, WARP_ROWS
 from fa_numba.hardware.cp_async import commit_group, wait_for_groups
 from fa_numba.hardware.elements import Element
-from fa_numba.hardware.mma import matmul
+from fa_numba.hardware.mma import matmul, row_sums
 from fa_numba.hardware.smem import buffers
 from fa_numba.hardware.tiles import apply, zeros
 from fa_numba.hardware.warps import grid_dependency_wait, warp_number
@@ -61,6 +62,7 @@ def build(config: BackwardConfig) -> Kernel:
             load_k_and_v(params, keys, tiles.first, visible)
         lse, delta = apply(_statistics, params, rows, dq.numbered_rows(0))
         _, i = apply(pack_gqa.unpacked, rows, dq.numbered_rows(0))
+        has_offset = offset_flag(params.statistics.offsets, head)
 
         for tile in range(tiles.first, stop):
             wait_for_groups(element, 0)
@@ -73,7 +75,10 @@ def build(config: BackwardConfig) -> Kernel:
             ds = p * (matmul(dout, v.row_block(warp, WARP_ROWS).T) - delta)  # dP = dO V'
             own_p, own_ds = p_smem.stage().column_block(warp, WARP_ROWS), ds_smem.stage().column_block(warp, WARP_ROWS)
             own_p.write(p.rounded(element))
-            own_ds.write(ds.rounded(element))
+            rounded = ds.rounded(element)
+            own_ds.write(rounded)
+            if is_set(has_offset):
+                apply(_add_row, params, rows, p.numbered_rows(0), row_sums(rounded), p.row_sum(), delta)
             cuda.syncthreads()
             p_by_keys, ds_by_keys = own_p.T.read(), own_ds.T.read()
             for atom in range(d_v // ATOM_COLUMNS):
@@ -90,6 +95,12 @@ def build(config: BackwardConfig) -> Kernel:
             pack_gqa.store_output(params.dq, rows, warp * share, (dq * params.scale).rounded(element))
 
     return Kernel(decode_backward, threads, layout.nbytes, config.resident_blocks, uses_pdl)
+
+
+@inline
+def _add_row(params: BackwardParams, rows: pack_gqa.PackedRows, row: int, ds: Real, p: Real, delta: Real) -> None:
+    number, i = pack_gqa.unpacked(rows, row)
+    add_row(params.statistics.offsets, renumbered(rows.head, number), i, ds, p, delta)
 
 
 @inline

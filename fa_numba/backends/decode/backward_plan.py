@@ -31,6 +31,7 @@ def plan_backward(program: Program, problem: Problem, backward: Backward) -> Non
         helpers.add_heads(program, partials, arrays["dq"])
     helpers.sink_gradients(program, problem, backward)
     aligned.finish()
+    helpers.subtract_key_mean(program, problem, backward, statistics.offsets, statistics.query_block)
 
 
 def _splits(problem: Problem, card: Card, config: BackwardConfig) -> int:

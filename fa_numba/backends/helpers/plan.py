@@ -13,13 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from fa_numba.algorithm.params import Dropout, PagedKv, Rotation, ScoreMods, Statistics
+from fa_numba.algorithm.params import Dropout, KeyOffsets, PagedKv, Rotation, ScoreMods, Statistics
 from fa_numba.backends.helpers.configs import PARTS, SHARE, THREADS, WARPS, Results
 from fa_numba.backends.helpers.flat_views import flattened, in_words
 from fa_numba.backends.planning.head_dims import head_dims_of
 from fa_numba.backends.planning.kernel_params import (
     ceil_div,
     dropout_threshold,
+    knows_row_sums,
     paged,
     placeholder,
     plain_schedule,
@@ -120,13 +121,49 @@ def row_statistics(
     """
     schedule = plain_schedule(problem, query_block)
     padded, real = (schedule.batches, schedule.heads, schedule.tiles * query_block), problem.sum_dtype
-    statistics = Statistics(program.scratch(padded, real), program.scratch(padded, real), query_block)
+    offsets = key_offsets(program, problem, backward, flagged=True)
+    statistics = Statistics(program.scratch(padded, real), program.scratch(padded, real), query_block, offsets)
     zeroed = program.scratch((*padded, zeros), real) if zeros else None
     settings = problem.dtype.name, head_dims_of(problem).d_v, query_block, program.card.has_pdl
-    inputs = arrays["out"], arrays["dout"], backward.lse, backward.dlse
+    inputs = (
+        arrays["out"],
+        arrays["dout"],
+        backward.lse,
+        backward.dlse,
+        offsets and problem.sinks,
+        arrays["k"],
+        arrays["v"],
+    )
+    blocks = schedule.work_tiles + (problem.sequences * problem.kv_heads if offsets else 0)
     spec = kernel_spec("helpers.backward_preprocess:build", *settings)
-    program.launch(spec, schedule.work_tiles, problem_shape_of(problem), schedule, statistics, inputs, zeroed)
+    program.launch(spec, blocks, problem_shape_of(problem), schedule, statistics, inputs, zeroed)
     return statistics, zeroed
+
+
+def key_offsets(program: Program, problem: Problem, backward: Backward, *, flagged: bool) -> KeyOffsets | None:
+    """Room for the sums that keep the keys' mean out of dQ, and if only `flagged` heads have them, for the flags."""
+    if not knows_row_sums(problem):
+        return None
+    flags = program.scratch((problem.sequences, problem.heads), np.int32) if flagged else placeholder(np.int32, 2)
+    return KeyOffsets(flags, program.scratch((*backward.lse.shape, 2), np.float64))
+
+
+def subtract_key_mean(
+    program: Program, problem: Problem, backward: Backward, offsets: KeyOffsets | None, query_block: int
+) -> None:
+    """Corrects the finished dQ. `query_block` is a multiple of the queries in a step of the kernel that summed."""
+    if offsets is None:
+        return
+    masks = problem.mask, problem.bias, problem.block_mask, problem.mask_mod, problem.score_mod
+    dv = backward.dv if any(mask is not None for mask in masks) else placeholder(problem.dtype, 4)
+    schedule, enough = (
+        plain_schedule(problem, query_block),
+        _BLOCKS_TO_FILL_A_MULTIPROCESSOR * program.card.multiprocessors,
+    )
+    blocks = max(min(schedule.work_tiles, enough), ceil_div(schedule.work_tiles, THREADS))
+    spec = kernel_spec("helpers.key_mean:build", head_dims_of(problem).d, program.card.has_pdl)
+    arrays = problem.k, dv, backward.lse, backward.dq
+    program.launch(spec, blocks, problem_shape_of(problem), schedule, query_block, offsets, arrays, problem.scale)
 
 
 def sink_gradients(program: Program, problem: Problem, backward: Backward, deltas: Tensor | None = None) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from fa_numba.algorithm.key_offsets import is_set, offset_flag, sum_by_queries
 from fa_numba.algorithm.mainloop import Tiling, mainloop_of
 from fa_numba.algorithm.scheduler import WorkTile
 from fa_numba.algorithm.score_tiles import (
@@ -72,13 +73,16 @@ def build(traits: Traits, config: TwoPassConfig) -> Kernel:
             v = smem.v.consumer_wait()
             dout_v = matmul(dout.tile, v.tile.T)  # dP = dO V'
             ping_pong.pass_on(consumer)
-            kept = kept_by_dropout(context, step)
+            kept, has_offset = kept_by_dropout(context, step), offset_flag(params.statistics.offsets, loop.head)
             s, saved = logits(context, step, qk.wait(newer=1), None)
             p = probabilities(s, params.softmax_scale, lse)
             dp = dropped(dout_v.wait(), kept)
             v.release()
             ds = score_gradients(context, step, p, dp, delta, saved, params.dbias).rounded(element)
-            dq = matmul(ds, k.tile, plus=dq).wait()  # dQ += dS K
+            new_dq = matmul(ds, k.tile, plus=dq)  # dQ += dS K
+            if is_set(has_offset):
+                sum_by_queries(params.statistics.offsets, loop.head, p.numbered_rows(context.row), p, ds, delta)
+            dq = new_dq.wait()
             k.release()
         write_gradient(q, dq * params.scale, params.partials, params.shape.queries, work, warp)
         dout.release()

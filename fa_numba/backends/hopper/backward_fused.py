@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from fa_numba.algorithm.key_offsets import is_set, offset_flag, sum_ds_rows, sum_weights_by_keys
 from fa_numba.algorithm.mainloop import Tiling, mainloop_of, tile_on
 from fa_numba.algorithm.scheduler import WorkTile
 from fa_numba.algorithm.score_tiles import (
@@ -86,7 +87,7 @@ def build(traits: Traits, config: FusedConfig) -> Kernel:
         consumer, dk, dv = warp >> 2, zeros(WARP_ROWS, d), zeros(WARP_ROWS, d_v)
         k, v = smem.k.consumer_wait(), smem.v.consumer_wait()
         own_k, own_v = k.tile.row_block(consumer, WARPGROUP_ROWS), v.tile.row_block(consumer, WARPGROUP_ROWS)
-        last = False
+        last, offsets = False, params.statistics.offsets
         for head_in_group in range(params.shape.group):
             loop = mainloop_of(params.shape, params.sparse_tiles, tiling, work, head_in_group)
             context = score_context(params.mods, loop, score_layout, work.row + WARP_ROWS * warp)
@@ -97,6 +98,7 @@ def build(traits: Traits, config: FusedConfig) -> Kernel:
                 dout = smem.dout.consumer_wait()
                 v_dout = matmul(own_v, dout.tile.T)  # dP' = V dO'
                 bias, kept = read_bias(smem.bias, consumer, True), kept_by_dropout(context, step)
+                has_offset = offset_flag(offsets, loop.head)
                 s, saved = logits(context, step, kq.wait(newer=1), bias)
                 p = probabilities(s, params.softmax_scale, q.vector(0))
                 delta = q.vector(1)
@@ -107,6 +109,9 @@ def build(traits: Traits, config: FusedConfig) -> Kernel:
                 all_ds = smem.ds.next()  # dQ needs the dS of both consumers
                 all_ds.column_block(warp, WARP_ROWS).T.write(ds)  # before dV starts, or ptxas spills
                 new_dv = matmul(dropped(p, kept).rounded(element), dout.tile, plus=dv)  # dV += P' dO
+                sums_rows = is_set(has_offset)
+                if sums_rows:
+                    sum_weights_by_keys(offsets, loop.head, tile_on(loop, step)[0], p)
                 fence_async_proxy()  # for dS, and also for the reads of the LSE and D
                 both_consumers.sync()
                 if splits_dq_by_features:  # dQ' = K' dS', half for each consumer
@@ -116,6 +121,10 @@ def build(traits: Traits, config: FusedConfig) -> Kernel:
                 dv = new_dv.wait(newer=1)
                 dout.release()
                 new_dk = matmul(ds, q.tile, plus=dk)  # dK += dS' Q
+                if sums_rows and warp < block_m // WARP_ROWS:
+                    first = int32(tile_on(loop, step)[0] + WARP_ROWS * warp)
+                    own_ds = all_ds.row_block(warp, WARP_ROWS)
+                    sum_ds_rows(offsets, params.statistics, params.shape, loop.head, first, own_ds)
                 dq = new_dq.wait(newer=1)
                 k.release(last)
                 stage = smem.epilogue.producer_acquire(consumer)

@@ -139,6 +139,7 @@ def plan_backward(program: Program, problem: Problem, backward: Backward) -> Non
             helpers.add_heads(program, partial, arrays[name])
     helpers.sink_gradients(program, problem, backward)
     aligned.finish()
+    helpers.subtract_key_mean(program, problem, backward, statistics.offsets, statistics.query_block)
 
 
 def _plan_dq(

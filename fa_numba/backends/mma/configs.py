@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from fa_numba.backends.mma.params import BackwardConfig, ForwardConfig, Traits
 from fa_numba.backends.planning.head_dims import head_dims_of
-from fa_numba.backends.planning.kernel_params import has_score_mods
+from fa_numba.backends.planning.kernel_params import has_score_mods, has_tiny_sequences
 from fa_numba.hardware.constants import AMPERE
 from fa_numba.problem import Problem
 from fa_numba.runtime.device import Card
@@ -83,7 +83,9 @@ def backward_configs(problem: Problem, card: Card, *, deterministic: bool) -> tu
     if head_dims_of(problem).needs_slices:  # no registers are left for a share of dQ
         return tuple(_sliced(problem, card, gradient) for gradient in "kvq")
     kernels = ["kv"] if sum(head_dims_of(problem)) * problem.sum_dtype.itemsize <= _MOST_SUM_BYTES else ["k", "v"]
-    with_dq = None if deterministic else next(_fitting(problem, card, "q" + kernels[0]), None)
+    with_dq = (
+        None if deterministic or has_tiny_sequences(problem) else next(_fitting(problem, card, "q" + kernels[0]), None)
+    )
     if with_dq:
         return with_dq, *(next(_fitting(problem, card, gradients)) for gradients in kernels[1:])
     return tuple(next(_fitting(problem, card, gradients)) for gradients in (*kernels, "q"))

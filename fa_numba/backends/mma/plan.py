@@ -130,6 +130,7 @@ def plan_backward(program: Program, problem: Problem, backward: Backward) -> Non
         program.launch(kernel_spec("mma.dq_shares:build", traits, kernels[0]), schedule.work_tiles, *arguments)
     helpers.sink_gradients(program, problem, backward)
     aligned.finish()
+    helpers.subtract_key_mean(program, problem, backward, statistics.offsets, statistics.query_block)
 
 
 def aligned_copies(program: Program, problem: Problem) -> AlignedCopies:

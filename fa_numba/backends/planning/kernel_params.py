@@ -29,11 +29,13 @@ from fa_numba.problem import Cache, Problem
 from fa_numba.runtime.constants import constant
 from fa_numba.runtime.symbolic import cast
 from fa_numba.runtime.tensor import NULL, Tensor
+from fa_numba.tracing.derivatives import score_slope
 from fa_numba.tracing.graph import Graph
 
 _MASKING_BIAS = -1e9
 _LEAST_FOLDED_SCALE = 1e-30
 _DROPOUT_LEVELS = 2**16
+_TINY_SEQUENCE, _FEW_TOKENS = 32, 4096
 _MANY_HEADS = 133  # more than an H100 has multiprocessors
 # Of streamed data. A group's first work tiles read all of it from DRAM, so small groups spread that load.
 _L2_GROUP_BYTES = 8 * 2**20
@@ -135,6 +137,17 @@ def tile_score_mods_of(problem: Problem) -> tuple[ScoreMods, Real]:
 def has_score_mods(problem: Problem) -> bool:
     """Whether scores need more than a scale and a window, and so more registers."""
     return has_mods_besides(score_mods_of(problem), "scale", "sinks")
+
+
+def knows_row_sums(problem: Problem) -> bool:
+    """Whether `algorithm.key_offsets` applies: dS is rounded to 16 bits, and no slope changes the sums of its rows."""
+    has_slope = problem.softcap is not None or (problem.score_mod and score_slope(problem.score_mod) is not None)
+    return problem.dtype.itemsize == 2 and not has_slope
+
+
+def has_tiny_sequences(problem: Problem) -> bool:
+    """Whether padding each packed sequence to a tile, as the float32 sums of dQ are, would outweigh the tokens."""
+    return problem.cu_seqlens_q is not None and bool(problem.sequences * _TINY_SEQUENCE > max(problem.n_q, _FEW_TOKENS))
 
 
 def bias_floor(dtype: np.dtype) -> float:

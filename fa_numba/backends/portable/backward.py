@@ -8,13 +8,16 @@ from __future__ import annotations
 from numba import cuda
 
 from fa_numba.algorithm.dropout import philox_state_of
+from fa_numba.algorithm.key_offsets import start_sums
 from fa_numba.algorithm.mod_gradients import no_pending_sums
-from fa_numba.algorithm.params import Array, ProblemShape, ScoreMods, TileSchedule
+from fa_numba.algorithm.params import Array, KeyOffsets, ProblemShape, ScoreMods, TileSchedule
 from fa_numba.algorithm.scheduler import work_tile_at
+from fa_numba.algorithm.score_mods import sink_of
 from fa_numba.algorithm.sequences import head_of, seq_info_of, transposed
 from fa_numba.algorithm.tile_ranges import tile_at, tile_range_of
+from fa_numba.backends.helpers.backward_preprocess import gradient_at
 from fa_numba.backends.portable.configs import ACROSS, COLUMNS, TileConfig
-from fa_numba.backends.portable.elements import own_place, rows_of, softmax_gradient
+from fa_numba.backends.portable.elements import own_place, row_sum, rows_of, softmax_gradient
 from fa_numba.backends.portable.matmul import clear_panels, products, store
 from fa_numba.runtime.program import Kernel
 
@@ -38,6 +41,8 @@ def build_dq(config: TileConfig, panels: int) -> Kernel:
         lse: Array,
         deltas: Array,
         dq: Array,
+        dlse: Array | None,
+        offsets: KeyOffsets | None,
     ) -> None:
         sequence, number, i = work_tile_at(schedule, shape.queries, shape.sequences, cuda.blockIdx.x, rows)
         head = head_of(shape, sequence, number)
@@ -53,7 +58,7 @@ def build_dq(config: TileConfig, panels: int) -> Kernel:
         r, first_c = own_place(lanes)
 
         clear_panels(dQ)
-        dmod_args = no_pending_sums(mods)
+        dmod_args, ds_sum, p_sum = no_pending_sums(mods), real(0), real(0)
         tile_range = tile_range_of(sparse_tiles, head, head.queries, head.window, i, rows, COLUMNS)
         for step in range(tile_range.steps):
             j, _ = tile_at(sparse_tiles, head, tile_range, step, COLUMNS)
@@ -62,11 +67,19 @@ def build_dq(config: TileConfig, panels: int) -> Kernel:
             multiply(dP, dO, V, slices)  # dP = dO Vᵀ
             for c in range(first_c, COLUMNS, lanes):
                 gradient = softmax_gradient(mods, head, rng, S[r, c], dP[r, c], L, D, i + r, j + c)
-                dS[r, c] = gradient.dscore
+                dS[r, c], ds_sum, p_sum = gradient.dscore, ds_sum + gradient.dscore, p_sum + gradient.probability
                 dmod_args = dmod_args.plus(mods, gradient.dlogit, gradient.biased, gradient.inputs)
             add_product(dQ, dS, K, slices)  # dQ += dS K
         dmod_args.flush()
         store(rows_of(dq, head.queries, number, i), dQ, mods.scale, down)
+        if offsets is not None:  # in 16 bits, for the correction of `key_offsets`
+            token, sums = (
+                (head.queries.batch, number, head.queries.start + i + r),
+                (row_sum(ds_sum, lanes), row_sum(p_sum, lanes)),
+            )
+            if first_c == 0 and r < Q.shape[0]:
+                sink = sink_of(mods.sinks, head, real(0))
+                start_sums(offsets, token, lse[token], deltas[token], gradient_at(dlse, token), sink, sums)
 
     return Kernel(portable_dq, config.threads, resident_blocks=config.resident_blocks)
 

@@ -94,6 +94,7 @@ def after_dropout(value: Real, dropout: Dropout | None, rng: Any, i: int, j: int
 
 
 class ScoreGradient(NamedTuple):
+    probability: Real
     weight: Real  # of v in the output
     dlogit: Real
     dbias: Real
@@ -114,4 +115,4 @@ def softmax_gradient(
     biased, inputs = biased_score(mods, head, s, int32(i), int32(j)), inputs_at(head, head.number, i, j)
     dbias = through_score_mod(mods, dlogit, biased, inputs)
     dscore = through_cap(dbias, capped(s * mods.scale, mods.softcap), mods.softcap)
-    return ScoreGradient(kept * p, dlogit, dbias, dscore, biased, inputs)
+    return ScoreGradient(p, kept * p, dlogit, dbias, dscore, biased, inputs)

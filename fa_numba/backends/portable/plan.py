@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from fa_numba.algorithm.params import ScoreMods
 from fa_numba.backends.helpers import plan as helpers
@@ -37,10 +38,13 @@ def plan_backward(program: Program, problem: Problem, backward: Backward) -> Non
     """Launches one kernel for dQ and one for dK and dV, so that no two blocks add to the same result."""
     deltas = helpers.row_deltas(program, problem, backward)
     saved, mods = (backward.dout, backward.lse, deltas), score_mods_of(problem)
+    offsets = helpers.key_offsets(program, problem, backward, flagged=False)
+    for_dq = backward.dq, offsets and backward.dlse, offsets
     with helpers.mod_gradients(program, backward, mods) as summing:
-        _launch(program, problem, summing, "backward:build_dq", (problem.d,), *saved, backward.dq, by_keys=False)
+        _launch(program, problem, summing, "backward:build_dq", (problem.d,), *saved, *for_dq, by_keys=False)
     features = (problem.d, problem.d_v)
     _launch(program, problem, mods, "backward:build_dkv", features, *saved, backward.dk, backward.dv, by_keys=True)
+    helpers.subtract_key_mean(program, problem, backward, offsets, COLUMNS)
     helpers.sink_gradients(program, problem, backward, deltas)
     bias_gradient(program, problem, backward, deltas)
 
@@ -78,7 +82,7 @@ def _launch(
     mods: ScoreMods,
     builder: str,
     features: tuple[int, ...],
-    *tensors: Tensor | None,
+    *tensors: Any,
     by_keys: bool,
 ) -> None:
     """Launches a block for each tile of queries, or of keys, to sum results of these numbers of `features`."""

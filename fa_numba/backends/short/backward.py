@@ -5,6 +5,8 @@ takes 16 keys, and adds to their dK and dV.
 
 D is computed from O. rowsum(P * dP) would save reading O, but is wrong when `out` and `lse` were merged over more keys
 than this call has.
+
+As in `key_offsets`, dQ is corrected by the error in each row's sum of dS, times the keys' mean. Here that is P K.
 """
 
 from __future__ import annotations
@@ -13,8 +15,10 @@ import math
 
 from numba import cuda
 
+from fa_numba.algorithm.key_offsets import exact_sums, tolerance_of
 from fa_numba.algorithm.mainloop import Tokens
 from fa_numba.algorithm.params import Array, Real
+from fa_numba.algorithm.score_mods import sink_of
 from fa_numba.algorithm.score_tiles import (
     ScoreLayout,
     dropout_scaled,
@@ -46,7 +50,7 @@ from fa_numba.hardware.atomic_add import add_tile
 from fa_numba.hardware.constants import HOPPER, WARP, WARP_ROWS
 from fa_numba.hardware.cp_async import commit_group, wait_for_groups
 from fa_numba.hardware.elements import Element
-from fa_numba.hardware.mma import matmul
+from fa_numba.hardware.mma import matmul, row_sums
 from fa_numba.hardware.smem import buffers
 from fa_numba.hardware.tiles import Tile, apply, zeros
 from fa_numba.hardware.unaligned_store import store_tile
@@ -56,7 +60,7 @@ from fa_numba.runtime.program import Kernel
 _HUGE_LSE = HUGE_LSE[32]
 
 
-def build(config: Config, adds_dbias: bool, stores_dbias: bool) -> Kernel:
+def build(config: Config, adds_dbias: bool, stores_dbias: bool, knows_row_sums: bool) -> Kernel:
     """A bias's gradient is added to float32 sums if the bias broadcasts, and is otherwise stored."""
     element, tile, width, warps = Element(config.element, config.capability), config.tile, config.width, config.warps
     has_bias, bias_element = bool(config.bias_element), Element(config.bias_element or config.element)
@@ -115,7 +119,13 @@ def build(config: Config, adds_dbias: bool, stores_dbias: bool) -> Kernel:
                 dbias = dbias + dlogits
             if stores_dbias:
                 store_tile(params.dbias, (step.sequence, step.head), dlogits.rounded(bias_element), context.row)
-            store_tokens((matmul(ds, k) * params.scale).rounded(element), params.dq, loop.rows, context.row)
+            if knows_row_sums:
+                sink = sink_of(params.mods.sinks, loop.head, params.scale)
+                error = apply(_sum_error, row_sums(ds), p.row_sum(), natural_lse, delta, dot - delta, sink)
+                dq = matmul(ds, k, plus=matmul(p.rounded(element), k) * error)
+            else:
+                dq = matmul(ds, k)
+            store_tokens((dq * params.scale).rounded(element), params.dq, loop.rows, context.row)
 
             cuda.syncthreads()
             dv = matmul(scores.stage().column_block(warp, WARP_ROWS).T, dout, plus=dv)  # dV += P' dO
@@ -136,6 +146,13 @@ def build(config: Config, adds_dbias: bool, stores_dbias: bool) -> Kernel:
             step = following
 
     return Kernel(short_backward, threads, layout.nbytes, config.resident_blocks)
+
+
+@inline
+def _sum_error(ds: Real, p: Real, lse: Real, delta: Real, dlse: Real, sink: Real) -> Real:
+    """What a row's sum of dS lacks, for each unit of P. It is zero unless the call has all of the row's keys."""
+    exact_ds, exact_p = exact_sums(lse, delta, dlse, sink)
+    return (exact_ds - ds) / p if abs(p - exact_p) < tolerance_of(lse) < p else float32(0)
 
 
 @inline

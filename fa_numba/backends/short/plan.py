@@ -8,7 +8,13 @@ from fa_numba.algorithm.params import ProblemShape, Real, ScoreMods
 from fa_numba.backends.decode import plan as decode
 from fa_numba.backends.helpers import plan as helpers
 from fa_numba.backends.mma.plan import aligned_copies
-from fa_numba.backends.planning.kernel_params import ceil_div, divisor_of, problem_shape_of, tile_score_mods_of
+from fa_numba.backends.planning.kernel_params import (
+    ceil_div,
+    divisor_of,
+    knows_row_sums,
+    problem_shape_of,
+    tile_score_mods_of,
+)
 from fa_numba.backends.planning.kernel_specs import kernel_spec
 from fa_numba.backends.planning.report import Report
 from fa_numba.backends.short import configs
@@ -56,7 +62,9 @@ def plan_backward(program: Program, problem: Problem, backward: Backward) -> Non
     blocks, common = _blocks_and_common_params(problem, program.card, config)
     operands = [arrays[name] for name in ("q", "k", "v", "out", "dout", "dq", "dk", "dv")]
     params = BackwardParams(*common, cast(np.float32, problem.scale), backward.lse, backward.dlse, dbias, *operands)
-    spec = kernel_spec("short.backward:build", config, dbias is not None and not stores_dbias, stores_dbias)
+    spec = kernel_spec(
+        "short.backward:build", config, dbias is not None and not stores_dbias, stores_dbias, knows_row_sums(problem)
+    )
     program.launch(spec, blocks, params)
     helpers.sink_gradients(program, problem, backward)
     aligned.finish()

@@ -1,0 +1,123 @@
+"""Keeps an offset that the keys share out of a 16-bit dQ.
+
+dQ = dS K, and each row of dS has a known sum: zero, unless there are sinks or `dlse`. Rounding the output and dS leaves
+an error in that sum, and the keys' mean multiplies it. So in a head whose keys have a large mean, the kernel that makes
+dQ also sums each row of its rounded dS. `helpers.key_mean` then subtracts the error times the mean.
+
+The sum is known only if the call has all of a row's keys, which a step of ring attention has not. So P is summed too.
+
+Many blocks add to one sum. Their terms are first rounded to a common step, so that float64 adds them exactly and their
+order changes no bit.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from numba import cuda
+
+from fa_numba.algorithm.params import Array, KeyOffsets, ProblemShape, Real, Statistics
+from fa_numba.algorithm.scalar_softmax import weight
+from fa_numba.algorithm.sequences import Head
+from fa_numba.algorithm.statistics import statistics_of
+from fa_numba.dsl.numbers import float32, float64, inline
+from fa_numba.dsl.structs import intrinsic
+from fa_numba.dsl.values import I32, Value, address_of, i32, ptx
+from fa_numba.hardware.constants import WARP
+from fa_numba.hardware.mma import row_sums
+from fa_numba.hardware.tiles import Fragment, Tile, apply
+from fa_numba.hardware.warps import sum_over_lanes
+
+DS, P = 0, 1  # the last axis of `KeyOffsets.sums`
+_P_ERROR = float32(2**-21)  # the most that a row's sum of P is off by, for each unit of its LSE and 8 more
+_RANGE = 2.0**26  # a sum is exact up to this many times its scale, and its step is about the scale over this
+
+
+@inline
+def exact_sums(lse: Real, delta: Real, dlse: Real, sink: Real) -> tuple[Real, Real]:
+    """The sums of a row of dS and of P, over all its keys."""
+    p_sink = weight(sink, lse)
+    return (dlse + p_sink * delta, float32(1) - p_sink) if lse != -math.inf else (float32(0), float32(0))
+
+
+@inline
+def start_sums(
+    offsets: KeyOffsets | None, token: Any, lse: Real, delta: Real, dlse: Real, sink: Real, first: Any = (0, 0)
+) -> None:
+    """Starts a row's sums at their `first` terms less their exact values, so that only their errors remain."""
+    if offsets is not None:
+        ds, p = exact_sums(lse, delta, dlse, sink)
+        offsets.sums[token][DS], offsets.sums[token][P] = _in_steps(first[DS] - ds, delta), _in_steps(first[P] - p, 1)
+
+
+@inline
+def tolerance_of(lse: Real) -> Real:
+    """How far from its exact value rounding can take a row's sum of P."""
+    return (abs(lse) + float32(8)) * _P_ERROR if math.isfinite(lse) else float32(0)
+
+
+@intrinsic
+def offset_flag(offsets: KeyOffsets | None, head: Head) -> Any:
+    """Starts to load whether a head's rows must be summed. `is_set` waits for it."""
+    if offsets is None:
+        return None
+    return ptx("ld.global.b32 $0, [$1];", address_of(offsets.flags, head.sequence, head.number), outputs=[I32])[0]
+
+
+@intrinsic
+def is_set(flag: Value | None) -> Any:
+    """By a vote, so that ptxas knows that the whole warp takes a branch."""
+    return False if flag is None else Tile(((flag > 0,),)).any()
+
+
+@inline
+def sum_by_queries(offsets: KeyOffsets | None, head: Head, i: Tile, p: Tile, ds: Fragment, delta: Tile) -> None:
+    """Adds a warp's tiles, whose rows are the queries `i`."""
+    if offsets is not None:
+        apply(add_row, offsets, head, i, row_sums(ds), p.row_sum(), delta)
+
+
+@inline
+def sum_weights_by_keys(offsets: KeyOffsets | None, head: Head, first_query: int, p: Tile) -> None:
+    """Adds all of a warp's P' to its first query. Only the total of a query block counts."""
+    if offsets is not None:
+        total = sum_over_lanes(p.lane_total(), WARP)
+        if cuda.laneid == 0:
+            _add(offsets.sums, head, first_query, P, _in_steps(total, 1))
+
+
+@inline
+def sum_ds_rows(
+    offsets: KeyOffsets | None, statistics: Statistics, shape: ProblemShape, head: Head, first_query: int, ds: Any
+) -> None:
+    """A warp adds some rows of the dS that a kernel by keys has in shared memory."""
+    if offsets is not None:
+        totals = row_sums(ds)
+        apply(_add_ds, offsets, statistics, shape, head, totals.numbered_rows(first_query), totals)
+
+
+@inline
+def add_row(offsets: KeyOffsets | None, head: Head, i: int, ds: Real, p: Real, delta: Real) -> None:
+    """Adds to the sums of query `i`. Of the four lanes that hold a row, the first does."""
+    if offsets is not None and i < head.queries.length and cuda.laneid & 3 == 0:
+        _add(offsets.sums, head, i, DS, _in_steps(ds, delta))
+        _add(offsets.sums, head, i, P, _in_steps(p, 1))
+
+
+@inline
+def _add_ds(offsets: KeyOffsets, statistics: Statistics, shape: ProblemShape, head: Head, i: int, ds: Real) -> None:
+    if i < head.queries.length and cuda.laneid & 3 == 0:
+        _add(offsets.sums, head, i, DS, _in_steps(ds, statistics_of(statistics, shape, head, i)[1]))
+
+
+@inline
+def _in_steps(term: Real, scale: Real) -> Real:
+    rounder = abs(float64(scale)) * _RANGE
+    return (float64(term) + rounder) - rounder
+
+
+@intrinsic
+def _add(sums: Array, head: Head, i: Any, which: int, term: Value) -> None:
+    seq = head.queries
+    ptx("red.global.add.f64 [$0], $1;", address_of(sums, seq.batch, head.number, seq.start + i32(i), which), term)
