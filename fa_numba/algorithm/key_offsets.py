@@ -12,16 +12,15 @@ order changes no bit.
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from numba import cuda
 
 from fa_numba.algorithm.params import Array, KeyOffsets, ProblemShape, Real, Statistics
-from fa_numba.algorithm.scalar_softmax import weight
+from fa_numba.algorithm.scalar_softmax import exact_sums
 from fa_numba.algorithm.sequences import Head
 from fa_numba.algorithm.statistics import statistics_of
-from fa_numba.dsl.numbers import float32, float64, inline
+from fa_numba.dsl.numbers import float64, inline
 from fa_numba.dsl.structs import intrinsic
 from fa_numba.dsl.values import I32, Value, address_of, i32, ptx
 from fa_numba.hardware.constants import WARP
@@ -30,15 +29,7 @@ from fa_numba.hardware.tiles import Fragment, Tile, apply
 from fa_numba.hardware.warps import sum_over_lanes
 
 DS, P = 0, 1  # the last axis of `KeyOffsets.sums`
-_P_ERROR = float32(2**-21)  # the most that a row's sum of P is off by, for each unit of its LSE and 8 more
 _RANGE = 2.0**26  # a sum is exact up to this many times its scale, and its step is about the scale over this
-
-
-@inline
-def exact_sums(lse: Real, delta: Real, dlse: Real, sink: Real) -> tuple[Real, Real]:
-    """The sums of a row of dS and of P, over all its keys."""
-    p_sink = weight(sink, lse)
-    return (dlse + p_sink * delta, float32(1) - p_sink) if lse != -math.inf else (float32(0), float32(0))
 
 
 @inline
@@ -49,12 +40,6 @@ def start_sums(
     if offsets is not None:
         ds, p = exact_sums(lse, delta, dlse, sink)
         offsets.sums[token][DS], offsets.sums[token][P] = _in_steps(first[DS] - ds, delta), _in_steps(first[P] - p, 1)
-
-
-@inline
-def tolerance_of(lse: Real) -> Real:
-    """How far from its exact value rounding can take a row's sum of P."""
-    return (abs(lse) + float32(8)) * _P_ERROR if math.isfinite(lse) else float32(0)
 
 
 @intrinsic

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 
 from fa_numba.algorithm.params import Real
-from fa_numba.dsl.numbers import cast_like, inline
+from fa_numba.dsl.numbers import cast_like, float32, inline
+
+_P_ERROR = float32(2**-21)  # the most that a row's sum of P is off by, for each unit of its LSE and 8 more
 
 
 @inline
@@ -21,3 +23,23 @@ def reciprocal(total: Real) -> Real:
     """1 / total, or zero for an empty sum."""
     zero = cast_like(0, total)
     return zero if total == zero else cast_like(1, total) / total
+
+
+@inline
+def exact_sums(lse: Real, delta: Real, dlse: Real, sink: Real) -> tuple[Real, Real]:
+    """The sums of a row of dS and of P, over all its keys."""
+    p_sink = weight(sink, lse)
+    return (dlse + p_sink * delta, float32(1) - p_sink) if lse != -math.inf else (float32(0), float32(0))
+
+
+@inline
+def tolerance_of(lse: Real) -> Real:
+    """How far from its exact value rounding can take a row's sum of P."""
+    return (abs(lse) + float32(8)) * _P_ERROR if math.isfinite(lse) else float32(0)
+
+
+@inline
+def missing_ds(ds: Real, p: Real, lse: Real, delta: Real, dlse: Real, sink: Real) -> Real:
+    """What a row's sum of dS lacks, for each unit of its sum of P. It is zero unless those are over all its keys."""
+    exact_ds, exact_p = exact_sums(lse, delta, dlse, sink)
+    return (exact_ds - ds) / p if abs(p - exact_p) < tolerance_of(lse) < p else float32(0)

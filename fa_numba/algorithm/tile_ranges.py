@@ -34,7 +34,8 @@ def tile_range_of(
     `sparse_tiles` exists with a sparse mask. `sparse_tiles[sequence, head, row tile]` holds a count, and then that
     many entries: twice a tile's number, plus one if the tile is partial, which means that the mask may hide some of it.
     The row tiles of packed sequences are numbered as the scheduler numbers them. In a call too small to be worth
-    listing, the array is empty, and every tile is partial.
+    listing, the array is empty, and every tile is partial. If the count is more than the list holds, consecutive
+    partial tiles follow its last entry.
     """
     if sparse_tiles is None:
         return tiles_in_window(window, row, rows, columns)
@@ -65,5 +66,7 @@ def tile_at(sparse_tiles: Array | None, head: Head, tile_range: TileRange, step:
         return int32((tile_range.first + step) * columns), False
     entry = int32(2 * (tile_range.first + step) + 1)
     if sparse_tiles.size:
-        entry = sparse_tiles[uint32(head.sequence), uint32(head.number), uint32(tile_range.first), uint32(step + 1)]
+        place = min(int32(step + 1), int32(sparse_tiles.shape[3] - 1))
+        entry = sparse_tiles[uint32(head.sequence), uint32(head.number), uint32(tile_range.first), uint32(place)]
+        entry = int32(entry + 2 * (step + 1 - place))
     return int32((entry >> 1) * columns), entry & 1 == 1

@@ -10,6 +10,7 @@ from fa_numba.backends.hopper import dq_order
 from tests.backends.test_hopper_assembly import assert_sound
 from tests.cases import D128, Case, assert_same_bits, cases, forward_only
 from tests.targets import Gpu, Interpreted
+from tools.ptx_interpreter import HOPPER
 
 SMALL = Case(300, 400, features="deterministic")
 LARGE = Case(1100, 1100, heads=64, features="deterministic")  # enough work tiles for an H100
@@ -50,6 +51,14 @@ def test_large_scores(any_size):
         target.check(**inputs | {"q": 30 * inputs["q"]})
 
 
+@pytest.mark.interpreted
+def test_a_launch_of_one_wave_has_a_counter_of_its_own(any_size, monkeypatch):
+    monkeypatch.setattr(dq_order, "_LEAST_WAVES", 0)
+    with Interpreted("hopper", HOPPER._replace(multiprocessors=3)).opened() as target:
+        target.check(**SMALL.but(n_q=390, n_k=129, heads=1, causal=True).inputs())
+    assert "hopper_backward" in [launch.name for launch in target.device.launches]
+
+
 @cases(SMALL, SMALL.but(**D128), SMALL.but(causal=True, **D128))
 def test_what_ptxas_makes_of_the_kernel(any_size, case):
     assert_sound(case, 0)
@@ -72,6 +81,16 @@ def test_gradients_repeat_bit_for_bit_and_match_the_default(case):
     assert_same_bits(first, default, ("dk", "dv"))
     ordered, unordered = (results["dq"].astype(np.float32) for results in (first, default))
     np.testing.assert_allclose(ordered, unordered, rtol=2**-7, atol=1e-5)  # one rounding of bfloat16
+
+
+@pytest.mark.gpu
+def test_gradients_repeat_bit_for_bit_when_the_keys_share_an_offset():
+    inputs = LARGE.but(causal=True, **D128).inputs()
+    inputs |= {name: (inputs[name].astype(np.float32) + 8).astype(inputs[name].dtype) for name in "kv"}
+    with Gpu("hopper").opened() as target:
+        first = target.results(**inputs)
+        for _ in range(3):
+            assert_same_bits(first, target.results(**inputs))
 
 
 @pytest.mark.quick

@@ -1,6 +1,8 @@
 """Streams, graphs and threads."""
 
+import gc
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,7 +10,8 @@ import pytest
 
 import fa_numba
 from tests.accuracy import assert_accurate, by_name
-from tests.cases import Case, int32
+from tests.cases import Case, forward_only, int32
+from tests.decoding.steps import Step, check
 
 on_gpu = pytest.mark.only_on("gpu")
 
@@ -122,3 +125,110 @@ def test_threads_share_a_plan_but_not_their_arrays(target):
         for own, turns in zip(inputs, list(threads.map(work, arguments)), strict=True):
             for results in turns:
                 assert_accurate(fetched(target, results), **own)
+
+
+def captured(cupy, stream, call):
+    with stream:
+        call()
+        stream.begin_capture()
+        try:
+            result = call()
+        finally:
+            graph = stream.end_capture()
+    return result, graph
+
+
+@on_gpu
+@pytest.mark.any_backend
+def test_a_graph_keeps_its_workspace_and_results_until_it_is_destroyed(target):
+    cupy, inputs = target.cupy, Step(levels=(500, 300), spare=11).inputs()
+    good, arguments = check(target, **inputs), target.arguments(**inputs)
+    pool, stream = cupy.cuda.MemoryPool(), cupy.cuda.Stream()
+    with cupy.cuda.using_allocator(pool.malloc), stream:
+        (out, _), graph = captured(cupy, stream, lambda: [fa_numba.attention_with_kvcache(**arguments) for _ in "ab"])
+        del _
+        later = [cupy.zeros(size, "float32") for size in (64, 256, 1024, 4096, 16384) for _ in range(4)]
+        graph.launch(stream)
+        assert not any(array.get().any() for array in later)
+        np.testing.assert_array_equal(out.get(), good["out"])
+    del out, graph, later
+    for _ in range(100):  # the driver lets go on a thread of its own
+        gc.collect()
+        if not pool.used_bytes():
+            break
+        time.sleep(0.05)
+    assert not pool.used_bytes()
+
+
+@on_gpu
+@pytest.mark.any_backend
+def test_the_calls_of_a_graph_share_a_workspace(target):
+    cupy, inputs = target.cupy, Case(1000, 1000).inputs()
+    arguments, pool = target.arguments(**inputs), cupy.cuda.MemoryPool()
+    out, lse = fa_numba.attention(**forward_only(arguments), return_lse=True)
+    workspace = fa_numba.explain(**forward_only(arguments)).backward.workspace_bytes
+    with cupy.cuda.using_allocator(pool.malloc):
+        layers = lambda: [fa_numba.attention_backward(**arguments, out=out, lse=lse) for _ in range(8)]  # noqa: E731
+        gradients, graph = captured(cupy, stream := cupy.cuda.Stream(), layers)
+    assert pool.used_bytes() < 8 * 3 * inputs["q"].nbytes + 2 * workspace
+    graph.launch(stream)
+    for layer in gradients:
+        assert_accurate(fetched(target, {"out": out, "lse": lse} | by_name(layer)), **inputs)
+
+
+@on_gpu
+@pytest.mark.any_backend
+def test_a_graph_refuses_lengths_on_the_host(target):
+    arguments = target.arguments(**forward_only(Case(batch=2).inputs()), seqlens_k=[5, 9])
+    with pytest.raises(ValueError, match="seqlens_k is on the host, which a CUDA graph cannot capture"):
+        captured(target.cupy, target.cupy.cuda.Stream(), lambda: fa_numba.attention(**arguments))
+
+
+@on_gpu
+@pytest.mark.any_backend
+def test_a_replay_with_a_wrong_length_gives_nan(target):
+    inputs = Step().inputs()
+    arguments, stream = target.arguments(**inputs), target.cupy.cuda.Stream()
+    out, graph = captured(target.cupy, stream, lambda: fa_numba.attention_with_kvcache(**arguments))
+    arguments["cache_seqlens"].set(int32(70, 9999, 33))
+    graph.launch(stream)
+    assert np.isnan(out.get()).all((1, 2, 3)).tolist() == [False, True, False]
+    assert "cache_seqlens for sequence 1," in target.reported()
+
+
+@pytest.mark.any_backend
+@pytest.mark.parametrize("kind", ["on the device", "lists"])
+def test_indices_that_are_refilled_before_the_backward_pass(target, kind):
+    inputs = Case(50, 50, 3, causal=True, features="packed").inputs()
+    arguments, names = target.arguments(**inputs), ("cu_seqlens_q", "cu_seqlens_k")
+    arguments |= {
+        name: (inputs[name].tolist() if kind == "lists" else target.put(inputs[name].copy())) for name in names
+    }
+    dout = arguments.pop("dout")
+    (out, lse), backward = fa_numba.attention_vjp(**arguments, return_lse=True)
+    for name in names:
+        overwrite(arguments[name], int32(0, 1, 2, 3))
+    assert_accurate(fetched(target, {"out": out, "lse": lse} | by_name(backward(dout))), **inputs)
+
+
+@pytest.mark.any_backend
+@pytest.mark.only_on("cpu", "gpu")
+def test_masks_that_are_refilled_before_the_backward_pass(target):
+    def masks():
+        blocks = fa_numba.BlockMask(np.tri(5, dtype=bool), 32)
+        return {"mask": np.arange(130) > 9, "block_mask": blocks, "mod_args": {"ids": np.arange(130) % 3}}
+
+    inputs = Case().inputs() | masks() | {"mask_mod": lambda b, h, p, j, ids: ids[p] == ids[j]}
+    arguments = target.arguments(**inputs | masks())
+    dout = arguments.pop("dout")
+    (out, lse), backward = fa_numba.attention_vjp(**arguments, return_lse=True)
+    for array in (arguments["mask"], arguments["block_mask"].blocks, arguments["mod_args"]["ids"]):
+        overwrite(array, np.ones(array.shape, array.dtype))
+    assert_accurate(fetched(target, {"out": out, "lse": lse} | by_name(backward(dout))), **inputs)
+
+
+def overwrite(array, values):
+    if hasattr(array, "set"):
+        array.set(values)
+    else:
+        getattr(array, "host", array)[:] = values

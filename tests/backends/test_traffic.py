@@ -9,8 +9,10 @@ import pytest
 
 import fa_numba
 from analysis import kernel_schedules
+from fa_numba.backends.hopper import configs
 from fa_numba.backends.hopper import plan as hopper
 from fa_numba.backends.hopper.head_splits import with_backward_splits
+from fa_numba.backends.hopper.params import FUSED_KEYS
 from fa_numba.backends.hopper.tile_counts import visits_of
 from fa_numba.problem import Problem
 from fa_numba.runtime.tensor import Tensor
@@ -55,13 +57,31 @@ def simulated(case):
     ]
 
 
-def moved(launches, claims):
+def looking_for_offsets(case, launches):
+    """The bytes that `explain` leaves out: a sample of K and V, each row's two sums, and the flags."""
+    pairs, heads = case.batch * (case.kv_heads or case.heads), case.batch * case.heads
+    problem = divided(case)
+    shift, (left, right) = (case.n_k - case.n_q) * problem.bottom_right, (problem.left, problem.right)
+    stop = case.n_k if right is None else min(case.n_k, case.n_q + shift + right)
+    samples = 8 * min(8, stop - (0 if left is None else max(0, shift - left)))
+    if any(launch.name == "hopper_backward" for launch in launches):
+        steps = visits_of(problem, FUSED_KEYS, configs.fused_config(problem, HOPPER, False).queries, by_keys=True).steps
+        readers = 256
+    else:
+        config = configs.two_pass_configs(problem)[-1]
+        steps, readers = visits_of(problem, config.rows, config.columns, by_keys=False).steps, 2 * config.rows
+    sample_bytes = pairs * samples * 2 * (case.d + (case.d_v or case.d))
+    return sample_bytes + heads * steps * readers * WORD, heads * (16 * case.n_q + WORD)
+
+
+def moved(launches, claims, case=None):
     """Leaves out the tile counter, and the words of `claims`. Only the fused kernel adds anything else."""
     own = [launch for launch in launches if launch.name.startswith(("hopper", "row_statistics"))]
     sums = [launch.added - WORD * claims.words for launch in own if launch.name == "hopper_backward"]
     counters = claims.has_counter if sums else sum(launch.added > 0 for launch in own)
     read = sum(launch.read for launch in own) - counters * COUNTER * HOPPER.multiprocessors  # each block looks once
-    return read, sum(launch.written for launch in own) + sum(sums) - counters * COUNTER
+    written = sum(launch.written for launch in own) + sum(sums) - counters * COUNTER
+    return tuple(np.subtract((read, written), looking_for_offsets(case, launches) if case else 0).tolist())
 
 
 def claims_of(case, report):
@@ -105,7 +125,7 @@ def test_prediction_equals_the_simulator_and_the_interpreter(interpreted, case):
     first = [launch.name for launch in launches].index("hopper_forward") + 1
 
     predictions = [predicted(plan.forward), predicted(plan.backward)]
-    assert predictions == [moved(launches[:first], None), moved(launches[first:], claims_of(case, plan.backward))]
+    assert predictions == [moved(launches[:first], None), moved(launches[first:], claims_of(case, plan.backward), case)]
     if case.align == "bottom_right":  # the simulator's only alignment
         assert predictions == simulated(case)
 
@@ -119,7 +139,7 @@ def test_prediction_for_wide_heads_equals_the_interpreter(interpreted, case):
     launches = interpreted.device.launches
     first = [launch.name for launch in launches].index("row_statistics")
     assert predicted(plan.forward) == moved(launches[:first], None)
-    assert predicted(plan.backward) == moved(launches[first:], None)
+    assert predicted(plan.backward) == moved(launches[first:], None, case)
 
 
 def test_prediction_equals_the_simulator_on_random_shapes():

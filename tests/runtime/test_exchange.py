@@ -1,7 +1,9 @@
 """Arrays from other libraries, and machines that lack a part of CUDA."""
 
+import gc
 import subprocess
 import sys
+import weakref
 from types import SimpleNamespace
 from unittest import mock
 
@@ -81,6 +83,47 @@ def test_an_array_interface_on_the_last_gpu_is_written_in_place_without_a_wait()
     fa_numba.attention_with_kvcache(q, *views, k=q, v=q, cache_seqlens=1)
     assert not stream.done
     assert cache.get()[:, 0, :, 0, 0].tolist() == [[1, 1, 0, 0, 0, 0, 0, 0]] * 2 and stream.done
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["v", "mod_args"])
+def test_a_temporary_from_another_stream_lives_until_the_call_has_run(name):
+    torch, cupy = pytest.importorskip("torch"), pytest.importorskip("cupy")
+    q, side = torch.zeros((1, 256, 4, 64), device="cuda"), torch.cuda.Stream()
+    own = {"score_mod": lambda s, b, h, p, j, x: s + x[0, j, 0, 0] * (j == 0), "return_lse": True}
+
+    def call():
+        with torch.cuda.stream(side):
+            temporary = torch.ones_like(q)
+            arguments = {"v": temporary} if name == "v" else {"v": q, "mod_args": {"x": temporary}, **own}
+            result = fa_numba.attention(q, q, **arguments)
+        return result if name == "v" else result[1], weakref.ref(temporary)
+
+    expected = call()[0].get()
+    with cupy.cuda.Stream(non_blocking=True) as busy:
+        with torch.cuda.stream(torch.cuda.ExternalStream(busy.ptr)):
+            torch.cuda._sleep(300_000_000)
+        result, temporary = call()
+        gc.collect()
+        assert temporary() is not None or busy.done
+        with torch.cuda.stream(side):
+            reused = [torch.full_like(q, 777) for _ in range(4)]
+        np.testing.assert_array_equal(result.get(), expected)
+    gc.collect()
+    assert temporary() is None and reused
+
+
+@pytest.mark.gpu
+def test_pytorchs_later_work_waits_for_the_call():
+    torch, cupy = pytest.importorskip("torch"), pytest.importorskip("cupy")
+    q, v, out = (torch.full((1, 256, 4, 64), value, device="cuda") for value in (0.0, 1.0, 0.0))
+    fa_numba.attention(q, q, v, out=torch.empty_like(out))
+    with cupy.cuda.Stream(non_blocking=True) as busy:
+        with torch.cuda.stream(torch.cuda.ExternalStream(busy.ptr)):
+            torch.cuda._sleep(300_000_000)
+        fa_numba.attention(q, q, v, out=out)
+    v.fill_(777)
+    assert (out == 1).all()
 
 
 @pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

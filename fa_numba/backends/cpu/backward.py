@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from fa_numba.algorithm.scalar_softmax import missing_ds
 from fa_numba.algorithm.sequences import Head
 from fa_numba.backends.cpu.jobs import (
     Job,
@@ -38,6 +39,7 @@ from fa_numba.dsl.vectors import lanes_of, load, multiply_add, replaced, smaller
 from fa_numba.runtime.cpu.pool import entry_for, is_stopped
 
 _FINISHED = 2**62  # a job's progress, past every key
+_LEAST_COSINE = 0.75  # between two keys that share an offset
 
 
 def build(unpack: Any) -> Callable[..., None]:
@@ -57,7 +59,7 @@ def backward(
 
     while key < job.key_stop and not is_stopped(launch):
         key_stop, first, stop = key_tile_stop(inputs, job, key), 0, 0  # the query tiles whose P and dS are held
-        is_read = False
+        is_read = has_offset = False
         for index in range(job.tiles + 1):
             tile = query_tile(inputs, job, index, lanes)
             part = visible_part(inputs, head, tile, key, key_stop) if index < job.tiles else VisiblePart(0, 0, 0, 0)
@@ -68,8 +70,11 @@ def backward(
                         multiply(b.v, (key_stop - key) * pitch, inputs.dropout_scale)
                     if order.pipeline_lead >= 0:
                         _wait_for_turn(order, launch, number, head.keys.start + key_stop + order.pipeline_lead)
-                    is_read = True
-                _differentiate_tile(inputs, b, head, tile, part, index, key, key_stop)
+                    is_read, has_offset = (
+                        True,
+                        operands.knows_row_sums != 0 and _has_offset(inputs, b.k, key_stop - key),
+                    )
+                _differentiate_tile(inputs, b, head, tile, part, index, key, key_stop, has_offset)
                 stop = index + 1
             else:
                 if first < stop:
@@ -84,6 +89,8 @@ def backward(
 
     for index in range(job.tiles):
         dq = b.dq + index * pitch * lanes
+        if operands.knows_row_sums:
+            _subtract_key_mean(inputs, b, query_tile(inputs, job, index, lanes), index)
         multiply(dq, inputs.d * lanes, inputs.scale)
         transpose(b.rows, pitch, dq, lanes, inputs.d, lanes)
         write_queries(b.rows, pitch, operands.dq, head, query_tile(inputs, job, index, lanes), inputs.d)
@@ -125,11 +132,50 @@ def _read_query_tile(
             query = uint32(head.queries.batch), uint32(tile.number), uint32(head.queries.start + tile.query + lane)
             present(operands.dsinks)[query] = -math.exp(min(float64(sink) - lse[lane], 1.0)) * exact
     store(delta, total - dlse)
+    fill(b.row_sums + 3 * index * lanes, 3 * lanes, 0.0)
+    store(b.row_sums + 3 * index * lanes, splat(0, b.q) - dlse)
+    fill(b.key_mean + at, pitch * lanes * operands.knows_row_sums, 0.0)
+
+
+@inline
+def _has_offset(inputs: Inputs, k: Buffer, keys: int) -> bool:
+    """Whether a tile's keys have a large mean, by four pairs of them. Some may be padding under a mask."""
+    for quarter in range(4):
+        first = k + quarter * (keys - 1 - keys // 8) // 3 * inputs.pitch
+        second, product, squares = first + keys // 8 * inputs.pitch, 0.0, 0.0
+        for feature in range(inputs.d):
+            product += first[feature] * second[feature]
+            squares += first[feature] * first[feature] + second[feature] * second[feature]
+        if 2 * product > _LEAST_COSINE * squares:
+            return True
+    return False
+
+
+@inline
+def _subtract_key_mean(inputs: Inputs, b: BackwardBuffers, tile: QueryTile, index: int) -> None:
+    """Corrects dQ by the error in each row's sum of dS, times the mean of that row's keys."""
+    lanes = lanes_of(b.q)
+    at, row, sums = index * inputs.pitch * lanes, index * lanes, b.row_sums + 3 * index * lanes
+    sink = present(inputs.sinks)[uint32(tile.number)] if inputs.sinks is not None else -math.inf
+    for lane in range(lanes):
+        p, kept = sums[lanes + lane], sums[2 * lanes + lane]
+        missing = missing_ds(sums[lane], p, b.lse[row + lane], b.delta[row + lane], 0.0, sink)
+        sums[lane] = missing * p / kept if kept > 0 else 0
+    for feature in range(at, at + inputs.d * lanes, lanes):
+        store(b.dq + feature, multiply_add(load(b.key_mean + feature), load(sums), load(b.dq + feature)))
 
 
 @inline
 def _differentiate_tile(
-    inputs: Inputs, b: BackwardBuffers, head: Head, tile: QueryTile, part: VisiblePart, index: int, key: int, stop: int
+    inputs: Inputs,
+    b: BackwardBuffers,
+    head: Head,
+    tile: QueryTile,
+    part: VisiblePart,
+    index: int,
+    key: int,
+    stop: int,
+    has_offset: bool,
 ) -> None:
     """One query tile's columns of P and dS, for all keys from `key` to `stop`, and what they add to its dQ."""
     lanes, pitch, score_pitch = lanes_of(b.q), inputs.pitch, b.score_pitch
@@ -140,6 +186,7 @@ def _differentiate_tile(
     matmul((ds, score_pitch), (v, pitch, 1), (b.dout + at, lanes), part.keys, inputs.d_v, None)
 
     lse, delta, one = load(b.lse + index * lanes), load(b.delta + index * lanes), splat(1, p)
+    ds_sum = p_sum = kept_sum = splat(0, p)
     for row in range(part.keys):
         p_row, ds_row = p + row * score_pitch, ds + row * score_pitch
         # Rounding can leave a huge LSE far below its row's largest logit. The gradients must still be finite.
@@ -149,7 +196,14 @@ def _differentiate_tile(
             is_kept = load(b.spare + row * lanes)
             kept, dp = weights * is_kept * inputs.dropout_scale, dp * is_kept
         store(p_row, kept)
-        store(ds_row, weights * (dp - delta))
+        dlogits = weights * (dp - delta)
+        store(ds_row, dlogits)
+        ds_sum, p_sum, kept_sum = ds_sum + dlogits, p_sum + weights, kept_sum + kept
+    for which, total in ((0, ds_sum), (1, p_sum), (2, kept_sum)):
+        sums = b.row_sums + (3 * index + which) * lanes
+        store(sums, load(sums) + total)
+    if has_offset:
+        matmul((b.key_mean + at, lanes), (k, 1, pitch), (p, score_pitch), inputs.d, part.keys, one)
     if inputs.score_pipeline is not None:
         call(present(inputs.score_pipeline), request(GRADIENTS, ds, score_pitch, b.spare, head, tile, part))
     matmul((b.dq + at, lanes), (k, 1, pitch), (ds, score_pitch), inputs.d, part.keys, one)

@@ -17,6 +17,7 @@ from fa_numba.backends.cpu.tiling import (
     seconds_of,
     tiling_of,
 )
+from fa_numba.backends.planning.kernel_params import knows_row_sums
 from fa_numba.problem import Backward, Problem
 from fa_numba.runtime.cpu.arguments import Pointer
 from fa_numba.runtime.cpu.threads import thread_count
@@ -58,6 +59,7 @@ def plan_backward(steps: Steps, problem: Problem, backward: Backward) -> None:
             dk=operand_of(dk),
             dv=operand_of(dv),
             dsinks=optional_array(dsinks, np.dtype(np.float64), 3),
+            knows_row_sums=int(knows_row_sums(problem)),
         )
         progress = steps.zeros((jobs + 1,), np.int64)
         oldest = Pointer(progress.slice(0, jobs, jobs + 1), progress.dtype)

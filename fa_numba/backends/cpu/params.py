@@ -123,6 +123,7 @@ class BackwardOperands(NamedTuple):
     dk: Operand  # these two are sums, which start as zero
     dv: Operand
     dsinks: Array | None  # each query's part, in float64
+    knows_row_sums: int  # 1 to keep the keys' mean out of dQ, as `algorithm.key_offsets` describes
 
 
 class Order(NamedTuple):
@@ -143,6 +144,8 @@ class BackwardBuffers(NamedTuple):
     dout_rows: Buffer
     lse: Buffer  # (query tile, lane)
     delta: Buffer
+    row_sums: Buffer  # (query tile, 3, lane): of dS less dLSE, of P, and of P after dropout
+    key_mean: Buffer  # P K, with the axes of dq, over the tiles of keys that have a large mean
     k: Buffer  # (key, feature)
     v: Buffer
     dk: Buffer

@@ -96,10 +96,11 @@ def backward_buffers(tiling: Tiling, pitch: int, real: np.dtype) -> BackwardBuff
     statistics, score_pitch = Scratch(real, rows + lanes), pitch_of(rows, real)
     scores, spare = Scratch(real, keys * score_pitch), Scratch(real, SPARE_TILES * keys * lanes)
     return BackwardBuffers(
-        **dict.fromkeys(("q", "dout", "dq", "q_rows", "dout_rows"), by_query),
+        **dict.fromkeys(("q", "dout", "dq", "key_mean", "q_rows", "dout_rows"), by_query),
         **dict.fromkeys(("k", "v", "dk", "dv"), by_key),
         **dict.fromkeys(("lse", "delta"), statistics),
         **dict.fromkeys(("p", "ds"), scores),
+        row_sums=Scratch(real, 3 * (rows + lanes)),
         score_pitch=score_pitch,
         rows=_rows(pitch, real),
         spare=spare,

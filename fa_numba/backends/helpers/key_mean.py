@@ -10,8 +10,9 @@ import math
 import numpy as np
 from numba import cuda
 
-from fa_numba.algorithm.key_offsets import DS, P, tolerance_of
+from fa_numba.algorithm.key_offsets import DS, P
 from fa_numba.algorithm.params import Array, KeyOffsets, ProblemShape, Real, TileSchedule
+from fa_numba.algorithm.scalar_softmax import tolerance_of
 from fa_numba.algorithm.scheduler import query_block_at
 from fa_numba.algorithm.sequences import Head, columns_seen_by
 from fa_numba.backends.helpers.configs import THREADS, WARPS

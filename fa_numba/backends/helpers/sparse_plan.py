@@ -21,6 +21,8 @@ from fa_numba.tracing.dependence import inputs_of
 
 # The fewest scores for which a dense array is scanned. A mask gains from full tiles too, since they do not read it.
 SCANNED_FROM = {"mask": 2**23, "bias": 2**28}
+# The host cannot tell how long packed sequences are. A list with more live tiles than it has room for skips fewer.
+PACKED_LIST, _LONGEST_OVER_MEAN = 128, 8
 
 
 def scans(problem: Problem, name: str) -> bool:
@@ -49,9 +51,10 @@ def sparse_tile_lists(program: Program, problem: Problem, rows: int, columns: in
     row_seqs, column_seqs = (shape.keys, shape.queries) if by_keys else (shape.queries, shape.keys)
     is_needed = bool(mods.blocks or mods.mask_mod) or any(scans(problem, name) for name in dense)
     schedule = _schedule(problem, row_seqs, sequences * is_needed, heads, rows)
-    sparse_tiles = _by_tile(
-        program, problem, schedule, is_needed * (1 + ceil_div(column_seqs.tokens, columns)), np.int32
-    )
+    longest = ceil_div(column_seqs.tokens, columns)
+    if column_seqs.offsets is not None:
+        longest = min(longest, max(PACKED_LIST, _LONGEST_OVER_MEAN * longest // problem.sequences))
+    sparse_tiles = _by_tile(program, problem, schedule, is_needed * (1 + longest), np.int32)
     summaries = mods.mask_mod and _summarise(program, problem, mods, tile)
     arguments = sparse_tiles, shape, schedule, row_seqs, tile, int(by_keys), mods.blocks, *dense.values(), summaries
     with program.only_if(is_needed):

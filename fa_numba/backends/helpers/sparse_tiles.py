@@ -19,7 +19,7 @@ from fa_numba.backends.helpers.mask_summaries import mask_mod_state
 from fa_numba.backends.helpers.thread_indices import lane, own_warp
 from fa_numba.dsl.numbers import inline, int32, quotient, uint32
 from fa_numba.hardware.constants import EVERY_LANE, WARP
-from fa_numba.hardware.warps import grid_dependency_wait
+from fa_numba.hardware.warps import grid_dependency_wait, sum_over_lanes
 from fa_numba.runtime.program import Kernel
 
 
@@ -46,6 +46,7 @@ def build(uses_pdl: bool) -> Kernel:
         sequence, number, row = work_tile_at(schedule, row_seqs, shape.sequences, int32(own_warp()), rows)
         head, entries = head_of(shape, sequence, number), sparse_tiles[sequence, number, own_warp() % schedule.tiles]
         tile_range, count = tiles_in_window(transposed(head.window) if by_keys else head.window, row, rows, columns), 0
+        room, last_listed, last_live = entries.size - 1, int32(0), int32(0)
         for first_step in range(0, tile_range.steps, WARP):
             own, state = int32(tile_range.first + first_step + lane()), 0
             if first_step + lane() < tile_range.steps:
@@ -57,9 +58,16 @@ def build(uses_pdl: bool) -> Kernel:
                 state = _both(state, _state_under(mask_states, head, corners, False, LIVE | HIDDEN))
                 state = _both(state, _state_under(bias_states, head, corners, False, LIVE))
             votes = uint32(cuda.ballot_sync(EVERY_LANE, state & LIVE))
-            if state & LIVE:
-                entries[1 + count + cuda.popc(uint32(votes & (1 << lane()) - 1))] = 2 * own + (state & HIDDEN != 0)
+            place = 1 + count + cuda.popc(uint32(votes & (1 << lane()) - 1))
+            if state & LIVE and place <= room:
+                may_run_on = place == room and own < tile_range.first + tile_range.steps - 1
+                entries[place] = 2 * own + (state & HIDDEN != 0 or may_run_on)
+                last_listed = own if place == room else last_listed
+            if votes:
+                last_live = int32(tile_range.first + first_step + WARP - 1 - cuda.clz(votes))
             count += cuda.popc(votes)
+        if count > room:
+            count = room + last_live - sum_over_lanes(last_listed, WARP)
         if lane() == 0:
             entries[0] = count
 

@@ -15,9 +15,9 @@ import math
 
 from numba import cuda
 
-from fa_numba.algorithm.key_offsets import exact_sums, tolerance_of
 from fa_numba.algorithm.mainloop import Tokens
 from fa_numba.algorithm.params import Array, Real
+from fa_numba.algorithm.scalar_softmax import missing_ds
 from fa_numba.algorithm.score_mods import sink_of
 from fa_numba.algorithm.score_tiles import (
     ScoreLayout,
@@ -121,8 +121,8 @@ def build(config: Config, adds_dbias: bool, stores_dbias: bool, knows_row_sums: 
                 store_tile(params.dbias, (step.sequence, step.head), dlogits.rounded(bias_element), context.row)
             if knows_row_sums:
                 sink = sink_of(params.mods.sinks, loop.head, params.scale)
-                error = apply(_sum_error, row_sums(ds), p.row_sum(), natural_lse, delta, dot - delta, sink)
-                dq = matmul(ds, k, plus=matmul(p.rounded(element), k) * error)
+                missing = apply(missing_ds, row_sums(ds), p.row_sum(), natural_lse, delta, dot - delta, sink)
+                dq = matmul(ds, k, plus=matmul(p.rounded(element), k) * missing)
             else:
                 dq = matmul(ds, k)
             store_tokens((dq * params.scale).rounded(element), params.dq, loop.rows, context.row)
@@ -146,13 +146,6 @@ def build(config: Config, adds_dbias: bool, stores_dbias: bool, knows_row_sums: 
             step = following
 
     return Kernel(short_backward, threads, layout.nbytes, config.resident_blocks)
-
-
-@inline
-def _sum_error(ds: Real, p: Real, lse: Real, delta: Real, dlse: Real, sink: Real) -> Real:
-    """What a row's sum of dS lacks, for each unit of P. It is zero unless the call has all of the row's keys."""
-    exact_ds, exact_p = exact_sums(lse, delta, dlse, sink)
-    return (exact_ds - ds) / p if abs(p - exact_p) < tolerance_of(lse) < p else float32(0)
 
 
 @inline
