@@ -18,12 +18,12 @@ from numba import cuda
 
 from fa_numba.algorithm.params import Array, KeyOffsets, ProblemShape, Real, Statistics
 from fa_numba.algorithm.scalar_softmax import exact_sums
-from fa_numba.algorithm.sequences import Head
+from fa_numba.algorithm.sequences import Head, SeqInfo
 from fa_numba.algorithm.statistics import statistics_of
-from fa_numba.dsl.numbers import float64, inline
+from fa_numba.dsl.numbers import float64, inline, uint32
 from fa_numba.dsl.structs import intrinsic
-from fa_numba.dsl.values import I32, Value, address_of, i32, ptx
-from fa_numba.hardware.constants import WARP
+from fa_numba.dsl.values import Value, address_of, i32, ptx
+from fa_numba.hardware.constants import EVERY_LANE, WARP
 from fa_numba.hardware.mma import row_sums
 from fa_numba.hardware.tiles import Fragment, Tile, apply
 from fa_numba.hardware.warps import sum_over_lanes
@@ -42,18 +42,12 @@ def start_sums(
         offsets.sums[token][DS], offsets.sums[token][P] = _in_steps(first[DS] - ds, delta), _in_steps(first[P] - p, 1)
 
 
-@intrinsic
-def offset_flag(offsets: KeyOffsets | None, head: Head) -> Any:
-    """Starts to load whether a head's rows must be summed. `is_set` waits for it."""
+@inline
+def is_flagged(offsets: KeyOffsets | None, head: Head) -> bool:
+    """Whether a head's rows must be summed. The vote tells ptxas that the whole warp takes a branch on it."""
     if offsets is None:
-        return None
-    return ptx("ld.global.b32 $0, [$1];", address_of(offsets.flags, head.sequence, head.number), outputs=[I32])[0]
-
-
-@intrinsic
-def is_set(flag: Value | None) -> Any:
-    """By a vote, so that ptxas knows that the whole warp takes a branch."""
-    return False if flag is None else Tile(((flag > 0,),)).any()
+        return False
+    return cuda.any_sync(EVERY_LANE, offsets.flags[uint32(head.sequence), uint32(head.number)]) != 0
 
 
 @inline
@@ -64,12 +58,12 @@ def sum_by_queries(offsets: KeyOffsets | None, head: Head, i: Tile, p: Tile, ds:
 
 
 @inline
-def sum_weights_by_keys(offsets: KeyOffsets | None, head: Head, first_query: int, p: Tile) -> None:
-    """Adds all of a warp's P' to its first query. Only the total of a query block counts."""
+def sum_weights_by_keys(offsets: KeyOffsets | None, head: Head, first_query: int, weights: Real) -> None:
+    """Adds the lanes' totals of P' to a tile's first query. Only the total of a query block counts."""
     if offsets is not None:
-        total = sum_over_lanes(p.lane_total(), WARP)
+        total = sum_over_lanes(weights, WARP)
         if cuda.laneid == 0:
-            _add(offsets.sums, head, first_query, P, _in_steps(total, 1))
+            _add(offsets.sums, _not_hoisted(head), first_query, P, _in_steps(total, 1))
 
 
 @inline
@@ -79,7 +73,7 @@ def sum_ds_rows(
     """A warp adds some rows of the dS that a kernel by keys has in shared memory."""
     if offsets is not None:
         totals = row_sums(ds)
-        apply(_add_ds, offsets, statistics, shape, head, totals.numbered_rows(first_query), totals)
+        apply(_add_ds, offsets, statistics, shape, _not_hoisted(head), totals.numbered_rows(first_query), totals)
 
 
 @inline
@@ -100,6 +94,14 @@ def _add_ds(offsets: KeyOffsets, statistics: Statistics, shape: ProblemShape, he
 def _in_steps(term: Real, scale: Real) -> Real:
     rounder = abs(float64(scale)) * _RANGE
     return (float64(term) + rounder) - rounder
+
+
+@intrinsic
+def _not_hoisted(head: Head) -> Head:
+    """The same head. Addresses that follow from it are computed in the rare branch, and take no registers outside."""
+    sequence, number, kv_number, (batch, start, length), *rest = head
+    number, batch = ptx("", updated=[number, batch])
+    return Head(sequence, number, kv_number, SeqInfo(batch, start, length), *rest)
 
 
 @intrinsic

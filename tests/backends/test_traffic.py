@@ -64,14 +64,15 @@ def looking_for_offsets(case, launches):
     shift, (left, right) = (case.n_k - case.n_q) * problem.bottom_right, (problem.left, problem.right)
     stop = case.n_k if right is None else min(case.n_k, case.n_q + shift + right)
     samples = 8 * min(8, stop - (0 if left is None else max(0, shift - left)))
+    config = configs.two_pass_configs(problem)[-1]
     if any(launch.name == "hopper_backward" for launch in launches):
-        steps = visits_of(problem, FUSED_KEYS, configs.fused_config(problem, HOPPER, False).queries, by_keys=True).steps
-        readers = 256
+        flags = 256 * -(-case.n_k // FUSED_KEYS)  # each consumer's thread reads one
+    elif config.kernel == "sliced":
+        flags = 128 * visits_of(problem, config.rows, config.columns, by_keys=False).steps
     else:
-        config = configs.two_pass_configs(problem)[-1]
-        steps, readers = visits_of(problem, config.rows, config.columns, by_keys=False).steps, 2 * config.rows
+        flags = 256 * -(-case.n_q // config.rows)
     sample_bytes = pairs * samples * 2 * (case.d + (case.d_v or case.d))
-    return sample_bytes + heads * steps * readers * WORD, heads * (16 * case.n_q + WORD)
+    return sample_bytes + heads * flags * WORD, heads * (16 * case.n_q + WORD)
 
 
 def moved(launches, claims, case=None):

@@ -10,7 +10,7 @@ import math
 
 from numba import cuda
 
-from fa_numba.algorithm.key_offsets import add_row, is_set, offset_flag
+from fa_numba.algorithm.key_offsets import add_row, is_flagged
 from fa_numba.algorithm.mainloop import Tokens
 from fa_numba.algorithm.params import Real
 from fa_numba.algorithm.score_tiles import inside_window, probabilities
@@ -62,7 +62,7 @@ def build(config: BackwardConfig) -> Kernel:
             load_k_and_v(params, keys, tiles.first, visible)
         lse, delta = apply(_statistics, params, rows, dq.numbered_rows(0))
         _, i = apply(pack_gqa.unpacked, rows, dq.numbered_rows(0))
-        has_offset = offset_flag(params.statistics.offsets, head)
+        sums_rows = is_flagged(params.statistics.offsets, head)
 
         for tile in range(tiles.first, stop):
             wait_for_groups(element, 0)
@@ -77,7 +77,7 @@ def build(config: BackwardConfig) -> Kernel:
             own_p.write(p.rounded(element))
             rounded = ds.rounded(element)
             own_ds.write(rounded)
-            if is_set(has_offset):
+            if sums_rows:
                 apply(_add_row, params, rows, p.numbered_rows(0), row_sums(rounded), p.row_sum(), delta)
             cuda.syncthreads()
             p_by_keys, ds_by_keys = own_p.T.read(), own_ds.T.read()

@@ -100,20 +100,20 @@ def build(width: int, uses_pdl: bool) -> Kernel:
         if uses_pdl:
             grid_dependency_wait()
         own = min(cuda.blockIdx.x + cuda.threadIdx.x * cuda.gridDim.x, schedule.work_tiles - 1)
-        if not any_in_block(_is_flagged(offsets, query_block_at(schedule, shape, int32(own), query_block)[0])):
+        if not any_in_block(_is_summed(offsets, query_block_at(schedule, shape, int32(own), query_block)[0])):
             return
         for number in range(cuda.blockIdx.x, schedule.work_tiles, cuda.gridDim.x):
             head, row = query_block_at(schedule, shape, number, query_block)
             rows = min(int32(head.queries.length - row), query_block)
             start, stop = columns_seen_by(head.window, row, rows)
-            if rows > 0 and start < stop and _is_flagged(offsets, head):
+            if rows > 0 and start < stop and _is_summed(offsets, head):
                 correct(head, row, rows, offsets.sums, arrays, scale)
 
     return Kernel(subtract_key_mean, THREADS, resident_blocks=4, uses_pdl=uses_pdl)
 
 
 @inline
-def _is_flagged(offsets: KeyOffsets, head: Head) -> bool:
+def _is_summed(offsets: KeyOffsets, head: Head) -> bool:
     return not offsets.flags.size or offsets.flags[uint32(head.sequence), uint32(head.number)] != 0
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from fa_numba.algorithm.key_offsets import is_set, offset_flag, sum_by_queries
+from fa_numba.algorithm.key_offsets import is_flagged, sum_by_queries
 from fa_numba.algorithm.mainloop import Tiling, mainloop_of
 from fa_numba.algorithm.scheduler import WorkTile
 from fa_numba.algorithm.score_tiles import (
@@ -66,6 +66,7 @@ def build(traits: Traits, config: TwoPassConfig) -> Kernel:
         loop = mainloop_of(params.shape, params.sparse_tiles, tiling, work, 0)
         context = score_context(params.mods, loop, score_layout, work.row + WARP_ROWS * warp)
         lse, delta = apply(statistics_of, params.statistics, params.shape, loop.head, dq.numbered_rows(context.row))
+        sums_rows = is_flagged(params.statistics.offsets, loop.head)
         for step in range(loop.tile_range.steps):
             k = smem.k.consumer_wait()
             ping_pong.take(consumer)
@@ -73,14 +74,14 @@ def build(traits: Traits, config: TwoPassConfig) -> Kernel:
             v = smem.v.consumer_wait()
             dout_v = matmul(dout.tile, v.tile.T)  # dP = dO V'
             ping_pong.pass_on(consumer)
-            kept, has_offset = kept_by_dropout(context, step), offset_flag(params.statistics.offsets, loop.head)
+            kept = kept_by_dropout(context, step)
             s, saved = logits(context, step, qk.wait(newer=1), None)
             p = probabilities(s, params.softmax_scale, lse)
             dp = dropped(dout_v.wait(), kept)
             v.release()
             ds = score_gradients(context, step, p, dp, delta, saved, params.dbias).rounded(element)
             new_dq = matmul(ds, k.tile, plus=dq)  # dQ += dS K
-            if is_set(has_offset):
+            if sums_rows:
                 sum_by_queries(params.statistics.offsets, loop.head, p.numbered_rows(context.row), p, ds, delta)
             dq = new_dq.wait()
             k.release()

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from fa_numba.algorithm.key_offsets import is_set, offset_flag, sum_ds_rows, sum_weights_by_keys
+from fa_numba.algorithm.key_offsets import is_flagged, sum_ds_rows, sum_weights_by_keys
 from fa_numba.algorithm.mainloop import Tiling, mainloop_of, tile_on
 from fa_numba.algorithm.scheduler import WorkTile
 from fa_numba.algorithm.score_tiles import (
@@ -28,7 +28,7 @@ from fa_numba.backends.hopper.epilogue import store_result, write_gradient
 from fa_numba.backends.hopper.params import FUSED_KEYS, FusedConfig, Params, Traits, dq_share
 from fa_numba.backends.hopper.producer import load_tiles, read_bias
 from fa_numba.backends.hopper.warp_roles import WarpRoles, hopper_kernel
-from fa_numba.dsl.numbers import inline, int32, quotient
+from fa_numba.dsl.numbers import float32, inline, int32, quotient
 from fa_numba.hardware.constants import ATOM_COLUMNS, WARP_ROWS, WARPGROUP, WARPGROUP_ROWS
 from fa_numba.hardware.dq_accum import add_next_stage, add_next_stage_in_turn
 from fa_numba.hardware.elements import Element
@@ -91,6 +91,7 @@ def build(traits: Traits, config: FusedConfig) -> Kernel:
         for head_in_group in range(params.shape.group):
             loop = mainloop_of(params.shape, params.sparse_tiles, tiling, work, head_in_group)
             context = score_context(params.mods, loop, score_layout, work.row + WARP_ROWS * warp)
+            sums_rows = is_flagged(offsets, loop.head)
             for step in range(loop.tile_range.steps):
                 last = (head_in_group == params.shape.group - 1) & (step == loop.tile_range.steps - 1)
                 q = smem.q.consumer_wait()
@@ -98,20 +99,17 @@ def build(traits: Traits, config: FusedConfig) -> Kernel:
                 dout = smem.dout.consumer_wait()
                 v_dout = matmul(own_v, dout.tile.T)  # dP' = V dO'
                 bias, kept = read_bias(smem.bias, consumer, True), kept_by_dropout(context, step)
-                has_offset = offset_flag(offsets, loop.head)
                 s, saved = logits(context, step, kq.wait(newer=1), bias)
+                # P is made twice for this, since adding up the one below would spill registers in every head.
+                weights = probabilities(s, params.softmax_scale, q.vector(0)).lane_total() if sums_rows else float32(0)
                 p = probabilities(s, params.softmax_scale, q.vector(0))
-                delta = q.vector(1)
                 dp = dropped(v_dout.wait(), kept)
-                ds = score_gradients(context, step, p, dp, delta, saved, params.dbias).rounded(element)
+                ds = score_gradients(context, step, p, dp, q.vector(1), saved, params.dbias).rounded(element)
                 v.release(last)
 
                 all_ds = smem.ds.next()  # dQ needs the dS of both consumers
                 all_ds.column_block(warp, WARP_ROWS).T.write(ds)  # before dV starts, or ptxas spills
                 new_dv = matmul(dropped(p, kept).rounded(element), dout.tile, plus=dv)  # dV += P' dO
-                sums_rows = is_set(has_offset)
-                if sums_rows:
-                    sum_weights_by_keys(offsets, loop.head, tile_on(loop, step)[0], p)
                 fence_async_proxy()  # for dS, and also for the reads of the LSE and D
                 both_consumers.sync()
                 if splits_dq_by_features:  # dQ' = K' dS', half for each consumer
@@ -121,15 +119,17 @@ def build(traits: Traits, config: FusedConfig) -> Kernel:
                 dv = new_dv.wait(newer=1)
                 dout.release()
                 new_dk = matmul(ds, q.tile, plus=dk)  # dK += dS' Q
-                if sums_rows and warp < block_m // WARP_ROWS:
-                    first = int32(tile_on(loop, step)[0] + WARP_ROWS * warp)
-                    own_ds = all_ds.row_block(warp, WARP_ROWS)
-                    sum_ds_rows(offsets, params.statistics, params.shape, loop.head, first, own_ds)
                 dq = new_dq.wait(newer=1)
                 k.release(last)
                 stage = smem.epilogue.producer_acquire(consumer)
                 stage.tile.write_accumulators(dq)
                 stage.commit_result()
+                if sums_rows:
+                    query, _ = tile_on(loop, step)
+                    sum_weights_by_keys(offsets, loop.head, query, weights)
+                    if warp < block_m // WARP_ROWS:
+                        first, own_ds = int32(query + WARP_ROWS * warp), all_ds.row_block(warp, WARP_ROWS)
+                        sum_ds_rows(offsets, params.statistics, params.shape, loop.head, first, own_ds)
                 dk = new_dk.wait()
                 q.release()
         if not last:

@@ -16,7 +16,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from fa_numba.algorithm.key_offsets import is_set, offset_flag, sum_by_queries
+from fa_numba.algorithm.key_offsets import is_flagged, sum_by_queries
 from fa_numba.algorithm.mainloop import Tiling, heads_per_work_tile, mainloop_of
 from fa_numba.algorithm.scheduler import WorkTile
 from fa_numba.algorithm.score_tiles import (
@@ -129,7 +129,7 @@ def build(traits: Traits, config: SlicedConfig) -> Kernel:
         streamed = smem.s_columns.consumer_wait()
         products = matmul(left, streamed.tile.T)
         kept, offsets = kept_by_dropout(context, step), None if by_keys else params.statistics.offsets
-        has_offset = offset_flag(offsets, context.loop.head)
+        sums_rows = is_flagged(offsets, context.loop.head)
         lse, delta = (streamed.vector(0), streamed.vector(1)) if by_keys else statistics
         s, saved = logits(context, step, products.wait(), None)
         # Only the second consumer needs this sync, before it sends. Alone it gains 2%, but racecheck reports a race.
@@ -139,7 +139,7 @@ def build(traits: Traits, config: SlicedConfig) -> Kernel:
         dp = dropped(receive(exchange), kept)
         ds = score_gradients(context, step, p, dp, delta, saved, params.dbias).rounded(element)
         reply(ds, exchange)
-        if is_set(has_offset):
+        if sums_rows:
             sum_by_queries(offsets, context.loop.head, p.numbered_rows(context.row), p, ds, delta)
         return ds, streamed
 

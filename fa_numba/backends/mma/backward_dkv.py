@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from numba import cuda
 
-from fa_numba.algorithm.key_offsets import is_set, offset_flag, sum_ds_rows, sum_weights_by_keys
+from fa_numba.algorithm.key_offsets import is_flagged, sum_ds_rows, sum_weights_by_keys
 from fa_numba.algorithm.mainloop import Mainloop, Tiling, mainloop_of, tile_on
 from fa_numba.algorithm.scheduler import work_tile_at
 from fa_numba.algorithm.score_tiles import (
@@ -83,7 +83,7 @@ def build(traits: Traits, config: BackwardConfig) -> Kernel:
         for head_in_group in range(params.shape.group):
             loop = mainloop_of(params.shape, params.sparse_tiles, tiling, work, head_in_group)
             context = score_context(params.mods, loop, score_layout, row)
-            has_offset = offset_flag(offsets, loop.head)
+            sums_rows = is_flagged(offsets, loop.head)
             load_q_and_dout(params, loop, 0).wait()
             for step in range(loop.tile_range.steps):
                 stage = step & stages - 1
@@ -92,8 +92,8 @@ def build(traits: Traits, config: BackwardConfig) -> Kernel:
                     copies = load_q_and_dout(params, loop, step + 1)
                 s, saved = logits(context, step, matmul(k, q.T), None)  # S' = K Q'
                 p = recomputed(s, params.softmax_scale, statistics_smem.read(stage, 0))
-                if is_set(has_offset):
-                    sum_weights_by_keys(offsets, loop.head, tile_on(loop, step)[0], p)
+                if sums_rows:
+                    sum_weights_by_keys(offsets, loop.head, tile_on(loop, step)[0], p.lane_total())
                 kept = kept_by_dropout(context, step)
                 if makes_dk:
                     dp = dropped(matmul(v, dout.T, finite=True), kept)  # dP' = V dO'
@@ -113,7 +113,7 @@ def build(traits: Traits, config: BackwardConfig) -> Kernel:
                     copies = load_q_and_dout(params, loop, step + 1)
                 if adds_dq:
                     add_dq(params, loop, step, ds_smem.stage(stage), all_k, warp)  # type: ignore[misc]
-                if is_set(has_offset) and warp < block_m // WARP_ROWS:
+                if sums_rows and warp < block_m // WARP_ROWS:
                     first = int32(tile_on(loop, step)[0] + WARP_ROWS * warp)
                     own_ds = ds_smem.stage(stage).column_block(warp, WARP_ROWS).T
                     sum_ds_rows(offsets, params.statistics, params.shape, loop.head, first, own_ds)

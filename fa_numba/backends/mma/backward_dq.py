@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from numba import cuda
 
-from fa_numba.algorithm.key_offsets import is_set, offset_flag, sum_by_queries
+from fa_numba.algorithm.key_offsets import is_flagged, sum_by_queries
 from fa_numba.algorithm.mainloop import Mainloop, Tiling, mainloop_of
 from fa_numba.algorithm.scheduler import work_tile_at
 from fa_numba.algorithm.score_tiles import (
@@ -60,7 +60,7 @@ def build(traits: Traits, config: BackwardConfig) -> Kernel:
         q, dout = q_smem.stage().row_block(warp, warp_rows), dout_smem.stage().row_block(warp, warp_rows)
         context = score_context(params.mods, loop, score_layout, work.row + warp_rows * warp)
         lse, delta = apply(statistics_of, params.statistics, params.shape, loop.head, dq.numbered_rows(context.row))
-        has_offset = offset_flag(params.statistics.offsets, loop.head)
+        sums_rows = is_flagged(params.statistics.offsets, loop.head)
 
         load_k_and_v(params, loop, 0).wait()
         for step in range(loop.tile_range.steps):
@@ -76,7 +76,7 @@ def build(traits: Traits, config: BackwardConfig) -> Kernel:
             else:
                 ds = score_gradients(context, step, p, dp, delta, saved, params.dbias)
             rounded = ds.rounded(element)
-            if own_slice == 0 and is_set(has_offset):
+            if own_slice == 0 and sums_rows:
                 sum_by_queries(params.statistics.offsets, loop.head, p.numbered_rows(context.row), p, rounded, delta)
             dq = matmul(rounded, k.column_block(own_slice, features), plus=dq, finite=True)  # dQ += dS K
             if not loads_ahead:
