@@ -16,10 +16,9 @@ from typing import Any
 
 from numba import cuda
 
-from fa_numba.algorithm.params import Array, KeyOffsets, ProblemShape, Real, Statistics
+from fa_numba.algorithm.params import Array, KeyOffsets, Real
 from fa_numba.algorithm.scalar_softmax import exact_sums
 from fa_numba.algorithm.sequences import Head, SeqInfo
-from fa_numba.algorithm.statistics import statistics_of
 from fa_numba.dsl.numbers import float64, inline, uint32
 from fa_numba.dsl.structs import intrinsic
 from fa_numba.dsl.values import Value, address_of, i32, ptx
@@ -67,13 +66,10 @@ def sum_weights_by_keys(offsets: KeyOffsets | None, head: Head, first_query: int
 
 
 @inline
-def sum_ds_rows(
-    offsets: KeyOffsets | None, statistics: Statistics, shape: ProblemShape, head: Head, first_query: int, ds: Any
-) -> None:
-    """A warp adds some rows of the dS that a kernel by keys has in shared memory."""
+def sum_ds_rows(offsets: KeyOffsets | None, head: Head, first_query: int, totals: Tile, delta: Any) -> None:
+    """A warp adds the `totals` of some queries' dS, in a kernel by keys. `delta` is theirs, or 0 for any order."""
     if offsets is not None:
-        totals = row_sums(ds)
-        apply(_add_ds, offsets, statistics, shape, _not_hoisted(head), totals.numbered_rows(first_query), totals)
+        apply(_add_ds, offsets, _not_hoisted(head), totals.numbered_rows(first_query), totals, delta)
 
 
 @inline
@@ -85,9 +81,9 @@ def add_row(offsets: KeyOffsets | None, head: Head, i: int, ds: Real, p: Real, d
 
 
 @inline
-def _add_ds(offsets: KeyOffsets, statistics: Statistics, shape: ProblemShape, head: Head, i: int, ds: Real) -> None:
+def _add_ds(offsets: KeyOffsets, head: Head, i: int, ds: Real, delta: Real) -> None:
     if i < head.queries.length and cuda.laneid & 3 == 0:
-        _add(offsets.sums, head, i, DS, _in_steps(ds, statistics_of(statistics, shape, head, i)[1]))
+        _add(offsets.sums, head, i, DS, _in_steps(ds, delta))
 
 
 @inline

@@ -26,25 +26,28 @@ def slot_of(cache: KvCache, sequence: int) -> int:
 
 
 @inline
-def cache_mistake(cache: KvCache, capacity: int, sequence: int, queries: int) -> int:
-    """What is wrong with a sequence's length, left padding or slot, or 0. As unsigned, a negative number is large."""
+def _checked(cache: KvCache, capacity: int, sequence: int, queries: int) -> tuple[Any, Any]:
+    """A sequence's slot, first token and stop, and whether each is right. As unsigned, a negative number is large."""
+    slot, start = slot_of(cache, sequence), _entry(cache.leftpad, sequence, 0)
     held, appended = cache_seqlen_of(cache.seqlens, sequence), queries if cache.appended < 0 else cache.appended
-    mistake = CACHE_LEFTPAD if uint64(_entry(cache.leftpad, sequence, 0)) > uint64(held) else 0
-    if (held < 0) | (held > min(int32(capacity - appended), int32(cache.positions - queries))):
-        mistake = CACHE_SEQLENS
-    return int32(mistake if uint64(slot_of(cache, sequence)) < uint64(cache.slot_count) else CACHE_BATCH_IDX)
+    too_many = max(min(int32(capacity - appended), int32(cache.positions - queries)) + 1, 0)
+    are_right = uint64(slot) < uint64(cache.slot_count), uint64(start) <= uint64(held), uint64(held) < uint64(too_many)
+    return (int32(slot), int32(start), int32(held + appended)), are_right
 
 
 @inline
 def tokens_held(cache: KvCache, capacity: int, sequence: int, queries: int) -> tuple[int, int, int]:
-    """The slot, the first token and the count of tokens, after the append."""
-    if cache_mistake(cache, capacity, sequence, queries):
-        return int32(0), int32(0), int32(0)
-    start, appended = _entry(cache.leftpad, sequence, 0), queries if cache.appended < 0 else cache.appended
-    return (
-        int32(slot_of(cache, sequence)),
-        int32(start),
-        int32(cache_seqlen_of(cache.seqlens, sequence) + appended - start),
+    """The slot, the first token and the count of tokens, after the append. With a wrong index, there are none."""
+    (slot, start, stop), (has_slot, has_start, has_stop) = _checked(cache, capacity, sequence, queries)
+    return (slot, start, int32(stop - start)) if has_slot & has_start & has_stop else (int32(0), int32(0), int32(0))
+
+
+@inline
+def cache_mistake(cache: KvCache, capacity: int, sequence: int, queries: int) -> int:
+    """What is wrong with a sequence's slot, length or left padding, or 0."""
+    _, (has_slot, has_start, has_stop) = _checked(cache, capacity, sequence, queries)
+    return int32(
+        CACHE_BATCH_IDX if not has_slot else CACHE_SEQLENS if not has_stop else CACHE_LEFTPAD * (not has_start)
     )
 
 
@@ -55,9 +58,10 @@ def look_up(paged: PagedKv, slot: int, token: int) -> tuple[int, int]:
     return paged.table[uint32(slot), min(uint32(number), uint32(paged.table.shape[1] - 1))], uint32(row)
 
 
-@inline
-def is_in_pool(paged: PagedKv, page: int) -> bool:
-    return uint64(types.int64(page)) < uint64(paged.pool.shape[0])
+@by_type
+def is_in_pool(paged: Any, page: Any) -> Any:
+    unsigned = uint64 if page.bitwidth > 32 else uint32
+    return lambda paged, page: unsigned(page) < unsigned(paged.pool.shape[0])
 
 
 @inline

@@ -40,7 +40,7 @@ class Head(NamedTuple):
 
 @inline
 def seq_info_of(seqs: Sequences, sequence: int) -> SeqInfo:
-    """Where a sequence lies. It is clamped to the array, since `mistakes` finds wrong lengths only afterwards."""
+    """Where a sequence lies. With a wrong length it is empty, and wrong offsets are clamped to the array."""
     return _unless_skipped(_seq_info(seqs.tokens, seqs.offsets, seqs.lengths, int32(sequence)), seqs.skipped)
 
 
@@ -50,7 +50,8 @@ def _seq_info(tokens: int, offsets: Array | None, lengths: Array | None, sequenc
         start = clamp(offsets[uint32(sequence)], 0, tokens)
         return SeqInfo(int32(0), start, int32(clamp(offsets[uint32(sequence + 1)], start, tokens) - start))
     if lengths is not None:
-        return SeqInfo(sequence, int32(0), clamp(lengths[uint32(sequence)], 0, tokens))
+        length = lengths[uint32(sequence)]
+        return SeqInfo(sequence, int32(0), int32(length if 0 <= length <= tokens else 0))
     return SeqInfo(sequence, int32(0), tokens)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fa_numba.runtime.device import DEVICE_OF
-from fa_numba.runtime.foreign_arrays import adopt
+from fa_numba.runtime.foreign_arrays import adopt, is_foreign
 from fa_numba.tracing.graph import FLOAT32, FLOAT64, Graph
 from fa_numba.tracing.recording import NUMBERS
 from fa_numba.tracing.tracer import trace
@@ -57,7 +57,8 @@ def traced(options: Mapping[str, Any], q: Any) -> dict[str, Any]:
         used += wanted
     if mod_args and options.get("score_mod") is None and options.get("mask_mod") is None:
         raise ValueError("mod_args is for score_mod and mask_mod, but both are None; pass one or drop mod_args")
-    result["mod_args"] = {name: mod_args[name] for name in used}
+    # Another library's array stays as it came, so that the call knows to keep it alive.
+    result["mod_args"] = {name: given[name] if given and is_foreign(given[name]) else mod_args[name] for name in used}
     return result
 
 

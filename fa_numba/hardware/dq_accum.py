@@ -26,15 +26,11 @@ _GLOBAL_FENCE = "fence.proxy.async.global;"
 
 
 @intrinsic
-def add_next_stage(
-    pipeline: Pipeline, owner: Any, sums: Value, states: Value, index: Sequence[Any], floats: int
-) -> None:
-    """Waits for the next result, adds it to the sums from `index` on, and releases its stage.
+def add_next_stage(pipeline: Pipeline, owner: Any, sums: Value, state: Value, floats: Any) -> None:
+    """Waits for the next result, adds its first `floats` to the sums at an address, and releases its stage.
 
     Blocks come in any order. The one that claims the sums waits for nothing meanwhile, so this cannot deadlock.
     """
-    index = tuple(index)
-    state = address_of(states, *index)
     ptx("prefetch.global.L2 [$0];", state)  # reading it here, to spare the claim, slows long causal calls by 8%
     stage = pipeline.result_wait(owner)
     claim = f"atom.acquire.gpu.global.cas.b32 $0, [$1], {_UNTOUCHED}, {_BEING_STORED};"
@@ -42,25 +38,23 @@ def add_next_stage(
     poll = f"again: {claim} {uniform} setp.eq.s32 p, $0, {_BEING_STORED}; @p bra again;"
     (found,) = ptx(f"{{ .reg .pred p; {poll} {_GLOBAL_FENCE} }}", state, stage.spare_word, outputs=[I32])
     is_first = found.equals(_UNTOUCHED)
-    _store_or_add(stage, address_of(sums, *index), floats, is_first, found.equals(_STORED))
+    _store_or_add(stage, sums, floats, is_first, found.equals(_STORED))
     _publish(state, i32(_STORED), is_first)
 
 
 @intrinsic
-def add_next_stage_in_turn(
-    pipeline: Pipeline, owner: Any, sums: Value, states: Value, index: Sequence[Any], floats: int, turn: Any
-) -> None:
+def add_next_stage_in_turn(pipeline: Pipeline, owner: Any, sums: Value, state: Value, floats: Any, turn: Any) -> None:
     """`add_next_stage`, once `turn` other blocks have added. The state counts those that have."""
-    index, turn = tuple(index), i32(turn)
-    state, look = address_of(states, *index), "ld.acquire.gpu.global.b32 count, [$0]; setp.ne.s32 p, count, $1;"
+    turn, look = i32(turn), "ld.acquire.gpu.global.b32 count, [$0]; setp.ne.s32 p, count, $1;"
     ptx(f"{{ .reg .pred p; .reg .b32 count; again: {look} @p bra again; }}", state, turn)
     ptx(_GLOBAL_FENCE)
-    _store_or_add(pipeline.result_wait(owner), address_of(sums, *index), floats, turn.equals(0), turn > 0)
+    _store_or_add(pipeline.result_wait(owner), sums, floats, turn.equals(0), turn > 0)
     _publish(state, turn + 1)
 
 
-def _store_or_add(stage: Stage, target: Value, floats: int, stores: Value, adds: Value) -> None:
-    places, operands = (target, stage.tile.address), f"[$0], [$1], {4 * floats};"
+def _store_or_add(stage: Stage, target: Value, floats: Any, stores: Value, adds: Value) -> None:
+    places, operands = (target, stage.tile.address, i32(floats) * 4), "[$0], [$1], $2;"
+    stores, adds = (each & (i32(floats) > 0) for each in (stores, adds))
     fence_async_proxy()
     ptx(f"cp.async.bulk.global.shared::cta.bulk_group {operands}", *places, when=stores)
     ptx(f"cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 {operands}", *places, when=adds)
@@ -76,11 +70,10 @@ def _publish(state: Value, value: Value, when: Value | None = None) -> None:
 
 
 @intrinsic
-def read_stage_sums(sums: Value, states: Value, index: Sequence[Any], columns: int) -> Tile:
+def read_stage_sums(sums: Value, state: Value, columns: int) -> Tile:
     """In a later kernel, a warpgroup reads what store warps summed. It is zero if no block came."""
-    index = tuple(index)
-    (state,) = ptx("ld.global.b32 $0, [$1];", address_of(states, *index), outputs=[I32])
-    return broadcast(select, state > _UNTOUCHED, accumulators_at("global", address_of(sums, *index), columns), 0.0)
+    (found,) = ptx("ld.global.b32 $0, [$1];", state, outputs=[I32])
+    return broadcast(select, found > _UNTOUCHED, accumulators_at("global", sums, columns), 0.0)
 
 
 @intrinsic

@@ -17,7 +17,7 @@ def adopt(name: str, array: Any) -> tuple[Device, Any] | None:
     """The array's device, and the array in a type that the device can describe. None for data on the host."""
     if find_device := DEVICE_OF.get(type(array)):
         return find_device(array), array
-    if not _is_on_gpu(array):
+    if not is_foreign(array):
         return None
     if hasattr(array, "is_neg") and array.is_neg():  # DLPack would drop the sign that PyTorch keeps apart
         refuse_torch_tensor(name, array)
@@ -55,7 +55,10 @@ def refuse_jax_tracer(name: str, value: Any) -> None:
         ) from None
 
 
-def _is_on_gpu(array: Any) -> bool:
+def is_foreign(array: Any) -> bool:
+    """Whether an array is on a GPU, and of a library that has no `Device`."""
+    if type(array) in DEVICE_OF:
+        return False
     if hasattr(array, "__dlpack_device__"):
         return array.__dlpack_device__()[0] in (_DLPACK_CUDA, _DLPACK_CUDA_MANAGED)
     return hasattr(array, "__cuda_array_interface__")

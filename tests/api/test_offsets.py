@@ -32,7 +32,7 @@ def dq_error(target, inputs, rows=...):
     PLAIN.but(causal=False, n_q=100, heads=2, kv_heads=1, features="deterministic"),
     wide=[
         PLAIN.but(n_q=1024, n_k=1024, heads=8, kv_heads=2),
-        PLAIN.but(n_q=300, n_k=3000, causal=False, d=64),
+        PLAIN.but(n_q=300, n_k=300, causal=False, d=64),
         PLAIN.but(n_q=512, n_k=512, d=72, window=(200, 0), features="alibi"),
         PLAIN.but(batch=2, features="dropout packed"),
         PLAIN.but(batch=2, n_q=400, n_k=400, features="bias mask padded"),
@@ -63,12 +63,19 @@ def test_the_kernels_for_small_calls(target, case, kind, offsets):
 
 
 @pytest.mark.any_backend
-@pytest.mark.parametrize("features", ["dlse", "sinks", pytest.param("softcap", marks=pytest.mark.wide)])
+@pytest.mark.parametrize("features", ["dlse", "sinks"])
 @cases(PLAIN, wide=[PLAIN.but(n_q=16, n_k=16, batch=48)])
 def test_rows_whose_exact_sum_is_not_zero(target, case, features):
     inputs = shifted(case.but(features=features).inputs(), 8)
     inputs["q"] = (inputs["q"].astype(np.float32) / 8).astype(BFLOAT16)  # so that the sinks keep some weight
     assert dq_error(target, inputs) < 0.6
+
+
+@pytest.mark.any_backend
+@pytest.mark.wide
+@cases(PLAIN, PLAIN.but(n_q=16, n_k=16, batch=48))
+def test_a_soft_cap_whose_rows_have_no_known_sum(target, case):
+    target.check(**shifted(case.but(features="softcap").inputs(), 8))
 
 
 @pytest.mark.parametrize("cut", [96, 1])

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 from fa_numba.backends.helpers import sparse_plan
-from fa_numba.backends.planning import kernel_params
+from fa_numba.backends.mma import configs
 from fa_numba.frontend import planners
 from fa_numba.frontend.absent_gpu import AbsentGpu
 from fa_numba.frontend.binding import arguments_of, bind
 from fa_numba.frontend.checks import problem_of
 from fa_numba.frontend.results import with_saved_results
 from fa_numba.runtime.program import Program
-from tests.cases import Case, int32
+from tests.cases import D128, Case, cases, int32
 
 
 def by_head(b, h, p, j):
@@ -37,7 +37,7 @@ def workspace_over_q(gpu, sequences, length, d, **options):
 def test_workspace_is_linear(gpu, sequences):
     forward, backward = workspace_over_q(gpu, sequences, 128, 64, mask_mod=by_head)
     assert forward < 0.2 and backward < 5
-    assert max(workspace_over_q(gpu, sequences, 4, 128)) < 1
+    assert max(workspace_over_q(gpu, sequences, 4, 128)) < 7
 
 
 @pytest.mark.only_on("interpreted", "gpu")
@@ -50,9 +50,9 @@ def test_a_sequence_with_more_live_tiles_than_its_lists_hold(target, monkeypatch
 
 
 @pytest.mark.only_on("interpreted", "gpu")
-def test_tiny_sequences_need_no_sums_of_dq(target, monkeypatch):
-    monkeypatch.setattr(kernel_params, "_FEW_TOKENS", 0)
-    inputs = Case(4, 5, 9, heads=1, causal=True, features="packed").inputs()
-    target.check(**inputs)
+@cases(*(Case(4, 5, 9, heads=1, causal=True, features="packed", **size) for size in ({}, D128)))
+def test_tiny_sequences(target, case, monkeypatch):
+    monkeypatch.setattr(configs, "_FEW_TOKENS", 0)
+    target.check(**case.inputs())
     if target.kind == "interpreted":
-        assert {"hopper_dq", "mma_dq"}.isdisjoint(launch.name for launch in target.device.launches)
+        assert "mma_dq" not in [launch.name for launch in target.device.launches]

@@ -96,10 +96,10 @@ def build(traits: Traits, config: Config) -> Kernel:
             head = head_of(shape, sequence, first_head)
             cost = cost_of(schedule, head, block_n)
             if start + cost > work.begin and is_decoded(schedule, head.queries.length):
-                mistake = mistake_in(shape, sequence)
                 met_wrong_page = attend(params, head, first_row, split_of(schedule, head, block_n, work, start), warp)
-                if any_in_block(met_wrong_page):
-                    mistake = int32(PAGE_TABLE)
+                mistake = int32(PAGE_TABLE * any_in_block(met_wrong_page))
+                if head.keys.length == 0:  # as it is with any other mistake
+                    mistake = mistake_in(shape, sequence)
                 if mistake:
                     report(params.mistakes, mistake, sequence)
                 first_worker, workers = workers_of(schedule, work, start, cost)

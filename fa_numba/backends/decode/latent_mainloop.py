@@ -40,19 +40,20 @@ def build(traits: Traits, config: Config, reduction: ReductionBuffer) -> Attend:
         group, o, is_wrong = params.schedule.group, zeros(WARP_ROWS, width), False
         keys, column = Tokens(head.keys, divided(head.number, group)[0]), int32(split.first * block_n)
         stop = min(int32(column + split.steps * block_n), head.keys.length)
-        pages = find_pages(params.k, keys, column, block_n, WARPGROUP)
+        in_use = max(head.window.lowest, int32(0)), int32(head.keys.length - 1)
+        pages = find_pages(params.k, keys, column, in_use, block_n, WARPGROUP)
         pack_gqa.load_q(q_smem.stage(), params.q, pack_gqa.packed_rows(head, group, first_row), WARPGROUP)
         if is_float8:
             loaded = load_float8_from_pages(k_smem.stage(), params.k, keys, column, stop, pages, WARPGROUP)
         for step in range(split.steps + 1):  # the first step only loads
             k, next_column = k_smem.stage(step & 1), int32(column + block_n)
-            next_pages = find_pages(params.k, keys, next_column, block_n, WARPGROUP)
+            next_pages = find_pages(params.k, keys, next_column, in_use, block_n, WARPGROUP)
             if is_float8:
                 loaded.widen_into(k)
                 loaded = load_float8_from_pages(k, params.k, keys, next_column, stop, next_pages, WARPGROUP)
             elif column < stop:
                 load_from_pages(k, params.k, keys, column, stop, pages, WARPGROUP)
-            is_wrong |= has_wrong_page(params.k, pages, column, (head.window.lowest, stop), block_n, WARPGROUP)
+            is_wrong |= (column < stop) & has_wrong_page(params.k, pages)
             if step > 0:
                 both.sync()  # the weights are there
                 alpha, weights = factors.vectors(warp)[0], weights_smem.stage().warp_rows().read()

@@ -56,7 +56,8 @@ def build(traits: Traits, config: Config, reduction: ReductionBuffer) -> Attend:
         rows = pack_gqa.packed_rows(head, group, first_row + WARP_ROWS * row_warp)
         keys, column = Tokens(head.keys, divided(head.number, group)[0]), int32(split.first * block_n)
         stop = min(int32(column + split.steps * block_n), head.keys.length)
-        pages = find_pages(params.k, keys, column, block_n, threads)
+        in_use = max(head.window.lowest, int32(0)), int32(head.keys.length - 1)
+        pages = find_pages(params.k, keys, column, in_use, block_n, threads)
         pack_gqa.load_q(q_smem.stage(), params.q, pack_gqa.packed_rows(head, group, first_row), threads).add_to_group()
         q, o = q_smem.stage().row_block(row_warp, WARP_ROWS).column_block(own_slice, depth), zeros(WARP_ROWS, width)
         softmax, stage, is_wrong = start_softmax(o), int32(0), False
@@ -65,7 +66,7 @@ def build(traits: Traits, config: Config, reduction: ReductionBuffer) -> Attend:
             if step >= lead:
                 wait_for_groups(element, pending)  # the oldest tile has come, and all are done with the one before
             # A step early, and ahead of this step's copies, since loads return in order.
-            next_pages = find_pages(params.k, keys, int32(column + block_n), block_n, threads)
+            next_pages = find_pages(params.k, keys, int32(column + block_n), in_use, block_n, threads)
             if column < stop:
                 new_k = load_from_pages(k_smem.stage(stage), params.k, keys, column, stop, pages, threads)
                 if is_latent:
@@ -73,8 +74,8 @@ def build(traits: Traits, config: Config, reduction: ReductionBuffer) -> Attend:
                 else:
                     new_v = load_from_pages(v_smem.stage(stage), params.v, keys, column, stop, pages, threads)
                     (new_k + new_v).add_to_group()
+                is_wrong |= has_wrong_page(params.k, pages)
             commit_group(element)
-            is_wrong |= has_wrong_page(params.k, pages, column, (head.window.lowest, stop), block_n, threads)
             column, stage = int32(column + block_n), int32(0) if stage == lead else int32(stage + 1)
             if step >= lead and rows.remaining > 0:
                 k = k_smem.stage(stage).row_block(key_warp, warp_keys).column_block(own_slice, depth)

@@ -15,7 +15,7 @@ from fa_numba.algorithm.params import Array, KeyOffsets, ProblemShape, Real, Til
 from fa_numba.algorithm.scalar_softmax import tolerance_of
 from fa_numba.algorithm.scheduler import query_block_at
 from fa_numba.algorithm.sequences import Head, columns_seen_by
-from fa_numba.backends.helpers.configs import THREADS, WARPS
+from fa_numba.backends.helpers.configs import KEY_MEAN_BLOCKS, THREADS, WARPS
 from fa_numba.backends.helpers.thread_indices import lane
 from fa_numba.dsl.numbers import clamp, float32, inline, int32, narrowed, uint32, widened
 from fa_numba.hardware.constants import EVERY_LANE, WARP
@@ -23,6 +23,7 @@ from fa_numba.hardware.warps import any_in_block, grid_dependency_wait, sum_over
 from fa_numba.runtime.program import Kernel
 
 _SAMPLES = 16  # keys, for each warp
+_LOADS = 16  # that a thread has in flight from one array
 _LEAST_SHARE = float32(1 / 8)  # of the keys' squared length, that the mean must have. A smaller one is mostly noise
 _TOTALS = _SEEN, _SQUARES, _DEFICIT, _TOLERANCE = 0, 1, 2, 3
 
@@ -30,67 +31,78 @@ _TOTALS = _SEEN, _SQUARES, _DEFICIT, _TOLERANCE = 0, 1, 2, 3
 def build(width: int, uses_pdl: bool) -> Kernel:
     """`width` is at least the head size."""
     turns = math.ceil(width / WARP)
-    by_warp_shape, totals_shape = (WARPS, WARP * turns), (WARPS, len(_TOTALS))
+    at_once = min(4, 1 << (_LOADS // turns).bit_length() - 1)  # rows
+    rows_shape, by_warp_shape, totals_shape = (at_once, turns), (WARPS, WARP * turns), (WARPS, len(_TOTALS))
 
     @inline
-    def load_row(numbers: Array, array: Array, index: tuple[int, int, int]) -> None:
+    def load_row(elements: Array, row: int, array: Array, index: tuple[int, int, int]) -> None:
+        """Past the head size, the last feature repeats."""
         for turn in range(turns):
-            feature = uint32(lane() + WARP * turn)
-            numbers[turn] = widened(array[index][feature]) if feature < array.shape[3] else float32(0)
+            elements[row, turn] = array[index][uint32(min(int32(lane() + WARP * turn), int32(array.shape[3] - 1)))]
 
     @inline
-    def dot(a: Array, b: Array) -> Real:
-        total = float32(0)
-        for turn in range(turns):
-            total += a[turn] * b[turn]
-        return sum_over_lanes(total, WARP)
+    def sample_keys(head: Head, start: int, stop: int, k: Array, dv: Array, total: Array) -> tuple[Real, Real]:
+        """Adds up a warp's share of a sample of the keys. Returns their count, and the lane's sum of squares."""
+        keys, count, squares = cuda.local.array(rows_shape, k.dtype), float32(0), float32(0)
+        for first in range(warp_number() * _SAMPLES, (warp_number() + 1) * _SAMPLES, at_once):
+            for row in range(at_once):
+                load_row(keys, row, k, _sampled_key(head, start, stop, first + row))
+            for row in range(at_once):
+                is_seen = _is_seen(dv, _sampled_key(head, start, stop, first + row))
+                count += float32(is_seen)
+                for turn in range(turns):
+                    number = widened(keys[row, turn]) if is_seen and lane() + WARP * turn < k.shape[3] else float32(0)
+                    total[turn] += number
+                    squares += number * number
+        return count, squares
 
     @inline
-    def correct(head: Head, row: int, rows: int, sums: Array, arrays: tuple[Array, ...], scale: Real) -> None:
+    def correct(head: Head, first: int, rows: int, sums: Array, arrays: tuple[Array, ...], scale: Real) -> None:
         k, dv, lse, dq = arrays
         by_warp, totals = cuda.shared.array(by_warp_shape, np.float32), cuda.shared.array(totals_shape, np.float32)
-        mean, key = cuda.local.array(turns, np.float32), cuda.local.array(turns, np.float32)
-        own = cuda.local.array(turns, np.float32)
-        warp, (start, stop) = warp_number(), columns_seen_by(head.window, row, rows)
-        seen = squares = deficit = tolerance = float32(0)
-        if cuda.threadIdx.x < rows:
-            query = _query_index(head, row + cuda.threadIdx.x)
-            deficit, tolerance = float32(sums[query][P]), tolerance_of(lse[query])
+        errors, mean = cuda.shared.array(THREADS, np.float32), cuda.local.array(turns, np.float32)
+        warp, (start, stop) = warp_number(), columns_seen_by(head.window, first, rows)
+        query = _query_index(head, first + min(int32(cuda.threadIdx.x), int32(rows - 1)))
+        error, deficit, tolerance = float32(sums[query][DS]), float32(sums[query][P]), tolerance_of(lse[query])
         for turn in range(turns):
             mean[turn] = 0
-        for sample in range(_SAMPLES):
-            j = start + (stop - start) * (2 * (warp * _SAMPLES + sample) + 1) // (2 * WARPS * _SAMPLES)
-            load_row(key, k, _key_index(head, j))
-            is_seen = _is_seen(dv, _key_index(head, j))
-            for turn in range(turns):
-                number = key[turn] if is_seen else float32(0)
-                mean[turn] += number
-                squares += number * number
-            seen += float32(is_seen)
+        seen, squares = sample_keys(head, start, stop, k, dv, mean)
+        cuda.syncthreads()  # the previous query block is done with shared memory
+        errors[cuda.threadIdx.x] = error * scale
         for turn in range(turns):
             by_warp[warp, lane() + WARP * turn] = mean[turn]
+        deficit, tolerance = (deficit, tolerance) if cuda.threadIdx.x < rows else (float32(0), float32(0))
         own_totals = seen, sum_over_lanes(squares, WARP), sum_over_lanes(deficit, WARP), sum_over_lanes(tolerance, WARP)
         if lane() == 0:
             totals[warp, _SEEN], totals[warp, _SQUARES], totals[warp, _DEFICIT], totals[warp, _TOLERANCE] = own_totals
         cuda.syncthreads()
+        seen, length = _over_warps(totals, _SEEN), float32(0)
         for turn in range(turns):
-            mean[turn] = _over_warps(by_warp, lane() + WARP * turn) / _over_warps(totals, _SEEN)
-        length = dot(mean, mean)
-        is_large = length * _over_warps(totals, _SEEN) > _LEAST_SHARE * _over_warps(totals, _SQUARES)
-        has_all_keys = abs(_over_warps(totals, _DEFICIT)) <= _over_warps(totals, _TOLERANCE)
-        cuda.syncthreads()
-        if not (is_large and has_all_keys):
+            mean[turn] = _over_warps(by_warp, lane() + WARP * turn) / seen
+            length += mean[turn] * mean[turn]
+        length = sum_over_lanes(length, WARP)
+        is_large = length * seen > _LEAST_SHARE * _over_warps(totals, _SQUARES)
+        if not (is_large and abs(_over_warps(totals, _DEFICIT)) <= _over_warps(totals, _TOLERANCE)):
             return
-        for i in range(row + warp, row + rows, WARPS):
-            query, own_key = _query_index(head, i), _key_index(head, clamp(i + head.shift, start, stop - 1))
-            error = float32(sums[query][DS]) * scale
-            load_row(own, dq, query)
-            load_row(key, k, own_key)
-            # A mask may give the row keys of another kind, such as another document's. Its own key stands for those.
-            if dot(key, mean) > float32(0.5) * length or not _is_seen(dv, own_key):
+        gradients, keys = cuda.local.array(rows_shape, dq.dtype), cuda.local.array(rows_shape, k.dtype)
+        for own in range(first + warp * at_once, first + rows, WARPS * at_once):
+            for row in range(at_once):
+                i = min(int32(own + row), int32(first + rows - 1))
+                load_row(gradients, row, dq, _query_index(head, i))
+                load_row(keys, row, k, _key_index(head, clamp(i + head.shift, start, stop - 1)))
+            for row in range(at_once):
+                i, along = int32(own + row), float32(0)
                 for turn in range(turns):
-                    if lane() + WARP * turn < dq.shape[3]:
-                        dq[query][uint32(lane() + WARP * turn)] = narrowed(own[turn] - error * mean[turn], dq)
+                    along += widened(keys[row, turn]) * mean[turn]
+                # A mask may give the row keys of another kind, such as another document's. Its own key tells.
+                is_alike = sum_over_lanes(along, WARP) > float32(0.5) * length
+                if i < first + rows and (
+                    is_alike or not _is_seen(dv, _key_index(head, clamp(i + head.shift, start, stop - 1)))
+                ):
+                    for turn in range(turns):
+                        corrected = widened(gradients[row, turn]) - errors[i - first] * mean[turn]
+                        if lane() + WARP * turn < dq.shape[3]:
+                            dq[_query_index(head, i)][uint32(lane() + WARP * turn)] = narrowed(corrected, dq)
 
     @cuda.jit
     def subtract_key_mean(
@@ -109,7 +121,7 @@ def build(width: int, uses_pdl: bool) -> Kernel:
             if rows > 0 and start < stop and _is_summed(offsets, head):
                 correct(head, row, rows, offsets.sums, arrays, scale)
 
-    return Kernel(subtract_key_mean, THREADS, resident_blocks=4, uses_pdl=uses_pdl)
+    return Kernel(subtract_key_mean, THREADS, resident_blocks=KEY_MEAN_BLOCKS, uses_pdl=uses_pdl)
 
 
 @inline
@@ -139,6 +151,11 @@ def _over_warps(array: Array, column: int) -> Real:
 @inline
 def _query_index(head: Head, i: int) -> tuple[int, int, int]:
     return uint32(head.queries.batch), uint32(head.number), uint32(head.queries.start + i)
+
+
+@inline
+def _sampled_key(head: Head, start: int, stop: int, sample: int) -> tuple[int, int, int]:
+    return _key_index(head, start + (stop - start) * (2 * sample + 1) // (2 * WARPS * _SAMPLES))
 
 
 @inline

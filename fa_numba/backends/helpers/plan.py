@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from fa_numba.algorithm.params import Dropout, KeyOffsets, PagedKv, Rotation, ScoreMods, Statistics
-from fa_numba.backends.helpers.configs import PARTS, SHARE, THREADS, WARPS, Results
+from fa_numba.backends.helpers.configs import KEY_MEAN_BLOCKS, PARTS, SHARE, THREADS, WARPS, Results
 from fa_numba.backends.helpers.flat_views import flattened, in_words
 from fa_numba.backends.planning.head_dims import head_dims_of
 from fa_numba.backends.planning.kernel_params import (
@@ -156,10 +156,7 @@ def subtract_key_mean(
         return
     masks = problem.mask, problem.bias, problem.block_mask, problem.mask_mod, problem.score_mod
     dv = backward.dv if any(mask is not None for mask in masks) else placeholder(problem.dtype, 4)
-    schedule, enough = (
-        plain_schedule(problem, query_block),
-        _BLOCKS_TO_FILL_A_MULTIPROCESSOR * program.card.multiprocessors,
-    )
+    schedule, enough = plain_schedule(problem, query_block), KEY_MEAN_BLOCKS * program.card.multiprocessors
     blocks = max(min(schedule.work_tiles, enough), ceil_div(schedule.work_tiles, THREADS))
     spec = kernel_spec("helpers.key_mean:build", head_dims_of(problem).d, program.card.has_pdl)
     arrays = problem.k, dv, backward.lse, backward.dq

@@ -10,7 +10,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from fa_numba.algorithm.key_offsets import is_flagged, sum_ds_rows, sum_weights_by_keys
-from fa_numba.algorithm.mainloop import Tiling, mainloop_of, tile_on
+from fa_numba.algorithm.mainloop import Mainloop, Tiling, mainloop_of, tile_on
+from fa_numba.algorithm.params import Real
 from fa_numba.algorithm.scheduler import WorkTile
 from fa_numba.algorithm.score_tiles import (
     ScoreLayout,
@@ -23,7 +24,8 @@ from fa_numba.algorithm.score_tiles import (
     score_gradients,
 )
 from fa_numba.algorithm.sequences import visible_columns
-from fa_numba.algorithm.statistics import first_statistic
+from fa_numba.algorithm.statistics import statistics_of
+from fa_numba.backends.hopper.dq_convert import share_of_sums
 from fa_numba.backends.hopper.epilogue import store_result, write_gradient
 from fa_numba.backends.hopper.params import FUSED_KEYS, FusedConfig, Params, Traits, dq_share
 from fa_numba.backends.hopper.producer import load_tiles, read_bias
@@ -34,14 +36,15 @@ from fa_numba.hardware.dq_accum import add_next_stage, add_next_stage_in_turn
 from fa_numba.hardware.elements import Element
 from fa_numba.hardware.named_barriers import NamedBarrier
 from fa_numba.hardware.pipeline import Pipeline, PipelineLayout
-from fa_numba.hardware.smem import Buffer
-from fa_numba.hardware.tiles import zeros
+from fa_numba.hardware.smem import Buffer, SharedTile
+from fa_numba.hardware.tiles import apply, zeros
 from fa_numba.hardware.tma import fence_async_proxy
 from fa_numba.hardware.wgmma import matmul
 from fa_numba.runtime.program import Kernel
 
 _CONSUMERS = FUSED_KEYS // WARPGROUP_ROWS
 _READERS = _CONSUMERS * WARPGROUP
+_MOST_COLUMNS = 384  # of accumulators, beside which a thread has room for D, and for adding up P
 
 
 class Smem(NamedTuple):
@@ -60,6 +63,7 @@ def build(traits: Traits, config: FusedConfig) -> Kernel:
     both_consumers = NamedBarrier(1, _READERS)
     dq_queries, in_order, is_causal = dq_share(d, block_m), config.in_order, config.is_causal
     splits_dq_by_features, dq_floats = dq_queries == block_m, dq_queries * ATOM_COLUMNS
+    lacks_registers = 2 * block_m + d + d_v > _MOST_COLUMNS
 
     layout = PipelineLayout(element)
     smem = Smem(
@@ -83,15 +87,26 @@ def build(traits: Traits, config: FusedConfig) -> Kernel:
         load_tiles(params, tiling, work, streamed=(smem.dout, params.dout), resident=(smem.v, params.v), bias=None)
 
     @inline
+    def sum_rows(params: Params, loop: Mainloop, step: int, weights: Real, all_ds: SharedTile, warp: int) -> None:
+        """For `key_offsets`. The tensor cores are busy with dK, so ordinary additions are sooner done."""
+        offsets, (query, _) = params.statistics.offsets, tile_on(loop, step)
+        sum_weights_by_keys(offsets, loop.head, query, weights)
+        if warp < block_m // WARP_ROWS:
+            first, own_ds = int32(query + WARP_ROWS * warp), all_ds.row_block(warp, WARP_ROWS)
+            rows = zeros(WARP_ROWS, 8).numbered_rows(first)
+            delta = apply(statistics_of, params.statistics, params.shape, loop.head, rows)[1] if in_order else 0
+            sum_ds_rows(offsets, loop.head, first, own_ds.read().widened().row_sum(), delta)
+
+    @inline
     def consume(params: Params, smem: Smem, work: WorkTile, warp: int) -> None:
         consumer, dk, dv = warp >> 2, zeros(WARP_ROWS, d), zeros(WARP_ROWS, d_v)
         k, v = smem.k.consumer_wait(), smem.v.consumer_wait()
         own_k, own_v = k.tile.row_block(consumer, WARPGROUP_ROWS), v.tile.row_block(consumer, WARPGROUP_ROWS)
-        last, offsets = False, params.statistics.offsets
+        last = False
         for head_in_group in range(params.shape.group):
             loop = mainloop_of(params.shape, params.sparse_tiles, tiling, work, head_in_group)
             context = score_context(params.mods, loop, score_layout, work.row + WARP_ROWS * warp)
-            sums_rows = is_flagged(offsets, loop.head)
+            sums_rows = is_flagged(params.statistics.offsets, loop.head)
             for step in range(loop.tile_range.steps):
                 last = (head_in_group == params.shape.group - 1) & (step == loop.tile_range.steps - 1)
                 q = smem.q.consumer_wait()
@@ -100,16 +115,20 @@ def build(traits: Traits, config: FusedConfig) -> Kernel:
                 v_dout = matmul(own_v, dout.tile.T)  # dP' = V dO'
                 bias, kept = read_bias(smem.bias, consumer, True), kept_by_dropout(context, step)
                 s, saved = logits(context, step, kq.wait(newer=1), bias)
-                # P is made twice for this, since adding up the one below would spill registers in every head.
-                weights = probabilities(s, params.softmax_scale, q.vector(0)).lane_total() if sums_rows else float32(0)
-                p = probabilities(s, params.softmax_scale, q.vector(0))
+                weights = float32(0)
+                if lacks_registers and sums_rows:  # P is then made twice
+                    weights = probabilities(s, params.softmax_scale, q.vector(0)).lane_total()
+                p, delta = probabilities(s, params.softmax_scale, q.vector(0)), None if lacks_registers else q.vector(1)
                 dp = dropped(v_dout.wait(), kept)
-                ds = score_gradients(context, step, p, dp, q.vector(1), saved, params.dbias).rounded(element)
+                own_delta = q.vector(1) if lacks_registers else delta
+                ds = score_gradients(context, step, p, dp, own_delta, saved, params.dbias).rounded(element)
                 v.release(last)
 
                 all_ds = smem.ds.next()  # dQ needs the dS of both consumers
                 all_ds.column_block(warp, WARP_ROWS).T.write(ds)  # before dV starts, or ptxas spills
                 new_dv = matmul(dropped(p, kept).rounded(element), dout.tile, plus=dv)  # dV += P' dO
+                if not lacks_registers and sums_rows:
+                    weights = p.lane_total()
                 fence_async_proxy()  # for dS, and also for the reads of the LSE and D
                 both_consumers.sync()
                 if splits_dq_by_features:  # dQ' = K' dS', half for each consumer
@@ -125,11 +144,7 @@ def build(traits: Traits, config: FusedConfig) -> Kernel:
                 stage.tile.write_accumulators(dq)
                 stage.commit_result()
                 if sums_rows:
-                    query, _ = tile_on(loop, step)
-                    sum_weights_by_keys(offsets, loop.head, query, weights)
-                    if warp < block_m // WARP_ROWS:
-                        first, own_ds = int32(query + WARP_ROWS * warp), all_ds.row_block(warp, WARP_ROWS)
-                        sum_ds_rows(offsets, params.statistics, params.shape, loop.head, first, own_ds)
+                    sum_rows(params, loop, step, weights, all_ds, warp)
                 dk = new_dk.wait()
                 q.release()
         if not last:
@@ -143,19 +158,20 @@ def build(traits: Traits, config: FusedConfig) -> Kernel:
     def store_gradients(params: Params, smem: Smem, work: WorkTile, consumer: int) -> None:
         for head_in_group in range(params.shape.group):
             loop = mainloop_of(params.shape, params.sparse_tiles, tiling, work, head_in_group)
-            batch, head, first = first_statistic(params.statistics, params.shape, loop.head)
             for step in range(loop.tile_range.steps):
                 query, _ = tile_on(loop, step)
-                sums, states = params.dq_accum, params.dq_states
-                index = batch, head, first + query + consumer * (block_m // _CONSUMERS)
+                arrays = params.dq_accum, params.dq_states
+                sums, state, floats = share_of_sums(
+                    params.shape, params.statistics, arrays, loop.head, query, consumer, block_m, dq_queries
+                )
                 if in_order:
                     window = loop.head.window
                     last_query = min(int32(query + block_m), window.rows) - 1
                     stop = visible_columns(window, last_query)[1] if is_causal else window.columns
                     later_tiles = quotient(stop - 1 - work.row, FUSED_KEYS)
-                    add_next_stage_in_turn(smem.epilogue, consumer, sums, states, index, dq_floats, later_tiles)
+                    add_next_stage_in_turn(smem.epilogue, consumer, sums, state, floats, later_tiles)
                 else:
-                    add_next_stage(smem.epilogue, consumer, sums, states, index, dq_floats)
+                    add_next_stage(smem.epilogue, consumer, sums, state, floats)
         keys = mainloop_of(params.shape, params.sparse_tiles, tiling, work, 0).rows
         row, is_whole = work.row + WARPGROUP_ROWS * consumer, params.head_splits == 1
         store_result(smem.epilogue.result_wait(consumer), d_v, params.dv, keys, row, is_whole)

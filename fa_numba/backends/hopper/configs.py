@@ -8,7 +8,7 @@ from fa_numba.backends.decode.configs import FEW_QUERIES
 from fa_numba.backends.hopper import dq_order
 from fa_numba.backends.hopper.params import ForwardConfig, FusedConfig, SlicedConfig, Traits, TwoPassConfig
 from fa_numba.backends.planning.head_dims import head_dims_of, in_atoms
-from fa_numba.backends.planning.kernel_params import ceil_div, has_many_heads, has_score_mods, has_tiny_sequences
+from fa_numba.backends.planning.kernel_params import ceil_div, has_many_heads, has_score_mods
 from fa_numba.backends.planning.splits import with_splits
 from fa_numba.backends.planning.value_slices import value_slices
 from fa_numba.hardware.constants import ATOM_COLUMNS, WARPGROUP_ROWS
@@ -112,7 +112,7 @@ def fused_config(problem: Problem, card: Card, deterministic: bool) -> FusedConf
 def _unordered_config(problem: Problem) -> FusedConfig | None:
     """As many queries a step as the registers hold. None where dK and dV alone would fill them."""
     widest = max(head_dims_of(problem))
-    if widest > 128 or has_tiny_sequences(problem):
+    if widest > 128:
         return None
     if has_score_mods(problem) or _looks_up_tiles(problem):
         return FusedConfig(64, 2 if problem.bias is None else 1)

@@ -11,6 +11,7 @@ from fa_numba.hardware.constants import ATOM_COLUMNS, WARPGROUP_ROWS
 Unused = Any  # None, in a kernel that has no use for the field
 
 FUSED_KEYS = 2 * WARPGROUP_ROWS  # in a work tile of the fused backward kernel
+DQ_ROWS = 8  # queries, to which a packed sequence's sums of dQ are padded
 RAGGED_ROWS = 2**30  # see `tensor_maps.tma_array`
 
 

@@ -12,7 +12,7 @@ from fa_numba.backends.helpers import plan as helpers
 from fa_numba.backends.helpers.sparse_plan import sparse_tile_lists
 from fa_numba.backends.hopper import configs, dq_order, traffic
 from fa_numba.backends.hopper.head_splits import with_backward_splits
-from fa_numba.backends.hopper.params import FUSED_KEYS, FusedConfig, Pages, Params, SlicedConfig, TwoPassConfig
+from fa_numba.backends.hopper.params import DQ_ROWS, FUSED_KEYS, FusedConfig, Pages, Params, SlicedConfig, TwoPassConfig
 from fa_numba.backends.hopper.tensor_maps import can_describe, is_ragged, staged_bias_array, tma_array
 from fa_numba.backends.planning.aligned_copies import AlignedCopies
 from fa_numba.backends.planning.head_dims import MAX_HEAD_DIM, head_dims_of, in_atoms
@@ -25,6 +25,7 @@ from fa_numba.backends.planning.kernel_params import (
     placeholder,
     plain_schedule,
     problem_shape_of,
+    tile_count,
     tile_score_mods_of,
 )
 from fa_numba.backends.planning.kernel_specs import kernel_spec
@@ -117,7 +118,10 @@ def plan_backward(program: Program, problem: Problem, backward: Backward) -> Non
     operands |= {"dk_partials": partials["dk"], "dv_partials": partials["dv"]}
     if fused:
         d = head_dims_of(problem).d
-        dq_accum = program.scratch((*statistics.lse.shape, in_atoms(d)), np.float32)
+        batches, heads, rows = statistics.lse.shape
+        if problem.cu_seqlens_q is not None:  # the last block is read whole
+            rows = tile_count(problem_shape_of(problem).queries, problem.sequences, DQ_ROWS) * DQ_ROWS + queries
+        dq_accum = program.scratch((batches, heads, rows, in_atoms(d)), np.float32)
         operands |= {
             "bias": staged_bias_array(problem, queries),
             "dq_accum": dq_accum,

@@ -35,7 +35,7 @@ from fa_numba.hardware.constants import HOPPER, WARP, WARP_ROWS
 from fa_numba.hardware.cp_async import PendingCopies, VectorPair
 from fa_numba.hardware.elements import Element
 from fa_numba.hardware.gmem import element_address
-from fa_numba.hardware.mma import matmul
+from fa_numba.hardware.mma import matmul, row_sums
 from fa_numba.hardware.smem import Buffer, buffers
 from fa_numba.hardware.tiles import zeros
 from fa_numba.hardware.warps import warp_number
@@ -91,9 +91,10 @@ def build(traits: Traits, config: BackwardConfig) -> Kernel:
                 if loads_ahead:
                     copies = load_q_and_dout(params, loop, step + 1)
                 s, saved = logits(context, step, matmul(k, q.T), None)  # S' = K Q'
+                if sums_rows:  # P is made twice, so that the branch does not part the usual one from the matmuls
+                    weights = recomputed(s, params.softmax_scale, statistics_smem.read(stage, 0)).lane_total()
+                    sum_weights_by_keys(offsets, loop.head, tile_on(loop, step)[0], weights)
                 p = recomputed(s, params.softmax_scale, statistics_smem.read(stage, 0))
-                if sums_rows:
-                    sum_weights_by_keys(offsets, loop.head, tile_on(loop, step)[0], p.lane_total())
                 kept = kept_by_dropout(context, step)
                 if makes_dk:
                     dp = dropped(matmul(v, dout.T, finite=True), kept)  # dP' = V dO'
@@ -116,7 +117,7 @@ def build(traits: Traits, config: BackwardConfig) -> Kernel:
                 if sums_rows and warp < block_m // WARP_ROWS:
                     first = int32(tile_on(loop, step)[0] + WARP_ROWS * warp)
                     own_ds = ds_smem.stage(stage).column_block(warp, WARP_ROWS).T
-                    sum_ds_rows(offsets, params.statistics, params.shape, loop.head, first, own_ds)
+                    sum_ds_rows(offsets, loop.head, first, row_sums(own_ds), 0)
                 if not loads_ahead:
                     copies.wait()
 

@@ -15,12 +15,13 @@ from typing import Any, TypeVar
 
 from fa_numba.backends.mma.params import BackwardConfig, ForwardConfig, Traits
 from fa_numba.backends.planning.head_dims import head_dims_of
-from fa_numba.backends.planning.kernel_params import has_score_mods, has_tiny_sequences
+from fa_numba.backends.planning.kernel_params import has_score_mods
 from fa_numba.hardware.constants import AMPERE
 from fa_numba.problem import Problem
 from fa_numba.runtime.device import Card
 
 _MOST_SUM_BYTES = 1024  # of gradients that a warp can keep for each of its 16 rows
+_TINY_SEQUENCE, _FEW_TOKENS = 16, 4096
 
 
 Config = TypeVar("Config")
@@ -84,11 +85,16 @@ def backward_configs(problem: Problem, card: Card, *, deterministic: bool) -> tu
         return tuple(_sliced(problem, card, gradient) for gradient in "kvq")
     kernels = ["kv"] if sum(head_dims_of(problem)) * problem.sum_dtype.itemsize <= _MOST_SUM_BYTES else ["k", "v"]
     with_dq = (
-        None if deterministic or has_tiny_sequences(problem) else next(_fitting(problem, card, "q" + kernels[0]), None)
+        None if deterministic or _has_tiny_sequences(problem) else next(_fitting(problem, card, "q" + kernels[0]), None)
     )
     if with_dq:
         return with_dq, *(next(_fitting(problem, card, gradients)) for gradients in kernels[1:])
     return tuple(next(_fitting(problem, card, gradients)) for gradients in (*kernels, "q"))
+
+
+def _has_tiny_sequences(problem: Problem) -> bool:
+    """Whether padding each packed sequence's sums of dQ to a tile would make them many times the size of q."""
+    return problem.cu_seqlens_q is not None and bool(problem.sequences * _TINY_SEQUENCE > max(problem.n_q, _FEW_TOKENS))
 
 
 def fits(config: Any, traits: Traits, card: Card) -> bool:

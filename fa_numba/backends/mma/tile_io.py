@@ -11,7 +11,7 @@ from numba import types
 from fa_numba.algorithm.mainloop import Mainloop, Tokens, tile_on
 from fa_numba.algorithm.paged_kv import is_in_pool, look_up
 from fa_numba.algorithm.params import Array
-from fa_numba.dsl.numbers import inline, int32
+from fa_numba.dsl.numbers import clamp, inline, int32
 from fa_numba.dsl.structs import Fields, intrinsic, scalar
 from fa_numba.dsl.values import Value, address_of, cast, extent_of, i32
 from fa_numba.hardware.cp_async import PendingCopies, load_rows, own_rows
@@ -30,16 +30,21 @@ def column_at(loop: Mainloop, step: int) -> int:
 
 @intrinsic
 def load_tokens(tile: SharedTile, array: Array, tokens: Tokens, first: Any, threads: int) -> PendingCopies:
-    pages = find_pages(array, tokens, first, tile.rows, threads)
+    pages = find_pages(array, tokens, first, None, tile.rows, threads)
     return load_from_pages(tile, array, tokens, first, tokens.seq.length, pages, threads)
 
 
 @intrinsic
-def find_pages(array: Array, tokens: Tokens, first: Any, rows: int, threads: int) -> Any:
-    """The page and the row of each token that this thread will load. None, unless the array is `PagedKv`."""
+def find_pages(array: Array, tokens: Tokens, first: Any, in_use: Any, rows: int, threads: int) -> Any:
+    """The page and the row of each token that this thread will load. None, unless the array is `PagedKv`.
+
+    Given the first and the last token that are `in_use`, the nearest of those stands in for any other.
+    """
     if not isinstance(array, Fields):
         return None
-    return tuple(scalar(look_up, array, tokens.seq.batch, row + first) for row in own_rows(rows, threads).values())
+    own = (row + first for row in own_rows(rows, threads).values())
+    wanted = own if in_use is None else (scalar(clamp, token, *in_use) for token in own)
+    return tuple(scalar(look_up, array, tokens.seq.batch, token) for token in wanted)
 
 
 @intrinsic
@@ -78,16 +83,11 @@ def _unsigned(page: Value) -> Value:
 
 
 @intrinsic
-def has_wrong_page(array: Array, pages: Any, first: Any, in_use: Any, rows: int, threads: int) -> Any:
-    """Whether `find_pages` found no page for one of this thread's tokens. `in_use` is a start and a stop of tokens."""
-    if pages is None:
-        return False
-    (start, stop), tokens = in_use, (row + first for row in own_rows(rows, threads).values())
-    wrong = (
-        (scalar(is_in_pool, array, page) ^ True) & (token >= start) & (token < stop)
-        for (page, _), token in zip(pages, tokens, strict=True)
+def has_wrong_page(array: Array, pages: Any) -> Any:
+    """Whether any page that `find_pages` found is outside the pool."""
+    return (
+        False if pages is None else reduce(operator.and_, (scalar(is_in_pool, array, page) for page, _ in pages)) ^ True
     )
-    return reduce(operator.or_, wrong)
 
 
 @intrinsic

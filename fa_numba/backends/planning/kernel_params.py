@@ -35,7 +35,6 @@ from fa_numba.tracing.graph import Graph
 _MASKING_BIAS = -1e9
 _LEAST_FOLDED_SCALE = 1e-30
 _DROPOUT_LEVELS = 2**16
-_TINY_SEQUENCE, _FEW_TOKENS = 32, 4096
 _MANY_HEADS = 133  # more than an H100 has multiprocessors
 # Of streamed data. A group's first work tiles read all of it from DRAM, so small groups spread that load.
 _L2_GROUP_BYTES = 8 * 2**20
@@ -143,11 +142,6 @@ def knows_row_sums(problem: Problem) -> bool:
     """Whether `algorithm.key_offsets` applies: dS is rounded to 16 bits, and no slope changes the sums of its rows."""
     has_slope = problem.softcap is not None or (problem.score_mod and score_slope(problem.score_mod) is not None)
     return problem.dtype.itemsize == 2 and not has_slope
-
-
-def has_tiny_sequences(problem: Problem) -> bool:
-    """Whether padding each packed sequence to a tile, as the float32 sums of dQ are, would outweigh the tokens."""
-    return problem.cu_seqlens_q is not None and bool(problem.sequences * _TINY_SEQUENCE > max(problem.n_q, _FEW_TOKENS))
 
 
 def bias_floor(dtype: np.dtype) -> float:

@@ -12,6 +12,7 @@ As in `key_offsets`, dQ is corrected by the error in each row's sum of dS, times
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from numba import cuda
 
@@ -20,6 +21,7 @@ from fa_numba.algorithm.params import Array, Real
 from fa_numba.algorithm.scalar_softmax import missing_ds
 from fa_numba.algorithm.score_mods import sink_of
 from fa_numba.algorithm.score_tiles import (
+    ScoreContext,
     ScoreLayout,
     dropout_scaled,
     dropped,
@@ -51,13 +53,14 @@ from fa_numba.hardware.constants import HOPPER, WARP, WARP_ROWS
 from fa_numba.hardware.cp_async import commit_group, wait_for_groups
 from fa_numba.hardware.elements import Element
 from fa_numba.hardware.mma import matmul, row_sums
-from fa_numba.hardware.smem import buffers
+from fa_numba.hardware.smem import SharedTile, buffers
 from fa_numba.hardware.tiles import Tile, apply, zeros
 from fa_numba.hardware.unaligned_store import store_tile
-from fa_numba.hardware.warps import warp_number
+from fa_numba.hardware.warps import any_in_block, sum_over_lanes, warp_number
 from fa_numba.runtime.program import Kernel
 
 _HUGE_LSE = HUGE_LSE[32]
+_LEAST_SHARE = float32(0.75)
 
 
 def build(config: Config, adds_dbias: bool, stores_dbias: bool, knows_row_sums: bool) -> Kernel:
@@ -81,6 +84,18 @@ def build(config: Config, adds_dbias: bool, stores_dbias: bool, knows_row_sums: 
         commit_group(element)
         queries, _ = score_layout.positions(step.row + WARP_ROWS * warp, 0)
         return apply(_lse_of, params.lse, loop.rows, queries)
+
+    @inline
+    def correct_dq(
+        params: BackwardParams, context: ScoreContext, k: SharedTile, own_scores: SharedTile, weights: Tile, rest: Any
+    ) -> None:
+        """Stores a warp's dQ again, without the keys' mean. `rest` are the last arguments of `missing_ds`."""
+        kept, ds, (lse, delta, dlse, sink) = own_scores.column_block(0, tile), own_scores.column_block(1, tile), rest
+        missing = apply(
+            _for_each_kept, apply(missing_ds, row_sums(ds), weights, lse, delta, dlse, sink), weights, row_sums(kept)
+        )
+        dq = matmul(ds, k, plus=matmul(kept, k) * missing)
+        store_tokens((dq * params.scale).rounded(element), params.dq, context.loop.rows, context.row)
 
     @cuda.jit
     def short_backward(params: BackwardParams) -> None:
@@ -119,15 +134,19 @@ def build(config: Config, adds_dbias: bool, stores_dbias: bool, knows_row_sums: 
                 dbias = dbias + dlogits
             if stores_dbias:
                 store_tile(params.dbias, (step.sequence, step.head), dlogits.rounded(bias_element), context.row)
-            if knows_row_sums:
-                sink = sink_of(params.mods.sinks, loop.head, params.scale)
-                missing = apply(missing_ds, row_sums(ds), p.row_sum(), natural_lse, delta, dot - delta, sink)
-                dq = matmul(ds, k, plus=matmul(p.rounded(element), k) * missing)
-            else:
-                dq = matmul(ds, k)
-            store_tokens((dq * params.scale).rounded(element), params.dq, loop.rows, context.row)
+            store_tokens((matmul(ds, k) * params.scale).rounded(element), params.dq, loop.rows, context.row)
 
-            cuda.syncthreads()
+            if knows_row_sums:
+                weights, own_keys = p.lane_sum(), k.row_block(warp, WARP_ROWS)
+                if any_in_block(
+                    _share_an_offset(matmul(own_keys, own_keys.T), loop.columns.seq.length - WARP_ROWS * warp)
+                ):
+                    sink = sink_of(params.mods.sinks, loop.head, params.scale)
+                    correct_dq(
+                        params, context, k, own_scores, weights.row_sum(), (natural_lse, delta, dot - delta, sink)
+                    )
+            else:
+                cuda.syncthreads()
             dv = matmul(scores.stage().column_block(warp, WARP_ROWS).T, dout, plus=dv)  # dV += P' dO
             dk = matmul(scores.stage().column_block(warps + warp, WARP_ROWS).T, q, plus=dk)  # dK += dS' Q
             if ends_sequence:
@@ -146,6 +165,24 @@ def build(config: Config, adds_dbias: bool, stores_dbias: bool, knows_row_sums: 
             step = following
 
     return Kernel(short_backward, threads, layout.nbytes, config.resident_blocks)
+
+
+@inline
+def _share_an_offset(products: Tile, keys: int) -> bool:
+    """Whether the mean of up to 16 keys is most of their length, from their products with each other."""
+    own = apply(_on_diagonal, products, products.numbered_rows(0), products.numbered_columns(0))
+    squares, pairs = sum_over_lanes(own.lane_total(), WARP), sum_over_lanes(products.lane_total(), WARP)
+    return keys > 1 and pairs - squares > _LEAST_SHARE * float32(min(keys, WARP_ROWS) - 1) * squares
+
+
+@inline
+def _on_diagonal(value: Real, row: int, column: int) -> Real:
+    return value if row == column else float32(0)
+
+
+@inline
+def _for_each_kept(missing: Real, weights: Real, kept: Real) -> Real:
+    return missing * weights / kept if kept > 0 else float32(0)
 
 
 @inline
