@@ -19,9 +19,9 @@ from numba import cuda
 from fa_numba.algorithm.params import Array, KeyOffsets, Real
 from fa_numba.algorithm.scalar_softmax import exact_sums
 from fa_numba.algorithm.sequences import Head, SeqInfo
-from fa_numba.dsl.numbers import float64, inline, uint32
+from fa_numba.dsl.numbers import float64, inline
 from fa_numba.dsl.structs import intrinsic
-from fa_numba.dsl.values import Value, address_of, i32, ptx
+from fa_numba.dsl.values import I64, Value, address_of, i32, ptx
 from fa_numba.hardware.constants import EVERY_LANE, WARP
 from fa_numba.hardware.mma import row_sums
 from fa_numba.hardware.tiles import Fragment, Tile, apply
@@ -41,12 +41,17 @@ def start_sums(
         offsets.sums[token][DS], offsets.sums[token][P] = _in_steps(first[DS] - ds, delta), _in_steps(first[P] - p, 1)
 
 
+@intrinsic
+def flags_of(offsets: KeyOffsets, head: Head) -> Value:
+    return ptx("ld.global.b64 $0, [$1];", address_of(offsets.flags, head.sequence, head.number), outputs=[I64])[0]
+
+
 @inline
 def is_flagged(offsets: KeyOffsets | None, head: Head) -> bool:
     """Whether a head's rows must be summed. The vote tells ptxas that the whole warp takes a branch on it."""
     if offsets is None:
         return False
-    return cuda.any_sync(EVERY_LANE, offsets.flags[uint32(head.sequence), uint32(head.number)]) != 0
+    return cuda.any_sync(EVERY_LANE, flags_of(offsets, head) != 0) != 0
 
 
 @inline

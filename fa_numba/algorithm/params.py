@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 Array = Any  # a Tensor while planning, and an array inside a kernel
 Real = Any  # float32, or float64 in a float64 call
+FLAG_PARTS = 8  # of `KeyOffsets.flags`. They are bytes, and are read as one word
 
 
 class Divisor(NamedTuple):
@@ -156,7 +157,7 @@ class TileSchedule(NamedTuple):
 class KeyOffsets(NamedTuple):
     """What `key_offsets` needs to keep the keys' mean out of dQ."""
 
-    flags: Array  # (sequence, head): whether the mean is large. If this is empty, every head's rows are summed
+    flags: Array  # (sequence, head, part): whether that part of the keys has a large mean. If empty, all count as set
     sums: Array  # (batch, head, token, 2), in float64
 
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fa_numba.algorithm.params import Array, Divisor
 from fa_numba.algorithm.sequences import Head, SeqInfo, Window, columns_seen_by
-from fa_numba.dsl.numbers import clamp, divided, inline, int32, quotient, uint32
+from fa_numba.dsl.numbers import by_type, clamp, divided, inline, int32, quotient, uint32
 
 
 class TileRange(NamedTuple):
@@ -34,15 +34,16 @@ def tile_range_of(
     `sparse_tiles` exists with a sparse mask. `sparse_tiles[sequence, head, row tile]` holds a count, and then that
     many entries: twice a tile's number, plus one if the tile is partial, which means that the mask may hide some of it.
     The row tiles of packed sequences are numbered as the scheduler numbers them. In a call too small to be worth
-    listing, the array is empty, and every tile is partial. If the count is more than the list holds, consecutive
-    partial tiles follow its last entry.
+    listing, the array is empty, and every tile is partial.
+
+    The lists of packed sequences are unsigned, and may be short: consecutive partial tiles then follow the last entry.
     """
     if sparse_tiles is None:
         return tiles_in_window(window, row, rows, columns)
     if not sparse_tiles.size or int32(row) >= window.rows:
         return tiles_in_window(window, row, rows, columns)
     tile = int32(quotient(seq.start, rows) + head.sequence - seq.batch + quotient(row, rows))
-    return TileRange(tile, sparse_tiles[uint32(head.sequence), uint32(head.number), uint32(tile), 0])
+    return TileRange(tile, int32(sparse_tiles[uint32(head.sequence), uint32(head.number), uint32(tile), 0]))
 
 
 @inline
@@ -66,7 +67,17 @@ def tile_at(sparse_tiles: Array | None, head: Head, tile_range: TileRange, step:
         return int32((tile_range.first + step) * columns), False
     entry = int32(2 * (tile_range.first + step) + 1)
     if sparse_tiles.size:
-        place = min(int32(step + 1), int32(sparse_tiles.shape[3] - 1))
-        entry = sparse_tiles[uint32(head.sequence), uint32(head.number), uint32(tile_range.first), uint32(place)]
-        entry = int32(entry + 2 * (step + 1 - place))
+        entry = _entry(sparse_tiles, (uint32(head.sequence), uint32(head.number), uint32(tile_range.first)), step)
     return int32((entry >> 1) * columns), entry & 1 == 1
+
+
+@by_type
+def _entry(sparse_tiles: Any, row: Any, step: Any) -> Any:
+    def in_whole_list(sparse_tiles: Any, row: Any, step: Any) -> int:
+        return sparse_tiles[row[0], row[1], row[2], uint32(step + 1)]
+
+    def in_short_list(sparse_tiles: Any, row: Any, step: Any) -> int:
+        place = min(int32(step + 1), int32(sparse_tiles.shape[3] - 1))
+        return int32(sparse_tiles[row[0], row[1], row[2], uint32(place)] + 2 * (step + 1 - place))
+
+    return in_whole_list if sparse_tiles.dtype.signed else in_short_list

@@ -58,7 +58,7 @@ def simulated(case):
 
 
 def looking_for_offsets(case, launches):
-    """The bytes that `explain` leaves out: a sample of K and V, each row's two sums, and the flags."""
+    """The bytes that `explain` leaves out: a sample of K, each row's two sums, and the flags."""
     pairs, heads = case.batch * (case.kv_heads or case.heads), case.batch * case.heads
     problem = divided(case)
     shift, (left, right) = (case.n_k - case.n_q) * problem.bottom_right, (problem.left, problem.right)
@@ -71,8 +71,8 @@ def looking_for_offsets(case, launches):
         flags = 128 * visits_of(problem, config.rows, config.columns, by_keys=False).steps
     else:
         flags = 256 * -(-case.n_q // config.rows)
-    sample_bytes = pairs * samples * 2 * (case.d + (case.d_v or case.d))
-    return sample_bytes + heads * flags * WORD, heads * (16 * case.n_q + WORD)
+    sample_bytes = pairs * samples * 2 * case.d  # V is sampled only if K has a mean
+    return sample_bytes + heads * flags * 8, heads * (16 * case.n_q + 8)
 
 
 def moved(launches, claims, case=None):

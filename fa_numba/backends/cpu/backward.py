@@ -39,7 +39,7 @@ from fa_numba.dsl.vectors import lanes_of, load, multiply_add, replaced, smaller
 from fa_numba.runtime.cpu.pool import entry_for, is_stopped
 
 _FINISHED = 2**62  # a job's progress, past every key
-_LEAST_COSINE = 0.75  # between two keys that share an offset
+_LEAST_COSINE = 0.88  # between two keys that share an offset
 
 
 def build(unpack: Any) -> Callable[..., None]:

@@ -1,6 +1,6 @@
 """The kernel before a tensor-core backward pass. It writes each query's LSE and D, and zeroes what dQ is summed with.
 
-A thread block takes one query block. For `key_offsets`, the first blocks instead look at the keys of one head each.
+A thread block takes one query block. For `key_offsets`, the first blocks instead look at a sample of the keys.
 """
 
 from __future__ import annotations
@@ -10,25 +10,25 @@ import math
 from numba import cuda
 
 from fa_numba.algorithm.key_offsets import start_sums
-from fa_numba.algorithm.params import Array, KeyOffsets, ProblemShape, Real, Statistics, TileSchedule
+from fa_numba.algorithm.params import FLAG_PARTS, Array, KeyOffsets, ProblemShape, Real, Statistics, TileSchedule
 from fa_numba.algorithm.scheduler import query_block_at
 from fa_numba.algorithm.score_mods import sink_of
 from fa_numba.algorithm.sequences import Head, columns_seen_by, head_of
 from fa_numba.algorithm.statistics import first_statistic
-from fa_numba.backends.helpers.configs import THREADS, WARPS
-from fa_numba.backends.helpers.thread_indices import lane
+from fa_numba.backends.helpers.configs import THREADS
+from fa_numba.backends.helpers.thread_indices import lane, own_warp
 from fa_numba.dsl.numbers import LOG2_E, cast_like, float32, inline, int32, quotient, uint32
 from fa_numba.hardware.constants import CHUNK_BYTES, WARP
 from fa_numba.hardware.elements import Element
 from fa_numba.hardware.gmem import as_numbers, dot_of_words, load_chunk, store_four_zeros
-from fa_numba.hardware.warps import any_in_block, grid_dependency_wait, sum_over_lanes, warp_number
+from fa_numba.hardware.warps import grid_dependency_wait, sum_over_lanes
 from fa_numba.runtime.program import Kernel
 
 # By bits. From here on, the rounding of the LSE could make a recomputed P overflow.
 HUGE_LSE = {32: 2.0**20, 64: 2.0**49}
 _SAMPLES = 8  # keys, from each warp's part of a sequence
 # dQ's error grows with k² (1 + v²), where k and v are the means of K and V in standard deviations.
-_LEAST_GROWTH = float32(3)
+_LEAST_GROWTH, _LEAST_SHARE = float32(8), float32(1 / 8)
 
 
 def build(element_name: str, d_v: int, query_block: int, uses_pdl: bool) -> Kernel:
@@ -53,32 +53,39 @@ def build(element_name: str, d_v: int, query_block: int, uses_pdl: bool) -> Kern
         return (sum_over_lanes(pairs, WARP) / sum_over_lanes(squares, WARP) - float32(1)) / float32(count - 1)
 
     @inline
-    def flag_offsets(shape: ProblemShape, offsets: KeyOffsets | None, k: Array, v: Array, pair: int) -> None:
-        """Flags a key head if any part of its keys has a large mean, since other parts may be padding under a mask."""
-        if offsets is not None:
-            sequence = quotient(pair * shape.group, shape.heads)
-            head = head_of(shape, sequence, int32(pair * shape.group - sequence * shape.heads))
-            start, stop = columns_seen_by(head.window, 0, head.window.rows)
-            length = max(int32(stop - start), int32(0))
-            span = max(quotient(length, WARPS), min(length, int32(_SAMPLES)))
-            first = int32(start + (length - span) * warp_number() // (WARPS - 1))
-            of_k, of_v = share_of_mean(k, head, first, span), share_of_mean(v, head, first, span)
-            is_large = any_in_block(span > 1 and of_k > _LEAST_GROWTH * (1 - of_k) * (1 - of_v if of_v > 0 else 1))
-            for member in range(cuda.threadIdx.x, shape.group, THREADS):
-                offsets.flags[uint32(sequence), uint32(head.number + member)] = is_large
+    def flag_offsets(shape: ProblemShape, offsets: KeyOffsets | None, k: Array, v: Array, parts: int) -> None:
+        """A warp looks for a large mean in one of the `parts` of a head's keys. Others may be padding under a mask."""
+        if offsets is None:
+            return
+        pair = quotient(own_warp(), parts)
+        sequence, part = quotient(pair, quotient(shape.heads, shape.group)), int32(own_warp() - pair * parts)
+        if sequence >= shape.sequences:
+            return
+        head = head_of(shape, sequence, int32(pair * shape.group - sequence * shape.heads))
+        start, stop = columns_seen_by(head.window, 0, head.window.rows)
+        length = max(int32(stop - start), int32(0))
+        span = max(quotient(length, parts), min(length, int32(_SAMPLES)))
+        first = int32(start + (length - span) * part // max(parts - 1, 1))
+        of_k, is_large = share_of_mean(k, head, first, span) if span > 1 else float32(0), False
+        if of_k > _LEAST_SHARE:
+            of_v = share_of_mean(v, head, first, span)
+            is_large = of_k > _LEAST_GROWTH * (1 - of_k) * (1 - of_v if of_v > 0 else 1)
+        for member in range(lane(), shape.group, WARP):
+            for own in range(part, FLAG_PARTS, parts):
+                offsets.flags[uint32(sequence), uint32(head.number + member), uint32(own)] = is_large
 
     @cuda.jit
     def row_statistics(
-        shape: ProblemShape, schedule: TileSchedule, statistics: Statistics, inputs: Array, sums: Array
+        shape: ProblemShape, schedule: TileSchedule, statistics: Statistics, inputs: Array, sums: Array, parts: int
     ) -> None:
         out, dout, lse, dlse, sinks, k, v = inputs
         if uses_pdl:
             grid_dependency_wait()
-        pairs = int32(cuda.gridDim.x - schedule.work_tiles)
-        if cuda.blockIdx.x < pairs:
-            flag_offsets(shape, statistics.offsets, k, v, cuda.blockIdx.x)
+        flagging = int32(cuda.gridDim.x - schedule.work_tiles)
+        if cuda.blockIdx.x < flagging:
+            flag_offsets(shape, statistics.offsets, k, v, parts)
             return
-        head, first_row = query_block_at(schedule, shape, int32(cuda.blockIdx.x - pairs), query_block)
+        head, first_row = query_block_at(schedule, shape, int32(cuda.blockIdx.x - flagging), query_block)
         if first_row >= head.queries.length:
             return
         batch, number, first = first_statistic(statistics, shape, head)

@@ -10,7 +10,7 @@ import math
 import numpy as np
 from numba import cuda
 
-from fa_numba.algorithm.key_offsets import DS, P
+from fa_numba.algorithm.key_offsets import DS, P, flags_of
 from fa_numba.algorithm.params import Array, KeyOffsets, ProblemShape, Real, TileSchedule
 from fa_numba.algorithm.scalar_softmax import tolerance_of
 from fa_numba.algorithm.scheduler import query_block_at
@@ -126,7 +126,7 @@ def build(width: int, uses_pdl: bool) -> Kernel:
 
 @inline
 def _is_summed(offsets: KeyOffsets, head: Head) -> bool:
-    return not offsets.flags.size or offsets.flags[uint32(head.sequence), uint32(head.number)] != 0
+    return not offsets.flags.size or flags_of(offsets, head) != 0
 
 
 @inline

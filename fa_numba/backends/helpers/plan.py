@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from fa_numba.algorithm.params import Dropout, KeyOffsets, PagedKv, Rotation, ScoreMods, Statistics
+from fa_numba.algorithm.params import FLAG_PARTS, Dropout, KeyOffsets, PagedKv, Rotation, ScoreMods, Statistics
 from fa_numba.backends.helpers.configs import KEY_MEAN_BLOCKS, PARTS, SHARE, THREADS, WARPS, Results
 from fa_numba.backends.helpers.flat_views import flattened, in_words
 from fa_numba.backends.planning.head_dims import head_dims_of
@@ -134,9 +134,10 @@ def row_statistics(
         arrays["k"],
         arrays["v"],
     )
-    blocks = schedule.work_tiles + (problem.sequences * problem.kv_heads if offsets else 0)
+    parts = FLAG_PARTS if problem.cu_seqlens_q is None else 1  # packed sequences have no padding, and may be tiny
+    blocks = schedule.work_tiles + (ceil_div(problem.sequences * problem.kv_heads * parts, WARPS) if offsets else 0)
     spec = kernel_spec("helpers.backward_preprocess:build", *settings)
-    program.launch(spec, blocks, problem_shape_of(problem), schedule, statistics, inputs, zeroed)
+    program.launch(spec, blocks, problem_shape_of(problem), schedule, statistics, inputs, zeroed, parts)
     return statistics, zeroed
 
 
@@ -144,7 +145,11 @@ def key_offsets(program: Program, problem: Problem, backward: Backward, *, flagg
     """Room for the sums that keep the keys' mean out of dQ, and if only `flagged` heads have them, for the flags."""
     if not knows_row_sums(problem):
         return None
-    flags = program.scratch((problem.sequences, problem.heads), np.int32) if flagged else placeholder(np.int32, 2)
+    flags = (
+        program.scratch((problem.sequences, problem.heads, FLAG_PARTS), np.uint8)
+        if flagged
+        else placeholder(np.uint8, 3)
+    )
     return KeyOffsets(flags, program.scratch((*backward.lse.shape, 2), np.float64))
 
 

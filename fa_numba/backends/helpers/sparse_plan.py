@@ -51,10 +51,10 @@ def sparse_tile_lists(program: Program, problem: Problem, rows: int, columns: in
     row_seqs, column_seqs = (shape.keys, shape.queries) if by_keys else (shape.queries, shape.keys)
     is_needed = bool(mods.blocks or mods.mask_mod) or any(scans(problem, name) for name in dense)
     schedule = _schedule(problem, row_seqs, sequences * is_needed, heads, rows)
-    longest = ceil_div(column_seqs.tokens, columns)
+    longest, dtype = ceil_div(column_seqs.tokens, columns), "int32"
     if column_seqs.offsets is not None:
-        longest = min(longest, max(PACKED_LIST, _LONGEST_OVER_MEAN * longest // problem.sequences))
-    sparse_tiles = _by_tile(program, problem, schedule, is_needed * (1 + longest), np.int32)
+        longest, dtype = min(longest, max(PACKED_LIST, _LONGEST_OVER_MEAN * longest // problem.sequences)), "uint32"
+    sparse_tiles = _by_tile(program, problem, schedule, is_needed * (1 + longest), dtype)
     summaries = mods.mask_mod and _summarise(program, problem, mods, tile)
     arguments = sparse_tiles, shape, schedule, row_seqs, tile, int(by_keys), mods.blocks, *dense.values(), summaries
     with program.only_if(is_needed):

@@ -1,6 +1,6 @@
 """The whole backward pass in one kernel. A block has all of a sequence's keys, so dQ needs no sums in global memory.
 
-In each step, a warp first takes 16 queries: it writes their dQ, and leaves their P and dS in shared memory. It then
+In each step, a warp first takes 16 queries: it leaves their P and dS in shared memory, and writes their dQ. It then
 takes 16 keys, and adds to their dK and dV.
 
 D is computed from O. rowsum(P * dP) would save reading O, but is wrong when `out` and `lse` were merged over more keys
@@ -12,7 +12,6 @@ As in `key_offsets`, dQ is corrected by the error in each row's sum of dS, times
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from numba import cuda
 
@@ -21,7 +20,6 @@ from fa_numba.algorithm.params import Array, Real
 from fa_numba.algorithm.scalar_softmax import missing_ds
 from fa_numba.algorithm.score_mods import sink_of
 from fa_numba.algorithm.score_tiles import (
-    ScoreContext,
     ScoreLayout,
     dropout_scaled,
     dropped,
@@ -47,7 +45,7 @@ from fa_numba.backends.short.steps import (
     same_part,
     step_after,
 )
-from fa_numba.dsl.numbers import LOG2_E, float32, inline, uint32
+from fa_numba.dsl.numbers import LOG2_E, float32, inline, int32, uint32
 from fa_numba.hardware.atomic_add import add_tile
 from fa_numba.hardware.constants import HOPPER, WARP, WARP_ROWS
 from fa_numba.hardware.cp_async import commit_group, wait_for_groups
@@ -86,16 +84,13 @@ def build(config: Config, adds_dbias: bool, stores_dbias: bool, knows_row_sums: 
         return apply(_lse_of, params.lse, loop.rows, queries)
 
     @inline
-    def correct_dq(
-        params: BackwardParams, context: ScoreContext, k: SharedTile, own_scores: SharedTile, weights: Tile, rest: Any
-    ) -> None:
-        """Stores a warp's dQ again, without the keys' mean. `rest` are the last arguments of `missing_ds`."""
-        kept, ds, (lse, delta, dlse, sink) = own_scores.column_block(0, tile), own_scores.column_block(1, tile), rest
-        missing = apply(
-            _for_each_kept, apply(missing_ds, row_sums(ds), weights, lse, delta, dlse, sink), weights, row_sums(kept)
-        )
-        dq = matmul(ds, k, plus=matmul(kept, k) * missing)
-        store_tokens((dq * params.scale).rounded(element), params.dq, context.loop.rows, context.row)
+    def without_key_mean(
+        k: SharedTile, own_scores: SharedTile, weights: Tile, lse: Tile, delta: Tile, dlse: Tile, sink: Real
+    ) -> Tile:
+        """A warp's dS K, from its P and dS in shared memory. `weights` are the sums of P before dropout."""
+        kept, ds = own_scores.column_block(0, tile), own_scores.column_block(1, tile)
+        missing = apply(missing_ds, row_sums(ds), weights, lse, delta, dlse, sink)
+        return matmul(ds, k, plus=matmul(kept, k) * apply(_for_each_kept, missing, weights, row_sums(kept)))
 
     @cuda.jit
     def short_backward(params: BackwardParams) -> None:
@@ -118,6 +113,8 @@ def build(config: Config, adds_dbias: bool, stores_dbias: bool, knows_row_sums: 
 
             q, dout = input_tile(inputs, step, Q, width), input_tile(inputs, step, DOUT, width)
             k, v = input_tile(inputs, step, K, width), input_tile(inputs, step, V, width)
+            own_keys, keys = k.row_block(warp, WARP_ROWS), int32(loop.columns.seq.length - WARP_ROWS * warp)
+            has_offset = _share_an_offset(matmul(own_keys, own_keys.T), keys) if knows_row_sums else False
             own_dout = dout.row_block(warp, WARP_ROWS).read()
             own_out = input_tile(inputs, step, OUT, width).row_block(warp, WARP_ROWS).read()
             dot = (own_dout.widened() * own_out.widened()).row_sum()
@@ -134,19 +131,14 @@ def build(config: Config, adds_dbias: bool, stores_dbias: bool, knows_row_sums: 
                 dbias = dbias + dlogits
             if stores_dbias:
                 store_tile(params.dbias, (step.sequence, step.head), dlogits.rounded(bias_element), context.row)
-            store_tokens((matmul(ds, k) * params.scale).rounded(element), params.dq, loop.rows, context.row)
+            weights = p.lane_sum()
 
-            if knows_row_sums:
-                weights, own_keys = p.lane_sum(), k.row_block(warp, WARP_ROWS)
-                if any_in_block(
-                    _share_an_offset(matmul(own_keys, own_keys.T), loop.columns.seq.length - WARP_ROWS * warp)
-                ):
-                    sink = sink_of(params.mods.sinks, loop.head, params.scale)
-                    correct_dq(
-                        params, context, k, own_scores, weights.row_sum(), (natural_lse, delta, dot - delta, sink)
-                    )
+            if any_in_block(has_offset):
+                sink = sink_of(params.mods.sinks, loop.head, params.scale)
+                dq = without_key_mean(k, own_scores, weights.row_sum(), natural_lse, delta, dot - delta, sink)
             else:
-                cuda.syncthreads()
+                dq = matmul(ds, k)
+            store_tokens((dq * params.scale).rounded(element), params.dq, loop.rows, context.row)
             dv = matmul(scores.stage().column_block(warp, WARP_ROWS).T, dout, plus=dv)  # dV += P' dO
             dk = matmul(scores.stage().column_block(warps + warp, WARP_ROWS).T, q, plus=dk)  # dK += dS' Q
             if ends_sequence:
@@ -170,14 +162,14 @@ def build(config: Config, adds_dbias: bool, stores_dbias: bool, knows_row_sums: 
 @inline
 def _share_an_offset(products: Tile, keys: int) -> bool:
     """Whether the mean of up to 16 keys is most of their length, from their products with each other."""
-    own = apply(_on_diagonal, products, products.numbered_rows(0), products.numbered_columns(0))
-    squares, pairs = sum_over_lanes(own.lane_total(), WARP), sum_over_lanes(products.lane_total(), WARP)
-    return keys > 1 and pairs - squares > _LEAST_SHARE * float32(min(keys, WARP_ROWS) - 1) * squares
+    diagonal = -_LEAST_SHARE * float32(min(keys, WARP_ROWS) - 1)
+    terms = apply(_times_on_diagonal, products, products.numbered_rows(0), products.numbered_columns(0), diagonal)
+    return (sum_over_lanes(terms.lane_total(), WARP) > 0) & (keys > 1)
 
 
 @inline
-def _on_diagonal(value: Real, row: int, column: int) -> Real:
-    return value if row == column else float32(0)
+def _times_on_diagonal(value: Real, row: int, column: int, factor: Real) -> Real:
+    return value * factor if row == column else value
 
 
 @inline
