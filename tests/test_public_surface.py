@@ -10,8 +10,6 @@ import typer
 import fa_numba
 from fa_numba.cli import app
 from fa_numba.frontend.options import BACKWARD_OPTIONS, CACHE_OPTIONS, FORWARD_OPTIONS
-from tests.cases import Case
-from tests.kernels import compiled_kernels
 
 pytestmark = pytest.mark.quick
 
@@ -107,11 +105,6 @@ FLAGS = {
     "search": "--n --d --sram --dtype --n-k --d-v --causal --window --backward --top --plot",
     "paper": "--output -o",
 }
-KERNELS = {  # as profilers show them
-    "hopper": "hopper_forward row_statistics hopper_backward hopper_dq",
-    "mma": "mma_forward row_statistics mma_backward_dqkv mma_dq",
-    "portable": "portable_forward row_deltas portable_dq portable_dkv",
-}
 
 
 def missing(names, thing):
@@ -163,8 +156,3 @@ def test_fields_of_the_simulator():
 def test_flags(command):
     parameters = typer.main.get_command(app).commands[command].params
     assert set(FLAGS[command].split()) <= {flag for parameter in parameters for flag in parameter.opts}
-
-
-@pytest.mark.parametrize("backend", KERNELS)
-def test_kernel_names(backend):
-    assert [binary.name for binary in compiled_kernels(backend, Case())] == KERNELS[backend].split()

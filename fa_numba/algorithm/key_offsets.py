@@ -98,7 +98,7 @@ def _in_steps(term: Real, scale: Real) -> Real:
 
 
 @intrinsic
-def _not_hoisted(head: Head) -> Head:
+def _not_hoisted(head: Any) -> Head:
     """The same head. Addresses that follow from it are computed in the rare branch, and take no registers outside."""
     sequence, number, kv_number, (batch, start, length), *rest = head
     number, batch = ptx("", updated=[number, batch])

@@ -49,7 +49,7 @@ def matmul(a: Fragment | SharedTile, b: SharedTile, plus: Tile | None = None, fi
 def row_sums(a: Fragment | SharedTile) -> Tile:
     """The sum of each row of a 16-bit left operand, as its product with ones."""
     (rows, columns), element = (a.rows, a.columns) if isinstance(a, Fragment) else a.shape, a.element
-    ones, totals = element.rounded([cast(1, F32)] * 4), []
+    ones, totals = element.rounded([cast(1, F32)] * 4), list[Value]()
     for m_tile in range(rows // WARP_ROWS):
         sums: Words = []
         for step in range(columns // element.depth):

@@ -7,7 +7,7 @@ dq_accum in global memory: in whatever order the blocks get there, or in that of
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fa_numba.algorithm.key_offsets import is_flagged, sum_ds_rows, sum_weights_by_keys
 from fa_numba.algorithm.mainloop import Mainloop, Tiling, mainloop_of, tile_on
@@ -120,7 +120,7 @@ def build(traits: Traits, config: FusedConfig) -> Kernel:
                     weights = probabilities(s, params.softmax_scale, q.vector(0)).lane_total()
                 p, delta = probabilities(s, params.softmax_scale, q.vector(0)), None if lacks_registers else q.vector(1)
                 dp = dropped(v_dout.wait(), kept)
-                own_delta = q.vector(1) if lacks_registers else delta
+                own_delta: Any = q.vector(1) if lacks_registers else delta
                 ds = score_gradients(context, step, p, dp, own_delta, saved, params.dbias).rounded(element)
                 v.release(last)
 
