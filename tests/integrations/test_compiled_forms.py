@@ -25,10 +25,9 @@ def graph_text(function, mod_args):
 def accepted_call(key, prefix):
     """The fullest that PyTorch and the tracer both take. Dynamo has no NumPy scalars."""
     for call in sorted(random_calls(key, "torch", 30, prefix), key=lambda call: -len(call.given)):
-        call.source += "; result = result * 1.0"
         if "np." not in f"{call.source} {call.numbers}" and library_result(call, side := OnTorch(call)):
             try:
-                graph_text(function_of(call.source, side.arguments, side.namespace), side.arguments)
+                graph_text(function_of(f"{call.source} * 1.0", side.arguments, side.namespace), side.arguments)
             except TypeError:
                 continue
             return call.source, side.arguments
