@@ -27,17 +27,32 @@ import typer
 ROOT = Path(__file__).parents[1]
 _PACKAGE = ROOT / "fa_numba"
 
+
+def _backend_tests(*names: str) -> str:
+    return " ".join(f"tests/backends/test_{name}.py" for name in names)
+
+
+def _without(*targets: str) -> str:
+    """Leaves out other targets. Picking one by name would drop the tests that make their own."""
+    return f"-k 'not ({' or '.join(targets)})'"
+
+
+_TRAINING = _backend_tests("shapes", "hard_inputs", "options", "splits", "wide_heads", "wrong_indices")
+_EVERY_CALL = f"{_TRAINING} tests/api/test_offsets.py tests/decoding tests/variants"
+_OF_HOPPER = _backend_tests("dq_order", "shared_heads", "packed_workspace", "hopper_faults")
+_OF_SMALL_SIZES = _backend_tests("few_queries", "short")
+_HOPPER, _MMA, _PORTABLE = (f"interpreted-{name}" for name in ("hopper", "mma", "portable"))
 # The tests for each folder, with those that compile the fewest kernels first.
-_TRAINING = " ".join(
-    f"tests/backends/test_{name}.py" for name in ("shapes", "hard_inputs", "options", "splits", "wide_heads")
-)
 TESTS = {
-    **{
-        f"backends/{name}": f"{_TRAINING} tests/variants -k interpreted-{name}"
-        for name in ("hopper", "mma", "portable")
-    },
-    "backends/decode": "tests/decoding -k 'not cpu'",
-    "algorithm": f"tests/hardware/test_softmax.py {_TRAINING} tests/decoding tests/variants -k 'not cpu'",
+    "backends/hopper": f"{_EVERY_CALL} {_OF_HOPPER} {_without('cpu', _MMA, _PORTABLE)}",
+    "backends/mma": f"{_EVERY_CALL} {_backend_tests('mma_cards')} {_without('cpu', _HOPPER, _PORTABLE)}",
+    "backends/portable": f"{_EVERY_CALL} {_without('cpu', _HOPPER, _MMA)}",
+    "backends/decode": f"{_backend_tests('few_queries')} tests/decoding {_backend_tests('splits')} {_without('cpu')}",
+    "backends/short": _backend_tests("short"),
+    "backends/helpers": f"{_backend_tests('helpers')} {_EVERY_CALL} {_without('cpu')}",
+    "backends/cpu": f"tests/cpu {_EVERY_CALL} {_without('interpreted')}",
+    "algorithm": f"tests/hardware/test_softmax.py {_EVERY_CALL} {_OF_SMALL_SIZES} {_OF_HOPPER}",
+    "hardware": f"tests/hardware {_EVERY_CALL} {_OF_SMALL_SIZES} {_OF_HOPPER} {_without('cpu', _PORTABLE)}",
 }
 _OPERATORS = {ast.Add: ast.Sub, ast.Sub: ast.Add, ast.Mult: ast.Add, ast.BitAnd: ast.BitOr, ast.BitOr: ast.BitAnd}
 _COMPARISONS = {ast.Lt: ast.GtE, ast.LtE: ast.Lt, ast.Gt: ast.LtE, ast.GtE: ast.Gt, ast.Eq: ast.NotEq}
@@ -68,10 +83,25 @@ class Mutant(NamedTuple):
         return before + f"({self.replacement})".encode() + after
 
 
+def kernel_files() -> list[Path]:
+    """The files that kernels are compiled from. Planners import neither Numba nor what is built on it."""
+    paths = (path for folder in ("algorithm", "backends", "hardware") for path in (_PACKAGE / folder).rglob("*.py"))
+    imports = re.compile(r"^from (numba|fa_numba\.dsl)\b", re.MULTILINE)
+    return sorted(path for path in paths if imports.search(path.read_text()))
+
+
+def tests_of(path: Path) -> str:
+    return TESTS[path.parent.relative_to(_PACKAGE).as_posix()]
+
+
 def mutants_of(path: Path) -> Iterator[Mutant]:
-    """Those in the functions that run on the GPU."""
-    for function in ast.walk(ast.parse(path.read_bytes())):
-        if isinstance(function, ast.FunctionDef) and (function.decorator_list or function.name == "kernel"):
+    """Those in the functions that are compiled, and in the methods that emit code."""
+    tree = ast.parse(path.read_bytes())
+    methods = {node for owner in ast.walk(tree) if isinstance(owner, ast.ClassDef) for node in owner.body}
+    for function in ast.walk(tree):
+        if isinstance(function, ast.FunctionDef) and (
+            function.decorator_list or function.name == "kernel" or function in methods
+        ):
             for node in (node for statement in function.body for node in ast.walk(statement)):
                 if replacement := _mutated(node):
                     yield Mutant(path, *replacement)
@@ -95,7 +125,7 @@ def verdict(mutant: Mutant, tests: str, seconds: float) -> str:
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(shutil.copytree(ROOT, Path(folder, "copy"), ignore=shutil.ignore_patterns(".*", "__pycache__")))
         (copy / mutant.path.relative_to(ROOT)).write_bytes(mutant.source())
-        arguments = shlex.split(tests or TESTS[mutant.path.parent.relative_to(_PACKAGE).as_posix()])
+        arguments = shlex.split(tests or tests_of(mutant.path))
         try:
             failure = _first_failure(copy, arguments, seconds)
         except subprocess.TimeoutExpired:
@@ -125,8 +155,7 @@ def main(
     seconds: Annotated[float, typer.Option(help="The time limit for one mutant.")] = 1800,
     processes: int = os.cpu_count() or 1,
 ) -> None:
-    paths = sorted(path for folder in TESTS for path in (_PACKAGE / folder).glob("*.py") if path.stem != "params")
-    found = {str(mutant): mutant for path in paths for mutant in mutants_of(path) if only in str(mutant)}
+    found = {str(mutant): mutant for path in kernel_files() for mutant in mutants_of(path) if only in str(mutant)}
     if not found:
         raise typer.BadParameter(f"no mutant has {only!r} in its description")
     drawn, caught = random.Random(seed).sample([*found.values()], min(count, len(found))), 0
