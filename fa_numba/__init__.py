@@ -11,6 +11,7 @@ from fa_numba.api import (
     merge_attention,
 )
 from fa_numba.block_mask import BlockMask
+from fa_numba.frontend.precompile import precompile
 
 __version__ = "0.1.0"
 
@@ -23,5 +24,6 @@ __all__ = [
     "dropout_mask",
     "explain",
     "merge_attention",
+    "precompile",
     "reference",
 ]

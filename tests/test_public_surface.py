@@ -24,6 +24,7 @@ NAMES = {
         "merge_attention": "outs lses * layout",
         "dropout_mask": "shape dropout_p seed",
         "explain": "q k v * gpu",
+        "precompile": "",
         "BlockMask": "blocks block_size",
     },
     "fa_numba.reference": {

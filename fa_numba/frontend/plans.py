@@ -27,6 +27,7 @@ from fa_numba.runtime.tensor import Tensor
 
 Planner = Callable[[Any, Card | None, Arguments], Planned]  # one of `planners`
 _MOST_PATHS = 128  # for one kind of call
+observers: list[Any] = []  # of each `precompile` block that is open
 
 
 class Result(NamedTuple):
@@ -98,6 +99,8 @@ def execute(call: Call, plan: Plan) -> dict[str, Any]:
 
 
 def plan_for(planner: Planner, call: Call) -> Plan:
+    for observer in observers:
+        observer.see(planner, call)
     if call.device is HOST:
         return _plan_on_host(planner, call.kind, tuple(call.numbers))
     paths = _paths_of(planner, call.device, call.kind)

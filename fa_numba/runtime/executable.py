@@ -34,7 +34,7 @@ class Executable:
         outputs: Sequence[Any] = (),
     ):
         self.program, self.device, self.names = program, device, tuple(names)
-        self.kernels = [_without_symbols(launch) for launch in (*program.launches, *program.precompiled)]
+        self.kernels = kernels_of(program)
         self.loaded: bytes | None = None  # the second table of the native function
         places = {name: index for index, name in enumerate((*names, WORKSPACE))}
         calls: list[Call] = []
@@ -80,6 +80,11 @@ class Executable:
         binary = binary_for(kernel.spec, kernel.arguments, self.device.card.capability, recompile=recompile)
         binary = _one_per_sm(binary, self.device.card) if kernel.one_block_per_sm else binary
         return self.device.load(binary, widths), binary.threads, binary.shared_bytes, binary.uses_pdl
+
+
+def kernels_of(program: Program) -> list[Launch]:
+    """All that a program compiles, with its launches first."""
+    return [_without_symbols(launch) for launch in (*program.launches, *program.precompiled)]
 
 
 def _without_symbols(launch: Launch) -> Launch:

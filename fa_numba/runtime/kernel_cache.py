@@ -40,8 +40,7 @@ def fetch_all(kernels: Sequence[Launch], capability: tuple[int, int]) -> None:
     wanted = {_identity(kernel.spec, kernel.arguments, capability): kernel for kernel in kernels}
     # Main kernels have the most arguments. They go first, so that little is left to do when Numba is done.
     missing = [wanted[identity] for identity in sorted(wanted, key=len, reverse=True) if identity not in _in_memory]
-    paths = [path_of(_disk_identity(kernel.spec, kernel.arguments, capability), SUFFIX) for kernel in missing]
-    new = [kernel for kernel, path in zip(missing, paths, strict=True) if not os.path.exists(path)]
+    new = [kernel for kernel in missing if not os.path.exists(file_of(kernel, capability))]
     elsewhere = new[1] if len(new) > 1 and can_start_helper() else None
     errors: list[BaseException] = []
 
@@ -61,6 +60,11 @@ def fetch_all(kernels: Sequence[Launch], capability: tuple[int, int]) -> None:
                 binary_for(kernel.spec, kernel.arguments, capability)
     if errors:
         raise errors[0]
+
+
+def file_of(kernel: Launch, capability: tuple[int, int]) -> Path:
+    """Where the disk has a kernel, or will have it."""
+    return path_of(_disk_identity(kernel.spec, kernel.arguments, capability), SUFFIX)
 
 
 def can_start_helper() -> bool:

@@ -10,7 +10,7 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 
-from fa_numba.runtime import compile_log, fingerprint, helper_process, kernel_cache, toolkit
+from fa_numba.runtime import compile_log, compile_pool, fingerprint, helper_process, kernel_cache, toolkit
 from fa_numba.runtime.program import KernelSpec, Launch
 from fa_numba.runtime.tensor import Tensor
 from fa_numba.runtime.toolkit import MissingCudaError
@@ -279,3 +279,43 @@ def test_a_lock_that_is_never_released_only_delays(project, monkeypatch):
         fcntl.flock(lock, fcntl.LOCK_EX)
         project.fetch(recompile=True)
     assert project.builds == 2
+
+
+def launches(project, *values):
+    arguments = (Tensor.compact("a", np.dtype("f4"), (1,)),)
+    return [Launch(KernelSpec(f"{project.module}:build", (value,)), 1, arguments) for value in values]
+
+
+def test_a_pool_ends_with_its_kernels_on_disk_and_shows_a_terminal_its_progress(project, monkeypatch, capsys):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setattr(kernel_cache, "_compile", None)  # other processes do that
+    for _ in range(2):
+        with compile_pool.CompilePool() as pool:
+            pool.add(launches(project, 7, 8, 7), (8, 0))
+        assert len(project.entries) == project.builds == 2
+    assert capsys.readouterr().err.endswith("\rfa_numba: compiled 2 of 2 kernels\n")
+    assert SEVEN in project.fetch_as_a_new_process_would().ptx and project.builds == 2
+
+
+def test_a_pool_compiles_on_as_many_cores_as_there_are(project, monkeypatch):
+    running, counts, all_busy = [], [], threading.Barrier(3, timeout=60)
+
+    def compile_one(*_, **__):
+        running.append(1)
+        all_busy.wait()
+        counts.append(len(running))
+        all_busy.wait()
+        running.pop()
+
+    monkeypatch.setattr(compile_pool, "usable_cores", lambda: 3)
+    monkeypatch.setattr(kernel_cache, "binary_for", compile_one)
+    with pytest.warns(RuntimeWarning, match="could not be saved"), compile_pool.CompilePool() as pool:
+        pool.add(launches(project, *range(6)), (8, 0))
+    assert counts == [3] * 6
+
+
+def test_a_pool_raises_a_failed_compile_and_starts_no_more(project, monkeypatch):
+    monkeypatch.setattr(compile_pool, "usable_cores", lambda: 1)
+    with pytest.raises(AttributeError, match="absent"), compile_pool.CompilePool() as pool:
+        pool.add([Launch(KernelSpec(f"{project.module}:absent"), 1, ()), *launches(project, 7)], (8, 0))
+    assert not project.entries

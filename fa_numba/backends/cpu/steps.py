@@ -34,12 +34,12 @@ class Steps:
     def __init__(self, names: tuple[str, ...]):
         self.names = names
         self._steps: list[Callable[[Memory], None]] = []
-        self._unprepared: list[tuple[KernelSpec, Any]] = []
+        self.unprepared: list[tuple[KernelSpec, Any]] = []
 
     def __call__(self, values: Iterable[Any]) -> None:
-        if self._unprepared:
-            prepare(self._unprepared)
-            self._unprepared = []
+        if self.unprepared:
+            prepare(self.unprepared)
+            self.unprepared = []
         memory = Memory(zip(self.names, values, strict=True))
         with np.errstate(all="ignore"):  # as on a GPU: the log of an empty sum is -inf, and a NaN stays a NaN
             for step in self._steps:
@@ -72,7 +72,7 @@ class Steps:
 
     def callee(self, spec: KernelSpec, *arguments: Any) -> Callee:
         pack = Packer(arguments)
-        self._unprepared.append((spec, pack.outline))
+        self.unprepared.append((spec, pack.outline))
         words = self.bind(lambda memory: ctypes.create_string_buffer(pack(memory)))
         function = self.bind(lambda _: address_of(spec, pack.outline))
         return Callee(RuntimeScalar(function), RuntimeScalar(self.bind(lambda memory: ctypes.addressof(memory[words]))))
@@ -86,4 +86,4 @@ class Steps:
 
         if jobs:
             self._steps.append(run)
-            self._unprepared += [(spec, pack.outline), threads.POOL_KERNEL][: threads.threads_for(jobs, seconds)]
+            self.unprepared += [(spec, pack.outline), threads.POOL_KERNEL][: threads.threads_for(jobs, seconds)]
