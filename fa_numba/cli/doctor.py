@@ -1,32 +1,53 @@
-"""`fa-numba doctor`: what a GPU call needs, whether this machine has it, and how to get it."""
+"""`fa-numba doctor`: what a GPU call needs, whether this machine has it, and whether the kernels are right on it."""
 
 from __future__ import annotations
 
+import platform
 import re
 import subprocess
 import tempfile
 from collections.abc import Callable
 from importlib import metadata
 
-import numpy as np
 import typer
 
-from fa_numba.backends.helpers import plan as helpers
+from fa_numba import __version__
+from fa_numba.cli.trials import run_trials
 from fa_numba.runtime import cache_files, kernel_cache
-from fa_numba.runtime.executable import Executable
-from fa_numba.runtime.program import Program
-from fa_numba.runtime.tensor import Tensor
-from fa_numba.runtime.toolkit import INSTALL, REINSTALL, MissingCudaError, find_nvvm, find_ptxas, import_cupy
+from fa_numba.runtime.device import Device
+from fa_numba.runtime.toolkit import (
+    INSTALL,
+    REINSTALL,
+    MissingCudaError,
+    check_compiles_for,
+    find_nvvm,
+    find_ptxas,
+    import_cupy,
+)
 
 
 def doctor() -> None:
-    """Check the GPU, the driver, the compiler and the kernel cache. The exit status is 1 if any has a problem."""
+    """Check the GPU, the driver, the compiler, the cache and the kernels. The exit status is 1 if any has a problem."""
+    typer.echo(f"fa-numba {__version__}, Python {platform.python_version()}, {platform.platform()}")
     has_gpu, has_cupy, has_compiler = _report("GPU", _gpus), _report("CuPy", _cupy), _report("compiler", _compiler)
-    ready = has_gpu and has_cupy and has_compiler and _report("driver", _driver) and _report("kernel", _kernel)
+    ready = has_gpu and has_cupy and has_compiler and _report("driver", _driver) and _report("trials", _target)
     has_cache = _report("cache", _cache)
-    typer.echo("GPU calls are ready." if ready else "GPU calls will fail. NumPy arrays work, on the CPU.")
-    if not (ready and has_cache):
+    if not ready:
+        typer.echo("GPU calls will fail. NumPy arrays work, on the CPU.")
+    if not (ready and report_trials(_first_gpu()) and has_cache):
         raise typer.Exit(1)
+
+
+def report_trials(device: Device) -> bool:
+    """Prints a line for each trial as it ends, so that a hang shows where it was. Returns whether all passed."""
+    typer.echo(f"\n{'':9}{'forward + backward':27}{'batch x queries x keys':52}largest error / largest value")
+    failures = 0
+    for trial, kernels, finding, has_passed in run_trials(device):
+        typer.echo(f"{'ok' if has_passed else 'problem':9}{kernels:26} {trial!s:51} {finding}")
+        failures += not has_passed
+    advice = "Do not rely on this GPU's results. Please report it as a bug, with all of this output."
+    typer.echo(f"\n{failures} of the trials failed. {advice}" if failures else "\nGPU calls are ready.")
+    return not failures
 
 
 def _report(subject: str, check: Callable[[], str]) -> bool:
@@ -52,7 +73,7 @@ def _gpus() -> str:
 
 
 def _cupy() -> str:
-    return import_cupy().__version__
+    return f"{import_cupy().__version__}, NumPy {metadata.version('numpy')}"
 
 
 def _compiler() -> str:
@@ -75,16 +96,16 @@ def _driver() -> str:
     return f"CUDA {major}.{minor}"
 
 
-def _kernel() -> str:
+def _target() -> str:
+    card = _first_gpu().card
+    check_compiles_for(card.capability)
+    return f"on GPU 0, with {card.multiprocessors} multiprocessors and {card.shared_bytes // 1024} KiB of shared memory"
+
+
+def _first_gpu() -> Device:
     from fa_numba.runtime.cupy_device import cupy_device
 
-    device, dtype = cupy_device(0), np.dtype(np.float32)
-    helpers.fill(program := Program(device.card), Tensor.compact("ones", dtype, (64,)), 1)
-    ones, address = device.empty((64,), dtype)
-    Executable(program, device, ["ones"])((address,))
-    if not (device.download(ones) == 1).all():
-        raise RuntimeError("A small kernel gave a wrong result.")
-    return f"a small one ran on {device}"
+    return cupy_device(0)
 
 
 def _cache() -> str:

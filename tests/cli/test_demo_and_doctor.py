@@ -37,7 +37,7 @@ def test_doctor_agrees_with_the_machine(tmp_path, monkeypatch):
     assert re.search(r"ok +compiler .*ptxas 1\d\.\d", result.output)
     assert re.search(f"ok +cache .*{re.escape(str(tmp_path))}", result.output)
     assert result.exit_code == (1 if why_no_gpu() else 0)
-    assert ("GPU calls will fail" if why_no_gpu() else "a small one ran on GPU 0") in result.output
+    assert ("GPU calls will fail" if why_no_gpu() else "GPU calls are ready") in result.output
 
 
 def test_doctor_gives_a_remedy_for_each_problem(tmp_path, monkeypatch):
