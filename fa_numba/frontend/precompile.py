@@ -44,10 +44,10 @@ class _Observer:
 
     def see(self, planner: plans.Planner, call: Call) -> None:
         if planner in (planners.forward, planners.backward, planners.kvcache):  # sizes choose no other's kernels
-            with suppress(ValueError, TypeError):  # the call itself will raise it
-                self.search(planner, call.device.card, arguments_of(call.kind, call.numbers, call.device))
+            self.search(planner, call.device.card, arguments_of(call.kind, call.numbers, call.device))
 
     def search(self, planner: plans.Planner, card: Card | None, arguments: Arguments) -> None:
+        """A bad call raises here as it would in its planner."""
         given = {name: value for name, value in resized(arguments, _ANY_SIZES).items() if value}
         if (key := (planner, card, frozenset((given | {"return_lse": True}).items()))) in self._searched:
             return

@@ -9,9 +9,12 @@ from typing import Any, NamedTuple
 from fa_numba.frontend.binding import Arguments
 from fa_numba.frontend.checks import problem_of
 from fa_numba.frontend.kvcache_checks import kvcache_problem_of
+from fa_numba.frontend.mods import argument_name
 from fa_numba.frontend.options import INDICES
 from fa_numba.problem import Problem
 from fa_numba.runtime.tensor import Tensor
+
+_MOST_AXIS_BITS, _MOST_ARRAY_BITS = 22, 44
 
 
 class Sizes(NamedTuple):
@@ -25,15 +28,15 @@ class Sizes(NamedTuple):
 
 
 def resized(arguments: Arguments, sizes: Sizes) -> Arguments:
-    """Heads, head sizes, settings and the arrays of users' functions stay as they are."""
+    """Heads, head sizes and settings stay as they are."""
     is_cache = "k_cache" in arguments
     problem, *_, layout = kvcache_problem_of(arguments) if is_cache else problem_of(arguments)
     is_packed = problem.cu_seqlens_q is not None
     sequences = sizes.batch if is_packed or "b" in layout.axes else 1
     by_query = {"b": 1 if is_packed else sequences, "s": sizes.queries}
     by_key = by_query if is_cache else by_query | {"s": sizes.keys}
-    arrays = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
-    new = {}
+    arrays = {name: value for name, value in arguments.items() if isinstance(value, Tensor) and value.ndim}
+    read, new = {argument_name(name) for name, _ in problem.mod_args}, {}
     for name, tensor in arrays.items():
         if name in ("q", "k", "v", "out", "dout"):
             shape = _with_extents(tensor, layout.axes, by_key if name in ("k", "v") else by_query)
@@ -49,7 +52,10 @@ def resized(arguments: Arguments, sizes: Sizes) -> Arguments:
             new[name] = replace(tensor, shape=_with_extents(tensor, axes, {"b": sequences, "s": sizes.keys}))
         elif name in ("rotary_cos", "rotary_sin"):
             new[name] = replace(tensor, shape=(sizes.keys + problem.k.shape[2], tensor.shape[1]))
-        elif (name in INDICES and tensor.ndim) or (name == "alibi_slopes" and tensor.ndim == 2):
+        elif name in read:  # so large that no size makes a function read past its end
+            extent = 2 ** min(_MOST_AXIS_BITS, _MOST_ARRAY_BITS // tensor.ndim) + sizes.keys % 8
+            new[name] = _laid_out(tensor, (extent,) * tensor.ndim)
+        elif name in INDICES or (name == "alibi_slopes" and tensor.ndim == 2):
             new[name] = replace(tensor, shape=(sequences + name.startswith("cu_"), *tensor.shape[1:]))
     return arguments | new
 
@@ -71,7 +77,7 @@ def _over_scores(tensor: Tensor, problem: Problem, sizes: Sizes) -> Tensor:
     """An array that broadcasts to the scores, or to their blocks."""
     rows, columns = problem.block_size if tensor.buffer == "block_mask" else (1, 1)
     old, new = (
-        (batch, problem.heads, -(-queries // rows), -(-keys // columns))[4 - tensor.ndim :]
+        (batch, problem.heads, -(-queries // rows), -(-keys // columns))[-tensor.ndim :]
         for batch, queries, keys in ((problem.sequences, problem.n_q, problem.n_k), sizes[:3])
     )
     shape = tuple(

@@ -45,18 +45,31 @@ def needed(card, step):
     return identities(kernel for program in digest.programs_of(Call(card, step)) for kernel in kernels_of(program))
 
 
+def same_document(b, h, p, j, ids):
+    return ids[b, p] == ids[b, j]
+
+
+def documents(sizes, new):
+    for batch, n, _, heads, kv_heads in sizes:
+        q, k = (new((batch, n, count, 64), "float16") for count in (heads, kv_heads))
+        ids = new((batch, n), "int32")
+        out, backward = fa_numba.attention_vjp(q, k, k, mask_mod=same_document, mod_args={"ids": ids})
+        backward(out)
+
+
 @pytest.mark.parametrize(
     ("card", "steps", "count"),
     [
-        pytest.param(H100, partial(training, None, "bfloat16", 128, 128, "causal"), 200, marks=pytest.mark.quick),
+        (H100, partial(training, None, "bfloat16", 128, 128, "causal"), 200),
         (H100, partial(training, None, "float16", 64, 64, "causal deterministic packed"), 200),
         (H100, partial(training, None, "float16", 64, 64, "bias bhsd padded alibi"), 200),
         (A100, partial(training, None, "float16", 60, 60, "mask blocks unseeded"), 200),
+        (H100, documents, 200),
         (H100, partial(decoding, None, "bfloat16", 128, "append rotary pages"), 300),
         (H100, partial(decoding, None, "bfloat16", 128, "append packed slots"), 300),
         (H100, partial(decoding, None, "bfloat16", 576, "append latent"), 300),
     ],
-    ids=lambda value: value.args[-1] if isinstance(value, partial) else getattr(value, "name", ""),
+    ids=lambda value: value.args[-1] if isinstance(value, partial) else getattr(value, "name", None),
 )
 def test_one_step_compiles_for_all_sizes(asked, card, steps, count):
     warm_up = partial(steps, [(1, 512, 512, 32, 8)])
