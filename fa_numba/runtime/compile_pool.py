@@ -23,7 +23,8 @@ class CompilePool:
         self._files: set[Path] = set()  # that the cache lacked
         self._threads: list[threading.Thread] = []
         self._errors: list[BaseException] = []
-        self._cores, self._lock, self._done = threading.Semaphore(usable_cores()), threading.Lock(), 0
+        self._cores, self._lock = threading.Semaphore(usable_cores()), threading.Lock()
+        self._done, self._is_open = 0, True
 
     def __enter__(self) -> Self:
         return self
@@ -41,29 +42,31 @@ class CompilePool:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
-            if error:
-                raise error
-            for thread in self._threads:
-                thread.join()
-        except BaseException as cause:
-            self._errors.append(cause)  # so that no further compile starts
-        if self._done:
-            show_progress(self._done, len(self._files), is_last=True)
-        if self._errors and not error:
+            if not error:
+                self._finish()
+        finally:
+            self._is_open = False
+            if self._done:
+                show_progress(self._done, len(self._files), is_last=True)
+
+    def _finish(self) -> None:
+        for thread in self._threads:
+            thread.join()
+        if self._errors:
             raise self._errors[0]
-        if not error and not all(map(os.path.exists, self._files)):
+        if not all(map(os.path.exists, self._files)):
             problem = f"the kernels could not be saved in {cache_files.folder()}, so other processes will compile them"
-            warnings.warn(f"{problem}; set FA_NUMBA_CACHE_DIR to a folder that you can write", RuntimeWarning, 4)
+            warnings.warn(f"{problem}; set FA_NUMBA_CACHE_DIR to a folder that you can write", RuntimeWarning, 5)
 
     def _compile(self, kernel: Launch, capability: tuple[int, int]) -> None:
         with self._cores:
-            if self._errors:
+            if self._errors or not self._is_open:
                 return
             try:
                 kernel_cache.binary_for(kernel.spec, kernel.arguments, capability, in_helper=bool(find_python()))
             except BaseException as error:
                 self._errors.append(error)
         with self._lock:
-            if not self._errors:
+            if self._is_open and not self._errors:
                 self._done += 1
                 show_progress(self._done, len(self._files))
