@@ -12,6 +12,13 @@ Run = Callable[[Arrays, Settings], Arrays]  # runs a pass, and returns its resul
 # The options that broadcast over the batch, and how many axes each has in full. The first two are batch and heads.
 BROADCAST_AXES = {"bias": 4, "mask": 4, "block_mask": 4, "alibi_slopes": 2}
 _WITH_BATCH_AXIS = ("q", "k", "v", "out", "lse", "dout", "dlse")
+_FREE_ELEMENTS = 2**22  # copying them takes about as long as a call's work on the host
+_COPIES_OF_RESULT = 4
+
+
+def is_worth_copying(elements: int, result_elements: int) -> bool:
+    """Whether to copy this many elements so that one call replaces several. Memory then stays linear in the result."""
+    return elements <= _FREE_ELEMENTS + _COPIES_OF_RESULT * result_elements
 
 
 def can_fold(arrays: Arrays, settings: Settings, mapped: Container[str]) -> bool:

@@ -84,6 +84,24 @@ def test_vmap_gives_each_sample_its_own_results(place, features, calls):
 
 
 @cpu_only
+@pytest.mark.parametrize(
+    ("samples", "axes"),
+    [((64,), [(0, None, None)]), ((8,), [(0, None, 0)]), ((4, 16), [(0, None, None), (0, 0, None)])],
+)
+def test_vmap_copies_out_no_large_shared_array(place, samples, axes):
+    """The samples share the keys, or their batch shares a bias, or only the inner samples share the keys."""
+    has_bias = axes[0][2] == 0
+    q, k = ((4, 512, 1, 8),) * 2 if has_bias else ((1, 2, 1, 8), (1, 2**15, 1, 8))
+    inputs = randn(place, samples + q, samples[:-1] + k, (*samples, 512, 512) if has_bias else (1,))
+    ours, theirs = (lambda q, k, bias, f=f: f(q, k, k, bias=bias) for f in (attention, plain))
+    for in_axes in axes:
+        ours, theirs = jax.vmap(ours, in_axes), jax.vmap(theirs, in_axes)
+    program = jax.jit(ours).lower(*inputs).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 2 * sum(each.nbytes for each in inputs)
+    assert_close(program(*inputs), jax.jit(theirs)(*inputs))
+
+
+@cpu_only
 def test_dropout_takes_a_key(place):
     q, k, v = randn(place, *SHAPES)
     attend = jax.jit(lambda seed: attention(q, k, v, dropout_p=0.5, seed=seed))

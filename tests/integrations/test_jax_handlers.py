@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 from fa_numba import reference
+from fa_numba.runtime.mistakes import UNREPORTED
 from tests.accuracy import assert_accurate
 from tests.cases import Case
 from tests.integrations.jax_calls import assert_close, cpu_only, gpu_only, jax, plain, randn, split, with_gradients
@@ -102,6 +103,25 @@ def test_gpu_handler_in_the_interpreter(place, interpreted_gpu, features):
     arrays, results = split(inputs)
     assert_accurate(jax.device_get(jax.jit(results)(arrays)), **inputs)
     assert {"hopper_forward", "hopper_backward"} <= {launch.name for launch in interpreted_gpu.launches}
+
+
+@pytest.mark.parametrize(
+    "place",
+    [pytest.param("cpu", marks=pytest.mark.interpreted), pytest.param("cuda", marks=pytest.mark.gpu)],
+    indirect=True,
+)
+def test_a_wrong_length_on_a_gpu_gives_nan_and_later_calls_work(place, request):
+    if place == "cpu":
+        request.getfixturevalue("interpreted_gpu").mistakes = UNREPORTED
+    inputs = Case(40, 70, 3, heads=1, causal=True, features="padded").inputs()
+    arrays, results = split(inputs)
+    program, lengths = jax.jit(results), inputs["seqlens_k"].copy()
+    lengths[1] = 71
+    wrong, right = (jax.device_get(program(each)) for each in (arrays | {"seqlens_k": lengths}, arrays))
+    assert_accurate(right, **inputs)
+    for name, result in wrong.items():
+        assert np.isnan(result[1]).all()
+        np.testing.assert_array_equal(result[[0, 2]], right[name][[0, 2]])
 
 
 @cpu_only

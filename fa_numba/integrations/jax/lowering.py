@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from fa_numba.frontend.binding import HOST
-from fa_numba.integrations.batching import Arrays, Run, Settings, can_fold, run_folded
+from fa_numba.integrations.batching import BROADCAST_AXES, Arrays, Run, Settings, can_fold, is_worth_copying, run_folded
 from fa_numba.integrations.jax import handlers
 from fa_numba.integrations.jax.passes import Pass, Shape, jax_dtype
 
@@ -52,11 +52,27 @@ def run_mapped(run: Run, arrays: Arrays, settings: Settings, mapped_axes: int) -
             shared[name] = array.reshape(sample)
         else:
             mapped[name] = jnp.broadcast_to(array, extents + sample).reshape(size, *sample)
-    if not mapped:
-        results = run(shared, settings)
-        return {name: result.reshape(extents + result.shape) for name, result in results.items()}
-    if can_fold(shared | mapped, settings, mapped):
+    if (
+        mapped
+        and can_fold(shared | mapped, settings, mapped)
+        and _is_worth_folding(arrays, settings, mapped_axes, size)
+    ):
         results = run_folded(run, shared | mapped, settings, mapped, size, jnp.broadcast_to)
-    else:
-        results = jax.lax.map(lambda sample: run(shared | sample, settings), mapped)
-    return {name: result.reshape(extents + result.shape[1:]) for name, result in results.items()}
+        return {name: result.reshape(extents + result.shape[1:]) for name, result in results.items()}
+    fixed = {name: array[0] for name, array in arrays.items() if len(array) == 1}
+    if varying := {name: array for name, array in arrays.items() if name not in fixed}:
+        return jax.lax.map(lambda own: run_mapped(run, fixed | own, settings, mapped_axes - 1), varying)
+    return {name: result[None] for name, result in run_mapped(run, fixed, settings, mapped_axes - 1).items()}
+
+
+def _is_worth_folding(arrays: Arrays, settings: Settings, mapped_axes: int, size: int) -> bool:
+    """XLA passes only compact arrays, so folding copies out whatever the samples, or a sample's batch, share."""
+    one = Pass.of(arrays, settings, mapped_axes)
+    results, layout = one.checked()
+    batch, copied = one.arrays["q"].shape[0] if layout.axes[0] == "b" else 1, 0
+    for name, array in arrays.items():
+        sample = array.shape[mapped_axes:]
+        lacks_batch = name in BROADCAST_AXES and (len(sample) < BROADCAST_AXES[name] or sample[0] == 1)
+        if not (lacks_batch and array.size == math.prod(sample) and f"d{name}" not in results):
+            copied += size * math.prod(sample) * (batch if lacks_batch else 1) - array.size
+    return is_worth_copying(copied, size * sum(math.prod(result.shape) for result in results.values()))
