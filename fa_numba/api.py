@@ -120,6 +120,8 @@ def attention_vjp(q: Any, k: Any, v: Any, **options: Unpack[BackwardOptions]) ->
         raise unknown_option("attention_vjp", options, BACKWARD_OPTIONS)
     # The graphs are kept, since a number that a function closes over may change before the backward pass.
     remembered, seed = dict(options) if MODS.isdisjoint(options) else mods.traced(options, q), options.get("seed")
+    if isinstance(window := options.get("window"), list):
+        remembered["window"] = tuple(window)
     entropy = secrets.randbits(64) if seed is None and "dropout_p" in options else seed
     call = bind({"q": q, "k": k, "v": v}, {**remembered, "return_lse": True, "seed": entropy})
     plan = plans.plan_for(planners.forward, call)

@@ -227,6 +227,13 @@ def test_masks_that_are_refilled_before_the_backward_pass(target):
     assert_accurate(fetched(target, {"out": out, "lse": lse} | by_name(backward(dout))), **inputs)
 
 
+def test_a_window_that_is_changed_before_the_backward_pass():
+    inputs = Case(dtype="float32").inputs() | {"window": [3, 0]}
+    (out, lse), backward = fa_numba.attention_vjp(**forward_only(inputs), return_lse=True)
+    inputs["window"][0] = 9
+    assert_accurate({"out": out, "lse": lse} | by_name(backward(inputs["dout"])), **inputs | {"window": (3, 0)})
+
+
 def overwrite(array, values):
     if hasattr(array, "set"):
         array.set(values)
