@@ -47,7 +47,8 @@ def _positions(problem: Problem, periods: set[int]) -> Iterator[tuple[Position, 
     last = {} if varies[0] or has_lengths else {"b": problem.sequences - 1}
     last |= {} if varies[1] else {"h": problem.heads - 1}
     yield last, 1
-    if has_lengths or problem.cache is not None or varies[2] or varies[3]:
+    has_levels = problem.cache is not None and (problem.cache.seqlens is not None or problem.cache.leftpad is not None)
+    if has_lengths or has_levels or varies[2] or varies[3]:
         return
     left, right = (2**30 if side is None else least(side, 2**30) for side in (problem.left, problem.right))
     shift, last_key = (problem.n_k - problem.n_q) * problem.bottom_right, problem.n_k - 1

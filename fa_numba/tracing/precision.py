@@ -2,7 +2,8 @@
 
 NumPy turns to float64 whenever an int32 meets a float, as in `score - slope * (p - j)`, and float64 is slow on a GPU.
 It is kept in whatever reaches a comparison or a rounding, and wherever *wide* values may cancel or overflow: those that
-come from a float64 array, a cast to float64, an int64, a position, a large constant or an exponential.
+come from a float64 array, a cast to float64, an int64, an array's integers, a position, a large constant or an
+exponential.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ class _Facts(NamedTuple):
     narrow: Term  # a float64's value in float32, and any other as it is
     inputs: frozenset[str]
     is_wide: bool
+    reads_array: bool
 
 
 def in_precision(graph: Graph, score: str) -> Graph:
@@ -56,18 +58,20 @@ def _narrowed(graph: Graph) -> Graph:
             narrow = term_of(node._replace(kind=FLOAT32), *(each.narrow for each in operands))
         elif node.kind == FLOAT64:
             narrow = term.to(FLOAT32)
-        is_wide = node.kind == FLOAT64 and (_is_wide(term, inputs) or any(each.is_wide for each in operands))
-        facts.append(_Facts(term, narrow, inputs, is_wide))
+        reads_array = node.op == "load" or any(each.reads_array for each in operands)
+        may_be_large = reads_array or len(inputs & {"p", "j"}) == 1
+        is_wide = node.kind == FLOAT64 and (_is_wide(term, may_be_large) or any(each.is_wide for each in operands))
+        facts.append(_Facts(term, narrow, inputs, is_wide, reads_array))
     return graph_of(facts[n].term for n in graph.outputs)
 
 
-def _is_wide(term: Term, inputs: frozenset[str]) -> bool:
-    """Whether a float64 is wide whatever its operands are."""
+def _is_wide(term: Term, may_be_large: bool) -> bool:
+    """Whether a float64 is wide whatever its operands are. `may_be_large` decides that for one made from an int32."""
     if term.op == "constant":
         return 2**16 < abs(term.value) < math.inf or 0 < abs(term.value) < 2**-64
     if term.op == "convert":
         source = term.operands[0].kind
-        return term.detail == "explicit" or source == INT64 or (source == INT32 and len(inputs & {"p", "j"}) == 1)
+        return term.detail == "explicit" or source == INT64 or (source == INT32 and may_be_large)
     return term.op in _EXPONENTIALS or (term.op == "load" and bool(term.operands))
 
 

@@ -14,6 +14,7 @@ from tests.variants.expressions import SIZE, dense, grids
 ARGUMENTS = {
     "times": 1.7e9 + 10 * np.arange(SIZE),
     "ticks": 1_700_000_000_000 + 700 * np.arange(SIZE),
+    "seen": np.int32(1_700_000_000 + np.add.outer(np.arange(SIZE), np.arange(SIZE))),
     "slopes": np.array([0.3, 0.07]),
     "bytes": np.arange(SIZE, dtype=np.uint8) * 3,
     "points": np.float32(np.arange(2 * SIZE).reshape(SIZE, 2) % 7),
@@ -79,6 +80,9 @@ def test_masks_are_numpys(source):
         ("s * (start - 1.7e9)", True),
         ("s - np.log1p(abs(times[p] - start))", True),
         ("s + (ticks[p] / 1000 - ticks[j] / 1000)", True),
+        ("s + (seen[p, j] / 60 - start / 60)", True),
+        ("s + (seen[h, 1] / 60 - seen[0, 0] / 60)", True),
+        ("s - 0.1 * abs(seen[p, 0] - seen[j, 0])", False),
         ("s + np.sin(ticks[j] * 0.001)", True),
         ("s.astype(np.float64) + 3e4 - 3e4", True),
         ("s + np.float64(1e9) - 1e9", True),
@@ -174,3 +178,10 @@ def test_a_read_past_an_array_is_refused(source, least, options):
 )
 def test_a_read_that_may_be_discarded_is_accepted(source, options):
     assert planned(source, "score_mod", length=9, **options).forward.tiles
+
+
+def test_a_read_past_an_array_is_refused_with_a_full_cache():
+    with pytest.raises(ValueError, match="mask_mod reads past the end"):
+        fa_numba.attention_with_kvcache(
+            *(x[None, :, None] for x in (Q, Q, V)), mask_mod=lambda b, h, p, j, x: x[j] > 0, mod_args={"x": np.ones(3)}
+        )
