@@ -87,8 +87,6 @@ class Problem:
     mask_mod: Graph | None = None
     mod_args: tuple[tuple[str, Tensor | RuntimeScalar], ...] = ()  # a number is the bits of a float64 or an int64
     cache: Cache | None = None
-    skipped: int = 0  # sequences with up to this many queries are left to another kernel
-    splits: int = 1  # the work tiles that share each mainloop, as a back end has chosen
 
     @property
     def dtype(self) -> np.dtype:
@@ -109,6 +107,15 @@ class Problem:
     @property
     def kv_heads(self) -> int:
         return self.k.shape[1]
+
+    @property
+    def group(self) -> int:
+        """The query heads of one key head."""
+        return self.heads // self.kv_heads
+
+    @property
+    def scores_shape(self) -> tuple[int, int, int, int]:
+        return self.sequences, self.heads, self.n_q, self.n_k
 
     @property
     def n_q(self) -> int:

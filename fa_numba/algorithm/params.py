@@ -26,7 +26,7 @@ class Sequences(NamedTuple):
     tokens: int
     offsets: Array | None  # of packed sequences
     lengths: Array | None  # of padded sequences
-    skipped: tuple[int, ...] = ()  # a sequence with up to this many tokens counts as empty: another kernel takes it
+    decoded_up_to: tuple[int, ...] = ()  # a sequence with up to this many tokens is left to the decoding kernel
 
 
 class KvCache(NamedTuple):

@@ -1,4 +1,4 @@
-"""The epilogue of a forward kernel whose keys are split. `decode/merge_splits.py` finishes the softmax."""
+"""The epilogue of a forward kernel whose keys are split. `helpers/merge_splits.py` finishes the softmax."""
 
 from __future__ import annotations
 

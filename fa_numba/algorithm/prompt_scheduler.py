@@ -26,7 +26,7 @@ TileCounts = LaneTable | SharedLaneTable | None  # in one head, the tiles of eac
 @intrinsic
 def count_tiles(seqs: Any, sequences: Any, rows: Any, shared: SharedLaneTable | None) -> TileCounts:
     """Counts the prompts' tiles. A whole warp calls this, and reads the result together unless it is `shared`."""
-    if not len(seqs.skipped.type):
+    if not len(seqs.decoded_up_to.type):
         return None
     counts = sum_up_to_lane(scalar(_tiles_of_lane, seqs, sequences, rows))
     return LaneTable(counts) if shared is None else shared.filled(counts)

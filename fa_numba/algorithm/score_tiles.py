@@ -164,7 +164,7 @@ def kept_by_dropout(context: ScoreContext, step: Any) -> PredicateMask | None:
     if context.mods.dropout is None:
         return None
     i, j = context.layout.positions(context.row, _column(context, step))
-    words = apply(dropout.draw, context.rng, i.without_eights(), j.without_eights())
+    words = apply(dropout.draw, context.rng, i.upper_left_quarters(), j.upper_left_quarters())
     return apply(dropout.clears, *words, context.mods.dropout.threshold, i, j).as_predicates()
 
 

@@ -119,7 +119,8 @@ def _outcome(trial: Trial, device: Device) -> Outcome:
             exact = [reference.attention_with_kvcache(**host, **options)]
         else:
             dout, host_dout = arrays.pop("dout"), host.pop("dout")
-            kernels = _kernels_in(fa_numba.explain(**arrays, **options))
+            plan = fa_numba.explain(**arrays, **options)
+            kernels = f"{plan.forward.kernel} + {plan.backward.kernel}"
             out, backward = fa_numba.attention_vjp(**arrays, **options)
             results = dict(zip(("out", "dq", "dk", "dv"), (out, *backward(dout)), strict=True))
             exact = [
@@ -134,9 +135,3 @@ def _outcome(trial: Trial, device: Device) -> Outcome:
         return Outcome(trial, kernels, f"{type(error).__name__}: {error}", False)
     finding = " ".join(f"{name} {error:.0e}" for name, error in errors.items())
     return Outcome(trial, kernels, finding, all(error <= TOLERANCES[trial.dtype] for error in errors.values()))
-
-
-def _kernels_in(plan: Any) -> str:
-    """The names of an explanation's two kernels."""
-    passes = plan.forward, plan.backward
-    return " + ".join("short" if one.short else "few queries" if one.few_queries else plan.backend for one in passes)

@@ -7,9 +7,9 @@ import difflib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, Any, NamedTuple, TypedDict, get_type_hints
 
+from fa_numba.backends.choose import BACKENDS
 from fa_numba.block_mask import BlockMask
 from fa_numba.frontend import setting_checks as checks
-from fa_numba.frontend.dispatch import BACKENDS
 from fa_numba.frontend.layouts import LAYOUTS
 
 

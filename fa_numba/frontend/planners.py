@@ -11,9 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from fa_numba.backends import passes
+from fa_numba.backends.choose import Choice, choose, warn_if_slow
 from fa_numba.backends.cpu import plan as cpu
 from fa_numba.backends.helpers import plan as helpers
-from fa_numba.frontend import dispatch
+from fa_numba.backends.planning.main_kernel import Request
 from fa_numba.frontend.binding import Arguments
 from fa_numba.frontend.checks import FLOATS, check_dtype, checked_seed, problem_of
 from fa_numba.frontend.kvcache_checks import kvcache_problem_of
@@ -29,7 +31,7 @@ Planned = tuple[list[Tensor], Problem | None]
 def forward(program: Any, card: Card | None, arguments: Arguments) -> Planned:
     problem, layout = problem_of(arguments)
     forward, results = forward_of(arguments, problem, layout)
-    _choose(problem, card, arguments, backward=False).plan_forward(program, problem, forward)
+    passes.plan_forward(program, problem, forward, _choose(problem, card, arguments, backward=False))
     return results, problem
 
 
@@ -37,7 +39,7 @@ def backward(program: Any, card: Card | None, arguments: Arguments) -> Planned:
     problem, layout = problem_of(arguments)
     choice = _choose(problem, card, arguments, backward=True)
     backward, results = backward_of(arguments, problem, layout)
-    choice.plan_backward(program, problem, backward)
+    passes.plan_backward(program, problem, backward, choice)
     return results, problem
 
 
@@ -46,7 +48,7 @@ def kvcache(program: Any, card: Card | None, arguments: Arguments) -> Planned:
     choice = _choose(problem, card, arguments, backward=False)
     forward, results = forward_of(arguments, problem, layout)
     q = problem.q if append is None else _helpers(card).plan_append(program, problem, append)
-    choice.plan_forward(program, replace(problem, q=q), forward)
+    passes.plan_forward(program, replace(problem, q=q), forward, choice)
     return results, problem
 
 
@@ -83,14 +85,14 @@ def copies(program: Any, card: Card | None, arguments: Arguments) -> Planned:
     return results, None
 
 
-def _choose(problem: Problem, card: Card | None, arguments: Arguments, *, backward: bool) -> dispatch.Choice:
+def _choose(problem: Problem, card: Card | None, arguments: Arguments, *, backward: bool) -> Choice:
     if card and arguments.get("mod_grads") and arguments.get("deterministic"):
         raise ValueError(
             "deterministic=True cannot cover mod_grads on a GPU, where their sums are added in no fixed order; "
             "drop one of the two, or pass the term as a bias with bias_grad=True"
         )
-    choice = dispatch.choose(problem, card, arguments.get("backend"), backward=backward)
-    dispatch.warn_if_slow(choice, problem, card)
+    choice = choose(problem, card, arguments.get("backend"), Request(backward, bool(arguments.get("deterministic"))))
+    warn_if_slow(choice, problem, card)
     return choice
 
 

@@ -87,7 +87,7 @@ class Tile(Struct):
     def numbered_columns(self, first: Any) -> Tile:
         return Tile.column_numbers(first, self.columns)
 
-    def without_eights(self) -> Tile:
+    def upper_left_quarters(self) -> Tile:
         """Repeats the upper left quarter of each 16 x 16 block in its other three quarters."""
         return Tile(
             tuple(tuple(self.values[r & ~1][c & ~2] for c in range(len(row))) for r, row in enumerate(self.values))

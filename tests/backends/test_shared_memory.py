@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from fa_numba.backends.decode import backward as decode_backward
-from fa_numba.backends.decode import configs as decode_configs
-from fa_numba.backends.decode import forward as decode_forward
+from fa_numba.backends.few_queries import backward as decode_backward
+from fa_numba.backends.few_queries import configs as decode_configs
+from fa_numba.backends.few_queries import forward as decode_forward
 from fa_numba.backends.mma import backward_dkv, backward_dq, configs, forward, plan
-from fa_numba.backends.planning.value_slices import value_slices
+from fa_numba.backends.planning.head_dims import value_slices
 from fa_numba.problem import Cache, Problem
 from fa_numba.runtime.tensor import Tensor
 from tests.cards import CARDS

@@ -13,7 +13,7 @@ from fa_numba.backends.hopper import configs
 from fa_numba.backends.hopper import plan as hopper
 from fa_numba.backends.hopper.head_splits import with_backward_splits
 from fa_numba.backends.hopper.params import FUSED_KEYS
-from fa_numba.backends.hopper.tile_counts import visits_of
+from fa_numba.backends.hopper.traffic import visits_of
 from fa_numba.problem import Problem
 from fa_numba.runtime.tensor import Tensor
 from tests.cases import D128, D256, D512, TUNED, Case, cases, forward_only

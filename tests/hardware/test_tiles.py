@@ -53,7 +53,7 @@ EXPRESSIONS = {
     "row vector": (lambda a, b: a * Tile.column_numbers(0, COLUMNS), lambda a, b: a * COLUMN),
     "row numbers": (lambda a, b: spread(a, a.numbered_rows(48)), lambda a, b: ROW + 48),
     "column numbers": (lambda a, b: spread(a, Tile.column_numbers(80, COLUMNS)), lambda a, b: COLUMN + 80),
-    "without eights": (lambda a, b: a.without_eights(), lambda a, b: a[ROW & ~8, COLUMN & ~8]),
+    "without eights": (lambda a, b: a.upper_left_quarters(), lambda a, b: a[ROW & ~8, COLUMN & ~8]),
     "per row": (lambda a, b: a.per_row(7), lambda a, b: column(np.full(ROWS, 7))),
     "maximum": (maximum, np.fmax),
     "absolute": (lambda a, b: absolute(b), lambda a, b: abs(b)),

@@ -18,6 +18,7 @@ from fa_numba.backends.cpu.tiling import (
     tiling_of,
 )
 from fa_numba.backends.planning.kernel_params import knows_row_sums
+from fa_numba.backends.planning.main_kernel import Kernels
 from fa_numba.problem import Backward, Problem
 from fa_numba.runtime.cpu.arguments import Pointer
 from fa_numba.runtime.cpu.threads import thread_count
@@ -31,7 +32,7 @@ _MOST_COPIED = 2**22  # elements, over all the copies of a gradient of `mod_args
 _NOMINAL_THREADS = 16  # that a deterministic pass is cut for, since the cuts decide the order of its sums
 
 
-def plan_backward(steps: Steps, problem: Problem, backward: Backward) -> None:
+def plan_backward(steps: Steps, problem: Problem, backward: Backward, kernels: Kernels) -> None:
     real = precision_of(problem)
     if problem.cu_seqlens_q or problem.seqlens_q:
         steps.add(helpers.clear, backward.dq)

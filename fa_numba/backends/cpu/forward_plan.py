@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,31 +16,42 @@ from fa_numba.backends.cpu.tiling import (
     decode_key_tile_of,
     forward_buffers,
     has_queries,
+    key_tile_of,
     lanes_of,
+    most_job_rows,
     seconds_of,
     tiling_of,
 )
+from fa_numba.backends.planning.main_kernel import Division, Kernels, MainKernel, kernel_spec
 from fa_numba.problem import Forward, Problem
 from fa_numba.runtime.cpu.arguments import Optional, Pointer
 from fa_numba.runtime.cpu.threads import thread_count
-from fa_numba.runtime.program import KernelSpec
 
-_FORWARD, _DECODE = KernelSpec("fa_numba.backends.cpu.forward:build"), KernelSpec("fa_numba.backends.cpu.decode:build")
+_TILED, _DECODING = "cpu.forward:build", "cpu.decode:build"
 _JOBS_PER_SEQUENCE, _FEWEST_SPLIT_KEYS = 64, 512  # in decoding
 _ROWS_PER_READ = 6  # reading a key takes about as long as its products with this many queries
 _FAR_STRIDE = 4096  # bytes. The processor does not prefetch rows so far apart, but the copy does
 
 
-def plan_forward(steps: Steps, problem: Problem, forward: Forward) -> None:
+def forward_kernels(problem: Problem) -> Kernels:
+    """The tiled kernel, the decoding kernel, or both for a mixed batch."""
+    real, few = precision_of(problem), few_queries(problem)
+    division = Division(decoded_up_to=few)
+    tiled = MainKernel(_TILED, None, most_job_rows(problem, real), key_tile_of(problem), division)
+    if not few:
+        return (tiled,)
+    decoding = MainKernel(_DECODING, None, few, decode_key_tile_of(problem, real), division)
+    return (decoding, tiled) if few < problem.n_q else (decoding,)
+
+
+def plan_forward(steps: Steps, problem: Problem, forward: Forward, kernels: Kernels) -> None:
     if problem.cu_seqlens_q or problem.seqlens_q:
         steps.add(_fill_padding, problem, forward)
     if not has_queries(problem):
         return
-    few, results = few_queries(problem), (operand_of(forward.out), optional_operand(forward.lse))
-    if few:
-        _plan_decode(steps, problem, few, results)
-    if few < problem.n_q:
-        _plan_tiles(steps, replace(problem, skipped=few), results)
+    results = operand_of(forward.out), optional_operand(forward.lse)
+    for kernel in kernels:
+        (_plan_decode if kernel.name == _DECODING else _plan_tiles)(steps, problem, kernel, results)
 
 
 def few_queries(problem: Problem) -> int:
@@ -53,19 +63,17 @@ def few_queries(problem: Problem) -> int:
     return few if few == problem.n_q and has_many_keys and problem.block_mask is None else 0
 
 
-def _plan_tiles(steps: Steps, problem: Problem, results: tuple[Any, ...]) -> None:
+def _plan_tiles(steps: Steps, problem: Problem, kernel: MainKernel, results: tuple[Any, ...]) -> None:
     real = precision_of(problem)
     tiling = tiling_of(problem, real, thread_count())
-    inputs = inputs_of(steps, problem, tiling)
+    inputs = inputs_of(steps, problem, tiling, decoded_up_to=kernel.division.decoded_up_to)
     buffers = forward_buffers(tiling, inputs.pitch, real)
-    steps.launch(_FORWARD, tiling.schedule.work_tiles, seconds_of(problem, real), inputs, *results, buffers)
+    steps.launch(kernel_spec(_TILED), tiling.schedule.work_tiles, seconds_of(problem, real), inputs, *results, buffers)
 
 
-def _plan_decode(steps: Steps, problem: Problem, queries: int, results: tuple[Any, ...]) -> None:
-    real, pairs = precision_of(problem), problem.sequences * problem.kv_heads
-    tiling = Tiling(
-        None, queries, problem.heads // problem.kv_heads, decode_key_tile_of(problem, real), problem.kv_heads
-    )
+def _plan_decode(steps: Steps, problem: Problem, kernel: MainKernel, results: tuple[Any, ...]) -> None:
+    real, pairs, queries = precision_of(problem), problem.sequences * problem.kv_heads, kernel.queries
+    tiling = Tiling(None, queries, problem.group, kernel.keys, problem.kv_heads)
     inputs = inputs_of(steps, problem, tiling)
     most = min(-(-_JOBS_PER_SEQUENCE // problem.kv_heads), problem.n_k // _FEWEST_SPLIT_KEYS + 1)
     partials = steps.empty((most, queries, problem.sequences, problem.heads, inputs.pitch + 2), real)
@@ -74,7 +82,7 @@ def _plan_decode(steps: Steps, problem: Problem, queries: int, results: tuple[An
     rows = queries * tiling.heads + _ROWS_PER_READ
     seconds = pairs * rows * (problem.n_k + 32) * (problem.d + problem.d_v + 16) * SECONDS_PER_PRODUCT
     in_place, buffers = _in_place(problem, tiling, real), decode_buffers(tiling, inputs.pitch, real)
-    steps.launch(_DECODE, pairs * most, seconds, inputs, *results, splits, in_place, buffers)
+    steps.launch(kernel_spec(_DECODING), pairs * most, seconds, inputs, *results, splits, in_place, buffers)
 
 
 def _in_place(problem: Problem, tiling: Tiling, real: np.dtype) -> Optional:

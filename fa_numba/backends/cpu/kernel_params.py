@@ -49,12 +49,13 @@ def inputs_of(
     tiling: Tiling,
     dbias: Tensor | None = None,
     dmod_args: dict[str, Tensor] | None = None,
+    decoded_up_to: int = 0,
 ) -> Inputs:
     real = precision_of(problem)
     blocks = live_blocks(steps, problem, real)
     pages = PagedKv(None, problem.page_table or _absent(INDEX, 2), divisor_of(problem.k.shape[2]))
     return Inputs(
-        _shape_of(steps, problem),
+        _shape_of(steps, problem, decoded_up_to),
         tiling,
         q=operand_of(problem.q),
         k=operand_of(problem.k),
@@ -78,7 +79,7 @@ def _kv_scales(steps: Steps, problem: Problem) -> Any:
     return optional_array(Tensor.compact(name, FLOAT32, (problem.kv_heads, 2)) if name else None, FLOAT32, 2)
 
 
-def _shape_of(steps: Steps, problem: Problem) -> ProblemShape:
+def _shape_of(steps: Steps, problem: Problem, decoded_up_to: int) -> ProblemShape:
     """The problem's shape, whose type depends only on whether there is a cache."""
 
     def optional_indices(side: Sequences) -> Sequences:
@@ -91,7 +92,7 @@ def _shape_of(steps: Steps, problem: Problem) -> ProblemShape:
     if problem.cache is None:
         return shape
     shape = shape._replace(
-        queries=shape.queries._replace(skipped=(problem.skipped,)), cache=shape.cache._replace(scales=())
+        queries=shape.queries._replace(decoded_up_to=(decoded_up_to,)), cache=shape.cache._replace(scales=())
     )
     if isinstance(shape.cache.seqlens, Tensor):
         return shape
@@ -120,7 +121,7 @@ def _score_pipeline(
         blocks=blocks,
         mod_args=tuple(_strided(argument) for _, argument in problem.mod_args),
         dmod_args=tuple(map(_strided, dmod_args.values())),
-        group=problem.heads // problem.kv_heads,
+        group=problem.group,
     )
     elements = tuple((name, each.dtype.name if isinstance(each, Tensor) else None) for name, each in problem.mod_args)
     spec = KernelSpec(_SCORE_PIPELINE, (UserGraphs(*functions, elements, tuple(dmod_args)),))

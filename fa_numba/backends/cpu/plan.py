@@ -7,19 +7,31 @@ from typing import Any
 from fa_numba.backends.cpu import helpers
 from fa_numba.backends.cpu.append import append_to_caches, rotate_queries
 from fa_numba.backends.cpu.backward_plan import plan_backward as plan_backward
-from fa_numba.backends.cpu.forward_plan import few_queries
+from fa_numba.backends.cpu.forward_plan import forward_kernels
 from fa_numba.backends.cpu.forward_plan import plan_forward as plan_forward
 from fa_numba.backends.cpu.kernel_params import BYTE, precision_of
 from fa_numba.backends.cpu.steps import Steps as Steps
-from fa_numba.backends.cpu.tiling import decode_key_tile_of, key_tile_of, most_job_rows
+from fa_numba.backends.cpu.tiling import key_tile_of, most_job_rows
 from fa_numba.backends.planning.kernel_params import dropout_threshold
-from fa_numba.backends.planning.report import Report
+from fa_numba.backends.planning.main_kernel import Kernels, MainKernel, Request
 from fa_numba.problem import Append, Problem
 from fa_numba.runtime.cpu.arguments import Pointer
 from fa_numba.runtime.program import KernelSpec
 from fa_numba.runtime.tensor import RuntimeScalar, Tensor
 
 _DROPOUT_MASK, _SECONDS_PER_DRAW = KernelSpec("fa_numba.backends.cpu.dropout_mask:build"), 2e-9
+
+
+def unsupported_reason(problem: Problem, card: None, request: Request) -> None:
+    return None
+
+
+def configure(problem: Problem, card: None, request: Request) -> Kernels:
+    if not request.backward:
+        return forward_kernels(problem)
+    return (
+        MainKernel("cpu.backward:build", None, most_job_rows(problem, precision_of(problem)), key_tile_of(problem)),
+    )
 
 
 def plan_append(steps: Steps, problem: Problem, append: Append) -> Tensor:
@@ -48,9 +60,3 @@ def plan_seed(steps: Steps, *arguments: Any) -> None:
 
 def copy(steps: Steps, source: Tensor, target: Tensor) -> None:
     steps.add(helpers.copy, source, target)
-
-
-def describe(problem: Problem, card: None, *, backward: bool, deterministic: bool) -> Report:
-    if not backward and 0 < few_queries(problem) == problem.n_q:
-        return Report(problem.n_q, decode_key_tile_of(problem, precision_of(problem)))
-    return Report(most_job_rows(problem, precision_of(problem)), key_tile_of(problem))

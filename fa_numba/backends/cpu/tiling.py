@@ -43,7 +43,7 @@ def pitch_of(columns: int, real: np.dtype) -> int:
 
 def tiling_of(problem: Problem, real: np.dtype, threads: int, *, batch_first: bool = True) -> Tiling:
     """The largest jobs that leave each thread a few. The last queries come first, since causal ones take longest."""
-    lanes, group, batches = lanes_of(real), problem.heads // problem.kv_heads, problem.q.shape[0]
+    lanes, group, batches = lanes_of(real), problem.group, problem.q.shape[0]
     side = Sequences(problem.n_q, problem.cu_seqlens_q, None)
     rows = most_job_rows(problem, real)
     all_rows = batches * problem.heads * problem.n_q

@@ -103,10 +103,9 @@ def build(element_name: str, d_v: int, query_block: int, uses_pdl: bool) -> Kern
                 dot += dot_of_words(a, b, element)
             delta = sum_over_lanes(dot, lanes)
             if own_feature == 0 and own < query_block:
-                row, sees = (token[0], token[1], uint32(first + first_row + own)), log_sum != -math.inf
-                statistics.lse[row] = (
-                    rounded_up_if_huge(log_sum * cast_like(factor, log_sum), huge) if sees else math.inf
-                )
+                scaled = log_sum * cast_like(factor, log_sum)  # this overflows if every score is the least float
+                row, sees = (token[0], token[1], uint32(first + first_row + own)), scaled != -math.inf
+                statistics.lse[row] = rounded_up_if_huge(scaled, huge) if sees else math.inf
                 own_dlse = gradient_at(dlse, token) if sees else float32(0)
                 statistics.delta[row] = delta - own_dlse if sees else 0
                 if live:

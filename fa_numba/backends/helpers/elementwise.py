@@ -1,4 +1,4 @@
-"""Kernels that fill, copy and add arrays."""
+"""Kernels that fill, copy and add arrays, and that draw dropout's seed and mask."""
 
 from __future__ import annotations
 
@@ -7,10 +7,13 @@ from typing import Any
 from numba import cuda
 from numba.cuda import types
 
-from fa_numba.algorithm.params import Array
+from fa_numba.algorithm.dropout import keeps, philox, philox_state, seed_value
+from fa_numba.algorithm.params import Array, Dropout
 from fa_numba.backends.helpers.configs import SHARE, THREADS
 from fa_numba.backends.helpers.thread_indices import own_element
-from fa_numba.dsl.numbers import by_type, narrowed, unravel, widened
+from fa_numba.dsl.numbers import by_type, int32, narrowed, uint32, uint64, unravel, widened
+from fa_numba.hardware.clock import clocks
+from fa_numba.hardware.constants import WARP
 from fa_numba.hardware.elements import Element
 from fa_numba.hardware.gmem import as_word, load_four
 from fa_numba.hardware.warps import grid_dependency_wait
@@ -64,3 +67,26 @@ def _converted(element: Any, target: Any) -> Any:
     if has_floats and element != target.dtype:
         return lambda element, target: narrowed(widened(element), target)
     return lambda element, target: element
+
+
+def build_seed() -> Kernel:
+    @cuda.jit
+    def draw_seed(seed: Array, entropy: int) -> None:
+        if cuda.threadIdx.x == 0:
+            nanoseconds, cycles = clocks()
+            high, low = philox(uint32(entropy >> uint64(32)) ^ uint32(nanoseconds), uint32(entropy) ^ uint32(cycles), 0)
+            seed[0] = uint64(high) << uint64(32) | uint64(low)
+
+    return Kernel(draw_seed, WARP)
+
+
+def build_mask() -> Kernel:
+    @cuda.jit
+    def dropout_mask(mask: Array, dropout: Dropout) -> None:
+        for turn in range(SHARE):
+            if own_element(turn) < mask.size:
+                sequence, head, i, j = unravel(own_element(turn), mask.shape)
+                rng = philox_state(seed_value(dropout.seed), int32(sequence), int32(head))
+                mask[sequence, head, i, j] = keeps(rng, dropout.threshold, int32(i), int32(j))
+
+    return Kernel(dropout_mask, THREADS)

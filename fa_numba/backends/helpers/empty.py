@@ -5,14 +5,22 @@ from __future__ import annotations
 import math
 
 from fa_numba.backends.helpers import plan as helpers
-from fa_numba.backends.planning.report import Report
+from fa_numba.backends.planning.main_kernel import Kernels, MainKernel, Request
 from fa_numba.problem import Backward, Forward, Problem
 from fa_numba.runtime.device import Card
 from fa_numba.runtime.program import Program
 from fa_numba.runtime.tensor import Tensor
 
 
-def plan_forward(program: Program, problem: Problem, forward: Forward) -> None:
+def unsupported_reason(problem: Problem, card: Card, request: Request) -> None:
+    return None
+
+
+def configure(problem: Problem, card: Card, request: Request) -> Kernels:
+    return (MainKernel("empty", None, 0, 0),)
+
+
+def plan_forward(program: Program, problem: Problem, forward: Forward, kernels: Kernels) -> None:
     _fill(program, 0, forward.out)
     if problem.sinks is not None and forward.lse is not None and forward.lse.size:
         helpers.copy(program, problem.sinks.expand_dims(1), forward.lse)
@@ -20,16 +28,12 @@ def plan_forward(program: Program, problem: Problem, forward: Forward) -> None:
         _fill(program, -math.inf, forward.lse)
 
 
-def plan_backward(program: Program, problem: Problem, backward: Backward) -> None:
+def plan_backward(program: Program, problem: Problem, backward: Backward, kernels: Kernels) -> None:
     _fill(program, 0, backward.dq, backward.dk, backward.dv, backward.dbias, *dict(backward.dmod_args).values())
     if problem.q.size and problem.sequences:  # each row's LSE is its sink, so dlse passes straight to it
         helpers.sink_gradients(program, problem, backward)
     else:
         _fill(program, 0, backward.dsinks)
-
-
-def describe(problem: Problem, card: Card, *, backward: bool, deterministic: bool) -> Report:
-    return Report(0, 0)
 
 
 def _fill(program: Program, value: float, *tensors: Tensor | None) -> None:

@@ -26,7 +26,7 @@ from fa_numba.backends.planning.kernel_params import (
     plain_schedule,
     problem_shape_of,
 )
-from fa_numba.backends.planning.kernel_specs import kernel_spec
+from fa_numba.backends.planning.main_kernel import kernel_spec
 from fa_numba.problem import Append, Backward, Forward, Problem, sum_dtype_of
 from fa_numba.runtime.program import Program
 from fa_numba.runtime.tensor import RuntimeScalar, Tensor
@@ -47,7 +47,7 @@ def copy(program: Program, source: Tensor, target: Tensor) -> None:
 
 
 def gradient_parts(program: Program, name: str, whole: Tensor, parts: int) -> Tensor:
-    """Room for so many float32 parts of a gradient, for `add_heads`. It is empty if there is only one."""
+    """Room for this many float32 parts of a gradient, for `add_heads`. It is empty if there is only one."""
     if parts == 1:
         return placeholder(np.float32, 4)
     partials = program.scratch((whole.shape[0], whole.shape[1] * parts, *whole.shape[2:]), np.float32)
@@ -108,32 +108,16 @@ def row_deltas(program: Program, problem: Problem, backward: Backward) -> Tensor
 
 
 def row_statistics(
-    program: Program,
-    problem: Problem,
-    backward: Backward,
-    arrays: dict[str, Tensor],
-    query_block: int,
-    zeros: int | None,
+    program: Program, problem: Problem, backward: Backward, query_block: int, zeros: int | None
 ) -> tuple[Statistics, Tensor | None]:
-    """Computes the LSE and D for a tensor-core backward pass, and so many `zeros` for each query, for summing dQ.
-
-    `arrays` are those of `AlignedCopies.of_backward`.
-    """
+    """Computes the LSE and D for a tensor-core backward pass, and this many `zeros` a query, for summing dQ."""
     schedule = plain_schedule(problem, query_block)
     padded, real = (schedule.batches, schedule.heads, schedule.tiles * query_block), problem.sum_dtype
     offsets = key_offsets(program, problem, backward, flagged=True)
     statistics = Statistics(program.scratch(padded, real), program.scratch(padded, real), query_block, offsets)
     zeroed = program.scratch((*padded, zeros), real) if zeros else None
     settings = problem.dtype.name, head_dims_of(problem).d_v, query_block, program.card.has_pdl
-    inputs = (
-        arrays["out"],
-        arrays["dout"],
-        backward.lse,
-        backward.dlse,
-        offsets and problem.sinks,
-        arrays["k"],
-        arrays["v"],
-    )
+    inputs = backward.out, backward.dout, backward.lse, backward.dlse, offsets and problem.sinks, problem.k, problem.v
     parts = FLAG_PARTS if problem.cu_seqlens_q is None else 1  # packed sequences have no padding, and may be tiny
     blocks = schedule.work_tiles + (ceil_div(problem.sequences * problem.kv_heads * parts, WARPS) if offsets else 0)
     spec = kernel_spec("helpers.backward_preprocess:build", *settings)
@@ -249,14 +233,14 @@ def plan_append(program: Program, problem: Problem, append: Append) -> Tensor:
 
 def plan_seed(program: Program, seed_tensor: Tensor, entropy: RuntimeScalar) -> None:
     """Draws a 64-bit seed. A graph replays `entropy` unchanged, so the GPU's clock is mixed in."""
-    program.launch(kernel_spec("helpers.dropout_kernels:build_seed"), 1, seed_tensor.view(np.dtype(np.uint64)), entropy)
+    program.launch(kernel_spec("helpers.elementwise:build_seed"), 1, seed_tensor.view(np.dtype(np.uint64)), entropy)
 
 
 def plan_dropout_mask(program: Program, mask_tensor: Tensor, dropout_p: float, seed: RuntimeScalar | Tensor) -> None:
     """Writes what dropout keeps into (batch, head, query, key) booleans."""
     mask = mask_tensor.view(np.dtype(np.uint8))
     dropout = Dropout(seed, dropout_threshold(dropout_p), None)
-    _launch_elementwise(program, "dropout_kernels:build_mask", mask, dropout)
+    _launch_elementwise(program, "elementwise:build_mask", mask, dropout)
 
 
 def _launch_elementwise(program: Program, builder: str, target: Tensor, *arguments: Any) -> None:

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from fa_numba.algorithm.params import BlockSparsity, MaskSummaries, ScoreMods, Sequences, TileSchedule
+from fa_numba.algorithm.params import BlockSparsity, MaskSummaries, ProblemShape, ScoreMods, Sequences, TileSchedule
 from fa_numba.backends.helpers.configs import STRIP_ROWS, WARPS
 from fa_numba.backends.planning.kernel_params import ceil_div, problem_shape_of, score_mods_of, tile_count
-from fa_numba.backends.planning.kernel_specs import kernel_spec
+from fa_numba.backends.planning.main_kernel import WHOLE, Division, kernel_spec
 from fa_numba.hardware.constants import WARP
 from fa_numba.problem import MAX_LENGTH, Problem
 from fa_numba.runtime.program import Program
@@ -39,9 +39,11 @@ def _may_scan(problem: Problem, name: str) -> bool:
     return getattr(problem, name) is not None and not (name == "bias" and problem.learns_bias)
 
 
-def sparse_tile_lists(program: Program, problem: Problem, rows: int, columns: int, *, by_keys: bool) -> Tensor | None:
+def sparse_tile_lists(
+    program: Program, problem: Problem, rows: int, columns: int, division: Division = WHOLE, *, by_keys: bool
+) -> Tensor | None:
     """Lists, for each tile of rows, the tiles of columns that the masks leave. See `tile_range_of`."""
-    mods, shape = score_mods_of(problem), problem_shape_of(problem)
+    mods, shape = score_mods_of(problem), problem_shape_of(problem, division)
     if not (mods.blocks or mods.mask_mod or _may_scan(problem, "mask") or _may_scan(problem, "bias")):
         return None
     tile = (columns, rows) if by_keys else (rows, columns)  # queries, keys
@@ -55,7 +57,7 @@ def sparse_tile_lists(program: Program, problem: Problem, rows: int, columns: in
     if column_seqs.offsets is not None:
         longest, dtype = min(longest, max(PACKED_LIST, _LONGEST_OVER_MEAN * longest // problem.sequences)), "uint32"
     sparse_tiles = _by_tile(program, problem, schedule, is_needed * (1 + longest), dtype)
-    summaries = mods.mask_mod and _summarise(program, problem, mods, tile)
+    summaries = mods.mask_mod and _summarise(program, problem, shape, mods, tile)
     arguments = sparse_tiles, shape, schedule, row_seqs, tile, int(by_keys), mods.blocks, *dense.values(), summaries
     with program.only_if(is_needed):
         _launch(program, "sparse_tiles:build", (), max(schedule.work_tiles, 1), *arguments)
@@ -93,10 +95,12 @@ def _diagonals(problem: Problem, values: Tensor) -> tuple[int, int]:
     return shift - shape.left, shift + shape.right
 
 
-def _summarise(program: Program, problem: Problem, mods: ScoreMods, tile: tuple[int, int]) -> MaskSummaries:
+def _summarise(
+    program: Program, problem: Problem, shape: ProblemShape, mods: ScoreMods, tile: tuple[int, int]
+) -> MaskSummaries:
     """Finds the extremes, in each tile, of what `mask_mod` computes from the query alone and from the key alone."""
     assert problem.mask_mod and mods.mask_mod
-    bounds, shape = tile_bounds(problem.mask_mod), problem_shape_of(problem)
+    bounds = tile_bounds(problem.mask_mod)
     sides = []
     for graph, seqs, size in zip(bounds[:2], (shape.queries, shape.keys), tile, strict=True):
         sequences, heads = _distinct_heads(problem, (False, False)) if graph.outputs else (0, 0)

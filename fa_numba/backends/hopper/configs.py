@@ -1,16 +1,19 @@
-"""Each kernel's tile config, with its reason. Few of them depend on a size, so a new length rarely compiles."""
+"""Each kernel's tiles and splits, with their reasons. Few tiles depend on a size, so a new length rarely compiles."""
 
 from __future__ import annotations
 
-from dataclasses import replace
-
-from fa_numba.backends.decode.configs import FEW_QUERIES
-from fa_numba.backends.hopper import dq_order
-from fa_numba.backends.hopper.params import ForwardConfig, FusedConfig, SlicedConfig, Traits, TwoPassConfig
-from fa_numba.backends.planning.head_dims import head_dims_of, in_atoms
-from fa_numba.backends.planning.kernel_params import ceil_div, has_many_heads, has_score_mods
+from fa_numba.algorithm.params import TileSchedule
+from fa_numba.backends.hopper.params import FUSED_KEYS, ForwardConfig, FusedConfig, SlicedConfig, Traits, TwoPassConfig
+from fa_numba.backends.planning.head_dims import head_dims_of, in_atoms, value_slices
+from fa_numba.backends.planning.kernel_params import (
+    ceil_div,
+    has_many_heads,
+    has_uneven_work,
+    in_l2_groups,
+    needs_score_pipeline,
+)
+from fa_numba.backends.planning.main_kernel import WHOLE, Division, Kernels, MainKernel
 from fa_numba.backends.planning.splits import with_splits
-from fa_numba.backends.planning.value_slices import value_slices
 from fa_numba.hardware.constants import ATOM_COLUMNS, WARPGROUP_ROWS
 from fa_numba.problem import Problem
 from fa_numba.runtime.device import Card
@@ -18,6 +21,16 @@ from fa_numba.runtime.device import Card
 LEAST_BOX_ROWS = 16  # of a page, in one TMA copy. One thread looks up all the boxes of a tile, and starts their copies
 _KEYS_FOR_SMALL_TILES = 512, 6144  # with fewer they gain little, and with more, splits fill the card
 _KEYS_TO_SHARE = 3072  # a small call with fewer ends sooner if its heads spread over the multiprocessors
+_FEW_QUERIES = 32
+# For adding to dQ in turn. With fewer queries, the producer would take the next work tile while the store warp still
+# waits for a turn, and blocks that follow that work tile would wait too.
+_LEAST_QUERIES = 1024
+_LEAST_WAVES = 4  # the first wave's work tiles start together, and each must fall behind the one before
+_WAVES, _UNEVEN_WAVES = 3, 12  # work tiles that a multiprocessor needs, so that all end at about the same time
+# Costs are in queries of a mainloop. 32 queries take about 1 µs on Hopper, at a head size of 128.
+_WORK_TILE_COST = 96  # of loading K and V, and storing their gradients
+_PARTIAL_COST = 256  # of storing a work tile's float32 parts instead, and reading them back
+_SUM_COST = 256  # of starting the kernels that add the parts
 
 
 def traits_of(problem: Problem, stages_bias: bool) -> Traits:
@@ -32,25 +45,17 @@ def forward_config(problem: Problem, card: Card) -> ForwardConfig:
     return config._replace(heads=_heads_in_tile(problem, config), slices=len(slices))
 
 
-def with_forward_tiles(problem: Problem, card: Card, config: ForwardConfig) -> Problem:
-    """The problem as the forward pass divides it, with its splits.
-
-    Its q has one head for those that share a tile, and one for each slice of V.
-    """
-    heads = problem.heads // config.heads * config.slices
-    q = replace(problem.q, shape=(problem.q.shape[0], heads, *problem.q.shape[2:]))
-    return with_splits(replace(problem, q=q), card, config.queries)
+def forward_kernel(problem: Problem, card: Card, decoded_up_to: int) -> MainKernel:
+    config = forward_config(problem, card)
+    tiled = Division(heads_per_tile=config.heads, slices=config.slices, decoded_up_to=decoded_up_to)
+    division = with_splits(tiled, problem, card, config.queries)
+    return MainKernel("hopper.forward:build", config, config.queries, config.keys, division)
 
 
 def _heads_in_tile(problem: Problem, config: ForwardConfig) -> int:
     """Several, if one head's queries would leave a consumer idle, and always on a KV cache, whose chunks vary."""
-    group = problem.heads // problem.kv_heads
-    by_head = (
-        problem.bias,
-        problem.mask,
-        problem.block_mask,
-        problem.mask_mod,
-    )  # the producer reads these for one head
+    group = problem.group
+    by_head = problem.bias, problem.mask, problem.block_mask, problem.mask_mod  # the producer reads these for one head
     if group == 1 or any(option is not None for option in by_head):
         return 1
     if problem.cache is None and problem.n_q > config.queries - WARPGROUP_ROWS:
@@ -64,8 +69,8 @@ def _config_for_one_head(problem: Problem, card: Card) -> ForwardConfig:
     widest = max(head_dims_of(problem))
     if head_dims_of(problem).needs_slices:
         # Q takes over half of shared memory. One stage of 64 keys is 10% slower, and holding none of Q is 6% slower.
-        return ForwardConfig(consumers=2, keys=32, stages=2, held=0 if has_score_mods(problem) else 192)
-    if has_score_mods(problem):  # they take registers, and two consumers have the most
+        return ForwardConfig(consumers=2, keys=32, stages=2, held=0 if needs_score_pipeline(problem) else 192)
+    if needs_score_pipeline(problem):  # they take registers, and two consumers have the most
         return ForwardConfig(consumers=2, keys=128 if widest <= 128 else 64, stages=2)
     if widest <= 96 and _is_one_wave_of_small_tiles(problem, card):
         return ForwardConfig(consumers=2, keys=128, stages=2)
@@ -95,18 +100,75 @@ def box_rows(problem: Problem, keys: int) -> int:
     return next(rows for rows in sizes if keys % rows == 0 and problem.k.shape[2] % rows == 0)
 
 
-def fused_config(problem: Problem, card: Card, deterministic: bool) -> FusedConfig | None:
-    """None if the problem, as `with_backward_splits` divides it, takes the two-pass backward."""
+def backward_kernels(problem: Problem, card: Card, deterministic: bool) -> Kernels:
+    """The fused kernel, or those of two passes. Like the forward pass, each splits its mainloops to fill the card."""
+    by_keys = with_splits(Division(head_splits=_head_splits(problem, card)), problem, card, FUSED_KEYS, by_keys=True)
+    if fused := fused_config(problem, card, by_keys, deterministic):
+        return (MainKernel("hopper.backward:build", fused, fused.queries, FUSED_KEYS, by_keys),)
+    *for_keys, for_dq = two_pass_configs(problem)
+    by_queries = with_splits(WHOLE, problem, card, for_dq.rows)
+    kernels = (
+        MainKernel(f"hopper.{config.builder}", config, config.columns, config.rows, by_keys) for config in for_keys
+    )
+    return *kernels, MainKernel(f"hopper.{for_dq.builder}", for_dq, for_dq.rows, for_dq.columns, by_queries)
+
+
+def _head_splits(problem: Problem, card: Card) -> int:
+    """Into how many equal parts to split each group, so that the pass ends soonest.
+
+    A work tile of keys otherwise serves the whole group. Partial dK and dV pass through memory in float32.
+    """
+    group, is_uneven = problem.group, has_uneven_work(problem)
+    tiles = problem.k.shape[0] * problem.kv_heads * ceil_div(problem.n_k, FUSED_KEYS)
+    if group == 1 or tiles >= (_UNEVEN_WAVES if is_uneven else _WAVES) * card.multiprocessors:
+        return 1
+    queries = problem.n_q
+    if problem.cu_seqlens_q is not None:  # a guess at the longest sequence
+        queries = min(queries, 2 * queries // problem.sequences)
+    if problem.left is not None and problem.right is not None:
+        queries = min(queries, problem.left + problem.right + FUSED_KEYS)
+
+    def cost(splits: int) -> int:
+        longest = ceil_div(queries, WARPGROUP_ROWS) * WARPGROUP_ROWS * (group // splits)
+        each, once = (_WORK_TILE_COST + _PARTIAL_COST, _SUM_COST) if splits > 1 else (_WORK_TILE_COST, 0)
+        if not is_uneven:
+            return ceil_div(tiles * splits, card.multiprocessors) * (longest + each) + once
+        # As under a causal mask, the mean is half the longest. A long work tile that starts late leaves a tail.
+        shared_out = tiles * splits * (longest // 2 + each) // card.multiprocessors + longest // 4
+        return max(shared_out, longest + each) + once
+
+    return min((splits for splits in range(1, group + 1) if group % splits == 0), key=cost)
+
+
+def fused_config(problem: Problem, card: Card, division: Division, deterministic: bool) -> FusedConfig | None:
+    """None if the problem takes the two-pass backward. A deterministic one does unless blocks would seldom wait."""
     config = _unordered_config(problem)
     if config is None or not deterministic:
         return config
-    if (
-        _looks_up_tiles(problem) or problem.bias is not None
-    ):  # a block could not tell how many turns come before its own
+    if _looks_up_tiles(problem) or problem.bias or problem.left is not None:
+        return None  # a block could not tell how many turns come before its own
+    pairs = problem.sequences * problem.kv_heads * division.head_splits
+    if problem.n_q < _LEAST_QUERIES or pairs < _heads_at_once(problem, card, division, config.queries):
         return None
-    if not dq_order.is_faster_than_two_passes(problem, card, config.queries):
+    if pairs * ceil_div(problem.n_k, FUSED_KEYS) < _LEAST_WAVES * card.multiprocessors:
         return None
     return config._replace(in_order=True, is_causal=problem.right is not None)
+
+
+def ordered(schedule: TileSchedule, problem: Problem, card: Card, kernel: MainKernel) -> TileSchedule:
+    """The schedule of the deterministic fused kernel, which has the last keys first.
+
+    Tiles of keys add to a tile of dQ in turn, from the last to the first. They also start in that order, so a work tile
+    waits only for one that is under way. Under a causal mask, that one begins at later queries, and so is ahead.
+    """
+    heads = _heads_at_once(problem, card, kernel.division, kernel.queries)
+    return in_l2_groups(schedule._replace(backwards=1, batch_first=0), heads, heads)
+
+
+def _heads_at_once(problem: Problem, card: Card, division: Division, queries: int) -> int:
+    """How many heads' work tiles must alternate, for those of one head to start at least a step apart."""
+    steps = ceil_div(problem.n_q, queries) * (problem.group // division.head_splits)
+    return ceil_div(card.multiprocessors, steps)
 
 
 def _unordered_config(problem: Problem) -> FusedConfig | None:
@@ -114,12 +176,12 @@ def _unordered_config(problem: Problem) -> FusedConfig | None:
     widest = max(head_dims_of(problem))
     if widest > 128:
         return None
-    if has_score_mods(problem) or _looks_up_tiles(problem):
+    if needs_score_pipeline(problem) or _looks_up_tiles(problem):
         return FusedConfig(64, 2 if problem.bias is None else 1)
     if widest == 64:
         return FusedConfig(128, 2)
     # 80 gains 2% to 5%, but loses more on few queries, and on a causal diagonal, which takes it three steps for two.
-    takes_80 = problem.right is None and problem.d > ATOM_COLUMNS and problem.n_q > FEW_QUERIES
+    takes_80 = problem.right is None and problem.d > ATOM_COLUMNS and problem.n_q > _FEW_QUERIES
     return FusedConfig(80, 1) if takes_80 else FusedConfig(64, 2)
 
 
@@ -127,12 +189,12 @@ def two_pass_configs(problem: Problem) -> tuple[TwoPassConfig | SlicedConfig, ..
     """The kernels for dK and dV, and last the one for dQ. Registers limit their columns."""
     head_dims = head_dims_of(problem)
     if head_dims.needs_slices:  # here shared memory does. Holding features gains 5%, and holding more gains nothing
-        held = (0 if has_score_mods(problem) else 128), 192
+        held = (0 if needs_score_pipeline(problem) else 128), 192
         return tuple(SlicedConfig(gradient, 32, held) for gradient in ("dv", "dk", "dq"))
     if max(head_dims) <= 128:
-        columns = 64 if has_score_mods(problem) or _looks_up_tiles(problem) else 128
+        columns = 64 if needs_score_pipeline(problem) or _looks_up_tiles(problem) else 128
         return TwoPassConfig("dkv", columns if max(head_dims) == 64 else 64), TwoPassConfig("dq", columns)
-    if sum(head_dims) <= 320 and not has_score_mods(problem):  # 4% faster than the paired kernel with 64 columns
+    if sum(head_dims) <= 320 and not needs_score_pipeline(problem):  # 4% faster than the paired kernel with 64 columns
         return TwoPassConfig("dkv", 48), TwoPassConfig("dq", 64)
     # Under 64 columns, a matmul waits on shared memory. So the widest heads give up a stage of V instead, since each
     # step is done with V first.

@@ -23,10 +23,15 @@ from fa_numba.algorithm.score_tiles import (
     score_context,
 )
 from fa_numba.algorithm.softmax import finish_softmax, online_softmax, start_softmax
-from fa_numba.backends.hopper.epilogue import store_result, write_result
 from fa_numba.backends.hopper.params import ForwardConfig, Params, Traits
-from fa_numba.backends.hopper.producer import load_tiles, read_bias
-from fa_numba.backends.hopper.warp_roles import WarpRoles, hopper_kernel
+from fa_numba.backends.hopper.skeleton import (
+    WarpRoles,
+    hopper_kernel,
+    load_tiles,
+    read_bias,
+    store_result,
+    write_result,
+)
 from fa_numba.dsl.numbers import divided, inline, int32, quotient
 from fa_numba.hardware.constants import HOPPER_SHARED_BYTES, WARP_ROWS, WARPGROUP, WARPGROUP_ROWS
 from fa_numba.hardware.elements import Element
@@ -67,7 +72,7 @@ def build(traits: Traits, config: ForwardConfig) -> Kernel:
         return int32((work.head & 1) * d_v) if slices > 1 else int32(0)
 
     @inline
-    def share_of(params: Params, work: WorkTile, consumer: int) -> tuple[WorkTile, int]:
+    def own_work_tile(params: Params, work: WorkTile, consumer: int) -> tuple[WorkTile, int]:
         """The work tile of a consumer's own head, and its number among that head's consumers."""
         if slices > 1:
             work = WorkTile(work.sequence, int32(work.head >> 1), work.row)
@@ -79,12 +84,12 @@ def build(traits: Traits, config: ForwardConfig) -> Kernel:
 
     @inline
     def load_q_and_k(params: Params, smem: Smem, work: WorkTile) -> None:
-        work, _ = share_of(params, work, 0)
+        work, _ = own_work_tile(params, work, 0)
         load_tiles(params, tiling, work, streamed=(smem.k, params.k), resident=(smem.q, params.q), bias=smem.bias)
 
     @inline
     def load_v(params: Params, smem: Smem, work: WorkTile) -> None:
-        feature, (work, _) = first_feature(work), share_of(params, work, 0)
+        feature, (work, _) = first_feature(work), own_work_tile(params, work, 0)
         load_tiles(params, tiling, work, streamed=(smem.v, params.v), resident=None, bias=None, feature=feature)
 
     @inline
@@ -139,7 +144,7 @@ def build(traits: Traits, config: ForwardConfig) -> Kernel:
     @inline
     def consume(params: Params, smem: Smem, work: WorkTile, warp: int) -> None:
         consumer, feature = warp >> 2, first_feature(work)
-        work, in_head = share_of(params, work, consumer)
+        work, in_head = own_work_tile(params, work, consumer)
         loop, warp_in_head = (
             mainloop_of(params.shape, params.sparse_tiles, tiling, work, 0),
             warp - 4 * (consumer - in_head),
@@ -164,14 +169,14 @@ def build(traits: Traits, config: ForwardConfig) -> Kernel:
 
     @inline
     def store_out(params: Params, smem: Smem, work: WorkTile, _: int) -> None:
-        queries = mainloop_of(params.shape, params.sparse_tiles, tiling, share_of(params, work, 0)[0], 0).rows
+        queries = mainloop_of(params.shape, params.sparse_tiles, tiling, own_work_tile(params, work, 0)[0], 0).rows
         feature = first_feature(work)
         for consumer in range(consumers):
-            own, in_head = share_of(params, work, consumer)
+            own, in_head = own_work_tile(params, work, consumer)
             row = work.row + WARPGROUP_ROWS * in_head
             if heads > 1:
                 queries = mainloop_of(params.shape, params.sparse_tiles, tiling, own, 0).rows
-            store_result(smem.q.result_wait(), d_v, params.out, queries, row, params.head_splits == 1, feature)
+            store_result(smem.q.result_wait(), d_v, params.out, queries, row, params.parts == 1, feature)
 
     roles = WarpRoles((load_q_and_k, load_v), consume, store_out, consumers, ping_pong=ping_pong)
     return hopper_kernel("hopper_forward", traits, tiling, layout, Smem(q_smem, k_smem, v_smem, bias_smem), roles)

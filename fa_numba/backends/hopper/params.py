@@ -42,7 +42,7 @@ class ForwardConfig(NamedTuple):
 class FusedConfig(NamedTuple):
     queries: int
     epilogue_stages: int  # for each consumer; a second gains 2% on short sequences
-    in_order: bool = False  # whether blocks take turns to add to dQ: see `dq_order`
+    in_order: bool = False  # whether blocks take turns to add to dQ: see `configs.ordered`
     is_causal: bool = False  # if not, every tile of keys has a turn, which spares the registers to count them
 
 
@@ -52,6 +52,10 @@ class TwoPassConfig(NamedTuple):
     kernel: str  # "dkv", "paired" or "dq"
     columns: int
     v_stages: int = 2  # of the dQ kernel
+
+    @property
+    def builder(self) -> str:
+        return f"backward_two_pass:build_{self.kernel}"
 
     @property
     def rows(self) -> int:
@@ -66,8 +70,8 @@ class SlicedConfig(NamedTuple):
     held: tuple[int, int]  # features of its resident tile that each consumer keeps in registers
 
     @property
-    def kernel(self) -> str:
-        return "sliced"
+    def builder(self) -> str:
+        return "backward_wide:build"
 
     @property
     def rows(self) -> int:
@@ -119,7 +123,7 @@ class Params(NamedTuple):
     dq: TmaArray | Unused = None
     dk: TmaArray | Unused = None
     dv: TmaArray | Unused = None
-    head_splits: int = 1  # how many of the schedule's heads share a head of the resident operands: see `epilogue`
+    parts: int = 1  # the work tiles that share a tile of rows. Only a single one stores its result by TMA
     dk_partials: Array | Unused = None  # empty, unless several do
     dv_partials: Array | Unused = None
     dq_accum: Array | Unused = None  # see `hardware.dq_accum`

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
-from itertools import chain
+from typing import NamedTuple
 
-from fa_numba.backends.decode.params import PARTIAL_SPARE
-from fa_numba.backends.hopper import configs
-from fa_numba.backends.hopper.head_splits import with_backward_splits
-from fa_numba.backends.hopper.params import FUSED_KEYS, ForwardConfig, SlicedConfig
-from fa_numba.backends.hopper.tile_counts import is_predictable, visits_of
+import numpy as np
+
+from fa_numba.backends.helpers.configs import PARTIAL_SPARE
+from fa_numba.backends.hopper.params import ForwardConfig, FusedConfig, SlicedConfig
 from fa_numba.backends.planning.head_dims import head_dims_of, in_atoms
-from fa_numba.backends.planning.report import Report
-from fa_numba.backends.planning.splits import with_splits
+from fa_numba.backends.planning.kernel_params import ceil_div, problem_shape_of
+from fa_numba.backends.planning.main_kernel import Kernels, MainKernel
 from fa_numba.hardware.constants import WARP
 from fa_numba.problem import Problem
-from fa_numba.runtime.device import Card
+from fa_numba.runtime.tensor import Tensor
 
-Traffic = tuple[int, int]  # bytes read and written, for one key head and its query heads
+Traffic = tuple[int, int]  # bytes read and written
 
 LANES_IN_ROW = 4  # of a register tile; each reads the row's statistics for itself
 STATE_READERS = 256  # the threads that convert a tile of dQ; each reads the state of its sums
@@ -26,19 +24,15 @@ _FLOAT = 4
 _STATISTICS = 2 * _FLOAT  # a query's LSE and D
 
 
-def forward_report(problem: Problem, card: Card) -> Report:
-    config = configs.forward_config(problem, card)
-    return _report(problem, config.queries, config.keys, _forward(problem, card, config))
-
-
-def backward_report(whole: Problem, card: Card, deterministic: bool) -> Report:
-    problem = with_backward_splits(whole, card)
-    gradients = problem.n_k * sum(_row_bytes(problem))  # dK and dV serve the whole group
-    written = (0, _gradient_bytes(problem, gradients, in_parts=problem.kv_heads * problem.splits > whole.kv_heads))
-    if fused := configs.fused_config(problem, card, deterministic):
-        return _report(problem, fused.queries, FUSED_KEYS, chain([written], _fused(problem, fused.queries)))
-    by_keys = configs.two_pass_configs(problem)[0]
-    return _report(problem, by_keys.columns, by_keys.rows, chain([written], _two_pass(problem, card)))
+def bytes_moved(problem: Problem, kernels: Kernels) -> Traffic | None:
+    """For a whole pass. None if an option is an array: some decide which tiles are visited, and none is modelled."""
+    options = (value for name, value in vars(problem).items() if name not in ("q", "k", "v"))
+    if problem.mask_mod or problem.mod_args or any(isinstance(value, Tensor) for value in options):
+        return None
+    is_forward = isinstance(kernels[0].config, ForwardConfig)
+    parts = [_forward(problem, kernels[0])] if is_forward else _backward(problem, kernels)
+    read, written = (problem.sequences * sum(counts) for counts in zip(*parts, strict=True))
+    return read, written
 
 
 def lse_readers(problem: Problem) -> int:
@@ -46,73 +40,83 @@ def lse_readers(problem: Problem) -> int:
     return min(WARP, 1 << (head_dims_of(problem).d_v // 8 - 1).bit_length())
 
 
-def _report(problem: Problem, queries: int, keys: int, kernels: Iterator[Traffic]) -> Report:
-    if not is_predictable(problem):
-        return Report(queries, keys)
-    heads = problem.sequences * problem.kv_heads
-    return Report(queries, keys, *(heads * sum(counts) for counts in zip(*kernels, strict=True)))
+def _forward(problem: Problem, kernel: MainKernel) -> Traffic:
+    (q, v), visits, division = _row_bytes(problem), visits_of(problem, kernel, by_keys=False), kernel.division
+    v //= division.slices  # on average
+    partials = division.splits * (head_dims_of(problem).d_v + PARTIAL_SPARE) * _FLOAT // division.slices
+    written = division.heads_per_tile * problem.n_q * (partials if division.splits > 1 else v + _FLOAT)
+    read = division.heads_per_tile * visits.resident * q + visits.streamed * (q + v)
+    return _times(division.heads_of(problem)[0], read, written)
 
 
-def _forward(problem: Problem, card: Card, config: ForwardConfig) -> Iterator[Traffic]:
-    problem = configs.with_forward_tiles(problem, card, config)
-    (q, v), visits = _row_bytes(problem), visits_of(problem, config.queries, config.keys, by_keys=False)
-    v //= config.slices  # on average
-    partials = problem.splits * (head_dims_of(problem).d_v + PARTIAL_SPARE) * _FLOAT // config.slices
-    written = problem.n_q * (partials if problem.splits > 1 else v + _FLOAT)
-    yield _in_group(problem, config.heads * visits.resident * q + visits.streamed * (q + v), config.heads * written)
+def _backward(problem: Problem, kernels: Kernels) -> Iterator[Traffic]:
+    first, (q, v) = kernels[0], _row_bytes(problem)
+    tiles, parts = ceil_div(problem.n_q, first.queries), first.division.head_splits * first.division.splits
+    statistics = problem.n_q * (2 * v + _FLOAT * lse_readers(problem)), tiles * first.queries * _STATISTICS
+    yield _times(problem.heads, *statistics)
+    yield _times(problem.kv_heads, 0, _gradient_bytes(problem, problem.n_k * (q + v), parts))
+    if not isinstance(first.config, FusedConfig):
+        for kernel in kernels[:-1]:
+            yield from _by_keys(problem, kernel)
+        yield _by_queries(problem, kernels[-1])
+        return
+    yield from _by_keys(problem, first)
+    sums = first.queries * in_atoms(problem.d) * _FLOAT  # of one tile of dQ, which is never clipped
+    yield _times(problem.heads, 0, tiles * first.queries * _FLOAT)  # the statistics kernel zeroes the sums' states
+    yield _times(problem.heads, 0, visits_of(problem, first, by_keys=True).steps * sums)
+    yield _times(problem.heads, tiles * (sums + STATE_READERS * _FLOAT), problem.n_q * q)
 
 
-def _fused(problem: Problem, queries: int) -> Iterator[Traffic]:
-    q, _ = _row_bytes(problem)
-    sums = queries * in_atoms(problem.d) * _FLOAT  # of one tile, which is never clipped
-    tiles = -(-problem.n_q // queries)
-    steps = visits_of(problem, FUSED_KEYS, queries, by_keys=True).steps
-    yield _statistics(problem, queries)
-    yield _in_group(problem, 0, tiles * queries * _FLOAT)  # the same kernel zeroes the states of the sums
-    yield from _by_keys(problem, FUSED_KEYS, queries)
-    yield _in_group(problem, 0, steps * sums)
-    yield _in_group(problem, tiles * (sums + STATE_READERS * _FLOAT), problem.n_q * q)
+def _by_keys(problem: Problem, kernel: MainKernel) -> Iterator[Traffic]:
+    """The resident tiles serve their part of a group, and each query head streams past them."""
+    (k, v), visits = _row_bytes(problem), visits_of(problem, kernel, by_keys=True)
+    reads_v = not (isinstance(kernel.config, SlicedConfig) and kernel.config.gradient == "dv")
+    yield _times(kernel.division.heads_of(problem)[1], visits.resident * (k + v * reads_v), 0)
+    yield _times(problem.heads, visits.streamed * (k + v) + visits.steps * kernel.queries * _STATISTICS, 0)
 
 
-def _two_pass(problem: Problem, card: Card) -> Iterator[Traffic]:
-    *by_keys, by_queries = configs.two_pass_configs(problem)
-    yield _statistics(problem, by_keys[0].columns)
-    for config in by_keys:
-        is_dv_alone = isinstance(config, SlicedConfig) and config.gradient == "dv"
-        yield from _by_keys(problem, config.rows, config.columns, reads_v=not is_dv_alone)
-    split = with_splits(replace(problem, splits=1), card, by_queries.rows)
-    yield _by_queries(split, by_queries.rows, by_queries.columns)
+def _by_queries(problem: Problem, kernel: MainKernel) -> Traffic:
+    (q, v), visits = _row_bytes(problem), visits_of(problem, kernel, by_keys=False)
+    statistics = visits.work_tiles * kernel.queries * LANES_IN_ROW * _STATISTICS
+    written = _gradient_bytes(problem, problem.n_q * q, kernel.division.splits)
+    return _times(problem.heads, (visits.resident + visits.streamed) * (q + v) + statistics, written)
 
 
-def _statistics(problem: Problem, query_block: int) -> Traffic:
-    _, v = _row_bytes(problem)
-    lse = _FLOAT * lse_readers(problem)
-    return _in_group(problem, problem.n_q * (2 * v + lse), -(-problem.n_q // query_block) * query_block * _STATISTICS)
+def _gradient_bytes(problem: Problem, whole: int, parts: int) -> int:
+    return parts * whole * _FLOAT // problem.dtype.itemsize if parts > 1 else whole
 
 
-def _by_keys(problem: Problem, keys: int, queries: int, reads_v: bool = True) -> Iterator[Traffic]:
-    """The resident tiles serve the whole group, and each query head streams past them."""
-    (k, v), visits = _row_bytes(problem), visits_of(problem, keys, queries, by_keys=True)
-    yield visits.resident * (k + v * reads_v), 0
-    yield _in_group(problem, visits.streamed * (k + v) + visits.steps * queries * _STATISTICS, 0)
-
-
-def _by_queries(problem: Problem, queries: int, keys: int) -> Traffic:
-    (q, v), visits = _row_bytes(problem), visits_of(problem, queries, keys, by_keys=False)
-    statistics = visits.work_tiles * queries * LANES_IN_ROW * _STATISTICS
-    written = _gradient_bytes(problem, problem.n_q * q, problem.splits > 1)
-    return _in_group(problem, (visits.resident + visits.streamed) * (q + v) + statistics, written)
-
-
-def _gradient_bytes(problem: Problem, whole: int, in_parts: bool) -> int:
-    return problem.splits * whole * _FLOAT // problem.dtype.itemsize if in_parts else whole
-
-
-def _in_group(problem: Problem, read: int, written: int) -> Traffic:
-    group = problem.heads // problem.kv_heads
-    return group * read, group * written
+def _times(heads: int, read: int, written: int) -> Traffic:
+    return heads * read, heads * written
 
 
 def _row_bytes(problem: Problem) -> tuple[int, ...]:
     """Of a query or key, and of a value. A head size is padded to a multiple of 8, in a copy."""
     return tuple(-(-size // 8) * 8 * problem.dtype.itemsize for size in (problem.d, problem.d_v))
+
+
+class Visits(NamedTuple):
+    """The counts for one query head. A ragged tile counts only its real rows."""
+
+    work_tiles: int  # tiles of rows that have a step
+    steps: int  # tiles of scores
+    resident: int  # rows, in those work tiles
+    streamed: int  # columns, over all steps
+
+
+def visits_of(problem: Problem, kernel: MainKernel, *, by_keys: bool) -> Visits:
+    """What `tile_ranges.tiles_in_window` gives a kernel, for all tiles of rows at once."""
+    shape = problem_shape_of(problem)
+    rows, columns = (kernel.keys, kernel.queries) if by_keys else (kernel.queries, kernel.keys)
+    shift = (problem.n_k - problem.n_q) * shape.bottom_right
+    n_rows, n_columns, lowest, highest = problem.n_q, problem.n_k, shift - shape.left, shift + shape.right
+    if by_keys:
+        n_rows, n_columns, lowest, highest = n_columns, n_rows, -highest, -lowest
+    top = np.arange(0, n_rows, rows, dtype=np.int64)
+    bottom = np.minimum(top + rows, n_rows)
+    start, stop = np.maximum(top + lowest, 0), np.minimum(bottom + highest, n_columns)
+    first, end = start // columns, -(-stop // columns)
+    steps = np.maximum(end - first, 1)
+    splits = -(-steps // -(-steps // kernel.division.splits))  # that have a step
+    each = (splits, steps, splits * (bottom - top), np.minimum(end * columns, n_columns) - first * columns)
+    return Visits(*(int(counts[start < stop].sum()) for counts in each))

@@ -11,11 +11,12 @@ and `BY_QUERIES`, were chosen for their registers and shared memory alone.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from fa_numba.backends.mma.params import BackwardConfig, ForwardConfig, Traits
+from fa_numba.backends.mma.params import BackwardConfig, ForwardConfig
 from fa_numba.backends.planning.head_dims import head_dims_of
-from fa_numba.backends.planning.kernel_params import has_score_mods
+from fa_numba.backends.planning.kernel_params import needs_score_pipeline
+from fa_numba.backends.planning.mma_traits import fits, traits_of
 from fa_numba.hardware.constants import AMPERE
 from fa_numba.problem import Problem
 from fa_numba.runtime.device import Card
@@ -69,11 +70,6 @@ BY_QUERIES = {
 }
 
 
-def traits_of(problem: Problem, card: Card) -> Traits:
-    q, k = problem.dtype, problem.k.dtype
-    return Traits(q.name, q.itemsize, head_dims_of(problem), card.capability, k.name, k.itemsize)
-
-
 def forward_config(problem: Problem, card: Card) -> ForwardConfig:
     candidates = (*_row(FORWARD, problem, card), *_SMALL_FORWARD)
     return next(config for config in candidates if fits(config, traits_of(problem, card), card))
@@ -97,11 +93,6 @@ def _has_tiny_sequences(problem: Problem) -> bool:
     return problem.cu_seqlens_q is not None and bool(problem.sequences * _TINY_SEQUENCE > max(problem.n_q, _FEW_TOKENS))
 
 
-def fits(config: Any, traits: Traits, card: Card) -> bool:
-    """Whether a multiprocessor has the shared memory for a config's resident blocks."""
-    return config.resident_blocks <= card.resident_blocks(config.shared_memory(traits).nbytes)
-
-
 def _fitting(problem: Problem, card: Card, gradients: str) -> Iterator[BackwardConfig]:
     traits = traits_of(problem, card)
     for candidate in (*_row(BY_QUERIES if gradients == "q" else BY_KEYS, problem, card), *_SMALL_BACKWARD):
@@ -117,6 +108,6 @@ def _sliced(problem: Problem, card: Card, gradient: str) -> BackwardConfig:
 
 def _row(table: dict[tuple[str, int], tuple[Config, ...]], problem: Problem, card: Card) -> tuple[Config, ...]:
     # Turing's copies pass through registers, and FP8 is widened there.
-    lean = has_score_mods(problem) or card.capability < AMPERE or problem.is_float8
+    lean = needs_score_pipeline(problem) or card.capability < AMPERE or problem.is_float8
     kind = problem.dtype.name if problem.dtype.itemsize > 2 else "lean" if lean else "plain"
     return next(row for (own, widest), row in table.items() if own == kind and widest >= max(head_dims_of(problem)))

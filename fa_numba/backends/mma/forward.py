@@ -15,8 +15,9 @@ from fa_numba.algorithm.prompt_scheduler import count_tiles, counted_tile_at
 from fa_numba.algorithm.score_mods import sink_of
 from fa_numba.algorithm.score_tiles import ScoreLayout, dropout_scaled, dropped, kept_by_dropout, logits, score_context
 from fa_numba.algorithm.softmax import exponentiate, finish_softmax, start_softmax, update_max
-from fa_numba.backends.mma.params import ForwardConfig, ForwardParams, Traits
-from fa_numba.backends.mma.tile_io import column_at, load_tokens, store_tokens
+from fa_numba.algorithm.tile_io import column_at, load_tokens, store_tokens
+from fa_numba.backends.mma.params import ForwardConfig, ForwardParams
+from fa_numba.backends.planning.mma_traits import Traits
 from fa_numba.hardware.constants import WARP
 from fa_numba.hardware.elements import Element
 from fa_numba.hardware.gmem import store_column_vector

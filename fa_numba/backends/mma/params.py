@@ -5,19 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from fa_numba.algorithm.params import Array, ProblemShape, Real, ScoreMods, Statistics, TileSchedule
-from fa_numba.backends.planning.head_dims import HeadDims
+from fa_numba.backends.planning.mma_traits import Traits
 from fa_numba.hardware.smem_layout import SmemLayout
-
-
-class Traits(NamedTuple):
-    """What every kernel is compiled for, besides its config and the options that are on."""
-
-    element: str
-    element_bytes: int
-    head_dims: HeadDims
-    capability: tuple[int, int]
-    kv_element: str  # the same as `element`, unless k and v are FP8 caches
-    kv_element_bytes: int
 
 
 class ForwardConfig(NamedTuple):
@@ -43,7 +32,7 @@ class BackwardConfig(NamedTuple):
     stages: int  # of the streamed tiles
     holds_rows: bool = False  # in registers
     gradients: str = ""  # some of "qkv"
-    slices: int = 1  # of a gradient's features: see `feature_slices`
+    slices: int = 1  # of a gradient's features, which neighbouring warps share out
 
     @property
     def warp_rows(self) -> int:

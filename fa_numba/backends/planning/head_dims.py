@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from fa_numba.hardware.constants import ATOM_COLUMNS
 from fa_numba.problem import Problem
+from fa_numba.runtime.tensor import Tensor
 
 MAX_ACCUMULATOR_COLUMNS = 256  # in float32, they take half of a thread's registers
 MAX_HEAD_DIM = 2 * MAX_ACCUMULATOR_COLUMNS
@@ -41,3 +43,24 @@ def in_atoms(head_dim: int) -> int:
 def head_dims_of(problem: Problem) -> HeadDims:
     """Rounds up to one of a few sizes, so that odd head sizes share their kernels with the tuned ones."""
     return HeadDims(*(next(width for width in _WIDTHS if size <= width) for size in (problem.d, problem.d_v)))
+
+
+def value_slices(problem: Problem) -> list[Problem]:
+    """A forward pass too wide for one accumulator works on half of V's features at a time. The first is the widest.
+
+    That computes the scores twice. In return a block keeps twice the queries that it could with all of their output,
+    and so reads a quarter less from the L2 cache, which is what limits such heads.
+    """
+    if problem.d_v <= MAX_ACCUMULATOR_COLUMNS:
+        return [problem]
+    return [replace(problem, v=half) for half in _halves(problem, problem.v)]
+
+
+def output_slices(problem: Problem, out: Tensor) -> list[Tensor]:
+    """The part of the output that each of `value_slices` makes."""
+    return [out] if problem.d_v <= MAX_ACCUMULATOR_COLUMNS else _halves(problem, out)
+
+
+def _halves(problem: Problem, tensor: Tensor) -> list[Tensor]:
+    middle = head_dims_of(problem).d_v // 2
+    return [tensor.slice(3, 0, middle), tensor.slice(3, middle, problem.d_v)]

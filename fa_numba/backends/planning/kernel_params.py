@@ -25,7 +25,8 @@ from fa_numba.algorithm.params import (
     has_mods_besides,
 )
 from fa_numba.backends.planning.alibi import with_alibi_as_score_mod
-from fa_numba.problem import Cache, Problem
+from fa_numba.backends.planning.main_kernel import WHOLE, Division
+from fa_numba.problem import Cache, Forward, Problem
 from fa_numba.runtime.constants import constant
 from fa_numba.runtime.symbolic import cast
 from fa_numba.runtime.tensor import NULL, Tensor
@@ -45,16 +46,15 @@ def ceil_div(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
 
 
-def problem_shape_of(problem: Problem) -> ProblemShape:
+def problem_shape_of(problem: Problem, division: Division = WHOLE) -> ProblemShape:
     widest = problem.n_q + problem.n_k
     left, right = (widest if side is None else min(side, widest) for side in (problem.left, problem.right))
-    queries = Sequences(
-        problem.n_q, problem.cu_seqlens_q, problem.seqlens_q, (problem.skipped,) * bool(problem.skipped)
-    )
+    decoded_up_to = (division.decoded_up_to,) * bool(division.decoded_up_to)
+    queries = Sequences(problem.n_q, problem.cu_seqlens_q, problem.seqlens_q, decoded_up_to)
     keys = Sequences(problem.n_k, problem.cu_seqlens_k, problem.seqlens_k)
-    group = problem.heads // problem.kv_heads
+    group = problem.group // division.head_splits
     window = left, right, int(problem.bottom_right)
-    shape = ProblemShape(problem.sequences, problem.heads, group, queries, keys, *window, divisor_of(problem.splits))
+    shape = ProblemShape(problem.sequences, problem.heads, group, queries, keys, *window, divisor_of(division.splits))
     return shape if problem.cache is None else shape._replace(cache=_cached(problem, problem.cache))
 
 
@@ -75,6 +75,10 @@ def placeholder(dtype: Any, ndim: int) -> Tensor:
     return Tensor(NULL, np.dtype(dtype), (0,) * ndim, (0,) * ndim)
 
 
+def lse_or_placeholder(problem: Problem, forward: Forward) -> Tensor:
+    return forward.lse or placeholder(problem.sum_dtype, 3)
+
+
 def _cached(problem: Problem, cache: Cache) -> KvCache:
     seqlens = cast(np.uint64, problem.n_k) if cache.seqlens is None else cache.seqlens
     appended = -1 if cache.appended and problem.cu_seqlens_q is not None else cache.appended
@@ -86,7 +90,7 @@ def _cached(problem: Problem, cache: Cache) -> KvCache:
 
 def score_mods_of(problem: Problem) -> ScoreMods:
     problem, real = with_alibi_as_score_mod(problem), partial(cast, problem.sum_dtype.type)
-    scores = (problem.sequences, problem.heads, problem.n_q, problem.n_k)
+    scores = problem.scores_shape
     bias = mask = blocks = dropout = None
     if problem.bias is not None:
         bias = Bias(problem.bias.broadcast_to(scores), real(bias_floor(problem.bias.dtype)))
@@ -133,7 +137,7 @@ def tile_score_mods_of(problem: Problem) -> tuple[ScoreMods, Real]:
     return mods, problem.sum_dtype.type(1)
 
 
-def has_score_mods(problem: Problem) -> bool:
+def needs_score_pipeline(problem: Problem) -> bool:
     """Whether scores need more than a scale and a window, and so more registers."""
     return has_mods_besides(score_mods_of(problem), "scale", "sinks")
 
@@ -158,16 +162,16 @@ def tile_count(seqs: Sequences, sequences: int, rows: int) -> int:
     return ceil_div(seqs.tokens, rows) if seqs.offsets is None else seqs.tokens // rows + sequences
 
 
-def schedule_of(problem: Problem, rows: int, *, by_keys: bool) -> TileSchedule:
+def schedule_of(problem: Problem, rows: int, division: Division = WHOLE, *, by_keys: bool) -> TileSchedule:
     """Longest work tiles first, among as many heads as fit the L2 cache. A work tile is `rows` queries, or keys."""
-    shape = problem_shape_of(problem)
-    heads, seqs = (problem.kv_heads, shape.keys) if by_keys else (problem.heads, shape.queries)
-    heads, batches, tiles = heads * problem.splits, problem.q.shape[0], tile_count(seqs, problem.sequences, rows)
+    shape, (q_heads, kv_heads) = problem_shape_of(problem), division.heads_of(problem)
+    (heads, seqs), group = (kv_heads, shape.keys) if by_keys else (q_heads, shape.queries), q_heads // kv_heads
+    heads, batches, tiles = heads * division.splits, problem.q.shape[0], tile_count(seqs, problem.sequences, rows)
     # With a bias that the batch shares, each part of it is then read from memory once.
     batch_first = problem.bias is not None and problem.bias.shape[0] < batches and problem.bias.shape[2] > 1
     l2_group = last_size = batches if batch_first else 1
     if has_uneven_work(problem):
-        streamed = 2 * problem.n_q * shape.group if by_keys else problem.n_k / shape.group
+        streamed = 2 * problem.n_q * group if by_keys else problem.n_k / group
         nbytes = max(l2_group * streamed * (problem.d + problem.d_v) * problem.dtype.itemsize, 1)
         sizes = (l2_group * max(1, math.floor(room / nbytes)) for room in (_L2_GROUP_BYTES, _LAST_L2_GROUP_BYTES))
         l2_group, last_size = (min(size, max(heads * batches, 1)) for size in sizes)
@@ -178,17 +182,17 @@ def schedule_of(problem: Problem, rows: int, *, by_keys: bool) -> TileSchedule:
 
 
 def in_l2_groups(schedule: TileSchedule, heads: int, last_heads: int) -> TileSchedule:
-    """The schedule with the work tiles of so many `heads` alternating, and of at most `last_heads` at the end."""
+    """The schedule with the work tiles of this many `heads` alternating, and of at most `last_heads` at the end."""
     last = ceil_div(schedule.heads * schedule.batches - last_heads, heads) * heads
     return schedule._replace(l2_group=heads, last_l2_group=last)
 
 
-def counted_schedule_of(problem: Problem, rows: int, *, by_keys: bool) -> TileSchedule:
+def counted_schedule_of(problem: Problem, rows: int, division: Division, *, by_keys: bool) -> TileSchedule:
     """`schedule_of`, for a kernel that counts a mixed batch's tiles. Only prompts then need room for a partial tile."""
-    schedule = schedule_of(problem, rows, by_keys=by_keys)
-    if not problem.skipped:
+    schedule = schedule_of(problem, rows, division, by_keys=by_keys)
+    if not division.decoded_up_to:
         return schedule
-    tiles = problem.n_q // rows + min(problem.sequences, problem.n_q // (problem.skipped + 1))
+    tiles = problem.n_q // rows + min(problem.sequences, problem.n_q // (division.decoded_up_to + 1))
     return schedule._replace(work_tiles=schedule.heads * tiles, tiles=tiles)
 
 

@@ -1,86 +1,107 @@
-"""Which calls take the short kernels, and their launches."""
+"""The short kernels' tiles, blocks and launches."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from fa_numba.algorithm.params import ProblemShape, Real, ScoreMods
-from fa_numba.backends.decode import plan as decode
-from fa_numba.backends.helpers import plan as helpers
-from fa_numba.backends.mma.plan import aligned_copies
 from fa_numba.backends.planning.kernel_params import (
     ceil_div,
     divisor_of,
     knows_row_sums,
+    lse_or_placeholder,
     problem_shape_of,
     tile_score_mods_of,
 )
-from fa_numba.backends.planning.kernel_specs import kernel_spec
-from fa_numba.backends.planning.report import Report
-from fa_numba.backends.short import configs
-from fa_numba.backends.short.params import BackwardParams, Config, ForwardParams, Schedule
-from fa_numba.hardware.constants import AMPERE
+from fa_numba.backends.planning.main_kernel import Kernels, MainKernel, Request, kernel_spec
+from fa_numba.backends.short.params import SLICE, BackwardParams, Config, ForwardParams, Schedule
+from fa_numba.hardware.constants import AMPERE, WARP
 from fa_numba.problem import Backward, Forward, Problem
 from fa_numba.runtime.device import Card
 from fa_numba.runtime.program import Program
 from fa_numba.runtime.symbolic import cast
 
+TILES = (16, 32, 64, 80, 128)
+WIDTHS = (16, 32, 64, 128)
+FORWARD_WIDTHS = (*WIDTHS, 192, 256, 384, 512)
 
-def suits(problem: Problem, card: Card, *, backward: bool) -> bool:
-    """Whether this back end should take a pass. The host does not know how long packed or cached sequences are."""
+_SPARE_REGISTERS = 48  # for addresses and the loop
+_MOST_BLOCKS = 16
+_REGISTERS = 2**16  # of a multiprocessor
+
+
+def unsupported_reason(problem: Problem, card: Card, request: Request) -> str | None:
     if problem.dtype.itemsize != 2 or card.capability < AMPERE:
-        return False
-    if any(option is not None for option in (problem.cu_seqlens_q, problem.cache, problem.score_mod, problem.mask_mod)):
-        return False
-    if not configs.has_pairs_enough(problem, backward=backward):  # first, so that other calls are traced only once
-        return False
-    config = configs.config_for(problem, card, backward=backward)
-    if config is None or not configs.is_faster(problem, config):
-        return False
-    return not (configs.decoding_is_faster(problem, config) and decode.suits(problem, card, backward=backward))
+        return "it takes 16-bit numbers, from compute capability 8.0"
+    if problem.cu_seqlens_q or problem.cache:
+        return "the host does not know how long packed or cached sequences are"
+    return "it takes no score_mod or mask_mod" if problem.score_mod or problem.mask_mod else None
 
 
-def describe(problem: Problem, card: Card, *, backward: bool, deterministic: bool) -> Report:
-    tile = _config(problem, card, backward).tile
-    return Report(tile, tile)
+def configure(problem: Problem, card: Card, request: Request) -> Kernels:
+    """The least tile that holds the keys. Many queries over few keys get a larger one, and so more warps."""
+    backward = request.backward
+    tile = next((size for size in TILES if problem.n_k <= size and min(problem.n_q, 64) <= size), None)
+    widths = WIDTHS if backward else FORWARD_WIDTHS
+    width = next((size for size in widths if max(problem.d, problem.d_v) <= size), None)
+    if tile is None or width is None:
+        return ()
+    bias_element = None if problem.bias is None else problem.bias.dtype.name
+    stages = 2 if backward or width < SLICE else 1  # wide heads gain more from room for other blocks
+    config = Config(problem.dtype.name, bias_element, card.capability, backward, tile, width, stages)
+    by_memory = card.resident_blocks(config.shared_memory().nbytes)
+    by_registers = max(1, _REGISTERS // (_registers(config) * WARP * config.warps))
+    config = config._replace(resident_blocks=min(by_memory, by_registers, _MOST_BLOCKS))
+    name = "short.kernels:build_backward" if backward else "short.kernels:build_forward"
+    return (MainKernel(name, config, tile, tile),) if by_memory else ()
 
 
-def plan_forward(program: Program, problem: Problem, forward: Forward) -> None:
-    aligned, config = aligned_copies(program, problem), _config(problem, program.card, False)
-    q, k, v = (aligned.readable(name, getattr(problem, name), keys=name != "q") for name in "qkv")
-    results = aligned.writable("out", forward.out, keys=False), aligned.lse(forward)
-    blocks, common = _blocks_and_common_params(problem, program.card, config)
-    program.launch(kernel_spec("short.forward:build", config), blocks, ForwardParams(*common, q, k, v, *results))
-    aligned.finish()
+def stores_dbias(problem: Problem) -> bool:
+    """Whether each score has a bias of its own, so that the kernel stores its gradient and needs no sums."""
+    return problem.bias is not None and problem.bias.shape == problem.scores_shape
 
 
-def plan_backward(program: Program, problem: Problem, backward: Backward) -> None:
-    aligned, config = aligned_copies(program, problem), _config(problem, program.card, True)
-    arrays, scores = aligned.of_backward(backward), (problem.sequences, problem.heads, problem.n_q, problem.n_k)
-    stores_dbias = backward.dbias is not None and backward.dbias.shape == scores
-    dbias = backward.dbias if stores_dbias else aligned.bias_sums(backward)
-    blocks, common = _blocks_and_common_params(problem, program.card, config)
-    operands = [arrays[name] for name in ("q", "k", "v", "out", "dout", "dq", "dk", "dv")]
-    params = BackwardParams(*common, cast(np.float32, problem.scale), backward.lse, backward.dlse, dbias, *operands)
-    spec = kernel_spec(
-        "short.backward:build", config, dbias is not None and not stores_dbias, stores_dbias, knows_row_sums(problem)
-    )
+def plan_forward(program: Program, problem: Problem, forward: Forward, kernels: Kernels) -> None:
+    (kernel,) = kernels
+    blocks, common = _blocks_and_common_params(problem, program.card, kernel.config)
+    params = ForwardParams(*common, problem.q, problem.k, problem.v, forward.out, lse_or_placeholder(problem, forward))
+    program.launch(kernel_spec(kernel.name, kernel.config), blocks, params)
+
+
+def plan_backward(program: Program, problem: Problem, backward: Backward, kernels: Kernels) -> None:
+    (kernel,), has_dbias = kernels, backward.dbias is not None
+    blocks, common = _blocks_and_common_params(problem, program.card, kernel.config)
+    operands = problem.q, problem.k, problem.v, backward.out, backward.dout, backward.dq, backward.dk, backward.dv
+    scale, stores = cast(np.float32, problem.scale), has_dbias and stores_dbias(problem)
+    params = BackwardParams(*common, scale, backward.lse, backward.dlse, backward.dbias, *operands)
+    spec = kernel_spec(kernel.name, kernel.config, has_dbias and not stores, stores, knows_row_sums(problem))
     program.launch(spec, blocks, params)
-    helpers.sink_gradients(program, problem, backward)
-    aligned.finish()
-
-
-def _config(problem: Problem, card: Card, backward: bool) -> Config:
-    config = configs.config_for(problem, card, backward=backward)
-    assert config is not None  # see `suits`
-    return config
 
 
 def _blocks_and_common_params(
     problem: Problem, card: Card, config: Config
 ) -> tuple[int, tuple[ProblemShape, ScoreMods, Real, Schedule]]:
     """The size of the grid, and the fields that both kernels' parameters start with."""
-    per_block = configs.sequences_per_block(problem, card, config)
+    per_block = sequences_per_block(problem, card, config)
     schedule = Schedule(divisor_of(problem.kv_heads), per_block)
     blocks = ceil_div(problem.sequences, per_block) * problem.kv_heads
     return blocks, (problem_shape_of(problem), *tile_score_mods_of(problem), schedule)
+
+
+def sequences_per_block(problem: Problem, card: Card, config: Config) -> int:
+    """Many short blocks are about 15% faster than one wave of long ones, unless a block is costly to start and end.
+
+    It is with a bias, which a block loads and whose gradient it adds, and in the largest backward tiles.
+    """
+    blocks_for_a_head = max(1, card.multiprocessors * config.resident_blocks // problem.kv_heads)
+    in_one_wave = ceil_div(problem.sequences, blocks_for_a_head)
+    if config.bias_element or (config.backward and config.tile > 64):
+        return in_one_wave
+    return min(in_one_wave, 4) if config.backward or config.width <= 32 else 1
+
+
+def _registers(config: Config) -> int:
+    """About how many registers a thread needs. A float32 tile of 16 rows takes one for every two columns."""
+    score_tiles = (1 + bool(config.bias_element)) * (1 + config.backward)
+    features = 3 * config.width if config.backward else min(config.width, SLICE)
+    return _SPARE_REGISTERS + (score_tiles * config.tile + features) // 2

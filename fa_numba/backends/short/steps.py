@@ -12,13 +12,16 @@ from numba import cuda
 
 from fa_numba.algorithm.mainloop import Mainloop, Tokens
 from fa_numba.algorithm.params import Array, ProblemShape
-from fa_numba.algorithm.sequences import head_of
+from fa_numba.algorithm.score_mods import element
+from fa_numba.algorithm.score_tiles import SavedScores, ScoreContext, inside_window, modified_scores
+from fa_numba.algorithm.sequences import Head, cuts, head_of
 from fa_numba.algorithm.tile_ranges import TileRange
 from fa_numba.backends.short.params import Schedule
-from fa_numba.dsl.numbers import divided, inline, int32
+from fa_numba.dsl.numbers import divided, inline, int32, widened
 from fa_numba.dsl.structs import intrinsic
 from fa_numba.hardware.gmem import element_address
 from fa_numba.hardware.smem import Buffer, SharedTile
+from fa_numba.hardware.tiles import Fragment, Tile, apply
 
 Q, K, V, DOUT, OUT = range(5)  # the order of the tiles in a stage of `inputs`
 
@@ -69,3 +72,25 @@ def same_part(array: Array, step: Step, other: Step) -> bool:
     """Whether two steps have the same tile of an array with the scores' axes, as when the batch shares it."""
     first, second = (step.sequence, step.head), (other.sequence, other.head)
     return (element_address(array, first) == element_address(array, second)) & (step.row == other.row)
+
+
+@inline
+def load_bias(context: ScoreContext) -> Tile:
+    i, j = context.layout.positions(context.row, 0)
+    return apply(_widened_element, context.mods.bias.values, context.loop.head, i, j)  # type: ignore[union-attr]
+
+
+@inline
+def _widened_element(array: Array, head: Head, i: int, j: int) -> float:
+    return widened(element(array, head, i, j))
+
+
+@inline
+def logits(context: ScoreContext, products: Tile, bias: Fragment | None) -> tuple[Tile, SavedScores]:
+    """Like `score_tiles.logits`, but the masks always apply, and queries past the sequence's end see nothing."""
+    head, layout, row = context.loop.head, context.layout, context.row
+    (i, j), corners = layout.positions(row, 0), layout.corners(row, 0)
+    s, saved = modified_scores(context.mods, head, head.number, i, j, corners, products, True, bias)
+    if row + s.rows > head.window.rows or cuts(head.window, row, s.rows, 0, s.columns):
+        s = inside_window(s, head.window, i, 0)
+    return s, saved

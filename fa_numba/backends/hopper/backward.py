@@ -2,17 +2,20 @@
 
 A block keeps 128 keys and values, with their gradients in registers, and streams Q and dO past them. It holds the
 scores transposed, so that P' and dS' are already the left operands of dV and dK. Each step's share of dQ is added to
-dq_accum in global memory: in whatever order the blocks get there, or in that of `dq_order`.
+dq_accum in global memory: in whatever order the blocks get there, or in turn. A second kernel turns
+dq_accum, which is transposed and in register order, into rows of dQ.
 """
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from numba import cuda
+
 from fa_numba.algorithm.key_offsets import is_flagged, sum_ds_rows, sum_weights_by_keys
-from fa_numba.algorithm.mainloop import Mainloop, Tiling, mainloop_of, tile_on
-from fa_numba.algorithm.params import Real
-from fa_numba.algorithm.scheduler import WorkTile
+from fa_numba.algorithm.mainloop import Mainloop, Tiling, Tokens, mainloop_of, tile_on
+from fa_numba.algorithm.params import Array, ProblemShape, Real, Statistics, TileSchedule
+from fa_numba.algorithm.scheduler import WorkTile, first_tile, query_block_at
 from fa_numba.algorithm.score_tiles import (
     ScoreLayout,
     dropout_scaled,
@@ -23,22 +26,29 @@ from fa_numba.algorithm.score_tiles import (
     score_context,
     score_gradients,
 )
-from fa_numba.algorithm.sequences import visible_columns
-from fa_numba.algorithm.statistics import statistics_of
-from fa_numba.backends.hopper.dq_convert import share_of_sums
-from fa_numba.backends.hopper.epilogue import store_result, write_gradient
-from fa_numba.backends.hopper.params import FUSED_KEYS, FusedConfig, Params, Traits, dq_share
-from fa_numba.backends.hopper.producer import load_tiles, read_bias
-from fa_numba.backends.hopper.warp_roles import WarpRoles, hopper_kernel
-from fa_numba.dsl.numbers import float32, inline, int32, quotient
+from fa_numba.algorithm.sequences import Head, visible_columns
+from fa_numba.algorithm.statistics import first_statistic, statistics_of
+from fa_numba.backends.hopper.params import DQ_ROWS, FUSED_KEYS, FusedConfig, Params, TmaArray, Traits, dq_share
+from fa_numba.backends.hopper.skeleton import (
+    WarpRoles,
+    corner_of,
+    hopper_kernel,
+    load_tiles,
+    read_bias,
+    store_result,
+    write_gradient,
+)
+from fa_numba.dsl.numbers import clamp, float32, inline, int32, quotient
 from fa_numba.hardware.constants import ATOM_COLUMNS, WARP_ROWS, WARPGROUP, WARPGROUP_ROWS
-from fa_numba.hardware.dq_accum import add_next_stage, add_next_stage_in_turn
+from fa_numba.hardware.dq_accum import add_next_stage, add_next_stage_in_turn, read_stage_sums
 from fa_numba.hardware.elements import Element
+from fa_numba.hardware.gmem import element_address
 from fa_numba.hardware.named_barriers import NamedBarrier
 from fa_numba.hardware.pipeline import Pipeline, PipelineLayout
 from fa_numba.hardware.smem import Buffer, SharedTile
 from fa_numba.hardware.tiles import apply, zeros
-from fa_numba.hardware.tma import fence_async_proxy
+from fa_numba.hardware.tma import fence_async_proxy, store_tile
+from fa_numba.hardware.warps import grid_dependency_wait
 from fa_numba.hardware.wgmma import matmul
 from fa_numba.runtime.program import Kernel
 
@@ -173,9 +183,59 @@ def build(traits: Traits, config: FusedConfig) -> Kernel:
                 else:
                     add_next_stage(smem.epilogue, consumer, sums, state, floats)
         keys = mainloop_of(params.shape, params.sparse_tiles, tiling, work, 0).rows
-        row, is_whole = work.row + WARPGROUP_ROWS * consumer, params.head_splits == 1
+        row, is_whole = work.row + WARPGROUP_ROWS * consumer, params.parts == 1
         store_result(smem.epilogue.result_wait(consumer), d_v, params.dv, keys, row, is_whole)
         store_result(smem.epilogue.result_wait(consumer), d, params.dk, keys, row, is_whole)
 
     roles = WarpRoles((load_k_and_q, load_v_and_dout), consume, store_gradients, _CONSUMERS, store_warps=_CONSUMERS)
     return hopper_kernel("hopper_backward", traits, tiling, layout, smem, roles, draws_all=in_order)
+
+
+@inline
+def share_of_sums(
+    shape: ProblemShape, statistics: Statistics, arrays: Any, head: Head, row: int, half: int, block: int, share: int
+) -> tuple[int, int, int]:
+    """For one consumer's `share` of a `block` of queries: the addresses of its sums and their state, and its floats.
+
+    Packed sequences may be tiny, so their last block has sums only for the queries that exist.
+    """
+    (sums, states), (batch, number, first) = arrays, first_statistic(statistics, shape, head)
+    start, ahead, queries = first, int32(half * (block // 2)), int32(share)
+    if shape.queries.offsets is not None:
+        start = int32(first_tile(shape.queries.offsets, head.queries, head.sequence, DQ_ROWS) * DQ_ROWS)
+        rows = min(int32(head.queries.length - row + DQ_ROWS - 1 & -DQ_ROWS), int32(block))
+        ahead = int32(half * (rows >> 1)) if share == block else ahead
+        queries = rows if share == block else clamp(rows - ahead, 0, share)
+    state = element_address(states, (batch, number, int32(first + row + half * (block // 2))))
+    return element_address(sums, (batch, number, int32(start + row + ahead))), state, int32(queries * ATOM_COLUMNS)
+
+
+def build_dq(element_name: str, d: int, query_block: int) -> Kernel:
+    element, queries = Element(element_name), dq_share(d, query_block)
+    splits_by_features, layout = queries == query_block, PipelineLayout(element)
+    dq_smem = layout.buffer(query_block, d)
+
+    @cuda.jit
+    def hopper_dq(
+        shape: ProblemShape,
+        schedule: TileSchedule,
+        statistics: Statistics,
+        dq_accum: Array,
+        states: Array,
+        scale: Real,
+        dq: TmaArray,
+    ) -> None:
+        grid_dependency_wait()
+        head, row = query_block_at(schedule, shape, cuda.blockIdx.x, query_block)
+        if row >= head.queries.length:
+            return
+        half, tile = cuda.threadIdx.x >> 7, dq_smem.stage()
+        address, state, _ = share_of_sums(shape, statistics, (dq_accum, states), head, row, half, query_block, queries)
+        sums = read_stage_sums(address, state, queries)
+        share = tile.column_block(half, ATOM_COLUMNS) if splits_by_features else tile.row_block(half, queries)
+        share.T.warp_rows().write((sums * scale).rounded(element))
+        cuda.syncthreads()
+        if cuda.threadIdx.x == 0:
+            store_tile(tile, dq.tensor_map, corner_of(dq, Tokens(head.queries, head.number), row))
+
+    return Kernel(hopper_dq, 2 * WARPGROUP, layout.nbytes, resident_blocks=4, uses_pdl=True)

@@ -12,7 +12,7 @@ from fa_numba.algorithm import score_mods
 from fa_numba.algorithm.params import Array, Divisor, Real, ScoreMods
 from fa_numba.algorithm.score_tiles import inside_window, modified_scores
 from fa_numba.algorithm.sequences import Head, cuts, renumbered
-from fa_numba.backends.decode.params import PARTIAL_SPARE
+from fa_numba.backends.helpers.configs import PARTIAL_SPARE
 from fa_numba.dsl.numbers import divided, inline, int32, uint32
 from fa_numba.dsl.structs import intrinsic, scalar
 from fa_numba.dsl.values import Value, address_of, extent_of, i32

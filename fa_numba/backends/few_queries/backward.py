@@ -16,10 +16,10 @@ from fa_numba.algorithm.params import Real
 from fa_numba.algorithm.score_tiles import inside_window, probabilities
 from fa_numba.algorithm.sequences import head_of, renumbered
 from fa_numba.algorithm.statistics import statistics_of
+from fa_numba.algorithm.tile_io import load_from_pages, store_tokens
 from fa_numba.algorithm.tile_ranges import TileRange, even_split, tiles_in_window
-from fa_numba.backends.decode import pack_gqa
-from fa_numba.backends.decode.params import BackwardConfig, BackwardParams
-from fa_numba.backends.mma.tile_io import load_from_pages, store_tokens
+from fa_numba.backends.few_queries import pack_gqa
+from fa_numba.backends.few_queries.params import BackwardConfig, BackwardParams
 from fa_numba.dsl.numbers import divided, float32, inline, int32, quotient
 from fa_numba.hardware.constants import ATOM_COLUMNS, HOPPER, WARP, WARP_ROWS
 from fa_numba.hardware.cp_async import commit_group, wait_for_groups

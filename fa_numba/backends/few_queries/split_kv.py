@@ -14,7 +14,7 @@ from numba import cuda
 from fa_numba.algorithm.params import ProblemShape
 from fa_numba.algorithm.sequences import Head, head_of
 from fa_numba.algorithm.tile_ranges import TileRange, even_split, part_of, tiles_in_window
-from fa_numba.backends.decode.params import SplitSchedule
+from fa_numba.backends.few_queries.params import SplitSchedule
 from fa_numba.dsl.numbers import divided, inline, int32, quotient
 from fa_numba.hardware.constants import WARP
 from fa_numba.hardware.warps import sum_over_lanes, sum_up_to_lane

@@ -31,10 +31,8 @@ from fa_numba.algorithm.score_tiles import (
     score_gradients,
 )
 from fa_numba.algorithm.statistics import statistics_of
-from fa_numba.backends.hopper.epilogue import store_result, write_gradient
 from fa_numba.backends.hopper.params import Params, SlicedConfig, Traits
-from fa_numba.backends.hopper.producer import load_tiles
-from fa_numba.backends.hopper.warp_roles import WarpRoles, hopper_kernel
+from fa_numba.backends.hopper.skeleton import WarpRoles, hopper_kernel, load_tiles, store_result, write_gradient
 from fa_numba.dsl.numbers import inline
 from fa_numba.dsl.structs import intrinsic
 from fa_numba.hardware.constants import (
@@ -132,7 +130,8 @@ def build(traits: Traits, config: SlicedConfig) -> Kernel:
         sums_rows = is_flagged(offsets, context.loop.head)
         lse, delta = (streamed.vector(0), streamed.vector(1)) if by_keys else statistics
         s, saved = logits(context, step, products.wait(), None)
-        # Only the second consumer needs this sync, before it sends. Alone it gains 2%, but racecheck reports a race.
+        # After this, no matmul reads the stage that the second consumer sends through. A barrier among its own warps
+        # would be 2% faster, but racecheck cannot follow that one.
         both_consumers.sync()
         p = probabilities(s, params.softmax_scale, lse)
         exchange = smem.dp_columns.consumer_wait()
@@ -212,7 +211,7 @@ def build(traits: Traits, config: SlicedConfig) -> Kernel:
     def store_gradient(params: Params, smem: Smem, work: WorkTile, _: int) -> None:
         rows = mainloop_of(params.shape, params.sparse_tiles, tiling, work, 0).rows
         target = params.dv if is_dv else params.dk if by_keys else params.dq
-        store_result(smem.s_rows.result_wait(), width, target, rows, work.row, params.head_splits == 1)
+        store_result(smem.s_rows.result_wait(), width, target, rows, work.row, params.parts == 1)
 
     roles = WarpRoles((load_for_s, load_for_dp), consume, store_gradient)
     return hopper_kernel(f"hopper_backward_sliced_{config.gradient}", traits, tiling, layout, smem, roles)

@@ -14,7 +14,7 @@ from fa_numba.algorithm.scalar_softmax import weight
 from fa_numba.algorithm.score_mods import sink_of
 from fa_numba.algorithm.sequences import head_of, owner_of
 from fa_numba.algorithm.softmax import finish_row
-from fa_numba.backends.decode.params import MERGE_THREADS, PARTIAL_SPARE, MergeParams
+from fa_numba.backends.helpers.configs import MERGE_THREADS, PARTIAL_SPARE, MergeParams
 from fa_numba.dsl.numbers import float32, inline, int32, narrowed, quotient, uint32
 from fa_numba.hardware.constants import WARP
 from fa_numba.hardware.gmem import load_floats
@@ -52,7 +52,9 @@ def build(width: int, uses_pdl: bool) -> Kernel:
         queries_vary = shape.queries.offsets is not None or shape.queries.lengths is not None
         if uses_pdl and (queries_vary or stream_k):
             grid_dependency_wait()
-        by_token = len(shape.queries.skipped) > 0  # a mixed batch's prompts, whose partial outputs are packed like q
+        by_token = (
+            len(shape.queries.decoded_up_to) > 0
+        )  # a mixed batch's prompts, whose partial outputs are packed like q
         if by_token:
             sequence, i = owner_of(shape, shape.queries.offsets, int32(0), query)
             if i < 0:

@@ -5,13 +5,10 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from fa_numba.algorithm.params import Array, Divisor, ProblemShape, Real, ScoreMods, Statistics
-from fa_numba.backends.mma.params import Traits
 from fa_numba.backends.planning.head_dims import HeadDims
+from fa_numba.backends.planning.mma_traits import Traits
 from fa_numba.hardware.constants import WARP_ROWS
 from fa_numba.hardware.smem_layout import SmemLayout, reduction_bytes
-
-PARTIAL_SPARE = 8  # floats after each row of a partial output: its row_max, its row_sum, and padding to a whole sector
-MERGE_THREADS = 768  # of the merge, on a multiprocessor. Each then has 80 registers, and with fewer it spills
 
 
 class Config(NamedTuple):
@@ -24,7 +21,7 @@ class Config(NamedTuple):
     resident_blocks: int
     slices: int = 1  # of both K's and V's features. With several, there is one key warp
     is_latent: bool = False  # whether V is read from K's tiles
-    uses_wgmma: bool = False  # see `latent_mainloop`
+    uses_wgmma: bool = False  # see `mainloops`
     held: int = 0  # columns of Q that wgmma takes from registers
 
     @property
@@ -109,15 +106,3 @@ class BackwardParams(NamedTuple):
     dq: Array
     dk: Array
     dv: Array
-
-
-class MergeParams(NamedTuple):
-    shape: ProblemShape
-    sinks: Array | None
-    splits: int  # of each sequence, or 0 under stream-K
-    most_queries: int  # a sequence with more is not split
-    usual_queries: int  # that each sequence has blocks for. Where one has more, its blocks take several in turn
-    partials: Array  # (head, query, sequence + worker, feature): an unnormalised output, its row_max and its row_sum
-    sequence_workers: Array  # (sequence, 2): under stream-K, the first worker that has a split of it, and how many do
-    out: Array
-    lse: Array

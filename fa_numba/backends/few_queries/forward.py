@@ -7,22 +7,24 @@ whole sequence, it writes the output. Otherwise it writes a partial output for `
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from numba import cuda
 
 from fa_numba.algorithm.mistakes import mistake_in, report
+from fa_numba.algorithm.paged_kv import place_of
 from fa_numba.algorithm.params import Real
 from fa_numba.algorithm.sequences import Head, head_of
 from fa_numba.algorithm.softmax import Softmax, finish_softmax
-from fa_numba.backends.decode import latent_mainloop, mainloop, pack_gqa
-from fa_numba.backends.decode.mainloop import share_of
-from fa_numba.backends.decode.params import Config, Params
-from fa_numba.backends.decode.prefetch import prefetcher
-from fa_numba.backends.decode.split_kv import cost_of, is_decoded, is_stream_k, range_of, split_of, workers_of
-from fa_numba.backends.mma.params import Traits
+from fa_numba.backends.few_queries import mainloops, pack_gqa
+from fa_numba.backends.few_queries.mainloops import warp_coordinates
+from fa_numba.backends.few_queries.params import Config, Params
+from fa_numba.backends.few_queries.split_kv import cost_of, is_decoded, is_stream_k, range_of, split_of, workers_of
+from fa_numba.backends.planning.mma_traits import Traits
 from fa_numba.dsl.numbers import LOG2_E, float32, inline, int32, quotient, uint32
 from fa_numba.hardware.constants import HOPPER, WARP, WARP_ROWS
 from fa_numba.hardware.elements import Element
+from fa_numba.hardware.gmem import prefetch
 from fa_numba.hardware.reduction_buffer import ReductionBuffer
 from fa_numba.hardware.tiles import Tile, apply, exp2, maximum, where, zeros
 from fa_numba.hardware.warps import any_in_block, grid_dependency_wait, warp_number
@@ -35,7 +37,7 @@ def build(traits: Traits, config: Config) -> Kernel:
     block_m, block_n, key_warps, slices = config.rows, config.keys, config.key_warps, config.slices
     width, uses_pdl = d_v // slices, traits.capability >= HOPPER
     reduction, warp_features = ReductionBuffer(width), 16 * math.ceil(width / 16 / key_warps)
-    attend = (latent_mainloop if config.uses_wgmma else mainloop).build(traits, config, reduction)
+    attend = (mainloops.with_wgmma if config.uses_wgmma else mainloops.with_mma)(traits, config, reduction)
     prefetch_first_tile = prefetcher(block_n, d, d_v)
 
     @inline
@@ -56,7 +58,7 @@ def build(traits: Traits, config: Config) -> Kernel:
     def epilogue(
         params: Params, head: Head, first_row: int, partial: int, is_whole: bool, warp: int, mistake: int
     ) -> None:
-        (row_warp, own_slice, key_warp), scale = share_of(warp, slices, key_warps), params.softmax_scale
+        (row_warp, own_slice, key_warp), scale = warp_coordinates(warp, slices, key_warps), params.softmax_scale
         rows = pack_gqa.packed_rows(head, params.schedule.group, first_row + WARP_ROWS * row_warp)
         feature = int32(own_slice * width + key_warp * warp_features)
         if rows.remaining <= 0 or feature >= d_v:
@@ -115,3 +117,38 @@ def build(traits: Traits, config: Config) -> Kernel:
             sequence, start = int32(sequence + 1), int32(start + cost)
 
     return Kernel(decode, WARP * config.warps, config.shared_memory(traits).nbytes, config.resident_blocks, uses_pdl)
+
+
+def prefetcher(keys: int, d: int, d_v: int) -> Callable[[Params, int, int], None]:
+    """Fetches a block's first tile of `keys` into the L2 cache while the previous kernel, often the append, still runs.
+
+    That kernel may yet change the lengths and the pages that are read here. A wrong guess costs only time: any values
+    lead to addresses inside the cache, and everything is read again. Prefetching more makes the call slower.
+    """
+
+    @inline
+    def prefetch_tile(params: Params, head: Head, first: int) -> None:
+        seq, number = head.keys, uint32(head.kv_number)
+        if cuda.threadIdx.x < min(int32(keys), int32(seq.length - first)):
+            token = int32(seq.start + first + cuda.threadIdx.x)
+            pool, place, row, _ = place_of(params.k, seq.batch, token)
+            prefetch(pool, (place, number, row), d)
+            pool, place, row, _ = place_of(params.v, seq.batch, token)
+            prefetch(pool, (place, number, row), d_v)
+
+    @inline
+    def prefetch_first_tile(params: Params, worker: int, first_head: int) -> None:
+        shape, schedule = params.shape, params.schedule
+        work = range_of(shape, schedule, worker, keys)
+        start = work.start
+        for sequence in range(work.sequence, shape.sequences):
+            head = head_of(shape, sequence, first_head)
+            cost = cost_of(schedule, head, keys)
+            if start + cost > work.begin:
+                split = split_of(schedule, head, keys, work, start)
+                if split.steps > 0 and is_decoded(schedule, head.queries.length):
+                    prefetch_tile(params, head, int32(split.first * keys))
+                return
+            start = int32(start + cost)
+
+    return prefetch_first_tile

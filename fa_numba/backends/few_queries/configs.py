@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from fa_numba.backends.decode.params import BackwardConfig, Config
-from fa_numba.backends.mma import configs as mma
-from fa_numba.backends.mma.params import Traits
+from fa_numba.backends.few_queries.params import BackwardConfig, Config
+from fa_numba.backends.planning import mma_traits
 from fa_numba.backends.planning.head_dims import MAX_ACCUMULATOR_COLUMNS, HeadDims, head_dims_of, in_atoms
-from fa_numba.hardware.constants import AMPERE, HOPPER, WARP_ROWS
+from fa_numba.backends.planning.mma_traits import Traits
+from fa_numba.hardware.constants import HOPPER, WARP_ROWS
 from fa_numba.problem import Problem
 from fa_numba.runtime.device import Card
 
-FEW_QUERIES = 32  # with more, the prefill kernels' faster matmuls win
-MANY_KEYS = 512  # from which `attention` decodes
-MANY_HEADS = 64  # of all sequences, from which it decodes any number of keys
 PACKED_QUERIES = 4  # that a packed sequence should have rows for
 LEAST_SPLIT = 64  # keys
 LEAST_TO_SPLIT = 384  # keys; a shorter sequence is done sooner whole than a second kernel could merge it
@@ -21,7 +18,6 @@ START_COST = 2  # of a sequence, in tiles of keys
 BUSY_BYTES = 2**16  # with this much K and V in flight for 16 rows, one block uses a multiprocessor's bandwidth
 
 # The backward pass
-BACKWARD_KEYS = {FEW_QUERIES: 256, 64: 2048}  # for up to so many queries, the keys that repay a compile
 STATISTICS_BLOCK = 32  # queries
 SUM_COST = 2  # of adding up dQ's parts, in tiles of keys
 WAVES = (1, 2, 3)  # more are up to a quarter slower
@@ -50,7 +46,7 @@ _WGMMA_CONFIG = Config(64, 64, 1, 2, 1, slices=2, uses_wgmma=True, held=128)
 
 def traits_of(problem: Problem, card: Card) -> Traits:
     """The traits of `mma`, with the head size rounded up to one that the slices divide."""
-    traits = mma.traits_of(problem, card)
+    traits = mma_traits.traits_of(problem, card)
     d, d_v = traits.head_dims
     return traits._replace(head_dims=HeadDims(128, d_v)) if d == 96 and d_v > MAX_ACCUMULATOR_COLUMNS else traits
 
@@ -60,17 +56,17 @@ def config_for(problem: Problem, card: Card) -> Config | None:
     queries = problem.n_q if problem.cu_seqlens_q is None else PACKED_QUERIES
     least = WARP_ROWS if problem.cu_seqlens_q is None else 2 * WARP_ROWS
     candidates = (config._replace(is_latent=problem.is_latent) for config in _table(problem, card))
-    fitting = [config for config in candidates if mma.fits(config, traits_of(problem, card), card)]
+    fitting = [config for config in candidates if mma_traits.fits(config, traits_of(problem, card), card)]
     most = max((config.rows for config in fitting), default=0)
-    wanted = min(max(least, queries * problem.heads // problem.kv_heads), most)
+    wanted = min(max(least, queries * problem.group), most)
     return next((config for config in fitting if config.rows >= wanted), None)
 
 
 def backward_config(problem: Problem, card: Card) -> BackwardConfig | None:
     """None unless a group's queries fit one tile, and the card has room for it."""
-    rows = next((size for size in _MOST_BLOCKS if problem.n_q * (problem.heads // problem.kv_heads) <= size), None)
+    rows = next((size for size in _MOST_BLOCKS if problem.n_q * problem.group <= size), None)
     head_dims = HeadDims(*map(in_atoms, head_dims_of(problem)))
-    if rows is None or head_dims.needs_slices or problem.dtype.itemsize != 2 or card.capability < AMPERE:
+    if rows is None or head_dims.needs_slices:
         return None
     config = BackwardConfig(problem.dtype.name, card.capability, head_dims, rows)
     blocks = min(card.resident_blocks(config.shared_memory().nbytes), _MOST_BLOCKS[rows])

@@ -1,0 +1,261 @@
+"""Chooses the kernels of a pass. Every threshold between families of kernels is here.
+
+The thresholds come from timings on an H100. A family chooses its own tiles and splits, in its `configure`.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+from fa_numba.backends.cpu import plan as cpu
+from fa_numba.backends.few_queries import plan as few_queries
+from fa_numba.backends.few_queries.configs import PACKED_QUERIES
+from fa_numba.backends.helpers import empty
+from fa_numba.backends.hopper import plan as hopper
+from fa_numba.backends.hopper.params import FUSED_KEYS
+from fa_numba.backends.mma import plan as mma
+from fa_numba.backends.planning.head_dims import head_dims_of
+from fa_numba.backends.planning.kernel_params import ceil_div, has_many_heads, needs_score_pipeline
+from fa_numba.backends.planning.main_kernel import Kernels, Request
+from fa_numba.backends.planning.mma_traits import expects_tensor_cores
+from fa_numba.backends.portable import plan as portable
+from fa_numba.backends.short import plan as short
+from fa_numba.hardware.constants import HOPPER, WARPGROUP_ROWS
+from fa_numba.problem import Backward, Forward, Problem
+from fa_numba.runtime.device import Card
+
+BACKENDS = ("hopper", "mma", "portable", "cpu")  # the values of the `backend` option
+
+LEAST_PAIRS = 256  # of a sequence and a key head
+_PAIRS_FOR_COSTLY_BLOCKS = 1024
+_LEAST_BACKWARD_PAIRS, _QUERIES_A_PAIR = 48, 24
+FEW_QUERIES = 32  # with more, the prefill kernels' faster matmuls win
+_MANY_KEYS, _MANY_HEADS = 512, 64  # a smaller call would save too little to repay a compile
+_BACKWARD_KEYS = {FEW_QUERIES: 256, 64: 2048}  # likewise, by the most queries
+_MOST_SERIAL_QUERIES = 512  # of a group, since mma's backward pass does not split one
+_SERIAL_QUERIES_A_TILE = 4  # or this many for each tile of keys, where few of those would fill the card
+
+
+class Family(Protocol):
+    """The `plan` module of a folder in `backends`. It has no opinion of the other families."""
+
+    def unsupported_reason(self, problem: Problem, card: Any, request: Request) -> str | None:
+        """Why its kernels cannot run the pass. This tests no batch size or length, so that few plans are traced."""
+
+    def configure(self, problem: Problem, card: Any, request: Request) -> Kernels:
+        """The main kernels, or none if the sizes fit no tile."""
+
+    def plan_forward(self, program: Any, problem: Problem, forward: Forward, kernels: Kernels) -> None: ...
+
+    def plan_backward(self, program: Any, problem: Problem, backward: Backward, kernels: Kernels) -> None: ...
+
+
+class Rule(NamedTuple):
+    name: str
+    backend: str  # the value of the `backend` option that keeps this rule
+    family: Family
+    condition: str = "Always"  # in words, for the manual
+    holds: Callable[[Problem, Card, Request], bool] | None = None
+    backward: bool | None = None  # None for both passes
+    # A bfloat16 call that it takes on an H100, and one that it leaves: (batch, queries, keys, heads, key heads, d).
+    shapes: tuple[tuple[int, ...], ...] = ()
+
+
+class Choice(NamedTuple):
+    rule: Rule
+    kernels: Kernels
+    refusals: tuple[tuple[str, str], ...] = ()  # each faster back end, and why it cannot run the pass
+    prefill: Choice | None = None  # for the packed sequences that have too many queries for the decoding kernel
+
+    @property
+    def family_name(self) -> str:
+        return self.kernels[0].name.partition(".")[0]
+
+
+def _has_short_sequences(problem: Problem, card: Card, request: Request) -> bool:
+    pairs = problem.sequences * problem.kv_heads
+    if pairs < LEAST_PAIRS or not (kernels := short.configure(problem, card, request)):
+        return False
+    tile, width = kernels[0].config.tile, kernels[0].config.width
+    # A group's heads run in turn, and so few large blocks fit that the last wave would be long.
+    if tile * width > 64 * 128 and problem.group > 1 and pairs < _PAIRS_FOR_COSTLY_BLOCKS:
+        return False
+    if (tile > 64 and tile * width > 80 * 64) or problem.n_q > tile:  # hopper is bound by memory with full tiles
+        return False
+    is_mostly_empty = tile >= 32 and 8 * problem.n_q <= tile and problem.group > 1
+    return not (is_mostly_empty and _kernels_of(_FEW_FORWARD, problem, card, request))
+
+
+def _has_short_sequences_backward(problem: Problem, card: Card, request: Request) -> bool:
+    """This pass saves two kernels, so it needs fewer pairs, unless a block would have many queries."""
+    pairs, queries = problem.sequences * problem.kv_heads, problem.n_q * problem.group
+    if pairs < LEAST_PAIRS and (pairs < _LEAST_BACKWARD_PAIRS or queries > _QUERIES_A_PAIR * pairs):
+        return False
+    if not (kernels := short.configure(problem, card, request)):
+        return False
+    if problem.bias is not None and pairs < _PAIRS_FOR_COSTLY_BLOCKS:  # each block adds up the bias's gradient
+        return False
+    is_mostly_empty = kernels[0].config.tile >= 64 and problem.n_q <= FEW_QUERIES
+    return not (is_mostly_empty and _kernels_of(_FEW_BACKWARD, problem, card, request))
+
+
+def _has_few_queries(problem: Problem, card: Card, request: Request) -> bool:
+    is_packed = problem.cu_seqlens_q is not None
+    if problem.cache is not None:
+        return is_packed or problem.n_q <= FEW_QUERIES
+    count, few = (problem.sequences, PACKED_QUERIES) if is_packed else (1, FEW_QUERIES)
+    if problem.n_q > few * count:
+        return False
+    return problem.n_k >= _MANY_KEYS * count or (not is_packed and has_many_heads(problem, _MANY_HEADS))
+
+
+def _has_few_queries_backward(problem: Problem, card: Card, request: Request) -> bool:
+    keys = next((keys for queries, keys in _BACKWARD_KEYS.items() if problem.n_q <= queries), None)
+    return keys is not None and (problem.n_k >= keys or has_many_heads(problem, _MANY_HEADS))
+
+
+def _fills_half_a_hopper_tile(problem: Problem, card: Card) -> bool:
+    if card.capability != HOPPER or problem.dtype.itemsize != 2 or problem.cache or needs_score_pipeline(problem):
+        return False
+    return bool(problem.n_q <= WARPGROUP_ROWS)
+
+
+def _has_wide_heads_of_few_tokens(problem: Problem, card: Card, request: Request) -> bool:
+    if not (_fills_half_a_hopper_tile(problem, card) and 128 < max(head_dims_of(problem)) <= 256):
+        return False
+    return problem.n_k <= WARPGROUP_ROWS and has_many_heads(problem)
+
+
+def _has_narrow_heads_of_few_queries(problem: Problem, card: Card, request: Request) -> bool:
+    if not (_fills_half_a_hopper_tile(problem, card) and max(head_dims_of(problem)) == 64 and problem.n_k > FUSED_KEYS):
+        return False
+    tiles = problem.k.shape[0] * problem.kv_heads * ceil_div(problem.n_k, FUSED_KEYS)
+    most = min(_MOST_SERIAL_QUERIES, max(WARPGROUP_ROWS, _SERIAL_QUERIES_A_TILE * tiles))
+    return bool(problem.n_q * problem.group <= most)
+
+
+_FEW_FORWARD = Rule(
+    "few queries",
+    "mma",
+    few_queries,
+    f"Up to {FEW_QUERIES} queries, with a KV cache, {_MANY_KEYS} keys or {_MANY_HEADS} heads. Packed sequences need a "
+    f"KV cache, or on average up to {PACKED_QUERIES} queries and at least {_MANY_KEYS} keys.",
+    _has_few_queries,
+    backward=False,
+    shapes=((1, 1, 32768, 32, 8, 128), (2, 16, 16, 24, 3, 256)),
+)
+_FEW_BACKWARD = Rule(
+    "few queries",
+    "mma",
+    few_queries,
+    f"Up to 64 queries in a whole group, with {_BACKWARD_KEYS[64]:,} keys or {_MANY_HEADS} heads. "
+    f"With up to {FEW_QUERIES} queries a head, {_BACKWARD_KEYS[FEW_QUERIES]} keys are enough.",
+    _has_few_queries_backward,
+    backward=True,
+    shapes=((292, 2, 133, 7, 7, 96), (292, 20, 133, 28, 7, 96)),
+)
+# The first rule that holds, and whose family can run the pass, chooses its kernels.
+RULES = (
+    Rule(
+        "many short sequences",
+        "mma",
+        short,
+        f"At least {LEAST_PAIRS} pairs, whose queries fit one tile. Grouped heads need {_PAIRS_FOR_COSTLY_BLOCKS:,} "
+        "pairs for the largest tiles. Head sizes are at most 64 over 64 keys, and at most 32 over 80 keys.",
+        _has_short_sequences,
+        backward=False,
+        shapes=((4096, 49, 49, 6, 6, 32), (406, 1, 60, 8, 4, 128)),
+    ),
+    Rule(
+        "many short sequences",
+        "mma",
+        short,
+        f"At least {LEAST_PAIRS} pairs, or {_PAIRS_FOR_COSTLY_BLOCKS:,} with a bias. Without one, "
+        f"{_LEAST_BACKWARD_PAIRS} pairs are enough if a group has at most {_QUERIES_A_PAIR} queries for each pair.",
+        _has_short_sequences_backward,
+        backward=True,
+        shapes=((406, 60, 60, 8, 4, 128), (406, 1, 60, 8, 4, 128)),
+    ),
+    _FEW_FORWARD,
+    _FEW_BACKWARD,
+    Rule(
+        "wide heads of few tokens",
+        "mma",
+        mma,
+        "A plain call on Hopper with over 132 heads of size 129 to 256, and up to 64 queries and 64 keys.",
+        _has_wide_heads_of_few_tokens,
+        backward=False,
+        shapes=((10, 60, 60, 32, 8, 192), (10, 65, 65, 32, 8, 192)),
+    ),
+    Rule(
+        "narrow heads of few queries",
+        "mma",
+        mma,
+        f"A plain call on Hopper with head sizes up to 64, over {FUSED_KEYS} keys and up to 64 queries. "
+        f"A group has up to {_MOST_SERIAL_QUERIES} queries, or fewer in a small call.",
+        _has_narrow_heads_of_few_queries,
+        backward=True,
+        shapes=((71, 26, 593, 8, 2, 32), (71, 26, 593, 8, 2, 128)),
+    ),
+    Rule("Hopper", "hopper", hopper),
+    Rule("tensor cores", "mma", mma),
+    Rule("any GPU", "portable", portable),
+)
+_ON_THE_HOST, _EMPTY = Rule("arrays on the host", "cpu", cpu), Rule("no query or no key", "empty", empty)
+
+
+def choose(problem: Problem, card: Card | None, backend: str | None, request: Request) -> Choice:
+    """The kernels of the first rule that takes the pass. `card` is None for arrays on the host."""
+    if card is None:
+        if backend not in (None, "cpu"):
+            raise ValueError(f"backend={backend!r} needs arrays on a GPU, but q is on the host; use cupy.asarray")
+        return Choice(_ON_THE_HOST, cpu.configure(problem, card, request))
+    if backend == "cpu":
+        raise ValueError(f"backend='cpu' needs NumPy arrays, but q is on {card.name}; use cupy.asnumpy")
+    if not (problem.q.size and problem.k.size and problem.n_k and problem.sequences):
+        return Choice(_EMPTY, empty.configure(problem, card, request))
+    refusals: list[tuple[str, str]] = []
+    for rule in RULES:
+        if backend not in (None, rule.backend):
+            continue
+        if kernels := _kernels_of(rule, problem, card, request):
+            decoded_up_to, prefill = kernels[0].division.decoded_up_to, None
+            if rule is _FEW_FORWARD and decoded_up_to < problem.n_q:
+                prefill = choose(problem, card, backend, Request(decoded_up_to=decoded_up_to))
+            return Choice(rule, kernels, tuple(refusals), prefill)
+        if rule.holds is None and (reason := rule.family.unsupported_reason(problem, card, request)):
+            refusals.append((rule.backend, reason))
+    if backend is not None:
+        reason = dict(refusals)[backend]
+        raise ValueError(f"backend={backend!r} cannot run this call: {reason}. backend=None takes the fastest that can")
+    reasons = "; ".join(f"{name}: {reason}" for name, reason in refusals)
+    raise ValueError(f"no GPU back end can run this call ({reasons}). The CPU back end can, given NumPy arrays")
+
+
+def _kernels_of(rule: Rule, problem: Problem, card: Card, request: Request) -> Kernels:
+    """None unless the rule takes the pass."""
+    if rule.backward not in (None, request.backward) or rule.family.unsupported_reason(problem, card, request):
+        return ()
+    if rule.holds and not rule.holds(problem, card, request):
+        return ()
+    return rule.family.configure(problem, card, request)
+
+
+def warn_if_slow(choice: Choice, problem: Problem, card: Card | None) -> None:
+    """Warns once if a call that could have expected tensor cores falls back to the portable back end."""
+    if card and choice.rule.family is portable and choice.refusals and expects_tensor_cores(problem, card):
+        _warn_once(dict(choice.refusals)["mma"])
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("fa_numba."):
+        frame, level = frame.f_back, level + 1
+    slow = "this call runs without tensor cores, many times slower, on the portable back end"
+    advice = "backend='portable' silences this"
+    warnings.warn(f"{slow}. The mma back end cannot run it: {reason}. {advice}", RuntimeWarning, stacklevel=level)

@@ -1,1 +1,0 @@
-"""The forward pass for few queries, on mma.sync. Read `forward.py` first."""

@@ -1,0 +1,1 @@
+"""A few queries against many keys: decoding, and its backward pass."""

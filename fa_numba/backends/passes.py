@@ -1,0 +1,114 @@
+"""Plans a whole pass around the chosen kernels: the copies that they need, and the results that they leave out."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from fa_numba.backends.choose import Choice
+from fa_numba.backends.helpers import plan as helpers
+from fa_numba.backends.hopper.tensor_maps import can_describe, is_ragged
+from fa_numba.backends.planning.kernel_params import ceil_div
+from fa_numba.backends.portable import plan as portable
+from fa_numba.backends.short import plan as short
+from fa_numba.problem import Backward, Forward, Problem
+from fa_numba.runtime.program import Program
+from fa_numba.runtime.tensor import ALIGNMENT, Tensor
+
+_WITH_TENSOR_CORES = ("hopper", "mma")
+
+
+def plan_forward(program: Any, problem: Problem, forward: Forward, choice: Choice) -> None:
+    if choice.rule.backend in _WITH_TENSOR_CORES:
+        choices = (choice.prefill, choice) if choice.prefill else (choice,)
+        copies = _Copies(program, problem, uses_tma=choices[0].rule.backend == "hopper")
+        inputs, results = copies.of_problem(), replace(forward, out=copies.writable("out", forward.out))
+        for each in choices:
+            each.rule.family.plan_forward(program, inputs, results, each.kernels)
+        copies.finish()
+    else:
+        choice.rule.family.plan_forward(program, problem, forward, choice.kernels)
+    # The decoding kernel checks the keys' indices itself, so that most steps need no further launch.
+    decodes = choice.family_name == "few_queries"
+    if choice.rule.backend != "cpu" and (not decodes or problem.cu_seqlens_q or problem.seqlens_q):
+        helpers.check_sequences(program, problem, forward, is_mixed=decodes)
+
+
+def plan_backward(program: Any, problem: Problem, backward: Backward, choice: Choice) -> None:
+    if choice.rule.backend in _WITH_TENSOR_CORES:
+        copies = _Copies(program, problem, uses_tma=choice.rule.backend == "hopper")
+        inputs = copies.of_problem()
+        arrays = {name: copies.readable(name, getattr(backward, name)) for name in ("out", "dout")}
+        arrays |= {name: copies.writable(name, getattr(backward, name)) for name in ("dq", "dk", "dv")}
+        stores_dbias = choice.rule.family is short and short.stores_dbias(problem)
+        dbias = backward.dbias if stores_dbias else copies.bias_sums(backward)
+        choice.rule.family.plan_backward(program, inputs, replace(backward, dbias=dbias, **arrays), choice.kernels)
+        helpers.sink_gradients(program, problem, backward)
+        copies.finish()
+    else:
+        choice.rule.family.plan_backward(program, problem, backward, choice.kernels)
+    if choice.rule.backend != "cpu":
+        helpers.check_sequences(program, problem, backward)
+
+
+@dataclass
+class _Copies:
+    """Copies of the arrays that a tensor-core kernel cannot move in whole 16-byte chunks. Zeros pad their features."""
+
+    program: Program
+    problem: Problem
+    uses_tma: bool
+    pending: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # results that still have to be copied out
+
+    def of_problem(self) -> Problem:
+        q, k, v = (self.readable(name, getattr(self.problem, name)) for name in "qkv")
+        return replace(self.problem, q=q, k=k, v=v)
+
+    def readable(self, name: str, tensor: Tensor) -> Tensor:
+        """The tensor, or a copy that the kernels can read."""
+        if (aligned := self._room_for(name, tensor)) is None:
+            return tensor
+        if aligned.shape != tensor.shape:
+            helpers.fill(self.program, aligned, 0)
+        helpers.copy(self.program, tensor, aligned.slice(3, 0, tensor.shape[3]))
+        return aligned
+
+    def writable(self, name: str, tensor: Tensor) -> Tensor:
+        """The tensor, or a copy that the kernels can write and `finish` copies back."""
+        if (aligned := self._room_for(name, tensor)) is None:
+            return tensor
+        self.pending.append((aligned.slice(3, 0, tensor.shape[3]), tensor))
+        return aligned
+
+    def bias_sums(self, backward: Backward) -> Tensor | None:
+        """Zeroed sums for a kernel to add dS to, with the axes of the scores."""
+        program, problem, dbias = self.program, self.problem, backward.dbias
+        if dbias is None:
+            return None
+        if backward.deterministic and dbias.shape != problem.scores_shape:  # several blocks would add to one element
+            portable.bias_gradient(program, problem, backward)
+            return None
+        sums = dbias
+        if dbias.dtype != problem.sum_dtype:
+            sums = program.scratch(dbias.shape, problem.sum_dtype)
+            self.pending.append((sums, dbias))
+        helpers.fill(program, sums, 0)
+        return sums.broadcast_to(problem.scores_shape)
+
+    def finish(self) -> None:
+        """Copies the results to where the caller wants them."""
+        for aligned, tensor in self.pending:
+            helpers.copy(self.program, aligned, tensor)
+
+    def _room_for(self, name: str, tensor: Tensor) -> Tensor | None:
+        """None if the kernels can reach the tensor where it is."""
+        (batches, heads, tokens, features), chunk = tensor.shape, ALIGNMENT // tensor.dtype.itemsize
+        if features % chunk:
+            reason = f"its head size is not a multiple of {chunk}"
+        elif can_describe(tensor, ragged=is_ragged(self.problem, name)) if self.uses_tma else tensor.has_aligned_rows:
+            return None
+        else:
+            reason = "the kernels cannot follow its strides or alignment"
+        self.program.copies.append(f"{name}: {reason}")
+        padded = ceil_div(features, chunk) * chunk
+        return self.program.scratch((batches, tokens, heads, padded), tensor.dtype).transpose(0, 2, 1, 3)

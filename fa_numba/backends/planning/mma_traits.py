@@ -1,0 +1,77 @@
+"""What the families that use `mma.sync` are compiled for, and which calls that instruction can serve on a card."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from fa_numba.backends.planning.head_dims import MAX_ACCUMULATOR_COLUMNS, HeadDims, head_dims_of, why_too_wide
+from fa_numba.problem import Problem
+from fa_numba.runtime.device import Card
+from fa_numba.runtime.tensor import ALIGNMENT
+
+_LEAST_CAPABILITY = {"float16": (7, 5), "bfloat16": (8, 0), "float32": (8, 0)}
+_FLOAT64_CAPABILITIES = ((8, 0), (9, 0), (10, 0))  # the others have few units for float64
+_WIDEST = {"float32": MAX_ACCUMULATOR_COLUMNS, "float64": MAX_ACCUMULATOR_COLUMNS // 2}  # these are not sliced
+_LEAST_SLICED_BYTES = 97 * 1024  # of shared memory, for the smallest backward tiles at a head size of 512
+_LEAST_FLOAT32_SIZE = 8  # a shorter sum of plain products rounds less than split ones do
+
+
+class Traits(NamedTuple):
+    """What every kernel is compiled for, besides its config and the options that are on."""
+
+    element: str
+    element_bytes: int
+    head_dims: HeadDims
+    capability: tuple[int, int]
+    kv_element: str  # the same as `element`, unless k and v are FP8 caches
+    kv_element_bytes: int
+
+
+def traits_of(problem: Problem, card: Card) -> Traits:
+    q, k = problem.dtype, problem.k.dtype
+    return Traits(q.name, q.itemsize, head_dims_of(problem), card.capability, k.name, k.itemsize)
+
+
+def fits(config: Any, traits: Traits, card: Card) -> bool:
+    """Whether a multiprocessor has the shared memory for a config's resident blocks."""
+    return config.resident_blocks <= card.resident_blocks(config.shared_memory(traits).nbytes)
+
+
+def why_unsupported(problem: Problem, card: Card) -> str | None:
+    dtype, size = problem.dtype.name, max(problem.d, problem.d_v)
+    if not _takes(dtype, card):
+        needed = "8.0, 9.0 or 10.0" if dtype == "float64" else "{}.{}".format(*_LEAST_CAPABILITY[dtype])
+        return "{} needs compute capability {}, and the {} has {}.{}".format(dtype, needed, card.name, *card.capability)
+    if size > (widest := _WIDEST.get(dtype, size)):
+        return f"it takes {dtype} head sizes up to {widest}, not {size}"
+    if reason := why_too_wide(problem) or (problem.is_float8 and _why_not_float8(problem)):
+        return reason
+    if size > MAX_ACCUMULATOR_COLUMNS and card.shared_bytes < _LEAST_SLICED_BYTES:
+        return f"the {card.name} has shared memory for head sizes up to {MAX_ACCUMULATOR_COLUMNS}, not {size}"
+    if _is_tiny_float32(problem):
+        return f"it takes float32 head sizes from {_LEAST_FLOAT32_SIZE}, not {problem.d}"
+    return None
+
+
+def _why_not_float8(problem: Problem) -> str | None:
+    """An FP8 cache is never copied, so it must suit the kernels as it is."""
+    if problem.dtype.itemsize != 2:
+        return f"it takes FP8 caches with float16 or bfloat16 queries, not {problem.dtype.name}"
+    if any(cache.shape[3] % ALIGNMENT or not cache.has_aligned_rows for cache in (problem.k, problem.v)):
+        return f"it takes FP8 caches whose rows are contiguous, aligned, and a multiple of {ALIGNMENT} features long"
+    return None
+
+
+def expects_tensor_cores(problem: Problem, card: Card) -> bool:
+    """Whether a user would expect tensor cores for a call, and so should be told if it runs without them."""
+    return problem.dtype.itemsize == 2 or (_takes(problem.dtype.name, card) and not _is_tiny_float32(problem))
+
+
+def _is_tiny_float32(problem: Problem) -> bool:
+    return problem.dtype.name == "float32" and problem.d < _LEAST_FLOAT32_SIZE
+
+
+def _takes(dtype: str, card: Card) -> bool:
+    if dtype == "float64":
+        return card.capability in _FLOAT64_CAPABILITIES
+    return card.capability >= _LEAST_CAPABILITY[dtype]
