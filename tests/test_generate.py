@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from analysis import float8_error
-from analysis.generate_benchmark import measure, random_checkpoint
+from analysis.bench.suites.generate import measure, random_checkpoint
 from examples import cuda_graphs, generate, llama
 from tests.hub import load
 

@@ -13,6 +13,7 @@ import typer
 
 import fa_numba
 from analysis import ncu as nsight
+from analysis.bench import timing
 from analysis.estimates.shapes import STANDARD, Shape, shapes
 
 COUNTERS = {
@@ -43,7 +44,6 @@ def row_of(shape: Shape, blocks: tuple[int, int], milliseconds: float) -> dict[s
 
 
 def _timed_rows() -> list[dict[str, Any]]:
-    from analysis import timing
     from analysis.estimates.calls import call_for, release_memory
 
     rows = []

@@ -1,12 +1,12 @@
-"""Time the Hopper forward kernel with other tile shapes: `python -m analysis.estimates.tiles`. Needs a GPU.
+"""Time the Hopper forward kernel with other tile shapes: `python -m analysis.estimates.tiles`.
 
-The times calibrate the cost of a step, and try the tiles that the model prefers to the shipped ones.
+It needs a GPU and PyTorch. The times calibrate the cost of a step, and try the tiles that the model
+prefers to the shipped ones.
 """
 
 from __future__ import annotations
 
-import statistics
-import time
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,6 +16,7 @@ import numpy as np
 import typer
 
 from analysis import counter_experiments, counters
+from analysis.bench import timing
 from analysis.counter_experiments import Experiment
 from analysis.estimates.measure import row_of, write_rows
 from analysis.estimates.shapes import CALIBRATION, Shape
@@ -27,7 +28,6 @@ TILES = {  # by head size, as (query rows, key rows); the first is the shipped o
     256: ((128, 64), (128, 32)),
 }
 _LENGTHS, _WORDS = (1024, 8192), 2**25  # of each array
-_ROUNDS, _REPEATS, _REST = 3, 5, 0.04
 
 
 def experiments(card: Card) -> Iterator[tuple[Shape, tuple[int, int], Experiment]]:
@@ -40,7 +40,6 @@ def experiments(card: Card) -> Iterator[tuple[Shape, tuple[int, int], Experiment
 
 
 def timed_rows() -> list[dict[str, Any]]:
-    """Each turn starts from rest, and the order alternates, since the card slows as it draws power."""
     from fa_numba.runtime.cupy_device import cupy, cupy_device
 
     device = cupy_device(0)
@@ -54,19 +53,9 @@ def timed_rows() -> list[dict[str, Any]]:
         )
         for *_, each in planned
     ]
-    times: list[list[float]] = [[] for _ in runs]
-    for turn in range(_ROUNDS):
-        for run, own in [*zip(runs, times, strict=True)][:: -1 if turn % 2 else 1]:
-            time.sleep(_REST)
-            start, end = cupy.cuda.Event(), cupy.cuda.Event()
-            run()
-            start.record()
-            for _ in range(_REPEATS):
-                run()
-            end.record()
-            end.synchronize()
-            own.append(cupy.cuda.get_elapsed_time(start, end) / _REPEATS)
-    return [row_of(shape, tile, statistics.median(own)) for (shape, tile, _), own in zip(planned, times, strict=True)]
+    named = {str(number): run for number, run in enumerate(runs)}
+    times = timing.milliseconds(named, clock=timing.GPU._replace(slow=math.inf))
+    return [row_of(shape, tile, ms) for (shape, tile, _), ms in zip(planned, times.values(), strict=True)]
 
 
 def main(output: Annotated[Path, typer.Option(help="The CSV file to write.")] = Path("tiles.csv")) -> None:

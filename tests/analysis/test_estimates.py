@@ -32,7 +32,7 @@ def test_calls_whose_keys_are_split_are_predicted():
 
 
 def test_decoding_is_predicted():
-    """The times are an H100's, from `analysis.decode_benchmark` and `analysis.cliffs`. None was used to fit."""
+    """The times are an H100's, from the benchmarks of decoding and of odd shapes. None was used to fit."""
     microseconds = {  # by batch, queries, keys, heads, key heads and d
         (1, 1, 1024, 32, 8, 128): 5.7,
         (1, 1, 4096, 32, 8, 128): 9.5,

@@ -1,20 +1,21 @@
-"""What a call costs besides its kernels: `python -m analysis.overheads`. Needs a GPU and PyTorch."""
+"""What a call costs the host, at a size that it has seen and at a new one."""
 
 from __future__ import annotations
 
-import os
 import random
-import subprocess
-import sys
-import tempfile
-import time
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import cupy
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fa_numba
+from analysis.bench.cases import Record, rehearsed
+from analysis.bench.timing import host_microseconds
+from analysis.bench.workloads import OURS
+from fa_numba.integrations import torch as ours
 
 _HEADS, _D = 8, 128
 _CALLS, _ROUNDS = 100, 9
@@ -24,39 +25,17 @@ _LONGEST = _SHORTEST + _CALLS * _ROUNDS
 Maker = Callable[[int], Callable[[], Any]]  # given a number, the call with that size, ready to run
 
 
-def first_call(kind: str) -> None:
-    """Prints the seconds of a new process's first forward call or training step, once its arrays are on the GPU."""
-    q = cupy.zeros((4, 2048, 16, _D), "float16")
-    start = time.perf_counter()
-    if kind == "forward":
-        fa_numba.attention(q, q, q, causal=True)
-    else:
-        out, backward = fa_numba.attention_vjp(q, q, q, causal=True)
-        backward(out)
-    print(f"{time.perf_counter() - start:.2f}")
-
-
-def report_first_calls() -> None:
-    print("| First call, s | Empty kernel cache | From the disk cache |\n|---|---|---|")
-    for kind in ("forward", "training step"):
-        command = [sys.executable, "-c", f"from analysis.overheads import first_call; first_call({kind!r})"]
-        with tempfile.TemporaryDirectory() as cache:
-            environment = os.environ | {"FA_NUMBA_CACHE_DIR": cache}
-            seconds = [subprocess.check_output(command, env=environment, text=True).strip() for _ in range(2)]
-        print(f"| {kind.capitalize()} | {' | '.join(seconds)} |", flush=True)
+@cache
+def _memory() -> torch.Tensor:
+    return torch.randn(3, _LONGEST * 64 * _D, device="cuda", dtype=torch.bfloat16)
 
 
 def workloads() -> dict[str, tuple[Maker, Maker]]:
     """For each kind of call, ours and PyTorch's. Tensors lie tokens first, as a model's do."""
-    import torch  # here, so that the processes that time a first call do without it
-
-    from fa_numba.integrations import torch as ours
-
-    memory = torch.randn(3, _LONGEST * 64 * _D, device="cuda", dtype=torch.bfloat16)
 
     def inputs(tokens: int, batch: int = 1, gap: int = 0, grad: bool = False) -> list[torch.Tensor]:
         step = _HEADS * _D + 8 * gap
-        views = (row.as_strided((batch, _HEADS, tokens, _D), (tokens * step, _D, step, 1)) for row in memory)
+        views = (row.as_strided((batch, _HEADS, tokens, _D), (tokens * step, _D, step, 1)) for row in _memory())
         return [view.detach().requires_grad_(grad) for view in views]
 
     def backward(sdpa: Any, n: int) -> Callable[[], Any]:
@@ -97,11 +76,8 @@ def workloads() -> dict[str, tuple[Maker, Maker]]:
     }
 
 
-def report_host_times() -> None:
+def _measure(name: str, record: Record) -> None:
     """No new size is timed twice. Kernels are compiled beforehand. A call's time includes freeing its input views."""
-    from torch.nn.attention import SDPBackend, sdpa_kernel
-
-    from analysis.timing import host_microseconds
 
     def timed(make: Maker, sizes: list[int]) -> float:
         make(_LONGEST)()
@@ -109,16 +85,10 @@ def report_host_times() -> None:
         return host_microseconds(lambda: calls.pop()(), _CALLS, _ROUNDS)
 
     new = random.Random(0).sample(range(_SHORTEST, _LONGEST), _CALLS * _ROUNDS)
-    print(
-        "| µs on the host | Repeated | PyTorch | New size | PyTorch | Ratio at a new size |\n|---|---|---|---|---|---|"
-    )
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-        for name, makers in workloads().items():
-            times = [timed(make, sizes) for sizes in ([new[0]] * len(new), new) for make in makers]
-            print(f"| {name} | {' | '.join(f'{each:.1f}' for each in times)} | {times[2] / times[3]:.2f} |", flush=True)
+        for table, sizes in (("A repeated size", [new[0]] * len(new)), ("A new size", new)):
+            own, theirs = (timed(make, sizes) for make in workloads()[name])
+            record.add(f"{table}, µs on the host", {OURS: own, "PyTorch": theirs}, ["PyTorch"])
 
 
-if __name__ == "__main__":
-    report_first_calls()
-    print()
-    report_host_times()
+SUITES = {"host": [rehearsed(name, partial(_measure, name)) for name in workloads()]}

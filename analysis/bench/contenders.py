@@ -11,15 +11,22 @@ import cupy
 import numpy as np
 import torch
 import torch._functorch.config
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.functional import scaled_dot_product_attention
 
 import fa_numba
-from analysis.peers import sdpa
-from analysis.workloads import BLOCK, DEFAULT_BACKWARD, FLEX, OURS, PLAIN, Workload
+from analysis.bench import workloads
+from analysis.bench.workloads import BLOCK, DEFAULT_BACKWARD, FLEX, OURS, PLAIN, PLAIN_KEYS, Workload
 from fa_numba.cli import plain
 
 _SEED = 1
 _PLAIN_SCORES = 2**29
+_BACKENDS = {
+    workloads.CUDNN: SDPBackend.CUDNN_ATTENTION,
+    workloads.FLASH2: SDPBackend.FLASH_ATTENTION,
+    workloads.EFFICIENT: SDPBackend.EFFICIENT_ATTENTION,
+}
 Data = dict[str, torch.Tensor]
 
 
@@ -32,7 +39,16 @@ class Contender(NamedTuple):
 
 def random_data(work: Workload) -> Data:
     shapes = work.shapes() | ({"bias": (1, work.heads, work.n, work.n)} if work.bias else {})
-    return {name: torch.randn(shape, device="cuda", dtype=getattr(torch, work.dtype)) for name, shape in shapes.items()}
+    data = {name: torch.randn(shape, device="cuda", dtype=getattr(torch, work.dtype)) for name, shape in shapes.items()}
+    data["k"] += work.key_offset
+    return data
+
+
+def sdpa(peer: str, *inputs: torch.Tensor, **options: Any) -> torch.Tensor:
+    """PyTorch's attention with one back end pinned, on arrays of (batch, token, head, feature)."""
+    q, k, v = (tensor.transpose(1, 2) for tensor in inputs)
+    with sdpa_kernel(_BACKENDS[peer]):
+        return scaled_dot_product_attention(q, k, v, enable_gqa=q.shape[1] != k.shape[1], **options).transpose(1, 2)
 
 
 def contender(name: str, work: Workload, data: Data) -> Contender:
@@ -40,6 +56,8 @@ def contender(name: str, work: Workload, data: Data) -> Contender:
         return _ours(work, data)
     if name == DEFAULT_BACKWARD:
         return _ours(replace(work, deterministic=False), data)
+    if name == PLAIN_KEYS:
+        return _ours(work, data | {"k": data["k"] - work.key_offset})
     if name == PLAIN:
         return _plain(work, data)
     inputs = [data[key].detach().requires_grad_() for key in "qkv"]

@@ -1,19 +1,15 @@
-"""Times score and mask functions beside their peers: `python -m analysis.gallery_benchmark`. Needs a GPU and PyTorch.
+"""Score and mask functions beside their peers.
 
 Our times include finding the tiles. FlexAttention's leave out building its block mask.
-With `--flex`, our `flex_attention` takes the arguments of PyTorch's, and the host's time is reported too.
+In the suite `flex`, our `flex_attention` takes the arguments of PyTorch's, and the host's time is reported too.
 """
 
 from __future__ import annotations
 
-import argparse
 import importlib.util
-import multiprocessing
-import os
-import statistics
 import sys
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from typing import Any
 
 import cupy
@@ -22,10 +18,10 @@ import torch._functorch.config
 from torch.nn.attention.flex_attention import create_block_mask, create_mask, flex_attention
 
 import fa_numba
-from analysis.contenders import OURS, Contender, Data, random_data
-from analysis.peers import LARGEST_ERROR, setup
-from analysis.timing import host_microseconds, milliseconds
-from analysis.workloads import FLEX, Workload
+from analysis.bench.cases import Case, Record
+from analysis.bench.contenders import Contender, Data, random_data
+from analysis.bench.timing import host_microseconds
+from analysis.bench.workloads import FLEX, OURS, Workload
 from examples import variants
 from fa_numba.integrations.torch import flex_attention as our_flex_attention
 
@@ -109,35 +105,38 @@ def _flex(data: Data, options: dict[str, Any], run: Callable[..., Any] | None = 
     )
 
 
-def measure(name: str, through_flex: bool, all_compiled: Any, turn: Any) -> dict[str, Any]:
-    """Each row compiles in a process of its own. Then they take turns on the GPU."""
-    try:
-        data, (options, peer_options) = random_data(WORK), _options(name)
-        ours = _flex(data, options, our_flex_attention) if through_flex else _ours(data, options)
-        peer = (_flex if ROWS[name] == FLEX else _ours)(data, peer_options)
-        results = (
-            [
-                torch.from_dlpack(x.detach() if torch.is_tensor(x) else x).float()
-                for x in (one.forward(), *one.backward())
-            ]
-            for one in (ours, peer)
-        )
-        row: dict[str, Any] = {"error": max(float((a - b).norm() / b.norm()) for a, b in zip(*results, strict=True))}
-        plain = None if through_flex else _ours(data, {})
-        cupy.cuda.Device().synchronize()
-    finally:
-        all_compiled.wait()
-    with turn:
-        for direction in Contender._fields:
-            runs = {OURS: getattr(ours, direction), ROWS[name]: getattr(peer, direction)}
-            row[direction] = milliseconds(runs, 3 if through_flex else 5)
-            if through_flex:
-                row[f"{direction} host"] = [host_microseconds(run, 10, 5) for run in runs.values()]
-        if plain and name in GALLERY:
-            row["host"] = host_microseconds(ours.forward, 30, 5) - host_microseconds(plain.forward, 30, 5)
-        if "mod_grads" in options:
-            row["bytes"] = [_backward_bytes(options, n) for n in (_LONGEST // 2, _LONGEST)]
-    return row
+def _contenders(name: str, through_flex: bool, record: Record) -> tuple[Data, dict[str, Contender]]:
+    """The data, and ours and the peer on it. Their results have been compared."""
+    torch.compiler.reset()  # or PyTorch stops compiling `flex_attention` after eight functions
+    data, (options, peer_options) = random_data(WORK), _options(name)
+    ours = _flex(data, options, our_flex_attention) if through_flex else _ours(data, options)
+    peer = (_flex if ROWS[name] == FLEX else _ours)(data, peer_options)
+    results = (
+        [torch.from_dlpack(x.detach() if torch.is_tensor(x) else x).float() for x in (one.forward(), *one.backward())]
+        for one in (ours, peer)
+    )
+    for what, a, b in zip(("out", "dq", "dk", "dv"), *results, strict=True):
+        record.check(what, (a - b).norm() / b.norm())
+    return data, {OURS: ours, ROWS[name]: peer}
+
+
+def _measure(name: str, through_flex: bool, record: Record) -> None:
+    data, runners = _contenders(name, through_flex, record)
+    for direction in Contender._fields:
+        runs = {who: getattr(runner, direction) for who, runner in runners.items()}
+        table = direction.title() if name in GALLERY else f"Other comparisons, {direction}"
+        record.add(f"{table}, ms", record.time(runs, 3 if through_flex else 5), [ROWS[name]])
+        if through_flex:
+            host = {who: host_microseconds(run, 10, 5) for who, run in runs.items()}
+            record.add(f"{table}, µs on the host", host, [ROWS[name]])
+    if name in GALLERY and not through_flex:
+        host = {OURS: host_microseconds(runners[OURS].forward, 30, 5)}
+        host["a plain call"] = host_microseconds(_ours(data, {}).forward, 30, 5)
+        record.add("Forward, µs on the host", host, ["a plain call"])
+    if "mod_grads" in (options := _options(name)[0]):
+        for n in (_LONGEST // 2, _LONGEST):
+            megabytes = {OURS: _backward_bytes(options, n) / 1e6}
+            record.add("T5's backward pass with its results, MB", megabytes, row=f"one head of {n:,} tokens")
 
 
 def _backward_bytes(options: dict[str, Any], n: int) -> int:
@@ -149,49 +148,7 @@ def _backward_bytes(options: dict[str, Any], n: int) -> int:
     return int(pool.total_bytes())
 
 
-def report(rows: dict[str, dict[str, Any]], through_flex: bool) -> str:
-    def ratio(name: str, direction: str) -> float:
-        return float(rows[name][direction][ROWS[name]] / rows[name][direction][OURS])
-
-    lines = [f"{setup()}. Milliseconds, ours first.", ""]
-    host = "Host µs, forward | Host µs, backward" if through_flex else "Extra host µs"
-    lines += [f"| Work | Peer | Forward | Speed-up | Backward | Speed-up | {host} |", "|---" * (7 + through_flex) + "|"]
-    for name, row in rows.items():
-        cells = [name, ROWS[name]]
-        for direction in Contender._fields:
-            cells += [" / ".join(f"{ms:.3f}" for ms in row[direction].values()), f"{ratio(name, direction):.2f}"]
-        if through_flex:
-            cells += [" / ".join(f"{us:.0f}" for us in row[f"{direction} host"]) for direction in Contender._fields]
-        else:
-            cells.append(f"{row['host']:.0f}" if "host" in row else "")
-        lines.append(f"| {' | '.join(cells)} |")
-    lines.append("")
-    for direction in Contender._fields:
-        ratios = [ratio(name, direction) for name in GALLERY]
-        mean = statistics.geometric_mean(ratios)
-        lines.append(f"The gallery, {direction}: geometric mean {mean:.2f}, least {min(ratios):.2f}.")
-    for half, whole in (row["bytes"] for row in rows.values() if "bytes" in row):
-        sizes = f"{half / 1e6:.0f} MB for one head of {_LONGEST // 2:,} tokens, and {whole / 1e6:.0f} MB for twice that"
-        lines.append(f"T5's backward: {sizes}.")
-    return "\n".join(
-        [*lines, f"Largest relative difference from a peer: {max(row['error'] for row in rows.values()):.1e}."]
-    )
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--flex", action="store_true", help="time the gallery through our flex_attention")
-    through_flex, context = parser.parse_args().flex, multiprocessing.get_context("spawn")
-    names = GALLERY if through_flex else tuple(ROWS)
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # or each process starts a worker for every core
-    with context.Manager() as manager, ProcessPoolExecutor(len(names), context) as pool:
-        shared = manager.Barrier(len(names)), manager.Lock()
-        futures = {name: pool.submit(measure, name, through_flex, *shared) for name in names}
-        rows = {name: future.result() for name, future in futures.items()}
-    print(report(rows, through_flex))
-    if wrong := [name for name, row in rows.items() if not row["error"] <= LARGEST_ERROR]:
-        raise SystemExit(f"we differ from the peer in: {', '.join(wrong)}")
-
-
-if __name__ == "__main__":
-    main()
+SUITES = {
+    suite: [Case(name, partial(_measure, name, flex), [partial(_contenders, name, flex)]) for name in names]
+    for suite, names, flex in (("gallery", ROWS, False), ("flex", GALLERY, True))
+}

@@ -1,4 +1,4 @@
-"""Time decoding beside its peers: `python -m analysis.decode_benchmark`. Needs a GPU and PyTorch.
+"""Decoding beside its peers.
 
 Every contender is a CUDA graph of many calls, so no host time counts. As in the layers of a model, each call has a
 cache of its own, and all share the lengths and the page table. The caches together are far larger than L2.
@@ -7,53 +7,30 @@ cache of its own, and all share the lengths and the page table. The caches toget
 from __future__ import annotations
 
 import math
-import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Annotated, Any, NamedTuple
+from typing import Any
 
 import cupy
 import torch
-import typer
 
 import fa_numba
-from analysis.peers import LARGEST_ERROR, sdpa, setup
-from analysis.timing import milliseconds
-from analysis.workloads import CUDNN, FLASH2
+from analysis.bench.cases import Case, Record
+from analysis.bench.contenders import sdpa
+from analysis.bench.timing import Call
+from analysis.bench.workloads import CUDNN, FLASH2, OURS
 
 HEADS, KV_HEADS, D, PAGE = 32, 8, 128, 16
 TOKEN_BYTES = 2 * KV_HEADS * D * 2  # of K and V, in bfloat16
 K = 1024
 GRID = [(n,) * batch for batch in (1, 8, 32, 128) for n in (K, 4 * K, 16 * K, 128 * K)]
 UNEVEN = [(4 * K, *[256] * 15), (16 * K, *[512] * 15), (128 * K, *[K] * 31), (32 * K, *[256] * 127)]
-OURS, PAGED, APPENDING = "Ours", "Paged", "With append"
+PAGED, APPENDING = "Paged", "With append"
 PEERS = (CUDNN, FLASH2)
 LARGE_BYTES = 2**29  # of a cache that should be read at the speed of memory; smaller ones take turns over this many
 _GRAPH_BYTES, _MOST_CALLS = 2**31, 128  # in one graph
 _SPARE_BYTES = 2**32  # of the card's memory
-
-Call = Callable[[], Any]
-
-
-class Row(NamedTuple):
-    lengths: tuple[int, ...]
-    microseconds: dict[str, float]
-
-    @property
-    def nbytes(self) -> int:
-        return sum(self.lengths) * TOKEN_BYTES
-
-    @property
-    def terabytes_a_second(self) -> float:
-        return self.nbytes / self.microseconds[OURS] / 1e6
-
-    @property
-    def speedup(self) -> float:
-        return min(self.microseconds.get(name, math.inf) for name in PEERS) / self.microseconds[OURS]
-
-    @property
-    def cost_of_pages(self) -> float:
-        return self.microseconds[PAGED] / self.microseconds[OURS]
+_MOST_REHEARSED_BYTES = 2**31  # of a case's pool, since rehearsals share the card
 
 
 def random(*shape: int) -> torch.Tensor:
@@ -63,10 +40,11 @@ def random(*shape: int) -> torch.Tensor:
 class Batch:
     """A query for each of some lengths, and caches for them that are cut from a pool of random keys and values."""
 
-    def __init__(self, pool: Sequence[torch.Tensor], lengths: tuple[int, ...]):
+    def __init__(self, lengths: tuple[int, ...]):
         self.lengths, self.q, nbytes = lengths, random(len(lengths), 1, HEADS, D), sum(lengths) * TOKEN_BYTES
         self.capacity = math.ceil(max(lengths) / PAGE) * PAGE
         layers, tokens = math.ceil(LARGE_BYTES / nbytes), len(lengths) * self.capacity
+        pool = [random(layers * tokens, KV_HEADS, D) for _ in "kv"]
         self.caches = [[each[n * tokens : (n + 1) * tokens] for each in pool] for n in range(layers)]
         self.repeats = max(1, min(_MOST_CALLS, _GRAPH_BYTES // nbytes) // layers)
         self.pages = torch.randperm(tokens // PAGE, device="cuda").int().view(len(lengths), -1)
@@ -120,10 +98,11 @@ def replay_of(calls: Sequence[Call], between: Call, *, is_peer: bool) -> Call:
         return partial(stream.end_capture().launch, cupy.cuda.Stream.null)
 
 
-def measure(
-    pool: Sequence[torch.Tensor], lengths: tuple[int, ...], names: Sequence[str], between: Call, rounds: int
-) -> Row:
-    batch, replays, alive = Batch(pool, lengths), {}, []
+def _microseconds(lengths: tuple[int, ...], names: Sequence[str], apart: bool, record: Record) -> dict[str, float]:
+    """With `apart`, a tiny kernel comes before each call, so that calls cannot overlap."""
+    between: Call = random(1).neg_ if apart else lambda: None
+    between()
+    batch, replays, alive = Batch(lengths), {}, []
     for name in names:
         alive.append(calls := batch.calls(name))  # a graph holds only the addresses of its arrays
         try:
@@ -131,69 +110,50 @@ def measure(
         except RuntimeError as error:
             if name not in PEERS:
                 raise
-            print(f"{name} cannot run {len(lengths)} x {lengths[0]}: {str(error).splitlines()[0]}")
+            record.refuse(name, error)
             continue
-        if name != APPENDING and not (wrong := batch.error(name, out)) < LARGEST_ERROR:
-            raise SystemExit(f"{name} is wrong at {len(lengths)} x {lengths[0]}: its relative error is {wrong:.2g}")
+        if name != APPENDING:
+            record.check(f"{name}, up to {max(lengths)} keys", batch.error(name, out))
         replays[name] = replay_of(calls * batch.repeats, between, is_peer=name in PEERS)
     count = len(batch.caches) * batch.repeats
-    return Row(lengths, {name: 1000 * ms / count for name, ms in milliseconds(replays, rounds).items()})
+    return {name: 1000 * ms / count for name, ms in record.time(replays).items()}
 
 
-def copy_bandwidth(rounds: int) -> float:
-    """TB/s, read plus written, of the faster of the driver's copy and a kernel's."""
+def _pool_bytes(lengths: tuple[int, ...]) -> int:
+    return math.ceil(LARGE_BYTES / TOKEN_BYTES / sum(lengths)) * len(lengths) * max(lengths) * TOKEN_BYTES
+
+
+def _measure(lengths: tuple[int, ...], apart: bool, record: Record) -> None:
+    nbytes = sum(lengths) * TOKEN_BYTES
+    if _pool_bytes(lengths) > torch.cuda.mem_get_info()[0] - _SPARE_BYTES:
+        record.notes.append(f"{record.name} does not fit the card's memory.")
+    elif len(set(lengths)) == 1:
+        times = _microseconds(lengths, (OURS, *PEERS, PAGED, APPENDING), apart, record)
+        extra = {"MiB": nbytes >> 20, "Our TB/s": nbytes / times[OURS] / 1e6}
+        record.add("Sequences x keys, µs", times, PEERS, fastest=True, extra=extra)
+    else:
+        spread = (sum(lengths) // len(lengths),) * len(lengths)
+        uneven, even = (_microseconds(each, [OURS], apart, record)[OURS] for each in (lengths, spread))
+        extra = {"Ratio": uneven / even, "MiB": nbytes >> 20}
+        record.add("Sequences x keys, µs", {"Uneven": uneven, "The same keys evenly spread": even}, extra=extra)
+
+
+def _copy_bandwidth(record: Record) -> None:
+    """Of the faster of the driver's copy and a kernel's."""
     source, target = random(2, 2**29)
     copies = {"driver": lambda: target.copy_(source), "kernel": lambda: torch.neg(source, out=target)}
-    return 2 * source.nbytes / min(milliseconds(copies, rounds).values()) / 1e9
+    bandwidth = 2 * source.nbytes / min(record.time(copies).values()) / 1e9
+    record.notes.append(f"The card copies at {bandwidth:.2f} TB/s, read plus written.")
 
 
-def main(
-    rounds: int = 3,
-    apart: Annotated[
-        bool, typer.Option(help="Put a tiny kernel before each call, so that calls cannot overlap.")
-    ] = False,
-) -> None:
-    between: Call = random(1).neg_ if apart else lambda: None
-    between()
-    print(setup())
-    print(f"Copy bandwidth: {(bandwidth := copy_bandwidth(rounds)):.2f} TB/s\n")
-    torch.cuda.empty_cache()
-    tokens = min(max(map(sum, GRID)), (torch.cuda.mem_get_info()[0] - _SPARE_BYTES) // TOKEN_BYTES)
-    pool = [random(tokens, KV_HEADS, D) for _ in "kv"]
-
-    def fits(lengths: tuple[int, ...]) -> bool:
-        return math.ceil(LARGE_BYTES / TOKEN_BYTES / sum(lengths)) * len(lengths) * max(lengths) <= tokens
-
-    names, rows = (OURS, *PEERS, PAGED, APPENDING), []
-    print_header("Batch", "Keys", "MiB", *(f"{name}, µs" for name in names), "Ours, TB/s", "Speed-up")
-    for lengths in filter(fits, GRID):
-        rows.append(row := measure(pool, lengths, names, between, rounds))
-        times = (f"{row.microseconds[name]:.1f}" if name in row.microseconds else "none" for name in names)
-        speeds = f"{row.terabytes_a_second:.2f}", f"{row.speedup:.2f}"
-        print_row(len(lengths), f"{lengths[0] // K}k", row.nbytes >> 20, *times, *speeds)
-    speedups = [row.speedup for row in rows]
-    slowest = min(row.terabytes_a_second for row in rows if row.nbytes >= LARGE_BYTES)
-    print(f"\n{len(rows)} of {len(GRID)} shapes fit the card's memory.")
-    print(f"Over the faster peer: geometric mean {statistics.geometric_mean(speedups):.3f}, least {min(speedups):.3f}.")
-    print(f"Caches from {LARGE_BYTES >> 20} MiB: at least {slowest / bandwidth:.1%} of the copy bandwidth.")
-    print(f"Pages of {PAGE} tokens: at most {max(row.cost_of_pages for row in rows):.3f} times the time.\n")
-
-    print_header("Lengths", "MiB", "µs", "The same keys evenly spread, µs", "Ratio")
-    for lengths in filter(fits, UNEVEN):
-        spread = (sum(lengths) // len(lengths),) * len(lengths)
-        uneven, even = (measure(pool, each, [OURS], between, rounds).microseconds[OURS] for each in (lengths, spread))
-        label = f"1 x {lengths[0] // K}k and {len(lengths) - 1} x {lengths[1]}"
-        print_row(label, sum(lengths) * TOKEN_BYTES >> 20, f"{uneven:.1f}", f"{even:.1f}", f"{uneven / even:.2f}")
+def _case(lengths: tuple[int, ...], apart: bool = False) -> Case:
+    name = " and ".join(f"{lengths.count(n)} x {n if n % K else f'{n // K}k'}" for n in dict.fromkeys(lengths))
+    measure = partial(_measure, lengths, apart)
+    return Case(name, measure, [measure] * (_pool_bytes(lengths) <= _MOST_REHEARSED_BYTES))
 
 
-def print_header(*titles: str) -> None:
-    print_row(*titles)
-    print("|---" * len(titles) + "|")
-
-
-def print_row(*cells: object) -> None:
-    print(f"| {' | '.join(map(str, cells))} |", flush=True)
-
-
-if __name__ == "__main__":
-    typer.run(main)
+SUITES = {
+    "decode": [*map(_case, GRID), Case("a copy", _copy_bandwidth)],
+    "decode-apart": [_case(lengths, apart=True) for lengths in GRID],
+    "decode-uneven": [*map(_case, UNEVEN)],
+}

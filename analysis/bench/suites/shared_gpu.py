@@ -1,6 +1,6 @@
-"""Times attention while another stream holds a few multiprocessors: `python -m analysis.shared_gpu`.
+"""Attention while another stream holds a few multiprocessors.
 
-NCCL's kernels do that in data-parallel training and in ring attention. It needs a GPU and PyTorch.
+NCCL's kernels do that in data-parallel training and in ring attention.
 """
 
 from __future__ import annotations
@@ -12,10 +12,11 @@ from typing import Any
 
 import torch
 
-from analysis.contenders import OURS, Contender, contender, random_data
-from analysis.peers import setup
-from analysis.workloads import CUDNN, FLASH2, Workload
+from analysis.bench.cases import Record, rehearsed
+from analysis.bench.contenders import Contender, contender, random_data
+from analysis.bench.workloads import OURS, Workload
 
+WORK = Workload("32 heads, d=128 N=16384", 1, 32, 16384, 128)
 BUSY_BLOCKS = 8
 _CYCLES_A_MILLISECOND = 1_980_000  # of an H100 at its highest clock
 _QUEUEING_CYCLES = 4 * _CYCLES_A_MILLISECOND  # the GPU waits this long, while the host queues everything
@@ -40,24 +41,20 @@ def milliseconds(run: Callable[[], Any], streams: list[torch.cuda.Stream], busy_
     return start.elapsed_time(end)
 
 
-def slowdown(run: Callable[[], Any], rounds: int = 5) -> tuple[float, float]:
-    """The time alone, and the factor by which it grows when other blocks are busy for half of it."""
+def slowdown(run: Callable[[], Any], rounds: int) -> float:
+    """The factor by which the time grows when other blocks are busy for half of it."""
     streams = [torch.cuda.Stream() for _ in range(BUSY_BLOCKS)]
     run()
     alone = statistics.median(milliseconds(run, [], 0) for _ in range(rounds))
-    return alone, statistics.median(milliseconds(run, streams, alone / 2) for _ in range(rounds)) / alone
+    return statistics.median(milliseconds(run, streams, alone / 2) for _ in range(rounds)) / alone
 
 
-def main() -> None:
-    print(setup(), "\n\n| Pass | Contender | Alone, ms | Slowdown |\n|---|---|---|---|")
-    work = Workload("dense", 1, 32, 16384, 128)
-    data = random_data(work)
-    contenders = {name: contender(name, work, data) for name in (OURS, CUDNN, FLASH2)}
+def _measure(record: Record) -> None:
+    data = random_data(WORK)
+    contenders = {name: contender(name, WORK, data) for name in (OURS, *WORK.peers)}
     for direction in Contender._fields:
-        for name, passes in contenders.items():
-            alone, factor = slowdown(getattr(passes, direction))
-            print(f"| {direction} | {name} | {alone:.2f} | {factor:.2f} |", flush=True)
+        factors = {name: slowdown(getattr(own, direction), record.rounds or 5) for name, own in contenders.items()}
+        record.add("Time, over the time alone", factors, WORK.peers, row=direction.title())
 
 
-if __name__ == "__main__":
-    main()
+SUITES = {"shared-gpu": [rehearsed(WORK.name, _measure)]}

@@ -1,76 +1,69 @@
-"""What the benchmark runs."""
+"""Both passes of the public calls beside PyTorch's, on sets of shapes and options."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+import warnings
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-OURS = "fa-numba"
-CUDNN, FLASH2, EFFICIENT, FLEX, PLAIN = "cuDNN", "FlashAttention-2", "memory-efficient", "FlexAttention", "plain CuPy"
-BLOCK = 128  # of the block mask
+from analysis.bench.cases import Case, Record
+from analysis.bench.contenders import Contender, Data, contender, errors, random_data
+from analysis.bench.timing import sustained_milliseconds
+from analysis.bench.workloads import (
+    CUDNN,
+    DEFAULT_BACKWARD,
+    EFFICIENT,
+    FLASH2,
+    FLEX,
+    OURS,
+    PLAIN,
+    PLAIN_KEYS,
+    Workload,
+    grid,
+)
 
 
-@dataclass(frozen=True)
-class Workload:
-    name: str
-    batch: int
-    heads: int
-    n: int
-    d: int
-    causal: bool = False
-    peers: tuple[str, ...] = (CUDNN, FLASH2)  # ratios are to the first
-    dtype: str = "bfloat16"
-    kv_heads: int | None = None
-    n_k: int | None = None
-    d_v: int | None = None
-    window: int | None = None  # keys that a causal query sees
-    softcap: float | None = None
-    alibi: bool = False
-    bias: bool = False  # of shape (1, heads, n, n)
-    bias_grad: bool = False
-    dropout_p: float = 0.0
-    density: float | None = None  # of a block mask
-    lengths: tuple[int, ...] | None = None  # of packed sequences, which add up to n
-    deterministic: bool = False
-    backend: str | None = None
-    sustained: bool = False  # timed with no rests
-
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        """As (batch, token, head, feature)."""
-        queries, keys = (self.batch, self.n, self.heads), (self.batch, self.n_k or self.n, self.kv_heads or self.heads)
-        d_v = self.d_v or self.d
-        return {"q": (*queries, self.d), "k": (*keys, self.d), "v": (*keys, d_v), "dout": (*queries, d_v)}
-
-    def blocks(self) -> np.ndarray:
-        """The diagonal, and random blocks up to the density in every row."""
-        assert self.density is not None
-        count = self.n // BLOCK
-        rank = (np.random.default_rng(0).random((count, count)) - np.eye(count)).argsort(1).argsort(1)
-        return rank < round(self.density * count)
-
-    def slopes(self) -> np.ndarray:
-        return 2 ** (-8 * np.arange(1, self.heads + 1, dtype=np.float32) / self.heads)
-
-    def flops(self, *, backward: bool) -> float:
-        """Of the visible scores alone. The backward pass has five matmuls to the forward's two."""
-        scores = float(sum(n * (self.n_k or n) for n in self.lengths or (self.n,))) * (self.density or 1)
-        if self.window:
-            scores = self.window * (self.n - self.window / 2)
-        elif self.causal:
-            scores /= 2
-        d_v = self.d_v or self.d
-        return 2 * self.batch * self.heads * scores * (3 * self.d + 2 * d_v if backward else self.d + d_v)
+def _measure(work: Workload, fastest: bool, record: Record) -> None:
+    data = random_data(work)
+    runners = _contenders(work, data, record)
+    for name, error in zip(("out", "dq", "dk", "dv"), errors(work, data, runners[OURS]), strict=True):
+        record.check(name, error)
+    for direction in Contender._fields[work.deterministic :]:
+        calls = {name: getattr(runner, direction) for name, runner in runners.items()}
+        times = sustained_milliseconds(calls) if work.sustained else record.time(calls)
+        microseconds = {name: 1000 * ms for name, ms in times.items()}
+        if fastest:
+            record.add(f"{direction.title()}, µs", microseconds, work.peers, fastest=True)
+        else:
+            flops = work.flops(backward=direction == "backward")
+            record.add(f"{direction.title()}, TFLOP/s", microseconds, work.peers, work=flops / 1e6)
 
 
-def grid(sizes: tuple[int, ...] = (64, 128, 256), lengths: tuple[int, ...] = (1024, 4096, 16384)) -> list[Workload]:
-    """16,384 tokens a batch, and heads x d = 2048."""
-    return [
-        Workload(f"d={d} N={n}{' causal' * causal}", max(1, 16384 // n), 2048 // d, n, d, causal)
-        for d in sizes
-        for causal in (False, True)
-        for n in lengths
-    ]
+def _contenders(work: Workload, data: Data, record: Record) -> dict[str, Contender]:
+    runners = {OURS: contender(OURS, work, data)}
+    runners[OURS].backward()
+    for name in work.peers:
+        try:
+            with warnings.catch_warnings(action="ignore", category=UserWarning):  # PyTorch warns before it refuses
+                peer = contender(name, work, data)
+                peer.backward()
+            runners[name] = peer
+        except Exception as error:  # a peer refuses in many ways, and the record says how
+            record.refuse(name, error)
+    return runners
+
+
+def _rehearse(work: Workload, record: Record) -> None:
+    """Of the peers, only FlexAttention keeps what it compiles."""
+    _contenders(replace(work, peers=(FLEX,) * (FLEX in work.peers)), random_data(work), record)
+
+
+def _cases(workloads: Iterable[Workload], *, fastest: bool = False) -> list[Case]:
+    """Speeds beside the first peer's, or times beside the `fastest` one's."""
+    return [Case(work.name, partial(_measure, work, fastest), [partial(_rehearse, work)]) for work in workloads]
 
 
 def _of_shape(batch: int, n_q: int, n_k: int, heads: int, kv_heads: int, d: int, causal: bool = False) -> Workload:
@@ -79,7 +72,7 @@ def _of_shape(batch: int, n_q: int, n_k: int, heads: int, kv_heads: int, d: int,
     return Workload(name, batch, heads, n_q, d, causal, (CUDNN, FLASH2, EFFICIENT), kv_heads=kv_heads, n_k=n_k)
 
 
-def random_shapes(seed: int, count: int) -> list[Workload]:
+def _random_shapes(seed: int, count: int) -> list[Workload]:
     """Sizes are drawn on log scales. Causal shapes are square, since PyTorch aligns others differently."""
     rng, shapes = np.random.default_rng(seed), list[Workload]()
 
@@ -127,6 +120,7 @@ def _models() -> list[Workload]:
         Workload("32 heads on 8, N=8192 causal", 2, 32, 8192, 128, True, kv_heads=8),
         Workload("one sequence, 32 heads on 8, N=2048 causal", 1, 32, 2048, 128, True, kv_heads=8),
         Workload("one sequence, 16 heads on 1, N=4096 causal", 1, 16, 4096, 128, True, kv_heads=1),
+        Workload("28 heads on 4, N=3000 causal", 3, 28, 3000, 128, True, kv_heads=4),
         Workload("d=128 N=3000 causal", 5, 16, 3000, 128, True),
         Workload("d=64 N=1500", 16, 20, 1500, 64),
         Workload("vision, d=64 N=197", 128, 12, 197, 64),
@@ -165,20 +159,24 @@ def _few_queries() -> list[Workload]:
 
 
 def _on_mma(dtype: str, peer: str, batch: int = 4) -> list[Workload]:
-    return [replace(work, batch=batch, dtype=dtype, backend="mma", peers=(peer,)) for work in grid((64, 128), (4096,))]
+    on_mma = partial(replace, batch=batch, dtype=dtype, backend="mma", peers=(peer,))
+    return [on_mma(work, name=f"{work.name} {dtype}") for work in grid((64, 128), (4096,))]
 
 
-DEFAULT_BACKWARD = "our default"
 SUITES = {
-    "grid": [replace(work, peers=(CUDNN, FLASH2, PLAIN)) for work in grid()],
-    "variants": _variants(),
-    "models": _models(),
-    "short": _short(),
-    "few-queries": _few_queries(),
-    "wide": _wide(),
-    "sustained": [replace(work, sustained=True, peers=(CUDNN,)) for work in grid(lengths=(4096,))],
-    "deterministic": [replace(work, deterministic=True, peers=(CUDNN, DEFAULT_BACKWARD)) for work in grid((64, 128))],
-    "mma": _on_mma("bfloat16", FLASH2),
-    "float32": _on_mma("float32", EFFICIENT),
-    "float64": _on_mma("float64", PLAIN, batch=1),  # the peer keeps 4 GB of weights for each batch entry
+    "grid": _cases(replace(work, peers=(CUDNN, FLASH2, PLAIN)) for work in grid()),
+    "offset-keys": _cases(replace(work, key_offset=8.0, peers=(CUDNN, PLAIN_KEYS)) for work in grid()),
+    "sustained": _cases(replace(work, sustained=True, peers=(CUDNN,)) for work in grid(lengths=(4096,))),
+    "models": _cases(_models()),
+    "random": lambda seed: _cases(_random_shapes(seed, 60), fastest=True),
+    "variants": _cases(_variants()),
+    "wide": _cases(_wide()),
+    "deterministic": _cases(
+        replace(work, deterministic=True, peers=(CUDNN, DEFAULT_BACKWARD)) for work in grid((64, 128))
+    ),
+    "short": _cases(_short(), fastest=True),
+    "few-queries": _cases(_few_queries(), fastest=True),
+    "mma": _cases(_on_mma("bfloat16", FLASH2)),
+    "float32": _cases(_on_mma("float32", EFFICIENT)),
+    "float64": _cases(_on_mma("float64", PLAIN, batch=1)),  # the peer keeps 4 GB of weights for each batch entry
 }

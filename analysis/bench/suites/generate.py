@@ -1,15 +1,15 @@
-"""Times examples/generate.py on a GPU, with random weights: `python -m analysis.generate_benchmark`."""
+"""examples/generate.py, on some layers shaped like Llama 3 8B's, with random weights."""
 
 from __future__ import annotations
 
 import statistics
-import time
-from collections.abc import Iterator
-from typing import Annotated, Any
+from functools import partial
+from typing import Any
 
 import numpy as np
-import typer
 
+from analysis.bench.cases import Case, Record
+from analysis.bench.timing import host_turn
 from examples.generate import PAGE, Server
 from examples.llama import Llama
 
@@ -30,39 +30,36 @@ def random_checkpoint(xp: Any, *, heads: int, kv_heads: int, d: int, layers: int
     return config | {"num_attention_heads": heads, "num_key_value_heads": kv_heads}, weights
 
 
-def step_seconds(server: Server, steps: int) -> Iterator[float]:
+def step_milliseconds(server: Server, steps: int) -> list[float]:
     """Each step ends by reading its tokens, so the host's clock covers the GPU's work."""
-    for _ in range(steps):
-        start = time.perf_counter()
-        server.step()
-        yield time.perf_counter() - start
+    return [host_turn(server.step) for _ in range(steps)]
 
 
 def measure(model: Llama, batch: int, prompt: int, fp8: bool, chunk: int = 256, steps: int = 20) -> list[float]:
-    """Returns the prompts' tokens a second, and the seconds of a decoding step with the graph and without."""
+    """Returns the milliseconds of a prompt's token, and of a decoding step with the graph and without."""
     context = prompt + 1 + 2 * steps
     server = Server(model, slots=batch, pages=batch * -(-context // PAGE), context=context, chunk=chunk, fp8=fp8)
     for tokens in np.random.default_rng(0).integers(len(model.embedding), size=(batch, prompt)):
         server.submit(tokens.tolist(), context - prompt)
-    _compiling, *prefill = step_seconds(server, prompt // chunk)
-    with_graph = statistics.median(step_seconds(server, steps))
+    _compiling, *prefill = step_milliseconds(server, prompt // chunk)
+    with_graph = statistics.median(step_milliseconds(server, steps))
     server.decode = server.next_tokens
-    return [batch * chunk / statistics.mean(prefill), with_graph, statistics.median(step_seconds(server, steps))]
+    return [statistics.mean(prefill) / (batch * chunk), with_graph, statistics.median(step_milliseconds(server, steps))]
 
 
-def main(layers: int = 8, batch: int = 32, chunks: Annotated[int, typer.Option(min=2)] = 32) -> None:
-    """Time some layers of a model shaped like Llama 3 8B. Each prompt is so many chunks of 256 tokens."""
+def _measure(layers: int, batch: int, fp8: bool, record: Record) -> None:
     import cupy
 
     model = Llama(*random_checkpoint(cupy, heads=32, kv_heads=8, d=128, layers=layers, vocabulary=32000), cupy)
-    print("| Batch | Cache | Prefill, tokens/s | Decoding step, ms | Without the graph, ms | Decoding, tokens/s |")
-    print("|---" * 6 + "|")
-    for size in (1, batch):
-        for fp8 in (False, True):
-            prefill, step, ungraphed = measure(model, size, chunks * 256, fp8)
-            figures = f"{prefill:,.0f} | {step * 1e3:.2f} | {ungraphed * 1e3:.2f} | {size / step:,.0f}"
-            print(f"| {size} | {'FP8' if fp8 else 'float16'} | {figures} |", flush=True)
+    prefill, step, ungraphed = measure(model, batch, 8192, fp8)
+    record.add("Tokens/s", {"Prefill": prefill, "Decoding": step / batch}, work=1000.0)
+    record.add("A decoding step, ms", {"With the graph": step, "Without": ungraphed})
 
 
-if __name__ == "__main__":
-    typer.run(main)
+SUITES = {
+    "generate": [
+        Case(f"batch of {batch}, {cache} cache", partial(_measure, 8, batch, fp8), [partial(_measure, 1, batch, fp8)])
+        for batch in (1, 32)
+        for cache, fp8 in (("float16", False), ("FP8", True))
+    ]
+}

@@ -1,0 +1,1 @@
+"""The benchmarks: `python -m analysis.bench --help`. docs/performance.md has the method."""

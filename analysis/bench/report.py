@@ -1,0 +1,103 @@
+"""Tables and a plot from a suite's results, and their places in the manual. None of it needs a GPU."""
+
+from __future__ import annotations
+
+import re
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from analysis.bench.cases import Figure
+from analysis.bench.results import Results
+
+REGION = re.compile(r"(?P<start><!-- bench: (?P<suites>[\w -]+) -->\n).*?(?P<end><!-- /bench -->)", re.DOTALL)
+_MOST_ROWS, _WORST_ROWS = 30, 10  # a longer table shows only its worst rows
+_SUMMARIES: dict[str, Callable[[list[float]], str]] = {
+    "geometric mean": lambda ratios: f"**{statistics.geometric_mean(ratios):.2f}**",
+    "median": lambda ratios: f"{statistics.median(ratios):.2f}",
+    "range": lambda ratios: f"{min(ratios):.2f} to {max(ratios):.2f}",
+}
+
+
+def markdown(results: Results) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
+    notes = [note for record in results.records for note in record.notes]
+    if errors := [error for record in results.records for error in record.errors.values()]:
+        notes.append(f"The largest error was {max(errors):.1e}.")
+    tables = (_table(title, figures) for title, figures in _by_table(results).items())
+    return "\n\n".join([*tables, "\n".join([*notes, f"Measured on {results.hardware}, with {versions}."])])
+
+
+def _table(title: str, figures: list[Figure]) -> str:
+    speedups = [each.speedup(each.peer) for each in figures if each.peer]
+    peers = _distinct(name for each in figures for name in each.peers)
+    ratios = {name: [each.speedup(name) for each in figures if name in each.peers] for name in peers}
+    if len({each.peer for each in figures if each.peer}) > 1:
+        ratios["Speed-up"] = speedups
+    footers = [
+        {title: f"Our speed-up, {name}"} | {column: summary(own) for column, own in ratios.items()}
+        for name, summary in _SUMMARIES.items()
+        if len(speedups) > 1
+    ]
+    heading = title
+    if len(speedups) > _MOST_ROWS:
+        heading = f"{title}: the worst {_WORST_ROWS} of {len(speedups)}"
+        figures = sorted((x for x in figures if x.peer), key=lambda x: x.speedup(str(x.peer)))[:_WORST_ROWS]
+    rows = [{title: each.row} | _shown(each) | each.extra for each in figures]
+    for row, each in zip(rows, figures, strict=True):
+        if each.peer:
+            row["Speed-up"] = f"{each.speedup(each.peer):.2f}" + f" over {each.peer}" * ("Speed-up" in ratios)
+    contenders = _distinct([*(name for each in figures for name in each.costs), *peers])
+    columns = _distinct([title, *contenders, *["Speed-up"] * bool(speedups), *(name for row in rows for name in row)])
+    lines = [[heading, *columns[1:]], *([_cell(row.get(name, "")) for name in columns] for row in rows + footers)]
+    header, *body = (f"| {' | '.join(cell.replace('|', '&#124;') for cell in line)} |" for line in lines)
+    return "\n".join([header, "|---" * len(columns) + "|", *body])
+
+
+def _by_table(results: Results) -> dict[str, list[Figure]]:
+    return {each.table: [own for own in results.figures if own.table == each.table] for each in results.figures}
+
+
+def _shown(figure: Figure) -> dict[str, Any]:
+    return {name: figure.work / cost if figure.work else cost for name, cost in figure.costs.items()}
+
+
+def _cell(value: Any) -> str:
+    """Three digits, or a whole number."""
+    return (f"{value:#.3g}" if abs(value) < 99.95 else f"{value:,.0f}") if isinstance(value, float) else str(value)
+
+
+def _distinct(names: Iterable[str]) -> list[str]:
+    return [*dict.fromkeys(names)]
+
+
+def plot(results: Results, path: Path) -> None:
+    """A panel of bars for each table. All the tables have the same rows."""
+    from matplotlib import figure
+
+    tables, names = _by_table(results), _distinct(name for each in results.figures for name in each.costs)
+    drawing, width = figure.Figure((12, 1.5 + 3 * len(tables)), layout="constrained"), 0.8 / len(names)
+    panels = drawing.subplots(len(tables), sharex=True, squeeze=False)[:, 0]
+    for axes, (title, rows) in zip(panels, tables.items(), strict=True):
+        for place, name in enumerate(names):
+            heights = [_shown(row).get(name, 0) for row in rows]
+            axes.bar([x + place * width for x in range(len(rows))], heights, width, align="edge", label=name)
+        axes.set(ylabel=title, axisbelow=True)
+        axes.grid(axis="y", alpha=0.3)
+    panels[-1].set_xticks([x + 0.4 for x in range(len(rows))], [row.row for row in rows], rotation=35, ha="right")
+    drawing.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(names), frameon=False)
+    drawing.suptitle(results.hardware)
+    drawing.savefig(path, dpi=90)
+
+
+def with_tables(page: str, saved: Sequence[Results]) -> str:
+    """Fills each marked region of a page. One whose suites are not all saved stays as it is."""
+    by_suite = {results.suite: results for results in saved}
+
+    def filled(region: re.Match[str]) -> str:
+        if not set(names := region["suites"].split()) <= set(by_suite):
+            return region[0]
+        return "\n".join([region["start"], *(markdown(by_suite[name]) + "\n" for name in names), region["end"]])
+
+    return REGION.sub(filled, page)

@@ -1,0 +1,31 @@
+"""The suites. Each module has `SUITES`, and is imported only when one of them runs, since it may need a GPU."""
+
+from __future__ import annotations
+
+from importlib import import_module
+
+from analysis.bench.cases import Case
+
+_NAMES = {
+    "attention": "grid offset-keys sustained models random variants wide deterministic short few-queries "
+    "mma float32 float64",
+    "decode": "decode decode-apart decode-uneven",
+    "caches": "caches",
+    "prefill": "pages mixed",
+    "gallery": "gallery flex",
+    "shared_gpu": "shared-gpu",
+    "host": "host",
+    "first_call": "first-call",
+    "generate": "generate",
+    "model": "model-host model-training model-generation",
+    "jax": "jax",
+    "cpu": "cpu cpu-busy",
+}
+MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
+ON_GPU = [name for name, module in MODULES.items() if module != "cpu"]
+SEED = 17  # of the random shapes in the manual
+
+
+def cases_of(name: str, seed: int = SEED) -> list[Case]:
+    suite = import_module(f"{__name__}.{MODULES[name]}").SUITES[name]
+    return suite(seed) if callable(suite) else suite
