@@ -1,8 +1,5 @@
 """Run the benchmarks, compare two runs, and write the manual's tables."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -13,7 +10,6 @@ from analysis.bench import report, results, runner
 from analysis.bench.suites import MODULES, ON_GPU, SEED
 
 DOCS = Path(__file__).parents[2] / "docs"
-Tolerance = Annotated[float, Option(min=0, max=1, help="A figure is slower if it lost more than this share.")]
 app = typer.Typer(help=__doc__, no_args_is_help=True, add_completion=False)
 
 
@@ -25,26 +21,24 @@ def run(
     first: Annotated[int | None, Option(min=1, help="Run this many rows of each suite.")] = None,
     seed: Annotated[int, Option(min=0, help="Of the random shapes.")] = SEED,
     rounds: Annotated[int | None, Option(min=1, help="Turns for each contender; by default 3 or 5.")] = None,
-    against: Annotated[Path | None, Option(exists=True, help="Saved results to compare with.")] = None,
-    tolerance: Tolerance = 0.05,
 ) -> None:
     """Check and time some suites. Needs PyTorch."""
     names = [*dict.fromkeys(name for each in suites for name in (ON_GPU if each == "gpu" else [each]))]
     if unknown := set(names) - set(MODULES):
         raise typer.BadParameter(f"there is no suite {unknown.pop()!r}; choose from {', '.join(MODULES)}")
-    saved = results.read(against) if against else []  # before the run can overwrite them
-    found, failures = runner.run(names, output, only=only, first=first, seed=seed, rounds=rounds)
-    _finish(failures + (_slower(found, saved, tolerance) if against else []))
+    _finish(runner.run(names, output, only=only, first=first, seed=seed, rounds=rounds))
 
 
 @app.command()
 def compare(
     run: Annotated[Path, Argument(exists=True, help="A file or a folder of results.")],
     saved: Annotated[Path, Argument(exists=True, help="Earlier ones; by default, the manual's.")] = DOCS / "results",
-    tolerance: Tolerance = 0.05,
+    tolerance: Annotated[float, Option(min=0, max=1, help="The share of its speed that a figure may lose.")] = 0.05,
 ) -> None:
     """List what got slower, by the ratio to the peer where there is one."""
-    _finish(_slower(results.read(run), results.read(saved), tolerance))
+    summary, slower = results.compare(results.read(run), results.read(saved), tolerance)
+    print(*summary, sep="\n")
+    _finish(slower if summary else ["the two runs have no figure that can be compared"])
 
 
 @app.command()
@@ -63,12 +57,6 @@ def docs(run: Annotated[Path, Argument(exists=True, help="A file or a folder of 
     for page in DOCS.glob("*.md"):
         page.write_text(report.with_tables(page.read_text("utf-8"), saved), "utf-8")
     _finish(left_out)
-
-
-def _slower(run: Sequence[results.Results], saved: Sequence[results.Results], tolerance: float) -> list[str]:
-    summary, slower = results.compare(run, saved, tolerance)
-    print(*summary, sep="\n")
-    return slower if summary else ["the two runs have no figure that can be compared"]
 
 
 def _finish(problems: list[str]) -> None:

@@ -1,9 +1,8 @@
 """What a suite is made of, and what it measures."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from analysis.bench import timing
@@ -33,7 +32,6 @@ class Record:
 
     name: str
     rounds: int | None = None  # of timing; by default, each suite has its own
-    scratch: str = ""  # a folder that all the run's processes share
     figures: list[Figure] = field(default_factory=list)
     errors: dict[str, float] = field(default_factory=dict)  # of the checks that passed
     refused: dict[str, str] = field(default_factory=dict)
@@ -69,6 +67,10 @@ class Record:
         else:
             self.failures.append(f"{what} is wrong: its error is {error:.2g}")
 
+    def agree(self, what: str, result: Any, right: Any) -> None:
+        """Checks a tensor's relative error."""
+        self.check(what, (result - right).norm() / right.norm())
+
     def refuse(self, peer: str, error: Exception) -> None:
         self.refused[peer] = str(error).partition("\n")[0]
 
@@ -76,10 +78,10 @@ class Record:
 class Case(NamedTuple):
     name: str
     measure: Callable[[Record], object]
-    # These fill the disk caches beforehand, in other processes that share the GPU. What they record is dropped.
-    rehearsals: Sequence[Callable[[Record], object]] = ()
+    # Fills the disk caches beforehand, in one of several processes that share the GPU. Its record is dropped.
+    rehearse: Callable[[Record], object] | None = None
 
 
-def rehearsed(name: str, measure: Callable[[Record], object]) -> Case:
+def rehearsed(name: str, measure: Callable[..., object], *arguments: Any) -> Case:
     """A case that is small enough to be its own rehearsal."""
-    return Case(name, measure, [measure])
+    return Case(name, partial(measure, *arguments), partial(measure, *arguments))

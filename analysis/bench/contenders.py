@@ -1,9 +1,7 @@
 """Our attention and its peers on the same data, and the plain attention that checks them."""
 
-from __future__ import annotations
-
+import warnings
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,6 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import fa_numba
 from analysis.bench import workloads
+from analysis.bench.cases import Record
 from analysis.bench.workloads import BLOCK, DEFAULT_BACKWARD, FLEX, OURS, PLAIN, PLAIN_KEYS, Workload
 from fa_numba.cli import plain
 
@@ -27,6 +26,7 @@ _BACKENDS = {
     workloads.FLASH2: SDPBackend.FLASH_ATTENTION,
     workloads.EFFICIENT: SDPBackend.EFFICIENT_ATTENTION,
 }
+RESULTS = ("out", "dq", "dk", "dv")
 Data = dict[str, torch.Tensor]
 
 
@@ -51,20 +51,39 @@ def sdpa(peer: str, *inputs: torch.Tensor, **options: Any) -> torch.Tensor:
         return scaled_dot_product_attention(q, k, v, enable_gqa=q.shape[1] != k.shape[1], **options).transpose(1, 2)
 
 
+def checked_contenders(work: Workload, record: Record, make: Any = None) -> dict[str, Contender]:
+    """Ours, whose results are checked, and the peers that can run. `make` takes the place of `contender`."""
+    data, make = random_data(work), make or contender
+    runners = {OURS: make(OURS, work, data)}
+    _check(work, data, runners[OURS], record)
+    for name in work.peers:
+        try:
+            with warnings.catch_warnings(action="ignore", category=UserWarning):  # PyTorch warns before it refuses
+                (peer := make(name, work, data)).backward()
+            runners[name] = peer
+        except Exception as error:  # a peer refuses in many ways, and the record says how
+            record.refuse(name, error)
+    return runners
+
+
+def rehearse(work: Workload, record: Record, make: Any = None) -> None:
+    """Of the peers, only FlexAttention keeps what it compiles."""
+    for name in (OURS, FLEX) if FLEX in work.peers else (OURS,):
+        (make or contender)(name, work, random_data(work)).backward()
+
+
 def contender(name: str, work: Workload, data: Data) -> Contender:
-    if name == OURS:
-        return _ours(work, data)
-    if name == DEFAULT_BACKWARD:
-        return _ours(replace(work, deterministic=False), data)
-    if name == PLAIN_KEYS:
-        return _ours(work, data | {"k": data["k"] - work.key_offset})
+    if name in (OURS, DEFAULT_BACKWARD, PLAIN_KEYS):
+        data = data | {"k": data["k"] - work.key_offset} if name == PLAIN_KEYS else data
+        return _ours(work, data, work.deterministic and name == OURS)
+    if name == FLEX:
+        torch.compiler.reset()
+        return flex(data, *_rules(work))
     if name == PLAIN:
         return _plain(work, data)
     inputs = [data[key].detach().requires_grad_() for key in "qkv"]
     bias = data["bias"].detach().requires_grad_(work.bias_grad) if work.bias else None
-    if name == FLEX:
-        attend = _flex(work)
-    elif work.lengths or work.window:
+    if work.lengths or work.window:
         attend = _flash2(work)
     else:
         attend = partial(sdpa, name, attn_mask=bias, dropout_p=work.dropout_p, is_causal=work.causal)
@@ -72,7 +91,7 @@ def contender(name: str, work: Workload, data: Data) -> Contender:
     return Contender(lambda: attend(*inputs), lambda: torch.autograd.grad(out, wanted, data["dout"], retain_graph=True))
 
 
-def _ours(work: Workload, data: Data) -> Contender:
+def _ours(work: Workload, data: Data, deterministic: bool) -> Contender:
     arrays = {name: cupy.from_dlpack(tensor) for name, tensor in data.items()}
     options: dict[str, Any] = {"causal": work.causal, "backend": work.backend, "softcap": work.softcap}
     if work.window:
@@ -88,12 +107,16 @@ def _ours(work: Workload, data: Data) -> Contender:
     if work.lengths:
         arrays = {name: array[0] for name, array in arrays.items()}
         options["cu_seqlens_q"] = options["cu_seqlens_k"] = cupy.asarray(_offsets(work))
+    return ours(arrays, options, deterministic=deterministic, bias_grad=work.bias_grad)
+
+
+def ours(arrays: dict[str, Any], options: dict[str, Any], **backward_options: Any) -> Contender:
+    """On CuPy arrays."""
     dout, q, k, v = (arrays[name] for name in ("dout", "q", "k", "v"))
     out, lse = fa_numba.attention(q, k, v, return_lse=True, **options)
-    backward_options: dict[str, Any] = options | {"deterministic": work.deterministic, "bias_grad": work.bias_grad}
     return Contender(
         lambda: fa_numba.attention(q, k, v, return_lse=True, **options)[0],
-        lambda: fa_numba.attention_backward(dout, q, k, v, out, lse, **backward_options),
+        lambda: fa_numba.attention_backward(dout, q, k, v, out, lse, **options, **backward_options),
     )
 
 
@@ -124,13 +147,19 @@ def _flash2(work: Workload) -> Callable[..., torch.Tensor]:
     return lambda *inputs: flash(*inputs, None, None, work.n, work.n, 0.0, True, False, **window)[0]
 
 
-def _flex(work: Workload) -> Callable[..., torch.Tensor]:
-    torch.compiler.reset()
+def flex(
+    data: Data, mask_mod: Any = None, score_mod: Any = None, batch: int | None = None, run: Any = None
+) -> Contender:
+    """Calls `run`, or else PyTorch's compiled `flex_attention`. With `batch`, each sequence has a block mask."""
     torch._functorch.config.donated_buffer = False  # the backward pass is run many times
-    visible, modified = _rules(work)
-    blocks = create_block_mask(visible, None, None, work.n, work.n, BLOCK_SIZE=BLOCK)
-    compiled: Callable[..., Any] = torch.compile(flex_attention, dynamic=False)
-    return lambda *inputs: compiled(*(x.transpose(1, 2) for x in inputs), modified, blocks).transpose(1, 2)
+    inputs, n = [data[name].detach().requires_grad_() for name in "qkv"], data["q"].shape[1]
+    blocks = mask_mod and create_block_mask(mask_mod, batch, None, n, n, BLOCK_SIZE=BLOCK)
+    heads_first, dout = [tensor.transpose(1, 2) for tensor in inputs], data["dout"].transpose(1, 2)
+    forward = partial(run or torch.compile(flex_attention, dynamic=False), *heads_first, score_mod, blocks)
+    out = forward()
+    return Contender(
+        lambda: forward().transpose(1, 2), partial(torch.autograd.grad, out, inputs, dout, retain_graph=True)
+    )
 
 
 def _rules(work: Workload) -> tuple[Callable[..., Any], Callable[..., Any]]:
@@ -155,8 +184,8 @@ def _offsets(work: Workload) -> np.ndarray:
     return np.cumsum((0, *(work.lengths or ())), dtype=np.int32)
 
 
-def errors(work: Workload, data: Data, runner: Contender) -> list[float]:
-    """The relative errors of out, dq, dk and dv against plain, wider attention, on one key head of one sequence."""
+def _check(work: Workload, data: Data, runner: Contender, record: Record) -> None:
+    """Compares out, dq, dk and dv with plain, wider attention, on one key head of one sequence."""
     real = torch.float32 if data["q"].itemsize == 2 else torch.float64
     group, tokens = work.heads // (work.kv_heads or work.heads), slice(work.lengths[0] if work.lengths else None)
 
@@ -175,4 +204,5 @@ def errors(work: Workload, data: Data, runner: Contender) -> list[float]:
     out = p @ v
     exact = (out.detach(), *torch.autograd.grad(out, (q, k, v), part(data["dout"], "dout")))
     results = map(part, (runner.forward(), *runner.backward()), ("dout", "q", "k", "v"))
-    return [float((result - right).norm() / right.norm()) for result, right in zip(results, exact, strict=True)]
+    for name, result, right in zip(RESULTS, results, exact, strict=True):
+        record.agree(name, result, right)

@@ -1,7 +1,5 @@
 """Tables and a plot from a suite's results, and their places in the manual. None of it needs a GPU."""
 
-from __future__ import annotations
-
 import re
 import statistics
 from collections.abc import Callable, Iterable, Sequence

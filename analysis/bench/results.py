@@ -1,7 +1,5 @@
 """A suite's results as a JSON file, and the comparison of two runs."""
 
-from __future__ import annotations
-
 import json
 import statistics
 from collections import defaultdict
@@ -27,10 +25,8 @@ class Results:
 
     def save(self, folder: Path) -> None:
         """A part of a suite does not overwrite the whole, and a run that is killed leaves the last file."""
-        data, path = asdict(self), folder / f"{self.suite}{'' if self.whole else '-part'}.json"
-        for record in data["records"]:
-            del record["scratch"]
-        (unfinished := path.with_suffix(".tmp")).write_text(json.dumps(data, indent=1) + "\n", "utf-8")
+        path = folder / f"{self.suite}{'' if self.whole else '-part'}.json"
+        (unfinished := path.with_suffix(".tmp")).write_text(json.dumps(asdict(self), indent=1) + "\n", "utf-8")
         unfinished.replace(path)
 
 

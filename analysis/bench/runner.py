@@ -1,15 +1,12 @@
 """Runs suites, and saves what they find. A case or a suite that fails does not stop the others."""
 
-from __future__ import annotations
-
 import gc
 import multiprocessing
 import os
 import sys
-import tempfile
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,8 +20,8 @@ _LIBRARIES = ("fa_numba", "numba", "cupy", "torch", "jax", "transformers")
 
 def run(
     names: Sequence[str], output: Path, *, only: str, first: int | None, seed: int, rounds: int | None
-) -> tuple[list[Results], list[str]]:
-    """Returns the results, and what failed."""
+) -> list[str]:
+    """Returns what failed."""
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # or each process starts a worker for every core
     output.mkdir(parents=True, exist_ok=True)
     planned, failures = list[tuple[Results, list[Case]]](), list[str]()
@@ -36,19 +33,17 @@ def run(
             usual = [case.name for case in suites.cases_of(name)]
             planned.append((Results(name, _hardware(name), usual == [case.name for case in cases]), cases))
 
-    with tempfile.TemporaryDirectory() as scratch:
-        with _surviving([], "compiling"):  # what goes wrong here happens again in its case, which reports it
-            _rehearse_all([case for _, cases in planned for case in cases], scratch)
-        for results, cases in planned:
-            with _surviving(failures, results.suite):
-                _run_suite(results, cases, output, rounds, scratch)
-            failures += [f"{results.suite}, {each.name}: {why}" for each in results.records for why in each.failures]
-    return [results for results, _ in planned], failures
+    _rehearse_all([case for _, cases in planned for case in cases])
+    for results, cases in planned:
+        with _surviving(failures, results.suite):
+            _run_suite(results, cases, output, rounds)
+        failures += [f"{results.suite}, {each.name}: {why}" for each in results.records for why in each.failures]
+    return failures
 
 
-def _run_suite(results: Results, cases: list[Case], output: Path, rounds: int | None, scratch: str) -> None:
+def _run_suite(results: Results, cases: list[Case], output: Path, rounds: int | None) -> None:
     for case in cases:
-        record, start = Record(case.name, rounds, scratch), time.perf_counter()
+        record, start = Record(case.name, rounds), time.perf_counter()
         with _surviving(record.failures, "it stopped"):
             if results.suite in suites.ON_GPU:
                 free_memory()
@@ -71,25 +66,19 @@ def _surviving(failures: list[str], what: str) -> Iterator[None]:
         failures.append(f"{what}: {error!r}")
 
 
-def _rehearse_all(cases: list[Case], scratch: str) -> None:
-    """Fills the disk caches, ours and the peers', in parallel processes."""
-    start = time.perf_counter()
-    with ProcessPoolExecutor(min(os.cpu_count() or 1, 16), multiprocessing.get_context("spawn")) as pool:
-        futures = [
-            (case.name, pool.submit(_rehearse, rehearsal, Record(case.name, 1, scratch)))
-            for case in cases
-            for rehearsal in case.rehearsals
-        ]
-    for name, future in futures:
-        if error := future.exception():
-            print(f"{name} was not compiled beforehand: {error!r:.200}")
+def _rehearse_all(cases: list[Case]) -> None:
+    """Fills the disk caches in parallel processes. What goes wrong here happens again in its case, which reports it."""
+    start, context = time.perf_counter(), multiprocessing.get_context("spawn")
+    with _surviving([], ""), ProcessPoolExecutor(min(os.cpu_count() or 1, 16), context) as pool:
+        list(pool.map(_rehearse, [case for case in cases if case.rehearse]))
     print(f"Compiling: {time.perf_counter() - start:.1f} s", flush=True)
 
 
-def _rehearse(rehearsal: Callable[[Record], object], record: Record) -> None:
-    try:
-        rehearsal(record)
-    finally:
+def _rehearse(case: Case) -> None:
+    assert case.rehearse
+    with _surviving([], ""):
+        case.rehearse(Record(case.name, rounds=1))
+    with _surviving([], ""):
         free_memory()
 
 

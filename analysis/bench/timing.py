@@ -1,7 +1,5 @@
 """Time work fairly. CuPy and PyTorch are imported only by what needs a GPU."""
 
-from __future__ import annotations
-
 import math
 import statistics
 import time

@@ -1,7 +1,5 @@
 """The shape and the options of an attention call, and the names of those who run it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

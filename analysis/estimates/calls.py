@@ -9,6 +9,7 @@ import cupy
 import torch
 
 import fa_numba
+from analysis.bench.runner import free_memory
 from analysis.estimates.shapes import STANDARD, Shape, shapes
 
 SEPARATOR = "spin_kernel"  # of torch.cuda._sleep: it marks the start of each call in the profiler's log
@@ -43,14 +44,8 @@ def call_for(shape: Shape, *, random: bool) -> Call:
     return Call(lambda: fa_numba.attention_backward(dout, q, k, v, out, lse, **options), blocks)
 
 
-def release_memory() -> None:
-    torch.cuda.synchronize()
-    torch.cuda.empty_cache()
-    cupy.get_default_memory_pool().free_all_blocks()
-
-
 if __name__ == "__main__":
     for each in shapes():
         torch.cuda._sleep(1)
         call_for(each, random=False).run()
-        release_memory()  # the profiler saves all memory before it replays a kernel
+        free_memory()  # the profiler saves all memory before it replays a kernel

@@ -14,6 +14,7 @@ import typer
 import fa_numba
 from analysis import ncu as nsight
 from analysis.bench import timing
+from analysis.bench.runner import free_memory
 from analysis.estimates.shapes import STANDARD, Shape, shapes
 
 COUNTERS = {
@@ -44,14 +45,14 @@ def row_of(shape: Shape, blocks: tuple[int, int], milliseconds: float) -> dict[s
 
 
 def _timed_rows() -> list[dict[str, Any]]:
-    from analysis.estimates.calls import call_for, release_memory
+    from analysis.estimates.calls import call_for
 
     rows = []
     for shape in shapes():
         run, blocks = call_for(shape, random=True)
         rows.append(row_of(shape, blocks, timing.milliseconds({"call": run}, rounds=2)["call"]))
         del run
-        release_memory()
+        free_memory()
     return rows
 
 

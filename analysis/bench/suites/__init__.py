@@ -1,7 +1,5 @@
 """The suites. Each module has `SUITES`, and is imported only when one of them runs, since it may need a GPU."""
 
-from __future__ import annotations
-
 from importlib import import_module
 
 from analysis.bench.cases import Case
@@ -14,10 +12,9 @@ _NAMES = {
     "prefill": "pages mixed",
     "gallery": "gallery flex",
     "shared_gpu": "shared-gpu",
-    "host": "host",
-    "first_call": "first-call",
+    "host": "host first-call",
     "generate": "generate",
-    "model": "model-host model-training model-generation",
+    "model": "model-training model-generation",
     "jax": "jax",
     "cpu": "cpu cpu-busy",
 }

@@ -1,8 +1,5 @@
 """Both passes of the public calls beside PyTorch's, on sets of shapes and options."""
 
-from __future__ import annotations
-
-import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
@@ -10,27 +7,13 @@ from functools import partial
 import numpy as np
 
 from analysis.bench.cases import Case, Record
-from analysis.bench.contenders import Contender, Data, contender, errors, random_data
+from analysis.bench.contenders import Contender, checked_contenders, rehearse
 from analysis.bench.timing import sustained_milliseconds
-from analysis.bench.workloads import (
-    CUDNN,
-    DEFAULT_BACKWARD,
-    EFFICIENT,
-    FLASH2,
-    FLEX,
-    OURS,
-    PLAIN,
-    PLAIN_KEYS,
-    Workload,
-    grid,
-)
+from analysis.bench.workloads import CUDNN, DEFAULT_BACKWARD, EFFICIENT, FLASH2, FLEX, PLAIN, PLAIN_KEYS, Workload, grid
 
 
 def _measure(work: Workload, fastest: bool, record: Record) -> None:
-    data = random_data(work)
-    runners = _contenders(work, data, record)
-    for name, error in zip(("out", "dq", "dk", "dv"), errors(work, data, runners[OURS]), strict=True):
-        record.check(name, error)
+    runners = checked_contenders(work, record)
     for direction in Contender._fields[work.deterministic :]:
         calls = {name: getattr(runner, direction) for name, runner in runners.items()}
         times = sustained_milliseconds(calls) if work.sustained else record.time(calls)
@@ -42,28 +25,9 @@ def _measure(work: Workload, fastest: bool, record: Record) -> None:
             record.add(f"{direction.title()}, TFLOP/s", microseconds, work.peers, work=flops / 1e6)
 
 
-def _contenders(work: Workload, data: Data, record: Record) -> dict[str, Contender]:
-    runners = {OURS: contender(OURS, work, data)}
-    runners[OURS].backward()
-    for name in work.peers:
-        try:
-            with warnings.catch_warnings(action="ignore", category=UserWarning):  # PyTorch warns before it refuses
-                peer = contender(name, work, data)
-                peer.backward()
-            runners[name] = peer
-        except Exception as error:  # a peer refuses in many ways, and the record says how
-            record.refuse(name, error)
-    return runners
-
-
-def _rehearse(work: Workload, record: Record) -> None:
-    """Of the peers, only FlexAttention keeps what it compiles."""
-    _contenders(replace(work, peers=(FLEX,) * (FLEX in work.peers)), random_data(work), record)
-
-
 def _cases(workloads: Iterable[Workload], *, fastest: bool = False) -> list[Case]:
     """Speeds beside the first peer's, or times beside the `fastest` one's."""
-    return [Case(work.name, partial(_measure, work, fastest), [partial(_rehearse, work)]) for work in workloads]
+    return [Case(work.name, partial(_measure, work, fastest), partial(rehearse, work)) for work in workloads]
 
 
 def _of_shape(batch: int, n_q: int, n_k: int, heads: int, kv_heads: int, d: int, causal: bool = False) -> Workload:

@@ -3,14 +3,12 @@
 Every cache is far larger than L2, and each time is that of one call in a CUDA graph of several.
 """
 
-from __future__ import annotations
-
 from functools import partial
 
 import torch
 
 from analysis.bench.cases import Record, rehearsed
-from analysis.bench.suites.decode import random, replay_of
+from analysis.bench.suites.decode import exact_attention, random, replay_of
 from fa_numba.integrations.torch import attention_with_kvcache
 
 PAGE, _CALLS = 64, 4
@@ -32,10 +30,8 @@ def _microseconds(shape: tuple[int, ...], dtype: torch.dtype, record: Record) ->
     lengths = torch.full((batch,), keys, dtype=torch.int32, device="cuda")
     call = partial(attention_with_kvcache, q, k, v, page_table=pages, cache_seqlens=lengths)
 
-    own_k, own_v = (cache.bfloat16()[pages[0]].float().flatten(0, 1) for cache in (k, v))
-    weights = torch.einsum("ihgd,jhd->ihgj", q[0].float().unflatten(1, (kv_heads, -1)), own_k / d**0.5).softmax(-1)
-    exact = torch.einsum("ihgj,jhd->ihgd", weights, own_v).flatten(1, 2)
-    record.check(str(dtype), (call()[0] - exact).norm() / exact.norm())
+    exact = exact_attention(q[0], *(cache.bfloat16()[pages[0]].flatten(0, 1) for cache in (k, v)))
+    record.agree(str(dtype), call()[0], exact)
     replay = replay_of([call] * _CALLS, lambda: None, is_peer=True)
     return 1000 * record.time({"ours": replay})["ours"] / _CALLS
 
@@ -51,4 +47,4 @@ def _measure(shape: tuple[int, ...], record: Record) -> None:
     record.add("Batch, keys, queries, heads, key heads, d, d_v; µs", {"bfloat16": wide, "FP8": narrow}, extra=extra)
 
 
-SUITES = {"caches": [rehearsed(", ".join(map(str, shape)), partial(_measure, shape)) for shape in SHAPES]}
+SUITES = {"caches": [rehearsed(", ".join(map(str, shape)), _measure, shape) for shape in SHAPES]}

@@ -3,8 +3,6 @@
 Both take the same float32 arrays and the same count of threads, which `NUMBA_NUM_THREADS` sets.
 """
 
-from __future__ import annotations
-
 import subprocess
 import sys
 from functools import partial

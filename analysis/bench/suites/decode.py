@@ -4,8 +4,6 @@ Every contender is a CUDA graph of many calls, so no host time counts. As in the
 cache of its own, and all share the lengths and the page table. The caches together are far larger than L2.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -66,16 +64,19 @@ class Batch:
         attend = partial(fa_numba.attention_with_kvcache, **arrays)
         return [partial(attend, k_cache=cupy.from_dlpack(k), v_cache=cupy.from_dlpack(v)) for k, v in caches]
 
-    def error(self, name: str, out: Any) -> float:
-        """Relative to float32 attention, for the first cache: the larger of the first and the last sequence's."""
-        errors = []
+    def check(self, name: str, out: Any, record: Record) -> None:
+        """The first and the last sequence of the first cache."""
         for b in (0, len(self.lengths) - 1):
             j = torch.arange(self.lengths[b], device="cuda")
             rows = self.pages[b, j // PAGE].long() * PAGE + j % PAGE if name == PAGED else b * self.capacity + j
-            k, v = (each[rows].float().transpose(0, 1) for each in self.caches[0])
-            exact = (self.q[b].float().view(KV_HEADS, -1, D) @ k.mT / D**0.5).softmax(-1) @ v
-            errors.append((torch.from_dlpack(out)[b].reshape(exact.shape) - exact).norm() / exact.norm())
-        return float(torch.stack(errors).max())
+            exact = exact_attention(self.q[b], *(each[rows] for each in self.caches[0]))
+            record.agree(f"{name}, sequence {b} of {self.lengths[b]} keys", torch.from_dlpack(out)[b], exact)
+
+
+def exact_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    """In float32, on one sequence's arrays of (token, head, feature)."""
+    scores = torch.einsum("ihgd,jhd->ihgj", q.float().unflatten(1, (k.shape[1], -1)), k.float() / q.shape[2] ** 0.5)
+    return torch.einsum("ihgj,jhd->ihgd", scores.softmax(-1), v.float()).flatten(1, 2)
 
 
 def replay_of(calls: Sequence[Call], between: Call, *, is_peer: bool) -> Call:
@@ -113,7 +114,7 @@ def _microseconds(lengths: tuple[int, ...], names: Sequence[str], apart: bool, r
             record.refuse(name, error)
             continue
         if name != APPENDING:
-            record.check(f"{name}, up to {max(lengths)} keys", batch.error(name, out))
+            batch.check(name, out, record)
         replays[name] = replay_of(calls * batch.repeats, between, is_peer=name in PEERS)
     count = len(batch.caches) * batch.repeats
     return {name: 1000 * ms / count for name, ms in record.time(replays).items()}
@@ -149,7 +150,7 @@ def _copy_bandwidth(record: Record) -> None:
 def _case(lengths: tuple[int, ...], apart: bool = False) -> Case:
     name = " and ".join(f"{lengths.count(n)} x {n if n % K else f'{n // K}k'}" for n in dict.fromkeys(lengths))
     measure = partial(_measure, lengths, apart)
-    return Case(name, measure, [measure] * (_pool_bytes(lengths) <= _MOST_REHEARSED_BYTES))
+    return Case(name, measure, measure if _pool_bytes(lengths) <= _MOST_REHEARSED_BYTES else None)
 
 
 SUITES = {

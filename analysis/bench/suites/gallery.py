@@ -4,8 +4,6 @@ Our times include finding the tiles. FlexAttention's leave out building its bloc
 In the suite `flex`, our `flex_attention` takes the arguments of PyTorch's, and the host's time is reported too.
 """
 
-from __future__ import annotations
-
 import importlib.util
 import sys
 from collections.abc import Callable
@@ -14,16 +12,14 @@ from typing import Any
 
 import cupy
 import torch
-import torch._functorch.config
-from torch.nn.attention.flex_attention import create_block_mask, create_mask, flex_attention
+from torch.nn.attention.flex_attention import create_mask
 
-import fa_numba
 from analysis.bench.cases import Case, Record
-from analysis.bench.contenders import Contender, Data, random_data
+from analysis.bench.contenders import RESULTS, Contender, Data, flex, ours, random_data
 from analysis.bench.timing import host_microseconds
 from analysis.bench.workloads import FLEX, OURS, Workload
 from examples import variants
-from fa_numba.integrations.torch import flex_attention as our_flex_attention
+from fa_numba.integrations.torch import flex_attention
 
 WORK = Workload("gallery", 2, 16, 8192, 128)
 GALLERY = tuple(variants.gallery(1, 1, 256))
@@ -58,12 +54,11 @@ def _options(name: str) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _ours(data: Data, options: dict[str, Any]) -> Contender:
-    q, k, v, dout = (cupy.from_dlpack(data[name]) for name in ("q", "k", "v", "dout"))
     if "mod_args" in options:
         options = options | {"mod_args": _moved(options["mod_args"], cupy.asarray)}
-    forward_options = {name: value for name, value in options.items() if name != "mod_grads"}
-    _, backward = fa_numba.attention_vjp(q, k, v, **options)
-    return Contender(lambda: fa_numba.attention(q, k, v, return_lse=True, **forward_options)[0], lambda: backward(dout))
+    shared = {name: value for name, value in options.items() if name != "mod_grads"}
+    arrays = {name: cupy.from_dlpack(tensor) for name, tensor in data.items()}
+    return ours(arrays, shared, mod_grads=options.get("mod_grads"))
 
 
 def _moved(mod_args: dict[str, Any], move: Callable[[Any], Any]) -> dict[str, Any]:
@@ -88,36 +83,21 @@ def _for_flex(options: dict[str, Any]) -> dict[str, Any]:
     return {option: lambda b, h, p, j: function(b, h, p, j, **arguments)}
 
 
-def _flex(data: Data, options: dict[str, Any], run: Callable[..., Any] | None = None) -> Contender:
-    """Calls `run`, or else PyTorch's compiled `flex_attention`."""
-    torch._functorch.config.donated_buffer = False  # the backward pass is run many times
-    functions, inputs = _for_flex(options), [data[name].detach().requires_grad_() for name in "qkv"]
-    blocks = "mask_mod" in functions and create_block_mask(functions["mask_mod"], WORK.batch, None, WORK.n, WORK.n)
-    attend: Callable[..., Any] = run or torch.compile(flex_attention, dynamic=False)
-    heads_first, dout = [tensor.transpose(1, 2) for tensor in inputs], data["dout"].transpose(1, 2)
-
-    def forward() -> torch.Tensor:
-        return attend(*heads_first, functions.get("score_mod"), blocks or None)
-
-    out = forward()
-    return Contender(
-        lambda: forward().transpose(1, 2), lambda: torch.autograd.grad(out, inputs, dout, retain_graph=True)
-    )
-
-
 def _contenders(name: str, through_flex: bool, record: Record) -> tuple[Data, dict[str, Contender]]:
     """The data, and ours and the peer on it. Their results have been compared."""
     torch.compiler.reset()  # or PyTorch stops compiling `flex_attention` after eight functions
-    data, (options, peer_options) = random_data(WORK), _options(name)
-    ours = _flex(data, options, our_flex_attention) if through_flex else _ours(data, options)
-    peer = (_flex if ROWS[name] == FLEX else _ours)(data, peer_options)
+    data, (options, theirs) = random_data(WORK), _options(name)
+    own = (
+        flex(data, **_for_flex(options), batch=WORK.batch, run=flex_attention) if through_flex else _ours(data, options)
+    )
+    peer = flex(data, **_for_flex(theirs), batch=WORK.batch) if ROWS[name] == FLEX else _ours(data, theirs)
     results = (
         [torch.from_dlpack(x.detach() if torch.is_tensor(x) else x).float() for x in (one.forward(), *one.backward())]
-        for one in (ours, peer)
+        for one in (own, peer)
     )
-    for what, a, b in zip(("out", "dq", "dk", "dv"), *results, strict=True):
-        record.check(what, (a - b).norm() / b.norm())
-    return data, {OURS: ours, ROWS[name]: peer}
+    for what, a, b in zip(RESULTS, *results, strict=True):
+        record.agree(what, a, b)
+    return data, {OURS: own, ROWS[name]: peer}
 
 
 def _measure(name: str, through_flex: bool, record: Record) -> None:
@@ -149,6 +129,6 @@ def _backward_bytes(options: dict[str, Any], n: int) -> int:
 
 
 SUITES = {
-    suite: [Case(name, partial(_measure, name, flex), [partial(_contenders, name, flex)]) for name in names]
-    for suite, names, flex in (("gallery", ROWS, False), ("flex", GALLERY, True))
+    suite: [Case(name, partial(_measure, name, through), partial(_contenders, name, through)) for name in names]
+    for suite, names, through in (("gallery", ROWS, False), ("flex", GALLERY, True))
 }

@@ -1,7 +1,5 @@
 """examples/generate.py, on some layers shaped like Llama 3 8B's, with random weights."""
 
-from __future__ import annotations
-
 import statistics
 from functools import partial
 from typing import Any
@@ -58,7 +56,7 @@ def _measure(layers: int, batch: int, fp8: bool, record: Record) -> None:
 
 SUITES = {
     "generate": [
-        Case(f"batch of {batch}, {cache} cache", partial(_measure, 8, batch, fp8), [partial(_measure, 1, batch, fp8)])
+        Case(f"batch of {batch}, {cache} cache", partial(_measure, 8, batch, fp8), partial(_measure, 1, batch, fp8))
         for batch in (1, 32)
         for cache, fp8 in (("float16", False), ("FP8", True))
     ]

@@ -1,23 +1,20 @@
 """A Llama-shaped model of Transformers', with our attention and with `sdpa`. Its weights are random."""
 
-from __future__ import annotations
-
-import statistics
-import time
-from collections.abc import Callable
+import math
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from analysis.bench.cases import Case, Record
-from analysis.bench.timing import host_microseconds
-from fa_numba.integrations import torch as ours
-from fa_numba.integrations.flash_attn import flash_attn_func
+from analysis.bench.timing import Call, Clock, host_turn, milliseconds
+from fa_numba.integrations.transformers import register
 
-IMPLEMENTATIONS = ("fa_numba", "sdpa")
+_OURS, _SDPA = "fa_numba", "sdpa"
+_CLOCK = Clock(host_turn, rest=0, most_repeats=1, slow=math.inf)  # every call ends by reading a result
 # PyTorch prefers cuDNN on an H100, and cuDNN builds a plan for each new length. These back ends need none.
 _PINNED, _PINNED_BACKENDS = "sdpa without cuDNN", [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 
@@ -34,10 +31,6 @@ class Setup(NamedTuple):
     device: str = "cuda"
 
     def model(self, implementation: str) -> Any:
-        import transformers  # slow, and the rehearsals do not need it
-
-        from fa_numba.integrations.transformers import register
-
         register()
         config = transformers.AutoConfig.for_model(
             "llama",
@@ -64,124 +57,64 @@ class Setup(NamedTuple):
 
 
 def training(setup: Setup, record: Record) -> None:
-    """Two copies of one model take turns at the same batches, in alternating order, so neither gets a cooler card."""
-    models = {name: setup.model(name).train() for name in IMPLEMENTATIONS}
-    optimisers = {name: torch.optim.AdamW(model.parameters(), 5e-5, fused=True) for name, model in models.items()}
+    """Two copies of one model take turns at the same batches."""
+    texts = [setup.text(1, setup.tokens, number) for number in range(setup.steps)]
+    losses: dict[str, list[float]] = {_OURS: [], _SDPA: []}
 
-    def step(name: str, text: torch.Tensor) -> float:
-        loss = models[name](text, labels=text, use_cache=False).loss
+    def step(name: str, model: Any, optimiser: Any) -> None:
+        text = texts[len(losses[name])]
+        loss = model(text, labels=text, use_cache=False).loss
         loss.backward()
-        optimisers[name].step()
-        optimisers[name].zero_grad()
-        return loss.item()
+        optimiser.step()
+        optimiser.zero_grad()
+        losses[name].append(loss.item())
 
-    times, losses, peaks = ({name: [] for name in IMPLEMENTATIONS} for _ in range(3))  # type: ignore[var-annotated]
-    for number in range(setup.steps):
-        text = setup.text(1, setup.tokens, number)
-        for name in _in_turn(number):
-            torch.cuda.reset_peak_memory_stats()
-            held = torch.cuda.memory_allocated()
-            seconds, loss = _timed(partial(step, name, text))
-            times[name].append(1e3 * seconds)
-            losses[name].append(loss)
-            peaks[name].append((torch.cuda.max_memory_allocated() - held) / 2**20)
-    warm = slice(2, None)  # the first steps compile, and allocate the optimiser's state
-    ratios = [sdpa / own for own, sdpa in zip(*times.values(), strict=True)][warm]
-    gaps = [abs(own - sdpa) / sdpa for own, sdpa in zip(*losses.values(), strict=True)]
-    record.check("the loss", torch.tensor(gaps).max())
-    add = partial(record.add, f"Training on {setup.tokens:,} tokens, with AdamW", peers=["sdpa"])
-    add({name: statistics.median(own[warm]) for name, own in times.items()}, row="A step, ms")
-    peak = ", ".join(f"{max(own[warm]):,.0f} with `{name}`" for name, own in peaks.items())
-    loss = ", ".join(f"from {own[0]:.4f} to {own[-1]:.4f} with `{name}`" for name, own in losses.items())
-    quartiles = "{:.3f}, {:.3f} and {:.3f}".format(*statistics.quantiles(ratios))
-    record.notes += [
-        f"Step by step, the quartiles of `sdpa`'s time over ours are {quartiles}.",
-        f"A step's peak above weights and optimiser state, in MiB, is {peak}.",
-        f"In {setup.steps} steps the loss goes {loss}; the two never differ by more than {max(gaps):.3%}.",
-    ]
+    steps, peaks = dict[str, Call](), {}
+    for name in losses:
+        model = setup.model(name).train()
+        steps[name] = partial(step, name, model, torch.optim.AdamW(model.parameters(), 5e-5, fused=True))
+        steps[name]()  # compiles, and allocates the optimiser's state
+        torch.cuda.reset_peak_memory_stats()
+        held = torch.cuda.memory_allocated()
+        steps[name]()
+        peaks[name] = (torch.cuda.max_memory_allocated() - held) / 2**20
+    times = milliseconds(steps, setup.steps - 3, _CLOCK)
+    record.add(f"Training on {setup.tokens:,} tokens, with AdamW; ms", times, [_SDPA], row="A step")
+    record.add("Above weights and optimiser state, MiB", peaks, row="A step's peak")
+    own, theirs = map(torch.tensor, losses.values())
+    record.check("the loss", ((own - theirs).abs() / theirs).max())
+    record.notes.append(
+        f"In {len(own)} steps the loss falls from {own[0]:.4f} to {own[-1]:.4f}, and `sdpa`'s to {theirs[-1]:.4f}."
+    )
 
 
 def generation(setup: Setup, batch: int, tokens: int, record: Record) -> None:
     """Greedy, with the default cache. The first run meets each length for the first time, and later runs again."""
-    model, text = setup.model("sdpa").eval(), setup.text(batch, tokens)
+    models = {name: setup.model(name.split()[0]).eval() for name in (_OURS, _SDPA, _PINNED)}
     real = (torch.arange(tokens) >= torch.arange(batch)[:, None] * (tokens // 16)).long().to(setup.device)
-    generate = partial(model.generate, text * real, attention_mask=real, do_sample=False)
-    prefills, totals = ({name: [] for name in (*IMPLEMENTATIONS, _PINNED)} for _ in range(2))  # type: ignore[var-annotated]
-    for turn in range(4):
-        for name in _in_turn(turn, _PINNED):
-            model.set_attn_implementation(name.split()[0])
-            with sdpa_kernel(_PINNED_BACKENDS) if name == _PINNED else nullcontext():
-                if not turn:
-                    generate(max_new_tokens=2)  # compiles
-                prefills[name].append(1e3 * _timed(partial(generate, max_new_tokens=1))[0])
-                totals[name].append(1e3 * _timed(partial(generate, max_new_tokens=1 + setup.new_tokens))[0])
-    add = partial(record.add, peers=[_PINNED, "sdpa"])
-    add("Prefill, ms", prefill := {name: statistics.median(own) for name, own in prefills.items()})
-    for length, turns in (("not seen before", slice(1)), ("seen before", slice(1, None))):
-        decoding = {
-            name: (statistics.median(own[turns]) - prefill[name]) / setup.new_tokens for name, own in totals.items()
-        }
-        add(f"A token at a length {length}, ms", decoding)
+    text = setup.text(batch, tokens) * real
+
+    def generate(name: str, count: int) -> None:
+        with sdpa_kernel(_PINNED_BACKENDS) if name == _PINNED else nullcontext():
+            models[name].generate(text, attention_mask=real, do_sample=False, max_new_tokens=count)[0, -1].item()
+
+    for name in models:
+        generate(name, 2)  # compiles
+    prefill = record.time({name: partial(generate, name, 1) for name in models}, clock=_CLOCK)
+    record.add("Prefill, ms", prefill, [_PINNED, _SDPA])
+    runs = {name: partial(generate, name, 1 + setup.new_tokens) for name in models}
+    first = {name: host_turn(run) for name, run in runs.items()}
+    for length, totals in (("not seen before", first), ("seen before", record.time(runs, clock=_CLOCK))):
+        decoding = {name: (ms - prefill[name]) / setup.new_tokens for name, ms in totals.items()}
+        record.add(f"A token at a length {length}, ms", decoding, [_PINNED, _SDPA])
 
 
-def host(setup: Setup, record: Record) -> None:
-    """Host times of a repeated call. The inputs are small enough for the GPU to keep up, and lie as a model's do."""
-    add = partial(record.add, "µs on the host", peers=["sdpa"])
-    for tracked in (False, True):
-        inputs = torch.randn(3, 5, 128, setup.heads, 128, device=setup.device, dtype=torch.bfloat16)
-        q, k, v = (tensor.requires_grad_(tracked) for tensor in inputs.unbind())
-        heads_first = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        calls = {
-            "fa_numba": partial(ours.scaled_dot_product_attention, *heads_first, is_causal=True),
-            "attention": partial(ours.attention, q, k, v, causal=True),
-            "flash_attn_func": partial(flash_attn_func, q, k, v, causal=True),
-            "the operator": partial(torch.ops.fa_numba.attention.default, q, k, v, causal=True),
-            "sdpa": partial(torch.nn.functional.scaled_dot_product_attention, *heads_first, is_causal=True),
-        }
-        label = f"A warm causal call{', recording for autograd' * tracked}"
-        add({name: host_microseconds(call) for name, call in calls.items()}, row=label)
-    backwards = {
-        name: partial(torch.autograd.grad, calls[name](), heads_first, heads_first[0].detach(), retain_graph=True)
-        for name in IMPLEMENTATIONS
-    }
-    label = "Its backward pass, with autograd's own work"
-    add({name: host_microseconds(call, calls=50) for name, call in backwards.items()}, row=label)
-
-
-def _rehearse(setup: Setup, queries: int, padded: bool, tracked: bool, record: Record) -> None:
-    zeros = partial(torch.zeros, device=setup.device, dtype=torch.bfloat16, requires_grad=tracked)
-    q, k = zeros(1, queries, setup.heads, 128), zeros(1, setup.tokens, setup.heads // 4, 128)
-    mask = torch.ones(setup.tokens, device=setup.device, dtype=torch.bool) if padded else None
-    out = ours.attention(q, k, k, causal=True, mask=mask)
-    if tracked:
-        out.backward(out.detach())
-
-
-def _in_turn(number: int, *others: str) -> tuple[str, ...]:
-    """The implementations, in an order that alternates."""
-    return (*IMPLEMENTATIONS, *others)[:: -1 if number % 2 else 1]
-
-
-def _timed(run: Callable[[], Any]) -> tuple[float, Any]:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    result = run()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start, result
-
-
-def suites(setup: Setup) -> dict[str, list[Case]]:
-    def generating(batch: int, tokens: int) -> Case:
-        name = f"{batch} x {tokens:,} tokens{', padded on the left' * (batch > 1)}"
-        rehearsals = [partial(_rehearse, setup, queries, batch > 1, False) for queries in (1, setup.tokens)]
-        return Case(name, partial(generation, setup, batch, tokens), rehearsals)
-
-    rehearse_training = partial(_rehearse, setup, setup.tokens, False, True)
-    return {
-        "model-host": [Case("host", partial(host, setup), [partial(host, setup)])],
-        "model-training": [Case("training", partial(training, setup), [rehearse_training])],
-        "model-generation": [generating(1, setup.tokens), generating(8, setup.tokens // 4)],
-    }
-
-
-SUITES = suites(Setup())
+_FULL, _REHEARSAL = Setup(), Setup(layers=1, steps=4, new_tokens=1)
+_PROMPTS = {"1 x 8,192 tokens": (1, 8192), "8 x 2,048 tokens, padded on the left": (8, 2048)}
+SUITES = {
+    "model-training": [Case("training", partial(training, _FULL), partial(training, _REHEARSAL))],
+    "model-generation": [
+        Case(name, partial(generation, _FULL, *sizes), partial(generation, _REHEARSAL, *sizes))
+        for name, sizes in _PROMPTS.items()
+    ],
+}

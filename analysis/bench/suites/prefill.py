@@ -4,8 +4,6 @@ Each ratio compares two ways to the same result, in the same run. Both are CUDA 
 model, an ordinary kernel comes before each step, so that steps cannot overlap.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -50,7 +48,7 @@ def _compare(table: str, steps: Mapping[str, Step], record: Record) -> None:
     outputs = {name: [torch.from_dlpack(each()).flatten() for each in step] for name, step in steps.items()}
     expected = torch.cat(next(iter(outputs.values()))).float()
     for name, own in outputs.items():
-        record.check(name, (torch.cat(own) - expected).norm() / expected.norm())
+        record.agree(name, torch.cat(own), expected)
     (between := random(1).neg_)()
     graphs = {name: replay_of([between, *step] * _STEPS, lambda: None, is_peer=False) for name, step in steps.items()}
     times = {name: 1000 * ms / _STEPS for name, ms in record.time(graphs).items()}
@@ -85,9 +83,9 @@ def _pages(sequences: int, queries: int, keys: int, record: Record) -> None:
 
 
 SUITES = {
-    "pages": [rehearsed(f"{b} x {n}, {keys // K}k", partial(_pages, b, n, keys)) for b, n, keys in CHUNKS],
+    "pages": [rehearsed(f"{b} x {n}, {keys // K}k", _pages, b, n, keys) for b, n, keys in CHUNKS],
     "mixed": [
-        rehearsed(f"{b} x {n} + " * (b > 0) + f"{singles}, {keys // K}k", partial(_mixed, b, n, singles, keys))
+        rehearsed(f"{b} x {n} + " * (b > 0) + f"{singles}, {keys // K}k", _mixed, b, n, singles, keys)
         for b, n, singles, keys in [*MIXED, *((0, 0, *batch) for batch in SINGLE_TOKENS)]
     ],
 }

@@ -3,18 +3,16 @@
 NCCL's kernels do that in data-parallel training and in ring attention.
 """
 
-from __future__ import annotations
-
 import statistics
 import time
-from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import torch
 
-from analysis.bench.cases import Record, rehearsed
-from analysis.bench.contenders import Contender, contender, random_data
-from analysis.bench.workloads import OURS, Workload
+from analysis.bench.cases import Case, Record
+from analysis.bench.contenders import Contender, checked_contenders, rehearse
+from analysis.bench.timing import Call
+from analysis.bench.workloads import Workload
 
 WORK = Workload("32 heads, d=128 N=16384", 1, 32, 16384, 128)
 BUSY_BLOCKS = 8
@@ -22,7 +20,7 @@ _CYCLES_A_MILLISECOND = 1_980_000  # of an H100 at its highest clock
 _QUEUEING_CYCLES = 4 * _CYCLES_A_MILLISECOND  # the GPU waits this long, while the host queues everything
 
 
-def milliseconds(run: Callable[[], Any], streams: list[torch.cuda.Stream], busy_milliseconds: float) -> float:
+def milliseconds(run: Call, streams: list[torch.cuda.Stream], busy_milliseconds: float) -> float:
     """The time of one call from rest. It starts just after each of the `streams` has started a block that spins."""
     released, start, end = (torch.cuda.Event(enable_timing=True) for _ in range(3))
     torch.cuda.synchronize()
@@ -41,7 +39,7 @@ def milliseconds(run: Callable[[], Any], streams: list[torch.cuda.Stream], busy_
     return start.elapsed_time(end)
 
 
-def slowdown(run: Callable[[], Any], rounds: int) -> float:
+def slowdown(run: Call, rounds: int) -> float:
     """The factor by which the time grows when other blocks are busy for half of it."""
     streams = [torch.cuda.Stream() for _ in range(BUSY_BLOCKS)]
     run()
@@ -50,11 +48,10 @@ def slowdown(run: Callable[[], Any], rounds: int) -> float:
 
 
 def _measure(record: Record) -> None:
-    data = random_data(WORK)
-    contenders = {name: contender(name, WORK, data) for name in (OURS, *WORK.peers)}
+    contenders = checked_contenders(WORK, record)
     for direction in Contender._fields:
         factors = {name: slowdown(getattr(own, direction), record.rounds or 5) for name, own in contenders.items()}
         record.add("Time, over the time alone", factors, WORK.peers, row=direction.title())
 
 
-SUITES = {"shared-gpu": [rehearsed(WORK.name, _measure)]}
+SUITES = {"shared-gpu": [Case(WORK.name, _measure, partial(rehearse, WORK))]}
