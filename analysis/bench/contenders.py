@@ -51,27 +51,6 @@ def sdpa(peer: str, *inputs: torch.Tensor, **options: Any) -> torch.Tensor:
         return scaled_dot_product_attention(q, k, v, enable_gqa=q.shape[1] != k.shape[1], **options).transpose(1, 2)
 
 
-def checked_contenders(work: Workload, record: Record, make: Any = None) -> dict[str, Contender]:
-    """Ours, whose results are checked, and the peers that can run. `make` takes the place of `contender`."""
-    data, make = random_data(work), make or contender
-    runners = {OURS: make(OURS, work, data)}
-    _check(work, data, runners[OURS], record)
-    for name in work.peers:
-        try:
-            with warnings.catch_warnings(action="ignore", category=UserWarning):  # PyTorch warns before it refuses
-                (peer := make(name, work, data)).backward()
-            runners[name] = peer
-        except Exception as error:  # a peer refuses in many ways, and the record says how
-            record.refuse(name, error)
-    return runners
-
-
-def rehearse(work: Workload, record: Record, make: Any = None) -> None:
-    """Of the peers, only FlexAttention keeps what it compiles."""
-    for name in (OURS, FLEX) if FLEX in work.peers else (OURS,):
-        (make or contender)(name, work, random_data(work)).backward()
-
-
 def contender(name: str, work: Workload, data: Data) -> Contender:
     if name in (OURS, DEFAULT_BACKWARD, PLAIN_KEYS):
         data = data | {"k": data["k"] - work.key_offset} if name == PLAIN_KEYS else data
@@ -89,6 +68,27 @@ def contender(name: str, work: Workload, data: Data) -> Contender:
         attend = partial(sdpa, name, attn_mask=bias, dropout_p=work.dropout_p, is_causal=work.causal)
     out, wanted = attend(*inputs), inputs + ([bias] if bias is not None and work.bias_grad else [])
     return Contender(lambda: attend(*inputs), lambda: torch.autograd.grad(out, wanted, data["dout"], retain_graph=True))
+
+
+def checked_contenders(work: Workload, record: Record, make: Any = contender) -> dict[str, Contender]:
+    """Ours, whose results are checked, and the peers that can run."""
+    data = random_data(work)
+    runners = {OURS: make(OURS, work, data)}
+    _check(work, data, runners[OURS], record)
+    for name in work.peers:
+        try:
+            with warnings.catch_warnings(action="ignore", category=UserWarning):  # PyTorch warns before it refuses
+                (peer := make(name, work, data)).backward()
+            runners[name] = peer
+        except Exception as error:  # a peer refuses in many ways, and the record says how
+            record.refuse(name, error)
+    return runners
+
+
+def rehearse(work: Workload, record: Record, make: Any = contender) -> None:
+    """Of the peers, only FlexAttention keeps what it compiles."""
+    for name in (OURS, FLEX) if FLEX in work.peers else (OURS,):
+        make(name, work, random_data(work)).backward()
 
 
 def _ours(work: Workload, data: Data, deterministic: bool) -> Contender:

@@ -23,6 +23,7 @@ def run(
 ) -> list[str]:
     """Returns what failed."""
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # or each process starts a worker for every core
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # other processes and libraries share the card
     output.mkdir(parents=True, exist_ok=True)
     planned, failures = list[tuple[Results, list[Case]]](), list[str]()
     for name in names:
@@ -33,7 +34,8 @@ def run(
             usual = [case.name for case in suites.cases_of(name)]
             planned.append((Results(name, _hardware(name), usual == [case.name for case in cases]), cases))
 
-    _rehearse_all([case for _, cases in planned for case in cases])
+    slowest_first = sorted(planned, key=lambda plan: plan[0].suite not in suites.SLOW_TO_COMPILE)
+    _rehearse_all([case for _, cases in slowest_first for case in cases if case.rehearse])
     for results, cases in planned:
         with _surviving(failures, results.suite):
             _run_suite(results, cases, output, rounds)
@@ -70,7 +72,7 @@ def _rehearse_all(cases: list[Case]) -> None:
     """Fills the disk caches in parallel processes. What goes wrong here happens again in its case, which reports it."""
     start, context = time.perf_counter(), multiprocessing.get_context("spawn")
     with _surviving([], ""), ProcessPoolExecutor(min(os.cpu_count() or 1, 16), context) as pool:
-        list(pool.map(_rehearse, [case for case in cases if case.rehearse]))
+        list(pool.map(_rehearse, cases))
     print(f"Compiling: {time.perf_counter() - start:.1f} s", flush=True)
 
 
@@ -88,6 +90,7 @@ def free_memory() -> None:
 
     cupy.cuda.Device().synchronize()
     gc.collect()
+    gc.freeze()  # or each collection would walk the libraries' objects again
     cupy.get_default_memory_pool().free_all_blocks()
     torch.cuda.empty_cache()
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import shutil
 from functools import partial
 
@@ -31,13 +32,17 @@ def made_up(rows=SPEEDS, hardware="a card", suite="grid"):
     return found
 
 
+@pytest.fixture(autouse=True)
+def own_environment(monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+
+
 @pytest.fixture
 def cases(monkeypatch):
     """The cases of each suite, for the test to fill in."""
     monkeypatch.setattr(suites, "cases_of", lambda name, seed=0: chosen[name])
     monkeypatch.setattr(runner, "_hardware", lambda suite: "a card")
     monkeypatch.setattr(runner, "free_memory", lambda: None)
-    monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
     return (chosen := {"grid": [Case(name, partial(measure, costs)) for name, costs in SPEEDS.items()]})
 
 
@@ -122,7 +127,8 @@ def test_only_whole_runs_reach_the_manual(cases, tmp_path, monkeypatch):
         "a\n<!-- bench: grid -->\nold\n<!-- /bench -->\n<!-- bench: wide -->\nkept\n<!-- /bench -->\n",
     )
     page.write_text(text)
-    assert invoke("run", "grid", "--first", 2, "--output", run := tmp_path / "run").exit_code == 0
+    run = tmp_path / "run"
+    assert invoke("run", "grid", "--first", 2, "--output", run).exit_code == 0
     assert invoke("docs", run).exit_code == 1 and page.read_text() == text
     shutil.rmtree(run)
     assert invoke("run", "grid", "--output", run).exit_code == invoke("docs", run).exit_code == 0
@@ -149,7 +155,6 @@ def test_every_suite_has_rows_of_distinct_names(suite):
 def test_the_cpu_suite(tmp_path, monkeypatch):
     torch = pytest.importorskip("torch")
     monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
-    monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
     assert invoke("run", "cpu", "--first", 1, "--rounds", 1, "--output", tmp_path).exit_code == 0
     (found,) = results.read(tmp_path / "cpu-part.json")
     assert [each.peer for each in found.figures] == ["PyTorch"] * 2 and len(found.records[0].errors) == 2

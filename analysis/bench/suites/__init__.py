@@ -20,6 +20,7 @@ _NAMES = {
 }
 MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
 ON_GPU = [name for name, module in MODULES.items() if module != "cpu"]
+SLOW_TO_COMPILE = ("gallery", "flex", "variants", "generate", "model-training", "model-generation")
 SEED = 17  # of the random shapes in the manual
 
 

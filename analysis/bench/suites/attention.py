@@ -3,20 +3,24 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from analysis.bench.cases import Case, Record
-from analysis.bench.contenders import Contender, checked_contenders, rehearse
-from analysis.bench.timing import sustained_milliseconds
+from analysis.bench.contenders import Contender, checked_contenders, contender, rehearse
+from analysis.bench.timing import GPU, Clock, sustained_milliseconds
 from analysis.bench.workloads import CUDNN, DEFAULT_BACKWARD, EFFICIENT, FLASH2, FLEX, PLAIN, PLAIN_KEYS, Workload, grid
 
 
-def _measure(work: Workload, fastest: bool, record: Record) -> None:
-    runners = checked_contenders(work, record)
+def measure(
+    work: Workload, record: Record, *, fastest: bool = False, make: Any = contender, clock: Clock = GPU
+) -> None:
+    """Records speeds beside the first peer's, or times beside the `fastest` one's."""
+    runners = checked_contenders(work, record, make)
     for direction in Contender._fields[work.deterministic :]:
         calls = {name: getattr(runner, direction) for name, runner in runners.items()}
-        times = sustained_milliseconds(calls) if work.sustained else record.time(calls)
+        times = sustained_milliseconds(calls) if work.sustained else record.time(calls, clock=clock)
         microseconds = {name: 1000 * ms for name, ms in times.items()}
         if fastest:
             record.add(f"{direction.title()}, µs", microseconds, work.peers, fastest=True)
@@ -26,8 +30,7 @@ def _measure(work: Workload, fastest: bool, record: Record) -> None:
 
 
 def _cases(workloads: Iterable[Workload], *, fastest: bool = False) -> list[Case]:
-    """Speeds beside the first peer's, or times beside the `fastest` one's."""
-    return [Case(work.name, partial(_measure, work, fastest), partial(rehearse, work)) for work in workloads]
+    return [Case(work.name, partial(measure, work, fastest=fastest), partial(rehearse, work)) for work in workloads]
 
 
 def _of_shape(batch: int, n_q: int, n_k: int, heads: int, kv_heads: int, d: int, causal: bool = False) -> Workload:

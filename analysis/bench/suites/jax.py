@@ -1,6 +1,5 @@
 """The grid inside `jax.jit`, beside JAX's cuDNN attention."""
 
-import os
 import time
 from dataclasses import replace
 from functools import partial
@@ -8,13 +7,13 @@ from typing import Any
 
 import jax
 
-from analysis.bench.cases import Case, Record
-from analysis.bench.contenders import Contender, Data, checked_contenders, rehearse
+from analysis.bench.cases import Case
+from analysis.bench.contenders import Contender, Data, rehearse
+from analysis.bench.suites.attention import measure
 from analysis.bench.timing import Call, Clock
 from analysis.bench.workloads import CUDNN, OURS, Workload, grid
 from fa_numba.integrations.jax import dot_product_attention
 
-os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # other processes and libraries share the card
 FUNCTIONS: dict[str, Any] = {
     OURS: dot_product_attention,
     CUDNN: partial(jax.nn.dot_product_attention, implementation="cudnn"),
@@ -43,14 +42,6 @@ def _turn(run: Call, repeats: int) -> float:
     return (time.perf_counter() - start) * 1e3 / repeats
 
 
-def _measure(work: Workload, record: Record) -> None:
-    runners = checked_contenders(replace(work, peers=(CUDNN,)), record, _contender)
-    for direction in Contender._fields:
-        times = record.time({name: getattr(own, direction) for name, own in runners.items()}, clock=Clock(_turn))
-        flops = work.flops(backward=direction == "backward")
-        record.add(f"{direction.title()}, TFLOP/s", times, [CUDNN], work=flops / 1e9)
-
-
-SUITES = {
-    "jax": [Case(work.name, partial(_measure, work), partial(rehearse, work, make=_contender)) for work in grid()]
-}
+_measure, _rehearse = partial(measure, make=_contender, clock=Clock(_turn)), partial(rehearse, make=_contender)
+_GRID = [replace(work, peers=(CUDNN,)) for work in grid()]
+SUITES = {"jax": [Case(work.name, partial(_measure, work), partial(_rehearse, work)) for work in _GRID]}
