@@ -155,11 +155,10 @@ def flex(
     inputs, n = [data[name].detach().requires_grad_() for name in "qkv"], data["q"].shape[1]
     blocks = mask_mod and create_block_mask(mask_mod, batch, None, n, n, BLOCK_SIZE=BLOCK)
     heads_first, dout = [tensor.transpose(1, 2) for tensor in inputs], data["dout"].transpose(1, 2)
-    forward = partial(run or torch.compile(flex_attention, dynamic=False), *heads_first, score_mod, blocks)
-    out = forward()
-    return Contender(
-        lambda: forward().transpose(1, 2), partial(torch.autograd.grad, out, inputs, dout, retain_graph=True)
-    )
+    attend: Callable[..., Any] = run or torch.compile(flex_attention, dynamic=False)
+    forward = partial(attend, *heads_first, score_mod, blocks)
+    backward = partial(torch.autograd.grad, forward(), inputs, dout, retain_graph=True)
+    return Contender(lambda: forward().transpose(1, 2), backward)
 
 
 def _rules(work: Workload) -> tuple[Callable[..., Any], Callable[..., Any]]:
