@@ -14,6 +14,7 @@ import simulator
 from analysis import kernel_schedules
 from fa_numba.backends.hopper import configs
 from fa_numba.backends.hopper import plan as hopper
+from fa_numba.backends.planning.main_kernel import Request
 from fa_numba.problem import Backward, Forward, Problem
 from fa_numba.runtime.device import Card
 from fa_numba.runtime.executable import Executable
@@ -99,16 +100,16 @@ def launcher(experiment: Experiment, device: Any, arrays: dict[str, Any]) -> Cal
 def _shipped(card: Card, heads: int, n: int, d: int, direction: str, causal: bool) -> Experiment:
     arrays, program = _arrays(heads, n, d), Program(card)
     problem = _problem(arrays, causal)
-    report = hopper.describe(problem, card, backward=direction != "forward", deterministic=False)
+    kernels = hopper.configure(problem, card, Request(backward=direction != "forward"))
     if direction == "forward":
-        hopper.plan_forward(program, problem, Forward(arrays["out"], arrays["lse"]))
-        steps, rows = kernel_schedules.forward_steps(problem, card), report.query_tile
+        hopper.plan_forward(program, problem, Forward(arrays["out"], arrays["lse"]), kernels)
+        steps, rows = kernel_schedules.forward_steps(problem, card), kernels[0].queries
     else:
         named = {name: arrays[name] for name in ("dout", "out", "lse", "dq", "dk", "dv")}
         backward = Backward(**named, dlse=None, dbias=None, dsinks=None, deterministic=False, dmod_args=())
-        hopper.plan_backward(program, problem, backward)
-        steps, rows = kernel_schedules.backward_steps(problem, card, False), report.key_tile
-    name = f"{direction}, d = {d}{', causal' * causal}, {report.query_tile} x {report.key_tile}"
+        hopper.plan_backward(program, problem, backward, kernels)
+        steps, rows = kernel_schedules.backward_steps(problem, card, False), kernels[0].keys
+    name = f"{direction}, d = {d}{', causal' * causal}, {kernels[0].queries} x {kernels[0].keys}"
     return Experiment(SHIPPED, name, rows, program, arrays, kernel_schedules.simulated_bytes(problem, steps))
 
 

@@ -14,6 +14,7 @@ import simulator
 from fa_numba.backends.hopper import configs, traffic
 from fa_numba.backends.hopper.params import FUSED_KEYS
 from fa_numba.backends.planning.head_dims import in_atoms
+from fa_numba.backends.planning.main_kernel import WHOLE
 from fa_numba.problem import Problem
 from fa_numba.runtime.device import Card
 from simulator import Machine
@@ -99,7 +100,7 @@ def forward_steps(problem: Problem, card: Card) -> list[Step]:
 
 def backward_steps(problem: Problem, card: Card, deterministic: bool) -> list[Step]:
     lanes = traffic.lse_readers(problem)
-    if fused := configs.fused_config(problem, card, deterministic):
+    if fused := configs.fused_config(problem, card, WHOLE, deterministic):
         sums: dict[str, Any] = {"query_block": fused.queries, "accum_width": in_atoms(problem.d)}
         first = partial(prepare, query_block=fused.queries, lanes=lanes, fused=True)
         kernels = first, partial(by_keys, **sums), partial(convert, **sums)

@@ -134,8 +134,9 @@ def test_fields_of_results():
     out, backward = fa_numba.attention_vjp(q, q, q)
     plan = fa_numba.explain(q, q, q)
     assert not missing("seed", backward) + missing("dq dk dv dbias dsinks dmod_args", backward(out))
-    assert not missing("backend device refusals decodes forward backward", plan)
-    assert not missing("query_tile key_tile flops bytes_read bytes_written workspace_bytes copies short", plan.forward)
+    assert not missing("backend device refusals forward backward", plan)
+    assert not missing("kernel rule query_tile key_tile flops", plan.forward)
+    assert not missing("bytes_read bytes_written workspace_bytes copies", plan.forward)
     assert not missing("skipped full partial", plan.forward.tiles)
 
 

@@ -43,6 +43,8 @@ _SERIAL_QUERIES_A_TILE = 4  # or this many for each tile of keys, where few of t
 class Family(Protocol):
     """The `plan` module of a folder in `backends`. It has no opinion of the other families."""
 
+    __name__: str
+
     def unsupported_reason(self, problem: Problem, card: Any, request: Request) -> str | None:
         """Why its kernels cannot run the pass. This tests no batch size or length, so that few plans are traced."""
 
@@ -58,11 +60,16 @@ class Rule(NamedTuple):
     name: str
     backend: str  # the value of the `backend` option that keeps this rule
     family: Family
-    condition: str = "Always"  # in words, for the manual
+    condition: str = "Every call."  # in words, for the manual
     holds: Callable[[Problem, Card, Request], bool] | None = None
     backward: bool | None = None  # None for both passes
     # A bfloat16 call that it takes on an H100, and one that it leaves: (batch, queries, keys, heads, key heads, d).
     shapes: tuple[tuple[int, ...], ...] = ()
+
+    @property
+    def kernel(self) -> str:
+        """The family's name."""
+        return self.family.__name__.removesuffix(".plan").rpartition(".")[2]
 
 
 class Choice(NamedTuple):
@@ -70,10 +77,6 @@ class Choice(NamedTuple):
     kernels: Kernels
     refusals: tuple[tuple[str, str], ...] = ()  # each faster back end, and why it cannot run the pass
     prefill: Choice | None = None  # for the packed sequences that have too many queries for the decoding kernel
-
-    @property
-    def family_name(self) -> str:
-        return self.kernels[0].name.partition(".")[0]
 
 
 def _has_short_sequences(problem: Problem, card: Card, request: Request) -> bool:

@@ -29,7 +29,7 @@ def plan_forward(program: Any, problem: Problem, forward: Forward, choice: Choic
     else:
         choice.rule.family.plan_forward(program, problem, forward, choice.kernels)
     # The decoding kernel checks the keys' indices itself, so that most steps need no further launch.
-    decodes = choice.family_name == "few_queries"
+    decodes = choice.rule.kernel == "few_queries"
     if choice.rule.backend != "cpu" and (not decodes or problem.cu_seqlens_q or problem.seqlens_q):
         helpers.check_sequences(program, problem, forward, is_mixed=decodes)
 
@@ -38,7 +38,7 @@ def plan_backward(program: Any, problem: Problem, backward: Backward, choice: Ch
     if choice.rule.backend in _WITH_TENSOR_CORES:
         copies = _Copies(program, problem, uses_tma=choice.rule.backend == "hopper")
         inputs = copies.of_problem()
-        arrays = {name: copies.readable(name, getattr(backward, name)) for name in ("out", "dout")}
+        arrays: dict[str, Any] = {name: copies.readable(name, getattr(backward, name)) for name in ("out", "dout")}
         arrays |= {name: copies.writable(name, getattr(backward, name)) for name in ("dq", "dk", "dv")}
         stores_dbias = choice.rule.family is short and short.stores_dbias(problem)
         dbias = backward.dbias if stores_dbias else copies.bias_sums(backward)

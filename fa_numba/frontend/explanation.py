@@ -91,11 +91,12 @@ def explanation_of(call: Call) -> Explanation:
         if card:
             plan(program := Program(card), problem, results, choice)
             workspace, copies = program.workspace_bytes, uploads + program.copies
-        traffic = (rule.backend == "hopper" and bytes_moved(problem, choice.kernels)) or (None, None)
+        traffic = bytes_moved(problem, choice.kernels) if rule.backend == "hopper" else None
+        read, written = traffic or (None, None)
         tile = choice.kernels[0].queries, choice.kernels[0].keys
-        tiles = None if choice.family_name == "few_queries" else tile_counts(problem, call, tile)
+        tiles = None if rule.kernel == "few_queries" else tile_counts(problem, call, tile)
         flops = scores * flops_a_score
-        return Pass(choice.family_name, rule.name, *tile, flops, *traffic, workspace, tuple(copies), tiles)
+        return Pass(rule.kernel, rule.name, *tile, flops, read, written, workspace, tuple(copies), tiles)
 
     d, d_v = problem.d, problem.d_v
     return Explanation(

@@ -58,7 +58,7 @@ def test_dq_ignores_an_offset(target, case, offsets):
 def test_the_kernels_for_small_calls(target, case, kind, offsets):
     inputs = shifted(case.inputs(), *offsets)
     arguments = target.arguments(**{name: value for name, value in inputs.items() if name != "dout"})
-    assert getattr(fa_numba.explain(**arguments).backward, kind)
+    assert fa_numba.explain(**arguments).backward.kernel == kind
     assert dq_error(target, inputs) < LIMITS[offsets]
 
 

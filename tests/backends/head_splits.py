@@ -2,16 +2,16 @@
 
 from unittest import mock
 
-from fa_numba.backends.hopper import head_splits
+from fa_numba.backends.hopper import configs
 from fa_numba.frontend import plans
 
 
 def check_whole_and_split(target, inputs):
     """The results of `target.check`: with a work tile for the whole group, and on `hopper` with one for each head."""
-    ways = [lambda problem, card: 1, lambda problem, card: problem.heads // problem.kv_heads]
+    ways = [lambda problem, card: 1, lambda problem, card: problem.group]
     results = []
     for way in ways if target.backend == "hopper" else ways[:1]:
-        with mock.patch.object(head_splits, "_head_splits", way):
+        with mock.patch.object(configs, "_head_splits", way):
             plans._paths_of.cache_clear()
             try:
                 results.append(target.check(**inputs))

@@ -5,7 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 import fa_numba
+from fa_numba.backends.choose import RULES
 from tests.cases import D256, Case, cases, forward_only
+from tools.rule_table import rule_table
 
 
 def plan_of(batch, n_q, n_k, heads, kv_heads, d, **options):
@@ -37,7 +39,7 @@ def test_keys_are_split_to_fill_a_second_wave():
 
 
 def test_grouped_heads_share_tiles_on_few_keys_only_in_large_calls():
-    assert plan_of(22, 16, 16, 24, 3, 256).decodes and not plan_of(2, 16, 16, 24, 3, 256).decodes
+    assert [plan_of(batch, 16, 16, 24, 3, 256).forward.kernel for batch in (22, 2)] == ["few_queries", "hopper"]
     assert [plan_of(batch, 85, 357, 4, 2, 64).forward.query_tile for batch in (594, 2)] == [128, 256]
     assert [plan_of(2, 80, n_k, 42, 21, 64).forward.query_tile for n_k in (7000, 400)] == [128, 256]
 
@@ -56,18 +58,28 @@ def test_the_backward_pass_of_few_queries():
 
 def test_short_sequences_leave_a_few_queries_to_decoding():
     few, full = (plan_of(406, n_q, 60, 8, 4, 128) for n_q in (1, 60))
-    assert few.decodes and few.backward.query_tile == 16 and full.forward.short and full.backward.short
-    assert plan_of(997, 16, 16, 4, 4, 512).forward.short and plan_of(9, 1, 180, 12, 6, 64).decodes
+    assert few.forward.kernel == few.backward.kernel == "few_queries" and few.backward.query_tile == 16
+    assert full.forward.kernel == full.backward.kernel == "short"
+    assert plan_of(997, 16, 16, 4, 4, 512).forward.kernel == "short"
+    assert plan_of(9, 1, 180, 12, 6, 64).forward.kernel == "few_queries"
 
 
-@pytest.mark.parametrize(
-    ("shape", "reason", "backend"),
-    [((71, 26, 593, 8, 2, 32), "its backward pass", "mma"), ((10, 60, 60, 32, 8, 192), "its forward pass", "hopper")],
-)
-def test_hopper_leaves_few_queries_to_mma_unless_it_is_named(shape, reason, backend):
-    plan, named = plan_of(*shape), plan_of(*shape, backend="hopper")
-    assert plan.backend == backend and dict(plan.refusals)["hopper"].startswith(reason)
-    assert named.backend == "hopper" and not named.refusals
+@pytest.mark.parametrize("rule", [rule for rule in RULES if rule.holds], ids=lambda rule: rule.name)
+def test_each_rule_takes_one_of_its_shapes_and_leaves_the_other(rule):
+    which = "backward" if rule.backward else "forward"
+    taken, left = (getattr(plan_of(*shape), which) for shape in rule.shapes)
+    assert taken.rule == rule.name != left.rule
+    assert getattr(plan_of(*rule.shapes[0], backend="hopper"), which).kernel == "hopper"
+
+
+def test_explain_names_the_kernel_and_the_rule_of_each_pass():
+    plan = plan_of(10, 60, 60, 32, 8, 192)
+    assert (plan.forward.kernel, plan.backward.kernel, plan.refusals) == ("mma", "hopper", ())
+    assert "forward rule: wide heads of few tokens\nbackward rule: Hopper" in str(plan)
+
+
+def test_the_manual_lists_the_rules(pytestconfig):
+    assert rule_table() in (pytestconfig.rootpath / "docs/gpus.md").read_text(), "run python -m tools.rule_table"
 
 
 @pytest.mark.any_backend

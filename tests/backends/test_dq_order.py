@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fa_numba
-from fa_numba.backends.hopper import dq_order
+from fa_numba.backends.hopper import configs
 from tests.backends.test_hopper_assembly import assert_sound
 from tests.cases import D128, Case, assert_same_bits, cases, forward_only
 from tests.targets import Gpu, Interpreted
@@ -19,7 +19,7 @@ LARGE = Case(1100, 1100, heads=64, features="deterministic")  # enough work tile
 @pytest.fixture
 def any_size(monkeypatch):
     """The interpreter's card has two multiprocessors, so only the least number of queries is in the way."""
-    monkeypatch.setattr(dq_order, "_LEAST_QUERIES", 0)
+    monkeypatch.setattr(configs, "_LEAST_QUERIES", 0)
 
 
 def takes_turns(arguments, **options):
@@ -53,7 +53,7 @@ def test_large_scores(any_size):
 
 @pytest.mark.interpreted
 def test_a_launch_of_one_wave_has_a_counter_of_its_own(any_size, monkeypatch):
-    monkeypatch.setattr(dq_order, "_LEAST_WAVES", 0)
+    monkeypatch.setattr(configs, "_LEAST_WAVES", 0)
     with Interpreted("hopper", HOPPER._replace(multiprocessors=3)).opened() as target:
         target.check(**SMALL.but(n_q=390, n_k=129, heads=1, causal=True).inputs())
     assert "hopper_backward" in [launch.name for launch in target.device.launches]

@@ -21,8 +21,7 @@ PADDED = SPLIT.but(batch=4, features="sinks padded")
 
 def takes_it(target, case):
     plan = fa_numba.explain(**target.arguments(**forward_only(case.inputs())))
-    assert plan.backward.few_queries == ("few queries: the backward pass" in str(plan))
-    return plan.backward.few_queries
+    return plan.backward.kernel == "few_queries"
 
 
 @pytest.mark.quick

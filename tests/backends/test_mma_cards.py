@@ -7,7 +7,7 @@ import warnings
 import pytest
 
 import fa_numba
-from fa_numba.frontend import dispatch
+from fa_numba.backends import choose
 from tests.cards import CARDS, Collector, reassembled
 from tests.cases import D128, D256, PAIRWISE, TUNED, Case, forward_only
 from tests.examples import examples
@@ -134,7 +134,7 @@ def _warnings_of(name, case, **options):
     ids=str,
 )
 def test_unexpected_fall_to_portable_warns_once(name, case, reason):
-    dispatch._warn_once.cache_clear()
+    choose._warn_once.cache_clear()
     assert not _warnings_of(name, case, backend="portable")[0]
     (warning,), explanation = _warnings_of(name, case)
     assert reason in str(warning.message) and reason in str(explanation)
@@ -146,7 +146,7 @@ def test_unexpected_fall_to_portable_warns_once(name, case, reason):
     ("name", "dtype", "d"), [("sm_75", "float32", 64), ("sm_89", "float64", 64), ("sm_90", "float32", 7)]
 )
 def test_fall_that_loses_nothing_expected_does_not_warn(name, dtype, d):
-    dispatch._warn_once.cache_clear()
+    choose._warn_once.cache_clear()
     assert not _warnings_of(name, Case(d=d, dtype=dtype))[0]
 
 

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 
+from fa_numba.backends.planning.main_kernel import Request
 from fa_numba.backends.portable import plan as portable
 from fa_numba.problem import Backward, Forward, Problem
 from fa_numba.runtime.device import Card
@@ -26,8 +27,9 @@ SPILL_ALLOWANCE = 256  # bytes of stack
 def test_kernels_fit_a_t4(dtype, d):
     x = Tensor.compact("x", np.dtype(dtype), (1, 1, 64, d))
     problem, lse, program = Problem(x, x, x, 1.0), Tensor.compact("lse", x.dtype, x.shape[:3]), Program(T4)
-    portable.plan_forward(program, problem, Forward(x, lse))
-    portable.plan_backward(program, problem, Backward(x, x, lse, None, x, x, x, None, None, True))
+    portable.plan_forward(program, problem, Forward(x, lse), portable.configure(problem, T4, Request()))
+    backward = Backward(x, x, lse, None, x, x, x, None, None, True)
+    portable.plan_backward(program, problem, backward, portable.configure(problem, T4, Request(backward=True)))
     binaries = [binary_for(each.spec, each.arguments, T4.capability) for each in program.launches]
     tiled = [binary for binary in binaries if binary.name.startswith("portable")]
     assert len(tiled) == 3

@@ -6,11 +6,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from fa_numba.backends.few_queries import backward as decode_backward
-from fa_numba.backends.few_queries import configs as decode_configs
-from fa_numba.backends.few_queries import forward as decode_forward
-from fa_numba.backends.mma import backward_dkv, backward_dq, configs, forward, plan
+from fa_numba.backends.few_queries import backward as few_backward
+from fa_numba.backends.few_queries import configs as few_configs
+from fa_numba.backends.few_queries import forward as few_forward
+from fa_numba.backends.few_queries import plan as few_queries
+from fa_numba.backends.mma import backward, configs, forward
 from fa_numba.backends.planning.head_dims import value_slices
+from fa_numba.backends.planning.main_kernel import Request
+from fa_numba.backends.planning.mma_traits import traits_of, why_unsupported
 from fa_numba.problem import Cache, Problem
 from fa_numba.runtime.tensor import Tensor
 from tests.cards import CARDS
@@ -25,31 +28,31 @@ def problems(card):
         shapes = (1, group, 1, d), (1, 1, 900, d), (1, 1, 900, d_v)
         problem = Problem(*(Tensor.compact("x", np.dtype(dtype), shape) for shape in shapes), 1.0, softcap=softcap)
         for each in (problem, *with_caches(problem)):
-            if not plan.unsupported_reason(each, card):
+            if not why_unsupported(each, card):
                 yield each
 
 
 def with_caches(problem):
     for dtype, is_latent in itertools.product((problem.dtype, FLOAT8), {False, problem.d_v <= problem.d}):
         k, v = (Tensor.compact("x", dtype, tensor.shape) for tensor in (problem.k, problem.v))
-        yield replace(problem, k=k, v=v, cache=Cache(None, 0, None, None, None, None, is_latent, None, None))
+        yield replace(problem, k=k, v=v, cache=Cache(None, 0, None, None, None, None, None, is_latent, None, None))
 
 
 @pytest.mark.parametrize("name", CARDS)
 def test_every_config_fits(name):
     card, chosen = CARDS[name], set()
     for problem in problems(card):
-        traits, sliced = configs.traits_of(problem, card), value_slices(problem)[0]
-        chosen.add((forward, configs.traits_of(sliced, card), configs.forward_config(sliced, card)))
+        traits, sliced = traits_of(problem, card), value_slices(problem)[0]
+        chosen.add((forward.build, traits_of(sliced, card), configs.forward_config(sliced, card)))
         for deterministic in () if problem.cache else (False, True):
             for config in configs.backward_configs(problem, card, deterministic=deterministic):
-                chosen.add((backward_dkv if config.by_keys else backward_dq, traits, config))
-        if problem.dtype != np.float64 and (config := decode_configs.config_for(problem, card)):
-            chosen.add((decode_forward, decode_configs.traits_of(problem, card), config))
-    assert {module for module, *_ in chosen} == {forward, backward_dkv, backward_dq, decode_forward}
+                chosen.add((backward.build_by_keys if config.by_keys else backward.build_by_queries, traits, config))
+        if problem.dtype != np.float64 and (config := few_configs.config_for(problem, card)):
+            chosen.add((few_forward.build, few_configs.traits_of(problem, card), config))
+    assert len({build for build, *_ in chosen}) == 4
     reserved = 1024 * (card.capability >= (8, 0))
-    for module, traits, config in chosen:
-        kernel = module.build(traits, config)
+    for build, traits, config in chosen:
+        kernel = build(traits, config)
         assert kernel.resident_blocks * (kernel.shared_bytes + reserved) <= card.shared_bytes + reserved, (
             traits,
             config,
@@ -59,9 +62,10 @@ def test_every_config_fits(name):
 @pytest.mark.parametrize("name", CARDS)
 def test_every_backward_config_for_few_queries_fits(name):
     card = CARDS[name]
-    chosen = {decode_configs.backward_config(problem, card) for problem in problems(card)} - {None}
+    taken = (each for each in problems(card) if not few_queries.unsupported_reason(each, card, Request(backward=True)))
+    chosen = {few_configs.backward_config(problem, card) for problem in taken} - {None}
     assert bool(chosen) == (card.capability >= (8, 0))
-    for kernel in map(decode_backward.build, chosen):
+    for kernel in map(few_backward.build, chosen):
         assert kernel.resident_blocks * (kernel.shared_bytes + 1024) <= card.shared_bytes + 1024
 
 

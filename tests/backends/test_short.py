@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import fa_numba
-from fa_numba.backends.short import configs
+from fa_numba.backends import choose
+from fa_numba.backends.short import plan as family
 from fa_numba.frontend import plans
 from tests.accuracy import standards
 from tests.cards import CARDS
@@ -25,9 +26,8 @@ EVERYTHING = Case(30, 25, batch=3, d=64, features=f"softcap {PAIRWISE[2]}")
 @pytest.fixture
 def few_suffice(monkeypatch):
     """Any call that fits takes the short kernels, and a block takes two."""
-    monkeypatch.setattr(configs, "LEAST_PAIRS", 1)
-    monkeypatch.setattr(configs, "is_faster", lambda *_: True)
-    monkeypatch.setattr(configs, "sequences_per_block", lambda *_: 2)
+    monkeypatch.setattr(choose, "RULES", (choose.Rule("any", "mma", family, holds=lambda *_: True), *choose.RULES))
+    monkeypatch.setattr(family, "sequences_per_block", lambda *_: 2)
     plans._paths_of.cache_clear()
     yield
     plans._paths_of.cache_clear()
@@ -41,35 +41,41 @@ def short(target, few_suffice):
         assert main and main <= {"short_forward", "short_backward"}
 
 
+def is_short(one):
+    return one.kernel == "short"
+
+
 def explained(target, case, **options):
     return fa_numba.explain(**target.arguments(**forward_only(case.inputs()) | options))
 
 
 @pytest.mark.quick
 def test_rule(target):
-    many = PLAIN.but(batch=configs.LEAST_PAIRS // 2)
+    many = PLAIN.but(batch=choose.LEAST_PAIRS // 2)
     plan = explained(target, many)
-    assert plan.forward.short and plan.backward.short and (plan.backend, plan.refusals) == ("mma", ())
+    assert is_short(plan.forward) and is_short(plan.backward) and (plan.backend, plan.refusals) == ("mma", ())
     assert (plan.backward.key_tile, plan.backward.workspace_bytes) == (16, 0)
-    assert "many short sequences: the backward pass runs on mma's short kernel" in str(plan)
-    assert explained(target, many, backend="mma").forward.short
+    assert "backward rule: many short sequences" in str(plan)
+    assert is_short(explained(target, many, backend="mma").forward)
     for case in (many.but(n_q=65), many.but(n_q=128, n_k=128, d=64), many.but(features="bias")):
         plan = explained(target, case)
-        assert plan.forward.short == bool(case.features) and not (plan.forward.short and plan.backward.short)
-    assert explained(target, many.but(n_q=65)).backward.short
-    assert explained(target, many.but(batch=512, features="bias")).backward.short
+        assert is_short(plan.forward) == bool(case.features) and not (
+            is_short(plan.forward) and is_short(plan.backward)
+        )
+    assert is_short(explained(target, many.but(n_q=65)).backward)
+    assert is_short(explained(target, many.but(batch=512, features="bias")).backward)
     for case in (many.but(batch=many.batch - 1), many.but(kv_heads=1), many.but(batch=24)):
         plan = explained(target, case)
-        assert plan.backward.short and not plan.forward.short
+        assert is_short(plan.backward) and not is_short(plan.forward)
     others = [many.but(batch=23), many.but(batch=24, n_q=1200), many.but(n_k=129), many.but(d_v=136, n_k=65)]
     others += [many.but(dtype="float32"), many.but(features="packed")]
     refused = [explained(target, case) for case in others]
     refused += [explained(target, many, backend="portable"), explained(target, many, mask_mod=lambda b, h, i, j: i > j)]
-    assert not any(plan.forward.short or plan.backward.short for plan in refused)
+    assert not any(is_short(plan.forward) or is_short(plan.backward) for plan in refused)
 
 
 def test_a_call_at_the_threshold_is_one_kernel_each_way(target):
-    target.check(**PLAIN.but(n_q=9, n_k=9, batch=configs.LEAST_PAIRS // 4 + 1, heads=4).inputs())
+    target.check(**PLAIN.but(n_q=9, n_k=9, batch=choose.LEAST_PAIRS // 4 + 1, heads=4).inputs())
     if target.kind == "interpreted":
         assert [launch.name for launch in target.device.launches] == ["short_forward", "short_backward"]
 
@@ -85,8 +91,8 @@ def test_a_call_at_the_threshold_is_one_kernel_each_way(target):
     *(EVERYTHING.but(heads=4, kv_heads=2, causal=bool(seed % 2), seed=seed) for seed in range(3)),
     wide=[
         Case(n, n - 3, batch=5, heads=4, kv_heads=2, d=d, dtype="bfloat16", causal=n == d)
-        for n in configs.TILES
-        for d in configs.WIDTHS
+        for n in family.TILES
+        for d in family.WIDTHS
         if n * d <= 64 * 128
     ]
     + [SWIN.but(features=features) for features in PAIRWISE[:4]],
@@ -101,7 +107,7 @@ def test_results(short, case):
     wide=[
         Case(n, n - 3, batch=5, heads=4, kv_heads=2, d=d, causal=n == 32)
         for n in (16, 32, 64)
-        for d in configs.FORWARD_WIDTHS[4:]
+        for d in family.FORWARD_WIDTHS[4:]
     ],
 )
 def test_wide_heads_take_the_forward_kernel(short, case):
@@ -220,5 +226,5 @@ def test_random_shapes(short):
 )
 def test_a_card_without_stmatrix(kind, few_suffice):
     with kind("mma", CARDS["sm_86"]).opened() as target:
-        assert explained(target, SWIN).backward.short
+        assert is_short(explained(target, SWIN).backward)
         target.check(**SWIN.inputs())

@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,9 +12,9 @@ import fa_numba
 from analysis import kernel_schedules
 from fa_numba.backends.hopper import configs
 from fa_numba.backends.hopper import plan as hopper
-from fa_numba.backends.hopper.head_splits import with_backward_splits
-from fa_numba.backends.hopper.params import FUSED_KEYS
-from fa_numba.backends.hopper.traffic import visits_of
+from fa_numba.backends.hopper.params import FUSED_KEYS, SlicedConfig
+from fa_numba.backends.hopper.traffic import bytes_moved, visits_of
+from fa_numba.backends.planning.main_kernel import MainKernel, Request
 from fa_numba.problem import Problem
 from fa_numba.runtime.tensor import Tensor
 from tests.cases import D128, D256, D512, TUNED, Case, cases, forward_only
@@ -40,8 +41,16 @@ def problem_of(case):
     return Problem(q, k, v, 1.0, left, 0 if case.causal else right, case.align == "bottom_right")
 
 
+def kernels_of(case, backward=True):
+    return hopper.configure(problem_of(case), HOPPER, Request(backward, bool(case.features)))
+
+
 def divided(case):
-    return with_backward_splits(problem_of(case), HOPPER)
+    """The problem with a key head for each part of a group that the backward pass makes."""
+    problem = problem_of(case)
+    _, heads = kernels_of(case)[0].division.heads_of(problem)
+    k, v = (replace(tensor, shape=(case.batch, heads, *tensor.shape[2:])) for tensor in (problem.k, problem.v))
+    return replace(problem, k=k, v=v)
 
 
 def predicted(report):
@@ -67,8 +76,8 @@ def looking_for_offsets(case, launches):
     config = configs.two_pass_configs(problem)[-1]
     if any(launch.name == "hopper_backward" for launch in launches):
         flags = 256 * -(-case.n_k // FUSED_KEYS)  # each consumer's thread reads one
-    elif config.kernel == "sliced":
-        flags = 128 * visits_of(problem, config.rows, config.columns, by_keys=False).steps
+    elif isinstance(config, SlicedConfig):
+        flags = 128 * visits_of(problem, kernels_of(case)[-1], by_keys=False).steps
     else:
         flags = 256 * -(-case.n_q // config.rows)
     sample_bytes = pairs * samples * 2 * case.d  # V is sampled only if K has a mean
@@ -87,11 +96,11 @@ def moved(launches, claims, case=None):
 
 def claims_of(case, report):
     """The fused kernel's atomic words: the counter's start and draws, and each store warp's claims of dq_accum."""
-    problem, tile = divided(case), report.query_tile
+    problem, kernel = divided(case), MainKernel("", None, report.query_tile, report.key_tile)
     work_tiles = case.batch * problem.kv_heads * -(-case.n_k // report.key_tile)
     has_counter = work_tiles > HOPPER.multiprocessors
-    steps = visits_of(problem, report.key_tile, tile, by_keys=True).steps
-    started = visits_of(problem, tile, report.key_tile, by_keys=False).work_tiles
+    steps = visits_of(problem, kernel, by_keys=True).steps
+    started = visits_of(problem, kernel, by_keys=False).work_tiles
     words = has_counter * (1 + work_tiles) * COUNTER // WORD + 2 * case.batch * case.heads * (steps + started)
     return SimpleNamespace(words=words, has_counter=has_counter)
 
@@ -150,20 +159,18 @@ def test_prediction_equals_the_simulator_on_random_shapes():
         d, d_v = (8 * rng.integers(1, 33, 2)).tolist()
         window = tuple(side // 3 if side % 2 else None for side in (left, right))
         case = Case(n_q, n_k, 2, 6, int(rng.choice([1, 3, 6])), d, d_v, window=window, **SPLIT if n_q % 2 else {})
-        assert [predicted(report) for report in described(case)] == simulated(case), case
+        assert described(case) == simulated(case), case
 
 
 def described(case):
-    options = {"deterministic": bool(case.features)}
-    return [hopper.describe(problem_of(case), HOPPER, backward=backward, **options) for backward in (False, True)]
+    return [bytes_moved(problem_of(case), kernels_of(case, backward)) for backward in (False, True)]
 
 
 def test_a_million_tokens_take_no_time():
     n, start = 2**20, time.process_time()
-    forward, backward = described(Case(n, n, heads=64, causal=True, **D128))
+    (read, _), (_, written) = described(Case(n, n, heads=64, causal=True, **D128))
     assert time.process_time() - start < 0.2
-    assert forward.bytes_read == pytest.approx(64 * n * n / 2 / forward.query_tile * 512, rel=1e-3)
-    assert backward.bytes_written == pytest.approx(64 * n * n / 2 / backward.key_tile * 512, rel=1e-3)
+    assert [read, written] == pytest.approx([64 * n * n / 2 / 128 * 512] * 2, rel=1e-3)  # for tiles of 128
 
 
 @pytest.mark.parametrize("feature", ["padded", "packed", "block_mask", "mask", "bias", "alibi", "sinks"])

@@ -31,7 +31,7 @@ def launched(target):
 )
 def test_attention_decodes_few_queries_over_many_keys(target, case):
     inputs = forward_only(case.inputs())
-    assert fa_numba.explain(**target.arguments(**inputs)).decodes
+    assert fa_numba.explain(**target.arguments(**inputs)).forward.kernel == "few_queries"
     target.check(**inputs)
     assert target.kind == "gpu" or "decode" in launched(target)
 
@@ -43,7 +43,7 @@ def test_backward_pass_follows_a_decoded_forward_pass(target):
 
 @cases(Case(33, 700), Case(1, 511), Case(1, 700, features="dropout"), Case(1, 700, dtype="float64"))
 def test_attention_does_not_decode_otherwise(target, case):
-    assert not fa_numba.explain(**target.arguments(**forward_only(case.inputs()))).decodes
+    assert fa_numba.explain(**target.arguments(**forward_only(case.inputs()))).forward.kernel != "few_queries"
 
 
 @interpreted

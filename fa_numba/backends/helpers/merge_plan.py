@@ -17,7 +17,7 @@ from fa_numba.runtime.tensor import Tensor
 
 
 def partial_outputs(program: Program, problem: Problem, queries: int, splits: int) -> Tensor:
-    """Allocates partial outputs, for this many queries a head and this many splits in all. See `MergeParams.partials`."""
+    """Allocates partial outputs, for the `queries` of a head and the `splits` in all. See `MergeParams.partials`."""
     count, width = problem.sequences + splits if splits else 0, head_dims_of(problem).d_v
     return program.scratch((problem.heads, queries, count, width + PARTIAL_SPARE), np.float32)
 

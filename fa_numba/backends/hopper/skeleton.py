@@ -7,9 +7,9 @@
 | 2, 3 | Store warps, which write results to global memory |
 | 4 and up | Consumers: warpgroups that do the arithmetic for 64 rows each |
 
-A producer loads one resident and one streamed operand by TMA. A consumer rounds its result into a stage, and a store warp
-writes that out by TMA. Where several work tiles share a tile of rows, each has only a part of its gradient. Parts may
-cancel or overflow, so the consumer stores them itself, in float32, and `helpers.add_heads` sums them.
+A producer loads one resident and one streamed operand by TMA. A consumer rounds its result into a stage, and a store
+warp writes that out by TMA. Where several work tiles share a tile of rows, each has only a part of its gradient. Parts
+may cancel or overflow, so the consumer stores them itself, in float32, and `helpers.add_heads` sums them.
 """
 
 from __future__ import annotations
