@@ -146,7 +146,7 @@ def test_fields_of_the_simulator():
     run = simulator.simulate("flash2", n=64, d=8, sram=1024)
     assert not missing("schedule reads writes by_tensor peak hbm_peak flops blocks outputs traffic in_bytes", run)
     assert not missing("matmul_flops is_backward lower_bound with_inputs", run)
-    cost = simulator.estimate(n=64, d=8, blocks=(64, 64))
+    cost = simulator.estimate(n=256, d=8, blocks=(64, 64))
     assert not missing("gpu schedule setting blocks flops seconds bound kernels", cost)
     assert not missing("l2_read_bytes l2_write_bytes dram_read_bytes dram_write_bytes", cost)
     assert not missing("named source calibration", cost.gpu)

@@ -47,7 +47,7 @@ TESTS = {
     "backends/hopper": f"{_EVERY_CALL} {_OF_HOPPER} {_without('cpu', _MMA, _PORTABLE)}",
     "backends/mma": f"{_EVERY_CALL} {_backend_tests('mma_cards')} {_without('cpu', _HOPPER, _PORTABLE)}",
     "backends/portable": f"{_EVERY_CALL} {_without('cpu', _HOPPER, _MMA)}",
-    "backends/few_queries": f"{_backend_tests('few_queries')} tests/decoding {_backend_tests('splits')} {_without('cpu')}",
+    "backends/few_queries": f"{_backend_tests('few_queries', 'splits')} tests/decoding {_without('cpu')}",
     "backends/short": _backend_tests("short"),
     "backends/helpers": f"{_backend_tests('helpers')} {_EVERY_CALL} {_without('cpu')}",
     "backends/cpu": f"tests/cpu {_EVERY_CALL} {_without('interpreted')}",

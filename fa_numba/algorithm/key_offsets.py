@@ -101,7 +101,8 @@ def _in_steps(term: Real, scale: Real) -> Real:
 def _not_hoisted(head: Any) -> Head:
     """The same head. Addresses that follow from it are computed in the rare branch, and take no registers outside."""
     sequence, number, kv_number, (batch, start, length), *rest = head
-    number, batch = ptx("", updated=[number, batch])
+    copies: Any = ptx("", updated=[number, batch])
+    number, batch = copies
     return Head(sequence, number, kv_number, SeqInfo(batch, start, length), *rest)
 
 

@@ -11,6 +11,7 @@ from numba import types
 from fa_numba.algorithm.mainloop import Mainloop, Tokens, tile_on
 from fa_numba.algorithm.paged_kv import is_in_pool, look_up
 from fa_numba.algorithm.params import Array
+from fa_numba.algorithm.sequences import Head
 from fa_numba.dsl.numbers import clamp, inline, int32
 from fa_numba.dsl.structs import Fields, intrinsic, scalar
 from fa_numba.dsl.values import Value, address_of, cast, extent_of, i32
@@ -28,9 +29,17 @@ def column_at(loop: Mainloop, step: int) -> int:
     return column if int32(step) < loop.tile_range.steps else loop.columns.seq.length
 
 
+@inline
+def keys_in_use(head: Head) -> tuple[int, int]:
+    """The first and the last key that any query may see. Pages before a window may have been given to others."""
+    return max(head.window.lowest, int32(0)), int32(head.keys.length - 1)
+
+
 @intrinsic
-def load_tokens(tile: SharedTile, array: Array, tokens: Tokens, first: Any, threads: int) -> PendingCopies:
-    pages = find_pages(array, tokens, first, None, tile.rows, threads)
+def load_tokens(
+    tile: SharedTile, array: Array, tokens: Tokens, first: Any, threads: int, in_use: Any = None
+) -> PendingCopies:
+    pages = find_pages(array, tokens, first, in_use, tile.rows, threads)
     return load_from_pages(tile, array, tokens, first, tokens.seq.length, pages, threads)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from fa_numba.runtime import lifetimes
 from fa_numba.runtime.device import DEVICE_OF, Description
-from fa_numba.runtime.driver import DriverDevice
+from fa_numba.runtime.driver import DriverDevice, allowed_during_capture
 from fa_numba.runtime.foreign_arrays import stream_of
 from fa_numba.runtime.tensor import ALIGNMENT
 from fa_numba.runtime.toolkit import import_cupy
@@ -34,7 +34,13 @@ class CupyDevice(DriverDevice):
         if not (stream and _is_capturing(stream)):
             return None
         with self.made_current():
-            return lifetimes.capture_on(stream, self.allocate)
+            return lifetimes.capture_on(stream, self._allocate_for_graph)
+
+    def _allocate_for_graph(self, nbytes: int) -> tuple[Any, int]:
+        """Not from the user's allocator: an asynchronous one would add an allocation to every replay."""
+        with cupy.cuda.Device(self.index), allowed_during_capture():
+            memory = cupy.get_default_memory_pool().malloc(nbytes)
+        return memory, memory.ptr
 
     def keep_until_run(self, foreign: list[tuple[Any, Any]]) -> None:
         """Keeps other libraries' arrays, each with our view of it, until the work queued so far has run.

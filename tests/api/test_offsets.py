@@ -113,3 +113,10 @@ def test_a_document_under_a_mask_is_not_given_anothers_offset(target):
     documents = np.arange(192) < 170
     inputs = shifted(PLAIN.inputs(), 64 * documents[:, None, None]) | {"mask": documents[:, None] == documents}
     assert dq_error(target, inputs, np.s_[:, 170:]) < 0.6
+
+
+@pytest.mark.any_backend
+def test_each_masked_document_has_its_own_offset(target):
+    document = np.arange(256) // 128
+    inputs = shifted(PLAIN.but(n_q=256, n_k=256).inputs(), (8 - 16 * document)[:, None, None], 8)
+    assert dq_error(target, inputs | {"mask": document[:, None] == document}) < LIMITS[8, 8]

@@ -70,9 +70,12 @@ def test_copies_are_listed():
 def test_explanation_is_frozen_and_prints_a_table():
     x = np.ones((1000, 50), np.float32)
     plan = fa_numba.explain(x, x, x)
-    assert str(plan).splitlines()[:4] == [
+    assert str(plan).splitlines()[:7] == [
         "cpu on the host",
+        "forward rule: arrays on the host",
+        "backward rule: arrays on the host",
         "                            forward      backward",
+        "kernel                          cpu           cpu",
         "tile (queries x keys)      256 x 96      256 x 96",
         "work                      200 MFLOP     500 MFLOP",
     ]

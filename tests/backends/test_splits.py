@@ -33,7 +33,7 @@ def test_few_queries_interpreted(interpreted, case):
     inputs = forward_only(case.inputs())
     assert "splits of the keys" in copies(interpreted, inputs, "forward")
     interpreted.check(**inputs)
-    assert interpreted.device.launches[-1].name == "merge_splits"
+    assert "merge_splits" in [launch.name for launch in interpreted.device.launches]
 
 
 @pytest.mark.interpreted
@@ -76,7 +76,7 @@ def test_few_queries_or_keys_on_the_gpu(target, case):
 @pytest.mark.parametrize("page", [None, 16])
 def test_chunked_prefill(target, page):
     check(target, **Step(levels=(2500,), n_q=40, heads=1, kv_heads=1, page=page).inputs())
-    assert target.kind == "gpu" or target.device.launches[-1].name == "merge_splits"
+    assert target.kind == "gpu" or "merge_splits" in [launch.name for launch in target.device.launches]
 
 
 @pytest.mark.interpreted
@@ -95,4 +95,4 @@ def test_both_passes_and_their_predicted_traffic(case):
         target.check(**inputs)
     forward, *backward = target.device.launches
     assert predicted(plan.forward) == moved([forward], None)
-    assert predicted(plan.backward) == moved(backward, claims_of(case, plan.backward))
+    assert predicted(plan.backward) == moved(backward, claims_of(case, plan.backward), case)

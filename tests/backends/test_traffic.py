@@ -10,7 +10,6 @@ import pytest
 
 import fa_numba
 from analysis import kernel_schedules
-from fa_numba.backends.hopper import configs
 from fa_numba.backends.hopper import plan as hopper
 from fa_numba.backends.hopper.params import FUSED_KEYS, SlicedConfig
 from fa_numba.backends.hopper.traffic import bytes_moved, visits_of
@@ -73,15 +72,17 @@ def looking_for_offsets(case, launches):
     shift, (left, right) = (case.n_k - case.n_q) * problem.bottom_right, (problem.left, problem.right)
     stop = case.n_k if right is None else min(case.n_k, case.n_q + shift + right)
     samples = 8 * min(8, stop - (0 if left is None else max(0, shift - left)))
-    config = configs.two_pass_configs(problem)[-1]
+    kernel, idle_statistics = kernels_of(case)[-1], 0
+    visits, splits = visits_of(problem, kernel, by_keys=False), kernel.division.splits
     if any(launch.name == "hopper_backward" for launch in launches):
-        flags = 256 * -(-case.n_k // FUSED_KEYS)  # each consumer's thread reads one
-    elif isinstance(config, SlicedConfig):
-        flags = 128 * visits_of(problem, kernels_of(case)[-1], by_keys=False).steps
-    else:
-        flags = 256 * -(-case.n_q // config.rows)
+        flags = 256 * splits * -(-case.n_k // FUSED_KEYS)  # each consumer's thread reads one
+    elif isinstance(kernel.config, SlicedConfig):
+        flags = 128 * visits.steps
+    else:  # this kernel reads D for the sums even in a work tile with no step
+        work_tiles = splits * -(-case.n_q // kernel.queries)
+        flags, idle_statistics = 256 * work_tiles, (work_tiles - visits.work_tiles) * kernel.queries * 32
     sample_bytes = pairs * samples * 2 * case.d  # V is sampled only if K has a mean
-    return sample_bytes + heads * flags * 8, heads * (16 * case.n_q + 8)
+    return sample_bytes + heads * (flags * 8 + idle_statistics), heads * (16 * case.n_q + 8)
 
 
 def moved(launches, claims, case=None):

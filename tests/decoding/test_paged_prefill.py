@@ -92,3 +92,12 @@ def test_what_ptxas_makes_of_the_kernels(target, case):
     fa_numba.attention_with_kvcache(**target.arguments(**case.but(appended=0).inputs() | ON_HOPPER))
     assert {binary.name for binary in target.device.binaries} == {"hopper_forward"}
     assert not any(troubles(binary, 0) for binary in target.device.binaries)
+
+
+@pytest.mark.parametrize("backend", ["hopper", "mma", "portable"])
+def test_pages_before_the_window_may_hold_anything(target, backend):
+    inputs = CHUNK.but(levels=(180,), window=(10, 0)).inputs() | {"backend": backend}
+    stale = {name: inputs[name].copy() for name in CACHES}
+    for cache in stale.values():
+        cache[inputs["page_table"][0, :10]] = np.nan
+    assert_same_bits(*(results(target, **each)["out"] for each in (inputs | stale, inputs)))

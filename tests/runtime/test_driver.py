@@ -20,6 +20,7 @@ OK, NO_CONTEXT = cu.CUresult.CUDA_SUCCESS, cu.CUresult.CUDA_ERROR_INVALID_CONTEX
 TENSOR = Tensor("a", np.dtype(ml_dtypes.bfloat16), (2, 3, 2**32, 5, 64), (16, 32, 2**40 - 16, 128, 2), offset=-512)
 ARGUMENTS = -7, (0.5, None), np.float64(0.1), RuntimeScalar("seed"), TensorMap(TENSOR, (1, 1, 1, 4, 64))
 PARAMETERS = [*map(struct.pack, "ifqdQi", (-7, 0.5, 0, 0.1, 2**64 - 1, 0)), b"\1" * 128]
+MAPPED_WORD = ctypes.c_uint64()
 
 
 class StandIn:
@@ -33,6 +34,12 @@ class StandIn:
         if name.startswith(("cuFuncSetAttribute", "cuModuleGetFunction", "cuThreadExchange")):
             return lambda first, *_: (OK, first)
         return getattr(cu, name)
+
+    def cuMemHostAlloc(self, nbytes, flags):
+        return OK, ctypes.addressof(MAPPED_WORD)
+
+    def cuMemHostGetDevicePointer(self, host, flags):
+        return OK, host
 
     def cuDeviceGet(self, index):
         return OK, index
@@ -89,6 +96,7 @@ def stand_in(monkeypatch):
     monkeypatch.setattr(driver, "driver_functions", lambda: addresses)
     monkeypatch.setattr(driver, "card_of", lambda index: Card("Stand-in", (9, 0), 132, 232448))
     monkeypatch.setattr(driver, "gpu_count", lambda: 1)
+    monkeypatch.setattr(driver, "_mistake_words", {})
     return stand_in
 
 

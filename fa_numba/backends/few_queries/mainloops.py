@@ -8,7 +8,7 @@ from fa_numba.algorithm.kv_scales import times_k_scale, times_v_scale
 from fa_numba.algorithm.mainloop import Tokens
 from fa_numba.algorithm.sequences import Head
 from fa_numba.algorithm.softmax import online_softmax, start_softmax
-from fa_numba.algorithm.tile_io import find_pages, has_wrong_page, load_float8_from_pages, load_from_pages
+from fa_numba.algorithm.tile_io import find_pages, has_wrong_page, keys_in_use, load_float8_from_pages, load_from_pages
 from fa_numba.algorithm.tile_ranges import TileRange
 from fa_numba.backends.few_queries import pack_gqa
 from fa_numba.backends.few_queries.params import Config, Params
@@ -56,7 +56,7 @@ def with_mma(traits: Traits, config: Config, reduction: ReductionBuffer) -> Atte
         rows = pack_gqa.packed_rows(head, group, first_row + WARP_ROWS * row_warp)
         keys, column = Tokens(head.keys, divided(head.number, group)[0]), int32(split.first * block_n)
         stop = min(int32(column + split.steps * block_n), head.keys.length)
-        in_use = max(head.window.lowest, int32(0)), int32(head.keys.length - 1)
+        in_use = keys_in_use(head)
         pages = find_pages(params.k, keys, column, in_use, block_n, threads)
         pack_gqa.load_q(q_smem.stage(), params.q, pack_gqa.packed_rows(head, group, first_row), threads).add_to_group()
         q, o = q_smem.stage().row_block(row_warp, WARP_ROWS).column_block(own_slice, depth), zeros(WARP_ROWS, width)
@@ -115,7 +115,7 @@ def with_wgmma(traits: Traits, config: Config, reduction: ReductionBuffer) -> At
         group, o, is_wrong = params.schedule.group, zeros(WARP_ROWS, width), False
         keys, column = Tokens(head.keys, divided(head.number, group)[0]), int32(split.first * block_n)
         stop = min(int32(column + split.steps * block_n), head.keys.length)
-        in_use = max(head.window.lowest, int32(0)), int32(head.keys.length - 1)
+        in_use = keys_in_use(head)
         pages = find_pages(params.k, keys, column, in_use, block_n, WARPGROUP)
         pack_gqa.load_q(q_smem.stage(), params.q, pack_gqa.packed_rows(head, group, first_row), WARPGROUP)
         if is_float8:

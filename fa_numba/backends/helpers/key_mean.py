@@ -23,6 +23,7 @@ from fa_numba.hardware.warps import any_in_block, grid_dependency_wait, sum_over
 from fa_numba.runtime.program import Kernel
 
 _SAMPLES = 16  # keys, for each warp
+_NEAR = 32  # keys, at least, in a sample near the diagonal
 _LOADS = 16  # that a thread has in flight from one array
 _LEAST_SHARE = float32(1 / 8)  # of the keys' squared length, that the mean must have. A smaller one is mostly noise
 _TOTALS = _SEEN, _SQUARES, _DEFICIT, _TOLERANCE = 0, 1, 2, 3
@@ -66,7 +67,13 @@ def build(width: int, uses_pdl: bool) -> Kernel:
         error, deficit, tolerance = float32(sums[query][DS]), float32(sums[query][P]), tolerance_of(lse[query])
         for turn in range(turns):
             mean[turn] = 0
-        seen, squares = sample_keys(head, start, stop, k, dv, mean)
+        seen, squares = float32(0), float32(0)
+        # Under a mask the rows' own keys are likeliest to be seen, as in their own document, unless they are padding.
+        for attempt in range(0 if dv.size else 1, 2):
+            end = clamp(first + rows + head.shift, min(int32(start + _NEAR), stop), stop) if attempt == 0 else stop
+            begin = max(start, int32(end - max(rows, _NEAR))) if attempt == 0 else start
+            if seen == 0:
+                seen, squares = sample_keys(head, begin, end, k, dv, mean)
         cuda.syncthreads()  # the previous query block is done with shared memory
         errors[cuda.threadIdx.x] = error * scale
         for turn in range(turns):

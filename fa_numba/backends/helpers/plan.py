@@ -80,8 +80,10 @@ def check_sequences(program: Program, problem: Problem, one: Forward | Backward,
         sums = [_in_rows(tensor, 1) for tensor in (one.dsinks, *dict(one.dmod_args).values()) if tensor]
         if one.dbias:  # its first axis is the batch's, or has one entry
             sums.append(_in_rows(one.dbias, max(one.dbias.shape[0], 1)).transpose(2, 0, 1, 3))
-        kinds = (one.dq,), (one.dk, one.dv), sums
-        results = Results(*(tuple(_padded_with(0, tensor) for tensor in tensors) for tensors in kinds))
+        dq, dk, dv = (_padded_with(0, tensor) for tensor in (one.dq, one.dk, one.dv))
+        # Sums are written only after a mistake. In wider words, their sizes would choose the kernel.
+        elements = (tensor.view(np.dtype(f"u{tensor.dtype.itemsize}")) for tensor in sums)
+        results = Results((dq,), (dk, dv), tuple((words, words.dtype.type(0)) for words in elements))
     batches, shares, pages = problem.q.shape[0], 1, paged(problem, problem.k)
     if problem.seqlens_q or problem.cu_seqlens_q or (problem.seqlens_k and results.by_key):
         enough = _BLOCKS_TO_FILL_A_MULTIPROCESSOR * program.card.multiprocessors

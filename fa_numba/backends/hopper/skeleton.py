@@ -180,7 +180,7 @@ def _load_streamed(streamed: Operand, params: Params, loop: Mainloop, column: An
     """A pipeline with room for vectors also gets the LSE and D of the tile's queries."""
     (pipeline, array), vectors = streamed, []
     if len(params.pages.type):
-        _load_pages(streamed, params.pages, loop.columns, column, feature)
+        _load_pages(streamed, params.pages, loop, column, feature)
         return
     if pipeline.metadata_bytes:
         batch, head, first = scalar(first_statistic, params.statistics, params.shape, loop.head)
@@ -189,18 +189,18 @@ def _load_streamed(streamed: Operand, params: Params, loop: Mainloop, column: An
     pipeline.producer_acquire().load(array.tensor_map, corner_of(array, loop.columns, column, feature), vectors)
 
 
-def _load_pages(streamed: Operand, pages: Pages, tokens: Tokens, column: Any, feature: Any) -> None:
+def _load_pages(streamed: Operand, pages: Pages, loop: Mainloop, column: Any, feature: Any) -> None:
     """Loads a tile in boxes that each lie within one page. They are looked up while the stage is still in use.
 
     Each box is addressed as a sequence of its own, which ends with the real one. So TMA writes zeros for the rows past
-    that end, and does not read them. A box in a page that does not exist is empty.
+    that end, and does not read them. A box is empty in a page that does not exist, or before the window.
     """
     (pipeline, array), rows, corners = streamed, pages.box_rows.type.instance_class.value, []
+    tokens = loop.columns
     for ahead in range(0, pipeline.buffer.rows, rows):
         page, row = scalar(look_up, pages.kv, tokens.seq.batch, column + ahead)
-        length = select(
-            scalar(is_in_pool, pages.kv, page), scalar(clamp, tokens.seq.length - column - ahead, 0, rows), 0
-        )
+        is_used = scalar(is_in_pool, pages.kv, page) & (column + (ahead + rows) > loop.head.window.lowest)
+        length = select(is_used, scalar(clamp, tokens.seq.length - column - ahead, 0, rows), 0)
         box = SeqInfo._make(map(i32, (scalar(in_pool, pages.kv, page), row, length)))
         corners.append(corner_of(array, Tokens(box, tokens.head), 0, feature))
     pipeline.producer_acquire().gather(array.tensor_map, corners)

@@ -15,7 +15,7 @@ from fa_numba.algorithm.prompt_scheduler import count_tiles, counted_tile_at
 from fa_numba.algorithm.score_mods import sink_of
 from fa_numba.algorithm.score_tiles import ScoreLayout, dropout_scaled, dropped, kept_by_dropout, logits, score_context
 from fa_numba.algorithm.softmax import exponentiate, finish_softmax, start_softmax, update_max
-from fa_numba.algorithm.tile_io import column_at, load_tokens, store_tokens
+from fa_numba.algorithm.tile_io import column_at, keys_in_use, load_tokens, store_tokens
 from fa_numba.backends.mma.params import ForwardConfig, ForwardParams
 from fa_numba.backends.planning.mma_traits import Traits
 from fa_numba.hardware.constants import WARP
@@ -47,17 +47,17 @@ def build(traits: Traits, config: ForwardConfig) -> Kernel:
             return
         warp, all_q, k, v, scale = warp_number(), q_smem.stage(), k_smem.stage(), v_smem.stage(), params.softmax_scale
         context = score_context(params.mods, loop, score_layout, work.row + warp_rows * warp)
-        new_q = load_tokens(all_q, params.q, loop.rows, work.row, threads)
-        (new_q + load_tokens(k, params.k, loop.columns, column_at(loop, 0), threads)).wait()
+        new_q, in_use = load_tokens(all_q, params.q, loop.rows, work.row, threads), keys_in_use(loop.head)
+        (new_q + load_tokens(k, params.k, loop.columns, column_at(loop, 0), threads, in_use)).wait()
         q = all_q.row_block(warp, warp_rows).read() if holds_q else all_q.row_block(warp, warp_rows)
         o = zeros(warp_rows, d_v, element)
         softmax = start_softmax(o)
 
         for step in range(loop.tile_range.steps):
-            new_v = load_tokens(v, params.v, loop.columns, column_at(loop, step), threads)
+            new_v = load_tokens(v, params.v, loop.columns, column_at(loop, step), threads, in_use)
             s = times_k_scale(matmul(q, k.T), params.shape.cache, loop.head.kv_number)
             new_v.wait()
-            new_k = load_tokens(k, params.k, loop.columns, column_at(loop, step + 1), threads)
+            new_k = load_tokens(k, params.k, loop.columns, column_at(loop, step + 1), threads, in_use)
             softmax, s, shift, alpha, needs_rescale = update_max(softmax, logits(context, step, s, None)[0], scale)
             if needs_rescale:
                 o = o * alpha

@@ -17,7 +17,7 @@ from fa_numba.algorithm.sequences import head_of, seq_info_of, transposed
 from fa_numba.algorithm.tile_ranges import tile_at, tile_range_of
 from fa_numba.backends.helpers.backward_preprocess import gradient_at
 from fa_numba.backends.portable.configs import ACROSS, COLUMNS, TileConfig
-from fa_numba.backends.portable.elements import own_place, row_sum, rows_of, softmax_gradient
+from fa_numba.backends.portable.elements import keys_of, own_place, row_sum, rows_of, softmax_gradient
 from fa_numba.backends.portable.matmul import clear_panels, products, store
 from fa_numba.runtime.program import Kernel
 
@@ -62,7 +62,7 @@ def build_dq(config: TileConfig, panels: int) -> Kernel:
         tile_range = tile_range_of(sparse_tiles, head, head.queries, head.window, i, rows, COLUMNS)
         for step in range(tile_range.steps):
             j, _ = tile_at(sparse_tiles, head, tile_range, step, COLUMNS)
-            K, V = rows_of(k, head.keys, head.kv_number, j), rows_of(v, head.keys, head.kv_number, j)
+            K, V = keys_of(k, head, j), keys_of(v, head, j)
             multiply(S, Q, K, slices)  # S = Q Kᵀ
             multiply(dP, dO, V, slices)  # dP = dO Vᵀ
             for c in range(first_c, COLUMNS, lanes):

@@ -9,7 +9,7 @@ from fa_numba.algorithm.params import Array, ProblemShape, ScoreMods
 from fa_numba.algorithm.sequences import Head, head_of
 from fa_numba.algorithm.tile_ranges import tile_at, tile_range_of
 from fa_numba.backends.portable.configs import ACROSS, COLUMNS, TileConfig
-from fa_numba.backends.portable.elements import own_place, rows_of, softmax_gradient
+from fa_numba.backends.portable.elements import keys_of, own_place, rows_of, softmax_gradient
 from fa_numba.backends.portable.matmul import add_tile, clear_panels, products, store
 from fa_numba.dsl.numbers import inline, int32, unravel
 from fa_numba.runtime.program import Kernel
@@ -50,7 +50,7 @@ def build(config: TileConfig) -> Kernel:
             i, j = int32(int32(own[2] + fold[2]) * rows), int32(int32(own[3] + fold[3]) * COLUMNS)
             if i < head.queries.length and _is_visited(sparse_tiles, head, i, j, rows):
                 Q, dO = rows_of(q, head.queries, head.number, i), rows_of(dout, head.queries, head.number, i)
-                K, V = rows_of(k, head.keys, head.kv_number, j), rows_of(v, head.keys, head.kv_number, j)
+                K, V = keys_of(k, head, j), keys_of(v, head, j)
                 L, D = rows_of(lse, head.queries, head.number, 0), rows_of(deltas, head.queries, head.number, 0)
                 rng = philox_state_of(mods.dropout, head)
                 multiply(S, Q, K, slices)

@@ -25,20 +25,27 @@ def rows_of(array: Array, seq: SeqInfo, head: int, first: int) -> Array:
     return array[uint32(seq.batch), uint32(head), seq.start + first : seq.start + seq.length]
 
 
+@cuda.jit(device=True, inline="always")
+def keys_of(array: Array, head: Head, first: int) -> Array:
+    return rows_of(array, head.keys, head.kv_number, first)
+
+
 class PagedRows(NamedTuple):
-    """What `rows_of` gives, for a cache whose rows no view can reach."""
+    """What `keys_of` gives, for a cache whose rows no view can reach."""
 
     cache: PagedKv
     slot: int
     head: int
     first: int
+    lowest: int  # the first key that any query sees. Earlier pages may have been given to others
     shape: tuple[int, int]
     dtype: Any
 
 
 @inline
-def paged_rows_of(cache: PagedKv, seq: SeqInfo, head: int, first: int) -> PagedRows:
-    return PagedRows(cache, seq.batch, head, first, (seq.length - first, cache.pool.shape[3]), cache.pool.dtype)
+def paged_keys_of(cache: PagedKv, head: Head, first: int) -> PagedRows:
+    shape = head.keys.length - first, cache.pool.shape[3]
+    return PagedRows(cache, head.keys.batch, head.kv_number, first, head.window.lowest, shape, cache.pool.dtype)
 
 
 @by_type
@@ -48,7 +55,7 @@ def element_of(rows: Any, i: Any, j: Any) -> Any:
 
     def through_table(rows: Any, i: Any, j: Any) -> Any:
         pool, page, row, exists = place_of(rows.cache, rows.slot, int32(rows.first + i))
-        return pool[page, uint32(rows.head), row, j] if exists else pool.dtype.type(0)
+        return pool[page, uint32(rows.head), row, j] if exists and rows.first + i >= rows.lowest else pool.dtype.type(0)
 
     return through_table
 

@@ -24,8 +24,9 @@ from fa_numba.algorithm.tile_ranges import tile_at, tile_range_of
 from fa_numba.backends.portable.configs import ACROSS, COLUMNS, TileConfig
 from fa_numba.backends.portable.elements import (
     after_dropout,
+    keys_of,
     own_place,
-    paged_rows_of,
+    paged_keys_of,
     row_max,
     row_sum,
     rows_of,
@@ -36,10 +37,10 @@ from fa_numba.runtime.program import Kernel
 
 
 def build_paged(config: TileConfig, panels: int) -> Kernel:
-    return build(config, panels, paged_rows_of)
+    return build(config, panels, paged_keys_of)
 
 
-def build(config: TileConfig, panels: int, keys_of: Callable[..., Array] = rows_of) -> Kernel:
+def build(config: TileConfig, panels: int, keys_of: Callable[..., Array] = keys_of) -> Kernel:
     real, rows, scores_shape, slices_shape = config.real, config.rows, config.scores, config.slices
     lanes, down, output_shape = config.threads // rows, config.threads // ACROSS, (panels, *config.own)
     multiply, add_product = products(config)
@@ -72,7 +73,7 @@ def build(config: TileConfig, panels: int, keys_of: Callable[..., Array] = rows_
         tile_range = tile_range_of(sparse_tiles, head, head.queries, head.window, i, rows, COLUMNS)
         for step in range(tile_range.steps):
             j, _ = tile_at(sparse_tiles, head, tile_range, step, COLUMNS)
-            K, V = keys_of(k, head.keys, head.kv_number, j), keys_of(v, head.keys, head.kv_number, j)
+            K, V = keys_of(k, head, j), keys_of(v, head, j)
             multiply(S, Q, K, slices)  # S = Q Kᵀ
 
             m_new = m

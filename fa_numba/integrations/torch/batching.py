@@ -6,9 +6,8 @@ from collections.abc import Callable, Container
 
 import torch
 
-from fa_numba.integrations.batching import BROADCAST_AXES, can_fold, run_folded
+from fa_numba.integrations.batching import BROADCAST_AXES, can_fold, is_worth_copying, run_folded
 from fa_numba.integrations.torch.passes import Settings, Tensors
-from fa_numba.integrations.torch.views import is_worth_copying
 
 
 def run_mapped(

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from fa_numba.integrations.batching import is_worth_copying
 from fa_numba.integrations.torch.functions import attend, check_tensor, follow_autocast
 from fa_numba.integrations.torch.passes import Settings, Tensors
-from fa_numba.integrations.torch.views import is_worth_copying
 
 
 def scaled_dot_product_attention(

@@ -10,9 +10,6 @@ import torch
 from fa_numba.frontend.layouts import Layout, layout_of
 from fa_numba.runtime.tensor import Tensor
 
-_FREE_ELEMENTS = 2**22  # copying them takes about as long as a call's work on the host
-_COPIES_OF_RESULT = 4
-
 
 def layout_of_tensor(name: str, tensor: torch.Tensor, layout: str | None, *, packed: bool = False) -> Layout:
     unplaced: Any = None  # a layout depends on the shape alone
@@ -33,8 +30,3 @@ def converted(tensor: torch.Tensor, convert: Callable[[torch.Tensor], torch.Tens
     if tensor.requires_grad or 0 not in tensor.stride():
         return convert(tensor)
     return convert(tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]).expand(tensor.shape)
-
-
-def is_worth_copying(elements: int, result_elements: int) -> bool:
-    """Whether to copy this many elements so that one call replaces several. Memory then stays linear in the result."""
-    return elements <= _FREE_ELEMENTS + _COPIES_OF_RESULT * result_elements
