@@ -143,7 +143,9 @@ def captured(cupy, stream, call):
 def test_a_graph_keeps_its_workspace_and_results_until_it_is_destroyed(target):
     cupy, inputs = target.cupy, Step(levels=(500, 300), spare=11).inputs()
     good, arguments = check(target, **inputs), target.arguments(**inputs)
-    pool, stream = cupy.cuda.MemoryPool(), cupy.cuda.Stream()
+    gc.collect()
+    pool, stream = cupy.get_default_memory_pool(), cupy.cuda.Stream()
+    before = pool.used_bytes()
     with cupy.cuda.using_allocator(pool.malloc), stream:
         (out, _), graph = captured(cupy, stream, lambda: [fa_numba.attention_with_kvcache(**arguments) for _ in "ab"])
         del _
@@ -154,26 +156,41 @@ def test_a_graph_keeps_its_workspace_and_results_until_it_is_destroyed(target):
     del out, graph, later
     for _ in range(100):  # the driver lets go on a thread of its own
         gc.collect()
-        if not pool.used_bytes():
+        if pool.used_bytes() <= before:
             break
         time.sleep(0.05)
-    assert not pool.used_bytes()
+    assert pool.used_bytes() <= before
 
 
 @on_gpu
 @pytest.mark.any_backend
 def test_the_calls_of_a_graph_share_a_workspace(target):
     cupy, inputs = target.cupy, Case(1000, 1000).inputs()
-    arguments, pool = target.arguments(**inputs), cupy.cuda.MemoryPool()
+    arguments, pool = target.arguments(**inputs), cupy.get_default_memory_pool()
     out, lse = fa_numba.attention(**forward_only(arguments), return_lse=True)
     workspace = fa_numba.explain(**forward_only(arguments)).backward.workspace_bytes
+    before = pool.used_bytes()
     with cupy.cuda.using_allocator(pool.malloc):
         layers = lambda: [fa_numba.attention_backward(**arguments, out=out, lse=lse) for _ in range(8)]  # noqa: E731
         gradients, graph = captured(cupy, stream := cupy.cuda.Stream(), layers)
-    assert pool.used_bytes() < 8 * 3 * inputs["q"].nbytes + 2 * workspace
+    assert pool.used_bytes() - before < 8 * 3 * inputs["q"].nbytes + 2 * workspace
     graph.launch(stream)
     for layer in gradients:
         assert_accurate(fetched(target, {"out": out, "lse": lse} | by_name(layer)), **inputs)
+
+
+@on_gpu
+@pytest.mark.any_backend
+def test_a_graph_replays_under_an_asynchronous_allocator(target):
+    cupy, inputs = target.cupy, Step(levels=(500, 300), spare=11).inputs()
+    good, arguments, stream = check(target, **inputs), target.arguments(**inputs), cupy.cuda.Stream()
+    out = cupy.empty_like(arguments["q"])
+    with cupy.cuda.using_allocator(cupy.cuda.malloc_async):
+        _, graph = captured(cupy, stream, lambda: fa_numba.attention_with_kvcache(**arguments, out=out))
+    for _ in range(2):
+        out.fill(0)
+        graph.launch(stream)
+        np.testing.assert_array_equal(out.get(), good["out"])
 
 
 @on_gpu
