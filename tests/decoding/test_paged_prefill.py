@@ -100,4 +100,5 @@ def test_pages_before_the_window_may_hold_anything(target, backend):
     stale = {name: inputs[name].copy() for name in CACHES}
     for cache in stale.values():
         cache[inputs["page_table"][0, :10]] = np.nan
-    assert_same_bits(*(results(target, **each)["out"] for each in (inputs | stale, inputs)))
+    ours, right = (results(target, **each)["out"] for each in (inputs | stale, inputs))
+    assert np.isfinite(right).all() and np.array_equal(ours, right)
