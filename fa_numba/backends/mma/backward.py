@@ -97,12 +97,13 @@ def build_by_keys(traits: Traits, config: BackwardConfig) -> Kernel:
             for step in range(loop.tile_range.steps):
                 stage = step & stages - 1
                 q, dout = q_smem.stage(stage), dout_smem.stage(stage)
+                if sums_rows:  # P is made twice, so that no branch parts the usual one from the matmuls
+                    scores = logits(context, step, matmul(k, q.T), None)[0]
+                    weights = recomputed(scores, params.softmax_scale, statistics_smem.read(stage, 0)).lane_total()
+                    sum_weights_by_keys(offsets, loop.head, tile_on(loop, step)[0], weights)
                 if loads_ahead:
                     copies = load_q_and_dout(params, loop, step + 1)
                 s, saved = logits(context, step, matmul(k, q.T), None)  # S' = K Q'
-                if sums_rows:  # P is made twice, so that the branch does not part the usual one from the matmuls
-                    weights = recomputed(s, params.softmax_scale, statistics_smem.read(stage, 0)).lane_total()
-                    sum_weights_by_keys(offsets, loop.head, tile_on(loop, step)[0], weights)
                 p = recomputed(s, params.softmax_scale, statistics_smem.read(stage, 0))
                 kept = kept_by_dropout(context, step)
                 if makes_dk:
