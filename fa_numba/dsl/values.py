@@ -84,7 +84,8 @@ class Value:
 
 def cast(value: Any, kind: Any) -> Value:
     if not isinstance(value, Value):
-        return emit(kind, lambda context, _: context.get_constant(kind, value))
+        number = int(value) if isinstance(value, bool) else value  # LLVM's `true` has only one bit
+        return emit(kind, lambda context, _: context.get_constant(kind, number))
     if value.type == kind:
         return value
     return emit(kind, lambda context, builder: context.cast(builder, value.llvm, value.type, kind))

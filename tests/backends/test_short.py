@@ -11,6 +11,7 @@ from fa_numba.backends import choose
 from fa_numba.backends.short import plan as family
 from fa_numba.frontend import plans
 from tests.accuracy import standards
+from tests.backends.test_wrong_indices import both_passes
 from tests.cards import CARDS
 from tests.cases import PAIRWISE, Case, assert_same_bits, cases, forward_only, int32, normal, viewed
 from tests.targets import Gpu, Interpreted
@@ -160,11 +161,9 @@ def test_garbage_in_padding(short, garbage):
 
 
 def test_garbage_lengths_stay_in_bounds(short):
-    """They are clamped to the arrays."""
-    inputs = EVERYTHING.inputs()
-    results = short.results(**inputs | {"seqlens_q": int32(-7, 2**31 - 1, 31), "seqlens_k": int32(90, 4000, -(2**31))})
-    clamped = short.check(**inputs | {"seqlens_q": int32(0, 30, 30), "seqlens_k": int32(25, 25, 0)})
-    assert_same_bits(results, clamped, ["out", "lse", "dq", "dk", "dv"])
+    wrong = {"seqlens_q": int32(-7, 2**31 - 1, 30), "seqlens_k": int32(90, 4000, 25)}
+    results, _ = both_passes(short, EVERYTHING.inputs(), **wrong)
+    assert np.isnan(results["dq"]).all((1, 2, 3)).tolist() == [True, True, False]
 
 
 @pytest.mark.parametrize("name", ["q", "k", "v", "dout"])

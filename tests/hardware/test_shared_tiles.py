@@ -5,6 +5,7 @@ import pytest
 from numba import cuda
 
 from fa_numba.backends.hopper.tensor_maps import tma_array
+from fa_numba.dsl.numbers import inline
 from fa_numba.hardware.dq_accum import add_next_stage, read_stage_sums
 from fa_numba.hardware.gmem import element_address
 from fa_numba.hardware.pipeline import PipelineLayout, SharedStorage
@@ -89,6 +90,11 @@ def test_write(bench, transposed):
     np.testing.assert_array_equal(bench.run().get(results[transposed]), x.T if transposed else x)
 
 
+@inline
+def addresses(sums, states, row):
+    return element_address(sums, (row, 0)), element_address(states, (row, 0))
+
+
 def build_fragments():
     memory = PipelineLayout(FLOAT16)
     storage = SharedStorage(memory.pipeline(64, 64, 1, 1))
@@ -98,13 +104,15 @@ def build_fragments():
         pipeline = storage.open()
         if not adds:
             if cuda.threadIdx.x < 128:
-                put(tiles, cuda.blockIdx.x, read_stage_sums(sums, states, (cuda.blockIdx.x, 0), 24))
+                source, state = addresses(sums, states, cuda.blockIdx.x)
+                put(tiles, cuda.blockIdx.x, read_stage_sums(source, state, 24))
         elif cuda.threadIdx.x < 128:
             stage = pipeline.producer_acquire()
             stage.tile.write_accumulators(get(tiles, cuda.blockIdx.x, 16, 24))
             stage.commit_result()
         elif cuda.threadIdx.x == 128:
-            add_next_stage(pipeline, 0, sums, states, (1, 0), 64 * 24)
+            target, state = addresses(sums, states, 1)
+            add_next_stage(pipeline, 0, target, state, 64 * 24)
 
     return Kernel(fragments, 160, memory.nbytes)
 

@@ -65,11 +65,11 @@ def test_probabilities_and_lse(bench, name):
         probabilities = np.where(np.isneginf(logits), 0, np.exp(logits - expected[:, None]))
     np.testing.assert_allclose(p, probabilities, rtol=2e-5, atol=1e-12)  # an exponent of 200 rounds by 2**-17
     np.testing.assert_allclose(lse, expected, rtol=1e-6, atol=1e-6)
-    assert weights.max() <= 2**8
+    assert weights.max() <= 2**4
 
 
-@pytest.mark.parametrize(("rise", "moves"), [(0, "100000"), (2, "100100"), (6, "111111"), (-6, "100000")])
-def test_reference_moves_only_for_a_weight_over_256(bench, rise, moves):
+@pytest.mark.parametrize(("rise", "moves"), [(0, "100000"), (2, "101010"), (6, "111111"), (-6, "100000")])
+def test_reference_moves_only_for_a_weight_over_16(bench, rise, moves):
     assert "".join(map(str, run(bench, NOISE[:1] + rise * STEP, 1, -np.inf)[3])) == moves
 
 

@@ -55,15 +55,15 @@ MISTAKES = {
     "the same number of axes": lambda call: {"q": call["q"][0, :, 0]},
     "the same head size": lambda call: {"q": call["q"][..., :32]},  # found by the core, with a transfer under way
 }
-# Options that look alike on every rank, given whether it is the last.
+# Options that look alike on every rank, given whether it is the last, and its device.
 HIDDEN_DISAGREEMENTS = {
-    "the hash of mask_mod is": lambda is_last: {"mask_mod": lambda b, h, p, j: j <= p + int(is_last)},
-    "the hash of mod_args": lambda is_last: {
+    "the hash of mask_mod is": lambda is_last, _: {"mask_mod": lambda b, h, p, j: j <= p + int(is_last)},
+    "the hash of mod_args": lambda is_last, place: {
         "mask_mod": lambda b, h, p, j, ends: j <= ends[0],
-        "mod_args": {"ends": torch.tensor([3 + is_last])},
+        "mod_args": {"ends": torch.tensor([3 + is_last], device=place)},
     },
-    "the content of cu_seqlens_q is": lambda is_last: dict.fromkeys(OFFSETS, torch.tensor([0, 4 + is_last])),
-    "the call is accepted": lambda is_last: {"mask_mod": lambda b, h, p, j: j if is_last else j <= p},
+    "the content of cu_seqlens_q is": lambda is_last, _: dict.fromkeys(OFFSETS, torch.tensor([0, 4 + is_last])),
+    "the call is accepted": lambda is_last, _: {"mask_mod": lambda b, h, p, j: j if is_last else j <= p},
 }
 # Calls whose transfers are counted. A chunk has four tokens.
 TRACED = {
@@ -180,7 +180,7 @@ def main(rank, ranks, backend, place, folder):
         for name, change in DISAGREEMENTS.items():
             scenarios[name] = partial(with_change, change, place, everywhere=False)
         for name, options in HIDDEN_DISAGREEMENTS.items():
-            scenarios[name] = partial(ring_attention, *randn(place, *[SHAPE] * 3), **options(rank == ranks - 1))
+            scenarios[name] = partial(ring_attention, *randn(place, *[SHAPE] * 3), **options(rank == ranks - 1, place))
     scenarios["uneven"] = partial(shard, torch.zeros(1, 7))
     # These come after the errors, and so show that the group outlives them.
     scenarios |= {name: partial(results_of, inputs, place) for name, inputs in calls_on(place).items()}

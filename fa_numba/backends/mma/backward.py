@@ -17,7 +17,7 @@ from numba import cuda
 
 from fa_numba.algorithm.key_offsets import is_flagged, sum_by_queries, sum_ds_rows, sum_weights_by_keys
 from fa_numba.algorithm.mainloop import Mainloop, Tiling, Tokens, mainloop_of, tile_on
-from fa_numba.algorithm.params import Array, ProblemShape, Real, Statistics, TileSchedule
+from fa_numba.algorithm.params import Array, KeyOffsets, ProblemShape, Real, Statistics, TileSchedule
 from fa_numba.algorithm.scheduler import query_block_at, work_tile_at
 from fa_numba.algorithm.score_tiles import (
     SavedScores,
@@ -33,6 +33,7 @@ from fa_numba.algorithm.score_tiles import (
     score_gradients,
     times_slopes,
 )
+from fa_numba.algorithm.sequences import Head
 from fa_numba.algorithm.statistics import first_statistic, statistics_of
 from fa_numba.algorithm.tile_io import column_at, load_tokens, store_tokens
 from fa_numba.backends.mma.params import BackwardConfig, BackwardParams
@@ -49,6 +50,12 @@ from fa_numba.hardware.smem import Buffer, SharedTile, buffers
 from fa_numba.hardware.tiles import Tile, apply, zeros
 from fa_numba.hardware.warps import warp_number
 from fa_numba.runtime.program import Kernel
+
+
+@inline
+def _sum_ds(offsets: KeyOffsets | None, head: Head, first_query: int, ds: SharedTile) -> None:
+    if offsets is not None:  # `row_sums` is only for 16 bits
+        sum_ds_rows(offsets, head, first_query, row_sums(ds), 0)
 
 
 def build_by_keys(traits: Traits, config: BackwardConfig) -> Kernel:
@@ -126,8 +133,7 @@ def build_by_keys(traits: Traits, config: BackwardConfig) -> Kernel:
                     add_dq(params, loop, step, ds_smem.stage(stage), all_k, warp)  # type: ignore[misc]
                 if sums_rows and warp < block_m // WARP_ROWS:
                     first = int32(tile_on(loop, step)[0] + WARP_ROWS * warp)
-                    own_ds = ds_smem.stage(stage).column_block(warp, WARP_ROWS).T
-                    sum_ds_rows(offsets, loop.head, first, row_sums(own_ds), 0)
+                    _sum_ds(offsets, loop.head, first, ds_smem.stage(stage).column_block(warp, WARP_ROWS).T)
                 if not loads_ahead:
                     copies.wait()
 
