@@ -58,7 +58,7 @@ def test_keys_of_a_few_prompts_are_split(target, page):
         target.device = InterpretedDevice(HOPPER._replace(multiprocessors=8))
     inputs = FEW_TILES.but(page=page).inputs()
     check(target, **inputs)
-    assert target.kind == "gpu" or [launch.name for launch in target.device.launches][4:6] == ["merge_splits", "decode"]
+    assert target.kind == "gpu" or "merge_splits decode" in " ".join(launch.name for launch in target.device.launches)
     inputs["cu_seqlens_q"][-1] -= 2
     assert not results(target, **inputs)["out"][-2:].any()  # these tokens belong to no sequence
 

@@ -62,7 +62,7 @@ def test_pages_with_heads_second(target):
 def test_only_the_tokens_held_are_read(target):
     arguments = target.arguments(**CHUNK.but(heads=1, appended=0, causal=False).inputs() | ON_HOPPER)
     fa_numba.attention_with_kvcache(**arguments)
-    (launch,) = target.device.launches
+    launch, _ = target.device.launches
     assert [launch.traffic(arguments[name]).read for name in CACHES] == [sum(CHUNK.levels) * CHUNK.d * 2] * 2
 
 
@@ -90,7 +90,7 @@ def test_pool_that_only_mma_reads_in_place(target):
 def test_what_ptxas_makes_of_the_kernels(target, case):
     target.device = Collector()
     fa_numba.attention_with_kvcache(**target.arguments(**case.but(appended=0).inputs() | ON_HOPPER))
-    assert {binary.name for binary in target.device.binaries} == {"hopper_forward"}
+    assert {binary.name for binary in target.device.binaries} == {"hopper_forward", "check_sequences"}
     assert not any(troubles(binary, 0) for binary in target.device.binaries)
 
 

@@ -78,7 +78,16 @@ def build(config: BackwardConfig) -> Kernel:
             rounded = ds.rounded(element)
             own_ds.write(rounded)
             if sums_rows:
-                apply(_add_row, params, rows, p.numbered_rows(0), row_sums(rounded), p.row_sum(), delta)
+                # This 0 depends on the tile, so that the rows' addresses take no registers outside the branch.
+                apply(
+                    _add_row,
+                    params,
+                    rows,
+                    p.numbered_rows(min(first_key, int32(0))),
+                    row_sums(rounded),
+                    p.row_sum(),
+                    delta,
+                )
             cuda.syncthreads()
             p_by_keys, ds_by_keys = own_p.T.read(), own_ds.T.read()
             for atom in range(d_v // ATOM_COLUMNS):

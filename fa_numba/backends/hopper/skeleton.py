@@ -196,11 +196,13 @@ def _load_pages(streamed: Operand, pages: Pages, loop: Mainloop, column: Any, fe
     that end, and does not read them. A box is empty in a page that does not exist, or before the window.
     """
     (pipeline, array), rows, corners = streamed, pages.box_rows.type.instance_class.value, []
-    tokens = loop.columns
+    tokens, lowest = loop.columns, loop.head.window.lowest
     for ahead in range(0, pipeline.buffer.rows, rows):
         page, row = scalar(look_up, pages.kv, tokens.seq.batch, column + ahead)
-        is_used = scalar(is_in_pool, pages.kv, page) & (column + (ahead + rows) > loop.head.window.lowest)
-        length = select(is_used, scalar(clamp, tokens.seq.length - column - ahead, 0, rows), 0)
+        page = select(lowest - column < ahead + rows, page, -1)
+        length = select(
+            scalar(is_in_pool, pages.kv, page), scalar(clamp, tokens.seq.length - column - ahead, 0, rows), 0
+        )
         box = SeqInfo._make(map(i32, (scalar(in_pool, pages.kv, page), row, length)))
         corners.append(corner_of(array, Tokens(box, tokens.head), 0, feature))
     pipeline.producer_acquire().gather(array.tensor_map, corners)
