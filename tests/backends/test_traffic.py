@@ -71,7 +71,7 @@ def looking_for_offsets(case, launches):
     problem = divided(case)
     shift, (left, right) = (case.n_k - case.n_q) * problem.bottom_right, (problem.left, problem.right)
     stop = case.n_k if right is None else min(case.n_k, case.n_q + shift + right)
-    samples = 8 * min(8, stop - (0 if left is None else max(0, shift - left)))
+    samples = min(8, -(-case.n_k // 200)) * min(8, stop - (0 if left is None else max(0, shift - left)))
     kernel, idle_statistics = kernels_of(case)[-1], 0
     visits, splits = visits_of(problem, kernel, by_keys=False), kernel.division.splits
     if any(launch.name == "hopper_backward" for launch in launches):

@@ -46,7 +46,8 @@ def build(element_name: str, d_v: int, query_block: int, uses_pdl: bool) -> Kern
         for feature in range(lane() * chunk, array.shape[3], WARP * chunk):
             total = as_numbers((int32(0), int32(0), int32(0), int32(0)), element)
             for sample in range(_SAMPLES):
-                token = head.keys.start + first + sample * max(span, int32(_SAMPLES)) // _SAMPLES
+                # From the middle of each stretch, since a model's first key is often unlike the others.
+                token = head.keys.start + first + (2 * sample + 1) * max(span, int32(_SAMPLES)) // (2 * _SAMPLES)
                 words = load_chunk(array, (head.keys.batch, head.kv_number, token, feature), sample < count)
                 total, squares = total + as_numbers(words, element), squares + dot_of_words(words, words, element)
             pairs += (total * total).lane_total()

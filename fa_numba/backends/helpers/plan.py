@@ -32,6 +32,7 @@ from fa_numba.runtime.program import Program
 from fa_numba.runtime.tensor import RuntimeScalar, Tensor
 
 _BLOCKS_TO_FILL_A_MULTIPROCESSOR = 4
+_KEYS_A_SAMPLE = 200  # at most, for each warp that looks for an offset
 _GRADIENT_COPIES, _MOST_COPIED_ELEMENTS = 32, 2**13  # see `algorithm.mod_gradients`
 
 
@@ -120,7 +121,8 @@ def row_statistics(
     zeroed = program.scratch((*padded, zeros), real) if zeros else None
     settings = problem.dtype.name, head_dims_of(problem).d_v, query_block, program.card.has_pdl
     inputs = backward.out, backward.dout, backward.lse, backward.dlse, offsets and problem.sinks, problem.k, problem.v
-    parts = FLAG_PARTS if problem.cu_seqlens_q is None else 1  # packed sequences have no padding, and may be tiny
+    # The samples must be a small share of K. Packed sequences have no padding, and may be tiny.
+    parts = 1 if problem.cu_seqlens_q else min(ceil_div(problem.n_k, _KEYS_A_SAMPLE), FLAG_PARTS)
     blocks = schedule.work_tiles + (ceil_div(problem.sequences * problem.kv_heads * parts, WARPS) if offsets else 0)
     spec = kernel_spec("helpers.backward_preprocess:build", *settings)
     program.launch(spec, blocks, problem_shape_of(problem), schedule, statistics, inputs, zeroed, parts)
