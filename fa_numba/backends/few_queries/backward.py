@@ -75,20 +75,13 @@ def build(config: BackwardConfig) -> Kernel:
             ds = p * (matmul(dout, v.row_block(warp, WARP_ROWS).T) - delta)  # dP = dO V'
             own_p, own_ds = p_smem.stage().column_block(warp, WARP_ROWS), ds_smem.stage().column_block(warp, WARP_ROWS)
             own_p.write(p.rounded(element))
-            rounded = ds.rounded(element)
-            own_ds.write(rounded)
+            own_ds.write(ds.rounded(element))
+            weights = p.lane_sum()
+            cuda.syncthreads()
             if sums_rows:
                 # This 0 depends on the tile, so that the rows' addresses take no registers outside the branch.
-                apply(
-                    _add_row,
-                    params,
-                    rows,
-                    p.numbered_rows(min(first_key, int32(0))),
-                    row_sums(rounded),
-                    p.row_sum(),
-                    delta,
-                )
-            cuda.syncthreads()
+                numbers = weights.numbered_rows(min(first_key, int32(0)))
+                apply(_add_row, params, rows, numbers, row_sums(own_ds), weights.row_sum(), delta)
             p_by_keys, ds_by_keys = own_p.T.read(), own_ds.T.read()
             for atom in range(d_v // ATOM_COLUMNS):
                 dv = matmul(p_by_keys, dout.column_block(atom, ATOM_COLUMNS))  # dV = P' dO
