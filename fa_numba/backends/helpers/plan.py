@@ -121,12 +121,23 @@ def row_statistics(
     zeroed = program.scratch((*padded, zeros), real) if zeros else None
     settings = problem.dtype.name, head_dims_of(problem).d_v, query_block, program.card.has_pdl
     inputs = backward.out, backward.dout, backward.lse, backward.dlse, offsets and problem.sinks, problem.k, problem.v
-    # The samples must be a small share of K. Packed sequences have no padding, and may be tiny.
-    parts = 1 if problem.cu_seqlens_q else min(ceil_div(problem.n_k, _KEYS_A_SAMPLE), FLAG_PARTS)
+    parts = _sampled_parts(problem)
     blocks = schedule.work_tiles + (ceil_div(problem.sequences * problem.kv_heads * parts, WARPS) if offsets else 0)
     spec = kernel_spec("helpers.backward_preprocess:build", *settings)
     program.launch(spec, blocks, problem_shape_of(problem), schedule, statistics, inputs, zeroed, parts)
     return statistics, zeroed
+
+
+def _sampled_parts(problem: Problem) -> int:
+    """How many parts of a head's keys are each sampled for an offset. The samples should be a small share of K."""
+    if problem.cu_seqlens_q:  # packed sequences have no padding, and may be tiny
+        return 1
+    return FLAG_PARTS if _may_hide_keys(problem) else min(ceil_div(problem.n_k, _KEYS_A_SAMPLE), FLAG_PARTS)
+
+
+def _may_hide_keys(problem: Problem) -> bool:
+    """Whether keys inside the lengths and the window may be padding."""
+    return any((problem.mask, problem.bias, problem.block_mask, problem.mask_mod, problem.score_mod))
 
 
 def key_offsets(program: Program, problem: Problem, backward: Backward, *, flagged: bool) -> KeyOffsets | None:
@@ -147,8 +158,7 @@ def subtract_key_mean(
     """Corrects the finished dQ. `query_block` is a multiple of the queries in a step of the kernel that summed."""
     if offsets is None:
         return
-    masks = problem.mask, problem.bias, problem.block_mask, problem.mask_mod, problem.score_mod
-    dv = backward.dv if any(mask is not None for mask in masks) else placeholder(problem.dtype, 4)
+    dv = backward.dv if _may_hide_keys(problem) else placeholder(problem.dtype, 4)
     schedule, enough = plain_schedule(problem, query_block), KEY_MEAN_BLOCKS * program.card.multiprocessors
     blocks = max(min(schedule.work_tiles, enough), ceil_div(schedule.work_tiles, THREADS))
     spec = kernel_spec("helpers.key_mean:build", head_dims_of(problem).d, program.card.has_pdl)
