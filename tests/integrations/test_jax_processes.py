@@ -62,14 +62,14 @@ def test_exit_functions_and_finalisers_get_their_results(python, place):
     """
     ending = """
     class Log:
-        def __del__(self, write=os.write):
-            write(1, b"finaliser %d" % self.value.__float__())
+        def __del__(self, write=os.write, view=memoryview):  # JAX's Python modules may be cleared by now
+            write(1, b"finaliser " + view(self.value).hex().encode())
 
     log = Log()
     log.value = after_matmuls(q, ones)
     raise RuntimeError
     """
-    expected = ["atexit", "1.0", "finaliser", "1"]
+    expected = ["atexit", "1.0", "finaliser", "0000803f"]  # the bytes of 1.0
     if place == "cuda":  # JAX itself cannot read a GPU's array once Python clears its modules
         ending, expected = "after_matmuls(q, ones); raise RuntimeError", expected[:2]
     assert python(beginning + SLOW_CALLS + ending, dtype_on(place), status=1) == expected
