@@ -20,6 +20,7 @@ from fa_numba.backends.few_queries import shared_plan as shared_pages
 from fa_numba.backends.few_queries.configs import MOST_SHARING, PACKED_QUERIES
 from fa_numba.backends.helpers import empty
 from fa_numba.backends.hopper import plan as hopper
+from fa_numba.backends.hopper.configs import reads_copy
 from fa_numba.backends.mma import plan as mma
 from fa_numba.backends.planning.kernel_params import has_many_heads, mean_lengths
 from fa_numba.backends.planning.main_kernel import Kernels, Request
@@ -39,6 +40,7 @@ _LEAST_BACKWARD_PAIRS, _QUERIES_A_PAIR = 48, 24
 FEW_QUERIES = 32  # with more, the prefill kernels' faster matmuls win
 _MANY_KEYS, _MANY_HEADS = 512, 64  # a smaller call would save too little to repay a compile
 _BACKWARD_KEYS = {FEW_QUERIES: 256, 64: 2048}  # likewise, by the most queries
+_TOKENS_FOR_COPIES, _WORK_FOR_COPIES, _COPIED_KEYS = 256, 10**9, 16
 _LEAST_SHARING, _KEYS_TO_SHARE = 4, 1024  # a smaller step would not repay the two launches that find and read the pages
 
 
@@ -82,6 +84,7 @@ class Choice(NamedTuple):
     kernels: Kernels
     refusals: tuple[tuple[str, str], ...] = ()  # each faster back end, and why it cannot run the pass
     rest: Choice | None = None  # for the packed sequences that are too long for these kernels
+    fallback: Choice | None = None  # repeats the pass if `hardware.pairs` lose the digits of its float32 arrays
 
 
 def _has_short_sequences(problem: Problem, card: Card, request: Request) -> bool:
@@ -126,6 +129,17 @@ def _has_few_queries(problem: Problem, card: Card, request: Request) -> bool:
 def _may_share_pages(problem: Problem, card: Card, request: Request) -> bool:
     has_room = problem.n_k >= _KEYS_TO_SHARE and _LEAST_SHARING <= problem.sequences <= MOST_SHARING
     return has_room and _has_few_queries(problem, card, request)
+
+
+def _has_too_little_work_for_copies(problem: Problem, card: Card, request: Request) -> bool:
+    """Whether the copies that hopper reads would take more time, or more memory, than its speed repays."""
+    if card.capability != HOPPER or not reads_copy(problem, "k"):
+        return False
+    queries, keys = mean_lengths(problem)
+    if problem.cache and (problem.cache.splits or keys > _COPIED_KEYS * queries * problem.group):
+        return True  # with num_splits, the batch must not choose the kernel
+    work = problem.sequences * problem.heads * queries * keys * (problem.d + problem.d_v)
+    return min(queries * problem.group, keys) < _TOKENS_FOR_COPIES or work < _WORK_FOR_COPIES
 
 
 def _has_few_queries_backward(problem: Problem, card: Card, request: Request) -> bool:
@@ -187,10 +201,20 @@ RULES = (
     ),
     _FEW_FORWARD,
     _FEW_BACKWARD,
+    Rule(
+        "too little work for copies",
+        "mma",
+        mma,
+        "On Hopper, float32, FP8 and odd pages, which `hopper` would copy first: with under "
+        f"{_TOKENS_FOR_COPIES} keys or queries for a key head, or under {_WORK_FOR_COPIES:,} scores × (d + d_v), "
+        f"or if a cache has room for over {_COPIED_KEYS} keys for each of those queries, or `num_splits` is given.",
+        _has_too_little_work_for_copies,
+    ),
     Rule("Hopper", "hopper", hopper),
     Rule("tensor cores", "mma", mma),
     Rule("any GPU", "portable", portable),
 )
+_TAKE_SOME = short, shared_pages, few_queries  # these may leave some packed sequences to a later rule
 _ON_THE_HOST, _EMPTY = Rule("arrays on the host", "cpu", cpu), Rule("no query or no key", "empty", empty)
 # With `key_indices`, these take the place of all the others.
 _CHOSEN_RULES = Rule("chosen keys", "mma", chosen_keys), Rule("chosen keys on any GPU", "portable", portable_chosen)
@@ -211,20 +235,24 @@ def choose(problem: Problem, card: Card | None, backend: str | None, request: Re
     n_k = problem.n_k and problem.chosen.slots if problem.chosen else problem.n_k
     if not (problem.q.size and problem.k.size and n_k and problem.sequences):
         return Choice(_EMPTY, empty.configure(problem, card, request))
+    choice = _first_choice(problem, card, backend, request)
+    if any(_has_pairs(each.rule, problem, card) for each in (choice, choice.rest) if each):
+        return choice._replace(fallback=_first_choice(problem, card, None, request._replace(avoids_pairs=True)))
+    return choice
+
+
+def _first_choice(problem: Problem, card: Card, backend: str | None, request: Request) -> Choice:
     refusals: list[tuple[str, str]] = []
     for rule in _CHOSEN_RULES if problem.chosen else RULES:
         if backend not in (None, rule.backend):
             continue
-        if backend is None and _is_untried(rule, problem, card, request) and not _refusal(rule, problem, card, request):
-            reason = f"its kernels for this have not run on a GPU yet, so only backend={rule.backend!r} takes them"
-            refusals += [(rule.backend, reason)] * (rule.holds is None)
-        elif kernels := _kernels_of(rule, problem, card, request):
+        if kernels := _kernels_of(rule, problem, card, request):
             taken, rest = kernels[-1].division, None
-            if rule.holds and (0 < taken.decoded_up_to < problem.n_q or taken.short_up_to):
+            if rule.family in _TAKE_SOME and (0 < taken.decoded_up_to < problem.n_q or taken.short_up_to):
                 others = request._replace(decoded_up_to=taken.decoded_up_to, short_up_to=taken.short_up_to)
-                rest = choose(problem, card, backend, others)
+                rest = _first_choice(problem, card, backend, others)
             return Choice(rule, kernels, tuple(refusals), rest)
-        elif rule.holds is None and (refusal := _refusal(rule, problem, card, request)):
+        if rule.holds is None and (refusal := _refusal(rule, problem, card, request)):
             refusals.append((rule.backend, refusal))
     if backend is not None:
         reason = dict(refusals)[backend]
@@ -233,12 +261,10 @@ def choose(problem: Problem, card: Card | None, backend: str | None, request: Re
     raise ValueError(f"no GPU back end can run this call ({reasons}). The CPU back end can, given NumPy arrays")
 
 
-def _is_untried(rule: Rule, problem: Problem, card: Card, request: Request) -> bool:
-    """Whether the kernels have run only in the interpreter. Such are those of shared pages and `hardware.pairs`."""
-    if rule.family is shared_pages:
-        return True
-    is_split = has_pairs(problem, card) if rule.backend == "mma" else problem.dtype.name == "float32"
-    return rule.backend != "portable" and (request.has_tangents or is_split)
+def _has_pairs(rule: Rule, problem: Problem, card: Card) -> bool:
+    """Whether the rule's kernels would multiply float32 as `hardware.pairs`."""
+    is_on_hopper = rule.backend == "hopper" and problem.dtype.name == "float32"
+    return is_on_hopper or (rule.backend == "mma" and has_pairs(problem, card))
 
 
 def _check_chosen_keys(card: Card | None, backend: str | None, request: Request) -> None:
@@ -257,7 +283,9 @@ def _kernels_of(rule: Rule, problem: Problem, card: Card, request: Request) -> K
     """None unless the rule takes the pass."""
     if rule.backward not in (None, request.backward) or _refusal(rule, problem, card, request):
         return ()
-    if rule.holds and (request.division.has_table or not rule.holds(problem, card, request)):
+    if rule.family in _TAKE_SOME and request.division.has_table:
+        return ()
+    if rule.holds and not rule.holds(problem, card, request):
         return ()
     return rule.family.configure(problem, card, request)
 
@@ -265,6 +293,8 @@ def _kernels_of(rule: Rule, problem: Problem, card: Card, request: Request) -> K
 def _refusal(rule: Rule, problem: Problem, card: Card, request: Request) -> str | None:
     if request.has_tangents and not hasattr(rule.family, "plan_jvp"):
         return "it has no kernels for forward-mode and second derivatives"
+    if _has_pairs(rule, problem, card) and (request.avoids_pairs or (problem.cache and problem.cache.splits)):
+        return "its pairs of float16 have little range, and with num_splits no other sequence may cause a second pass"
     return rule.family.unsupported_reason(problem, card, request)
 
 

@@ -7,10 +7,13 @@ from typing import Any
 
 from fa_numba.backends.choose import Choice
 from fa_numba.backends.helpers import plan as helpers
+from fa_numba.backends.helpers.copy_plan import copy_tokens, digits_flag, operands_of
+from fa_numba.backends.hopper.configs import reads_copy
 from fa_numba.backends.hopper.tensor_maps import can_describe, is_ragged
 from fa_numba.backends.mma.configs import traits_of
 from fa_numba.backends.planning.head_dims import value_slices
 from fa_numba.backends.planning.kernel_params import can_stage_bias, ceil_div
+from fa_numba.backends.planning.mma_traits import has_pairs
 from fa_numba.backends.portable import plan as portable
 from fa_numba.backends.short import plan as short
 from fa_numba.problem import Backward, Forward, Hvp, Jvp, Problem
@@ -22,11 +25,25 @@ Pass = Forward | Backward | Jvp | Hvp
 
 
 def plan_pass(program: Any, problem: Problem, one: Pass, choice: Choice) -> None:
+    _plan_kernels(program, problem, one, choice)
+    if choice.fallback:  # it writes every result again
+        with program.only_if_set(digits_flag(program)):
+            _plan_kernels(program, problem, one, choice.fallback)
+    # The decoding kernel checks the keys' indices itself, so that most steps need no further launch.
+    decodes = (choice.fallback or choice).rule.kernel == "few_queries" and isinstance(one, Forward)
+    if choice.rule.backend != "cpu" and (not decodes or problem.cu_seqlens_q or problem.seqlens_q):
+        helpers.check_sequences(program, problem, one.backward if isinstance(one, Hvp) else one)
+
+
+def _plan_kernels(program: Any, problem: Problem, one: Pass, choice: Choice) -> None:
     planner = f"plan_{type(one).__name__.lower()}"
     if choice.rule.backend in _WITH_TENSOR_CORES:
         copies = _Copies(program, problem, (choice.rest or choice).rule.kernel)
         stores_dbias = choice.rule.family is short and short.stores_dbias(problem)
         inputs, results = copies.of_problem(), copies.of_pass(one, stores_dbias=stores_dbias)
+        if choice.fallback and has_pairs(problem, program.card):  # mma splits the tiles that it loads, unchecked
+            for name, array in operands_of(inputs, results).items():
+                copy_tokens(program, inputs, name, array, stores=False)
         if rest := choice.rest:  # first, since it may write to every sequence's rows
             own = replace(results, dsinks=None) if isinstance(results, Backward) else results
             getattr(rest.rule.family, planner)(program, inputs, own, rest.kernels)
@@ -34,10 +51,6 @@ def plan_pass(program: Any, problem: Problem, one: Pass, choice: Choice) -> None
         copies.finish()
     else:
         getattr(choice.rule.family, planner)(program, problem, one, choice.kernels)
-    # The decoding kernel checks the keys' indices itself, so that most steps need no further launch.
-    decodes = choice.rule.kernel == "few_queries" and isinstance(one, Forward)
-    if choice.rule.backend != "cpu" and (not decodes or problem.cu_seqlens_q or problem.seqlens_q):
-        helpers.check_sequences(program, problem, one.backward if isinstance(one, Hvp) else one)
 
 
 @dataclass
@@ -134,7 +147,7 @@ class _Copies:
             reason = f"its head size is not a multiple of {chunk}"
         elif (
             can_describe(tensor, ragged=is_ragged(self.problem, name))
-            if self.family == "hopper"
+            if self.family == "hopper" and not reads_copy(self.problem, name)
             else tensor.has_aligned_rows
         ):
             return None

@@ -29,6 +29,7 @@ Parts = tuple[Any, ...]
 
 _FLOAT16_LEAST, _FLOAT16_MAX = 2.0**-24, 65504.0
 _TOP = 14  # a split row's largest number has this exponent
+_FULL_RANGE = 17  # powers of two under a row's scale, within which a number keeps its digits
 _MANTISSA_BITS, _BIAS = 23, 127
 _LEAST_SCALE = _BIAS - 112 << _MANTISSA_BITS  # so that 2**_TOP over a scale is finite
 
@@ -58,6 +59,12 @@ def split(x: Tile, element: Element, lanes: int = 4) -> Split:
     scales = broadcast(_scale_of, sizes.row_max(lanes))
     x = x * broadcast(_factor_of, scales)
     return _in_parts(x, broadcast(_saturated, x), scales, element)
+
+
+def count_short_of_digits(x: Tile, scales: Tile) -> Value:
+    """How many of a lane's numbers have fewer digits as pairs than in float32."""
+    is_short = lambda size, scale: select((size > 0) & (size * 2.0**_FULL_RANGE < scale), cast(1, F32), 0)  # noqa: E731
+    return broadcast(is_short, absolute(x), scales).lane_total()
 
 
 def split_weights(weights: Any, right: SharedTile) -> Split:

@@ -16,12 +16,13 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 from numba.cuda import types
+from numba.cuda.extending import register_jitable
 from numba.cuda.np.numpy_support import from_dtype
 
 from fa_numba.runtime.arguments import DESCRIPTOR_BYTES, as_scalar, leaves
 from fa_numba.runtime.device import Binary
 from fa_numba.runtime.numba_compat import compiling_for, lower
-from fa_numba.runtime.program import Kernel, KernelSpec
+from fa_numba.runtime.program import Conditional, Kernel, KernelSpec
 from fa_numba.runtime.tensor import Tensor, TensorMap
 from fa_numba.runtime.toolkit import find_ptxas
 
@@ -36,6 +37,8 @@ def compile_kernel(
     with compiling_for(capability):
         kernel: Kernel = pkgutil.resolve_name(spec.builder)(*spec.settings)
         function = kernel.function.py_func  # type: ignore[attr-defined]
+        if arguments and isinstance(arguments[0], Conditional):  # without PDL, so that the flag is final when read
+            function, kernel = _conditional(function), kernel._replace(uses_pdl=False)
         bounds = (kernel.threads, kernel.resident_blocks)
         run_nvvm = lower(function, tuple(map(_numba_type, arguments)), target, bounds)
     on_lowered()
@@ -43,6 +46,17 @@ def compile_kernel(
     ptx = _finish_entry(run_nvvm(), name, sum(isinstance(leaf, TensorMap) for leaf in leaves(arguments)))
     cubin, log = _assemble(ptx, "sm_" + "".join(map(str, target)))
     return Binary(name, ptx, cubin, kernel.threads, kernel.shared_bytes, log, kernel.uses_pdl)
+
+
+def _conditional(function: Callable[..., None]) -> Callable[[Conditional], None]:
+    inlined = register_jitable(forceinline=True)(function)
+
+    def if_set(call: Any) -> None:
+        if call.flag[0]:
+            inlined(*call.arguments)
+
+    if_set.__name__ = f"{function.__name__}_if_set"
+    return if_set
 
 
 def _numba_type(argument: Any) -> Any:

@@ -41,6 +41,13 @@ class Launch(NamedTuple):
     one_block_per_sm: bool = False  # whether each block must have a multiprocessor to itself
 
 
+class Conditional(NamedTuple):
+    """As a launch's one argument, this makes its kernel do nothing unless an earlier one has set the flag."""
+
+    flag: Tensor  # (1,)
+    arguments: tuple[Any, ...]
+
+
 @dataclass
 class Program:
     card: Card
@@ -69,3 +76,12 @@ class Program:
         if not needed:
             self.precompiled += self.launches[first:]
             del self.launches[first:]
+
+    @contextmanager
+    def only_if_set(self, flag: Tensor) -> Iterator[None]:
+        """Makes the launches in the block `Conditional`. They make tables of their own."""
+        firsts, tables, self.tables = (len(self.launches), len(self.precompiled)), self.tables, {}
+        yield
+        self.tables = tables
+        for launches, first in zip((self.launches, self.precompiled), firsts, strict=True):
+            launches[first:] = (own._replace(arguments=(Conditional(flag, own.arguments),)) for own in launches[first:])

@@ -111,3 +111,25 @@ def test_pairs_are_made_from_a_cache_as_it_is_read(t4):
     with t4.opened() as target:
         for queries in (1, 40):
             check(target, **Step(levels=(200, 0, 33), n_q=queries, dtype="float32", page=16).inputs())
+
+
+@each_size
+@pytest.mark.parametrize("factor", [1e5, 1e8, 1e20])
+@pytest.mark.parametrize("names", [("q", "k"), ("k", "q"), ("v", "dout"), ("dout", "v")], ids="-".join)
+def test_a_feature_that_two_factors_scale_inversely(target, case, names, factor):
+    sizes = np.where(np.arange(case.d) == 3, factor, 1)
+    assert_rows_accurate(target, times(case.inputs(), **dict(zip(names, (sizes, 1 / sizes), strict=True))))
+
+
+def test_each_feature_of_the_values_keeps_its_own_digits(target):
+    inputs, sizes = forward_only(CASE.inputs()), 2.0 ** np.arange(-32, 32)
+    out, _ = target.attention(**times(inputs, v=sizes))
+    standards(**inputs)["out"].check((out / sizes).astype(np.float32))
+
+
+@pytest.mark.only_on("interpreted")
+def test_ordinary_numbers_are_multiplied_once(target):
+    target.check(**CASE.inputs())
+    repeated = [launch.written for launch in target.device.launches if launch.name.endswith("_if_set")]
+    assert bool(repeated) == (target.backend == "hopper" or target.card == CARDS["sm_75"])
+    assert not any(repeated)

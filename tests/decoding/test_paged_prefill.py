@@ -3,10 +3,13 @@
 A kernel is compiled for each size of box. `Step` fills unused rows and pages with NaN, and unused entries with -1.
 """
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import fa_numba
+from fa_numba.backends import choose
 from tests.backends.test_hopper_assembly import troubles
 from tests.cards import Collector
 from tests.cases import assert_same_bits, cases
@@ -66,9 +69,31 @@ def test_only_the_tokens_held_are_read(target):
     assert [launch.traffic(arguments[name]).read for name in CACHES] == [sum(CHUNK.levels) * CHUNK.d * 2] * 2
 
 
-def test_page_size_that_hopper_refuses(target):
-    with pytest.raises(ValueError, match="it takes pages of a multiple of 16 tokens, not 24"):
-        results(target, **CHUNK.but(page=24).inputs() | ON_HOPPER)
+@cases(
+    CHUNK.but(page=1, window=(70, 0)),
+    CHUNK.but(page=24, levels=(70, 9, 0, 130), n_q=(1, 0, 75, 3)),
+    CHUNK.but(page=None, scales="arrays", features="slots pads", d=48, d_v=32),
+    CHUNK.but(page=7, dtype="float32", levels=(70, 9, 0, 130), n_q=(1, 0, 75, 3)),
+    wide=[
+        D128.but(page=1),
+        D128.but(scales="numbers", pairs=8),
+        D128.but(scales="arrays", features="softcap alibi sinks", window=(100, 0)),
+        D128.but(dtype="float32", page=None, features="slots pads"),
+        CHUNK.but(levels=(2100,), heads=1, scales="arrays", d=512),
+    ],
+)
+def test_caches_that_hopper_copies(target, case):
+    check(target, **case.inputs() | ON_HOPPER)
+
+
+@interpreted
+def test_a_mixed_batch_copies_only_its_prompts(target):
+    case = CHUNK.but(page=1, levels=(70, 9, 130), n_q=(1, 75, 3), appended=0)
+    arguments = target.arguments(**case.inputs())
+    with mock.patch.multiple(choose, _TOKENS_FOR_COPIES=0, _WORK_FOR_COPIES=0):
+        fa_numba.attention_with_kvcache(**arguments)
+    copies = [launch for launch in target.device.launches if launch.name == "copy_tokens"]
+    assert sum(launch.traffic(arguments["k_cache"]).read for launch in copies) == 9 * case.d * 2
 
 
 def test_pool_that_only_mma_reads_in_place(target):
@@ -76,8 +101,7 @@ def test_pool_that_only_mma_reads_in_place(target):
     inputs = CHUNK.inputs()
     pool = inputs["v_cache"]
     inputs["v_cache"] = np.pad(pool.reshape(len(pool), -1), [(0, 0), (0, 8)])[:, :-8].reshape(pool.shape)
-    with pytest.raises(ValueError, match="cannot follow the strides of v_cache"):
-        results(target, **inputs | ON_HOPPER)
+    check(target, **inputs | ON_HOPPER)
     check(target, **inputs)
 
 
@@ -94,11 +118,11 @@ def test_what_ptxas_makes_of_the_kernels(target, case):
     assert not any(troubles(binary, 0) for binary in target.device.binaries)
 
 
-@pytest.mark.parametrize("backend", ["hopper", "mma", "portable"])
-def test_pages_before_the_window_may_hold_anything(target, backend):
-    inputs = CHUNK.but(levels=(180,), window=(10, 0)).inputs() | {"backend": backend}
+@pytest.mark.parametrize(("backend", "page"), [("hopper", 16), ("hopper", 8), ("mma", 16), ("portable", 16)])
+def test_pages_before_the_window_may_hold_anything(target, backend, page):
+    inputs = CHUNK.but(levels=(180,), window=(10, 0), page=page).inputs() | {"backend": backend}
     stale = {name: inputs[name].copy() for name in CACHES}
     for cache in stale.values():
-        cache[inputs["page_table"][0, :10]] = np.nan
+        cache[inputs["page_table"][0, : 160 // page]] = np.nan
     ours, right = (results(target, **each)["out"] for each in (inputs | stale, inputs))
     assert np.isfinite(right).all() and np.array_equal(ours, right)

@@ -27,6 +27,14 @@ class Results(NamedTuple):
     ] = ()  # over tokens, as one token. If they are over the batch too, it has one entry
 
 
+class TokenCopy(NamedTuple):
+    """What `copy_tokens` writes. A part that is not wanted is empty."""
+
+    tokens: Array  # (batch, head, token, feature), in whole swizzle atoms
+    scales: Array  # of `hardware.pairs`, as (batch, head, token). Each sequence is padded to `SCALE_BLOCK`
+    lengths: Array  # of a cache's sequences
+
+
 class Listing(NamedTuple):
     """The tiles that a kernel wants listed. See `sparse_plan.tile_rules`."""
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from fa_numba.algorithm.params import TileSchedule
 from fa_numba.backends.hopper.params import FUSED_KEYS, ForwardConfig, FusedConfig, SlicedConfig, Traits, TwoPassConfig
+from fa_numba.backends.hopper.tensor_maps import can_describe
 from fa_numba.backends.planning.head_dims import MAX_ACCUMULATOR_COLUMNS, HeadDims, head_dims_of, value_slices
 from fa_numba.backends.planning.kernel_params import (
     can_stage_bias,
@@ -45,6 +46,16 @@ _SUM_COST = 256  # of starting the kernels that add the parts
 def has_pairs(problem: Problem) -> bool:
     """Whether the kernels read copies of the arrays, as `hardware.pairs`."""
     return problem.dtype.itemsize == 4
+
+
+def reads_copy(problem: Problem, name: str) -> bool:
+    """Whether the kernels read an array from `copy_tokens`, since TMA or wgmma cannot take it as it is."""
+    if has_pairs(problem) or name not in ("k", "v"):
+        return has_pairs(problem) and name in ("q", "k", "v", "dout")
+    if problem.is_float8 or problem.page_table is None:
+        return problem.is_float8
+    pools = [pool for pool in (problem.k, problem.v) if pool.has_aligned_rows]
+    return problem.k.shape[2] % LEAST_BOX_ROWS != 0 or not all(can_describe(pool, ragged=True) for pool in pools)
 
 
 def compiled_dims(problem: Problem) -> HeadDims:

@@ -12,6 +12,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from fa_numba.algorithm.final_rows import normalised, store_lse
+from fa_numba.algorithm.kv_scales import times_k_scale, times_v_scale
 from fa_numba.algorithm.mainloop import Tiling, Tokens, half_of, mainloop_of, steps_needed
 from fa_numba.algorithm.partial_outputs import store_split
 from fa_numba.algorithm.scheduler import WorkTile
@@ -118,7 +119,7 @@ def build(traits: Traits, config: ForwardConfig) -> Kernel:
         qk = matmul(q, own_part(k.tile, 0, shared, consumer).T)
         step = start_step(context, 0, read_bias(smem.bias, consumer, False))
         kept = kept_by_dropout(context, step)
-        s = qk.wait()
+        s = times_k_scale(qk.wait(), params.shape.cache, loop.head.kv_number)
         k.release()
         softmax, weights, _, _ = online_softmax(softmax, logits(context, step, s)[0], scale, headroom)
         p = dropped(weights, kept).rounded(element)
@@ -132,7 +133,7 @@ def build(traits: Traits, config: ForwardConfig) -> Kernel:
             ping_pong.pass_on(consumer)
             step = start_step(context, number, read_bias(smem.bias, consumer, False))
             kept = kept_by_dropout(context, step)
-            s = qk.wait(newer=1)
+            s = times_k_scale(qk.wait(newer=1), params.shape.cache, loop.head.kv_number)
             k.release()
             softmax, weights, alpha, needs_rescale = online_softmax(
                 softmax, logits(context, step, s)[0], scale, headroom
@@ -146,7 +147,7 @@ def build(traits: Traits, config: ForwardConfig) -> Kernel:
         v = smem.v.consumer_wait()
         o = matmul(p, own_part(v.tile, steps - 1, shared, consumer), plus=o).wait()
         v.release()
-        return o, softmax
+        return times_v_scale(o, params.shape.cache, loop.head.kv_number), softmax
 
     @inline
     def drain(smem: Smem, consumer: int, step: int) -> None:

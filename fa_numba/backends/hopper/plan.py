@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from fa_numba.algorithm.params import SCALE_BLOCK, Statistics
+from fa_numba.algorithm.params import Statistics
 from fa_numba.backends.helpers import plan as helpers
-from fa_numba.backends.helpers.configs import Listing
+from fa_numba.backends.helpers.configs import Listing, TokenCopy
+from fa_numba.backends.helpers.copy_plan import copy_tokens, operands_of
 from fa_numba.backends.helpers.merge_plan import plan_merge_splits, prefill_partials
 from fa_numba.backends.helpers.sparse_plan import tile_rules
 from fa_numba.backends.hopper import configs
 from fa_numba.backends.hopper.params import DQ_ROWS, FUSED_KEYS, FusedConfig, Pages, Params, TmaArray
-from fa_numba.backends.hopper.tensor_maps import can_describe, is_ragged, staged_bias_array, tma_array
+from fa_numba.backends.hopper.tensor_maps import is_ragged, staged_bias_array, tma_array
 from fa_numba.backends.planning import duals
 from fa_numba.backends.planning.head_dims import MAX_HEAD_DIM, head_dims_of
 from fa_numba.backends.planning.kernel_params import (
-    even_schedule,
     lse_or_placeholder,
     paged,
     placeholder,
@@ -26,8 +26,8 @@ from fa_numba.backends.planning.kernel_params import (
     schedule_of,
     tile_count,
 )
-from fa_numba.backends.planning.main_kernel import Kernels, MainKernel, Request, kernel_spec
-from fa_numba.backends.planning.mma_traits import why_too_narrow
+from fa_numba.backends.planning.main_kernel import Division, Kernels, MainKernel, Request, kernel_spec
+from fa_numba.backends.planning.mma_traits import why_not_float8, why_too_narrow
 from fa_numba.hardware.constants import HOPPER, WARPGROUP_ROWS, in_atoms
 from fa_numba.problem import Backward, Forward, Hvp, Jvp, Problem, Tangents
 from fa_numba.runtime.constants import constant
@@ -43,21 +43,10 @@ def unsupported_reason(problem: Problem, card: Card, request: Request) -> str | 
         return "it takes float16, bfloat16 and float32, not float64"
     if reason := duals.why_no_tangents(problem, request) or why_too_narrow(problem):
         return reason
-    if problem.is_float8:
-        return "its TMA loads cannot widen FP8"
-    if configs.has_pairs(problem) and problem.cache:
-        return "it would have to copy a float32 cache"
+    if problem.is_float8 and (reason := why_not_float8(problem)):
+        return reason
     if (size := max(problem.d, problem.d_v)) > (widest := 2 * MAX_HEAD_DIM // problem.dtype.itemsize):
         return f"it takes {problem.dtype.name} head sizes up to {widest}, not {size}"
-    return None if problem.page_table is None else _unsupported_pages(problem)
-
-
-def _unsupported_pages(problem: Problem) -> str | None:
-    if (size := problem.k.shape[2]) % configs.LEAST_BOX_ROWS:
-        return f"it takes pages of a multiple of {configs.LEAST_BOX_ROWS} tokens, not {size}"
-    for pool in (problem.k, problem.v):
-        if pool.has_aligned_rows and not can_describe(pool, ragged=True):  # mma reads such a pool without a copy
-            return f"its TMA loads cannot follow the strides of {pool.buffer}"
     return None
 
 
@@ -108,9 +97,22 @@ class _Pass:
     problem: Problem
     results: Any  # a `Forward` or a `Backward`
     tangents: dict[str, Any] = field(default_factory=dict)  # on dual numbers, by the names of their arrays
-    pairs: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)  # likewise, float32's pairs and scales
+    copies: dict[str, TokenCopy] = field(default_factory=dict)  # likewise
+
+    def _copy_operands(self, division: Division) -> None:
+        """The kernels then read a cache from its copy, which has no pages or slots."""
+        problem = self.problem
+        for name, array in operands_of(problem, self.results).items():
+            if configs.reads_copy(problem, name):
+                self.copies[name] = copy_tokens(self.program, problem, name, array, division)
+        if problem.cache and self.copies:
+            k, v = (self.copies[name].tokens.slice(3, 0, size) for name, size in (("k", problem.d), ("v", problem.d_v)))
+            indices: Any = dict.fromkeys(("page_table", "batch_idx", "leftpad", "positions"))
+            cache = replace(problem.cache, seqlens=self.copies["k"].lengths, appended=0, **indices)
+            self.problem = replace(problem, k=k, v=v, cache=cache)
 
     def forward(self, kernels: Kernels, **operands: Any) -> None:
+        self._copy_operands(kernels[0].division)
         program, problem, (kernel,) = self.program, self.problem, kernels
         keys, splits = configs.box_rows(problem, kernel.keys), kernel.division.splits
         operands |= self._tma_arrays(q=WARPGROUP_ROWS, k=keys, v=keys, out=WARPGROUP_ROWS)
@@ -125,6 +127,7 @@ class _Pass:
     def backward(self, kernels: Kernels, statistics: dict[str, Statistics], dq_states: Tensor | None = None) -> None:
         """Only the fused kernel has `dq_states`."""
         program, first = self.program, kernels[0]
+        self._copy_operands(first.division)
         queries, parts = first.queries, first.division.head_splits * first.division.splits
         wholes = {name: getattr(self.results, name) for name in ("dk", "dv")}
         partials = {name: helpers.gradient_parts(program, name, whole, parts) for name, whole in wholes.items()}
@@ -195,26 +198,11 @@ class _Pass:
 
     def _tma_array(self, name: str, rows: int) -> TmaArray:
         array, ragged = (vars(self.problem) | vars(self.results))[name], is_ragged(self.problem, name)
-        if configs.has_pairs(self.problem) and name in ("q", "k", "v", "dout"):
-            if name not in self.pairs:
-                self.pairs[name] = _split_tokens(self.program, self.problem, name, array)
-            pairs, scales = self.pairs[name]
-            return tma_array(pairs, rows, ragged=ragged)._replace(scales=(scales,))
+        if copy := self.copies.get(name):
+            scales = (copy.scales,) * configs.has_pairs(self.problem)
+            return tma_array(copy.tokens, rows, ragged=ragged)._replace(scales=scales)
         described = tma_array(array, rows, ragged=ragged)
         if tangent := self.tangents.get(name):
             is_whole = tangent.shape == array.shape  # unlike the few zeros of `_with_zeros`
             return described._replace(tangent=(tma_array(tangent, rows, ragged=ragged and is_whole),))
         return described
-
-
-def _split_tokens(program: Program, problem: Problem, name: str, array: Tensor) -> tuple[Tensor, Tensor]:
-    """Copies a float32 array as `hardware.pairs`. Returns those, and their scales."""
-    (batches, heads, tokens, features), shape = array.shape, problem_shape_of(problem)
-    seqs, width = shape.keys if name in ("k", "v") else shape.queries, in_atoms(features)
-    blocks = tile_count(seqs, problem.sequences, SCALE_BLOCK)
-    pairs = program.scratch((batches, heads, tokens, width), np.float32)
-    scales = program.scratch((batches, heads, blocks * SCALE_BLOCK), np.float32)
-    program.copies.append(f"{name}: it is split into pairs of float16")
-    spec, schedule = kernel_spec("helpers.split_tokens:build", width), even_schedule(batches, heads, blocks)
-    program.launch(spec, schedule.work_tiles, seqs, problem.sequences, schedule, array, pairs, scales)
-    return pairs, scales

@@ -222,7 +222,7 @@ def _load_streamed(streamed: Operand, params: Params, loop: Mainloop, column: An
         both = (params.statistics, params.tangents)[: pipeline.vectors // 2]
         arrays = [array for statistics in both for array in (statistics.lse, statistics.delta)]
         vectors = [element_address(each, (batch, head, first + column)) for each in arrays]
-    vectors += _scales_of(array, params.shape, loop.head.sequence, loop.columns, column)
+    vectors += _scales_of(array, params.shape.keys, loop.head.sequence, loop.columns, column)
     _load(pipeline, array, (loop.columns, column, feature), vectors)
 
 
@@ -233,11 +233,11 @@ def _load(pipeline: Pipeline, array: TmaArray, place: tuple[Any, ...], vectors: 
     stage.load(array.tensor_map, corner_of(array, *place), vectors, tangent)
 
 
-def _scales_of(array: TmaArray, shape: ProblemShape, sequence: Any, tokens: Tokens, row: Any) -> list[Any]:
-    """The address of a tile's scales, if it has any. Queries and keys are packed together."""
+def _scales_of(array: TmaArray, seqs: Sequences, sequence: Any, tokens: Tokens, row: Any) -> list[Any]:
+    """The address of a tile's scales, if it has any. Of `seqs`, it matters only whether they are packed."""
     if not len(array.scales.type):
         return []
-    (scales,), block = array.scales, scalar(first_tile, shape.queries.offsets, tokens.seq, sequence, SCALE_BLOCK)
+    (scales,), block = array.scales, scalar(first_tile, seqs.offsets, tokens.seq, sequence, SCALE_BLOCK)
     return [element_address(scales, (tokens.seq.batch, tokens.head, block * SCALE_BLOCK + row))]
 
 
@@ -268,7 +268,7 @@ def _load_resident(resident: Operand | None, shape: ProblemShape, work: WorkTile
         for owner in range(pipeline.owners):
             heads, ahead = i32(WARPGROUP_ROWS * owner) // rows, i32(WARPGROUP_ROWS * owner) % rows
             own, row = Tokens(tokens.seq, tokens.head + heads), work.row + ahead
-            _load(pipeline, array, (own, row), _scales_of(array, shape, work.sequence, own, row))
+            _load(pipeline, array, (own, row), _scales_of(array, shape.queries, work.sequence, own, row))
 
 
 @intrinsic

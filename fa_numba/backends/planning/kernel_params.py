@@ -94,7 +94,7 @@ def _cached(problem: Problem, cache: Cache) -> KvCache:
     seqlens = cast(np.uint64, problem.n_k) if cache.seqlens is None else cache.seqlens
     appended = -1 if cache.appended and problem.cu_seqlens_q is not None else cache.appended
     batch_idx, leftpad = (tensor or placeholder(np.int32, 1) for tensor in (cache.batch_idx, cache.leftpad))
-    scales = (cache.k_scale, cache.v_scale) * problem.is_float8
+    scales = (cache.k_scale, cache.v_scale) * (cache.k_scale is not None)
     positions = 2**31 - 1 if cache.positions is None else min(cache.positions, 2**31 - 1)
     return KvCache(seqlens, appended, positions, batch_idx, (cache.page_table or problem.k).shape[0], leftpad, scales)
 

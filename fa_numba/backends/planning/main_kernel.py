@@ -16,6 +16,7 @@ class Request(NamedTuple):
     decoded_up_to: int = 0  # see `Division`
     short_up_to: int = 0
     has_tangents: bool = False  # the pass on dual numbers: a `Jvp`, or with `backward` an `Hvp`
+    avoids_pairs: bool = False  # whether float32 must keep its whole range within each token
 
     @property
     def division(self) -> Division:
