@@ -116,8 +116,8 @@ def attention_vjp(q: Any, k: Any, v: Any, **options: Unpack[BackwardOptions]) ->
     """What `attention` returns, and a function `backward(dout, dlse=None)` that remembers the arrays and options.
 
     Dropout needs no seed here: one is drawn on the arrays' device, and shown as `backward.seed`. Arrays of integers
-    and booleans are copied, except a mask that is larger than q. Leave the others and the output unchanged until
-    `backward` has run.
+    and booleans are copied, except a `mask` or `mod_args` entry larger than q. Leave the others and the output
+    unchanged until `backward` has run.
     """
     if not BACKWARD_OPTIONS.issuperset(options):
         raise unknown_option("attention_vjp", options, BACKWARD_OPTIONS)
