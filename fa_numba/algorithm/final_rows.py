@@ -27,9 +27,10 @@ def normalised(context: ScoreContext, o: Tile, softmax: Softmax, scale: Real, ta
 def _with_tangent(context: Any, softmax: Any, factor: Any, lse: Any, sink: Any, tangents: Any) -> Any:
     def on_duals(context: Any, softmax: Any, factor: Any, lse: Any, sink: Any, tangents: RowTangents) -> Any:
         tsink = sink_of(tangents.sinks, context.loop.head, sink)
-        tlse = softmax.row_sum.tangent.row_sum() * factor + apply(_sink_term, sink, tsink, lse)
-        store_lse(tangents.lse, context, context.loop.head.number, tlse)
-        return dual(factor, factor * tlse * -1)
+        tmax = softmax.offset.tangent * math.log(2)  # the weights' tangents, and so `rest`, count from this
+        rest = softmax.row_sum.tangent.row_sum() * factor + apply(_sink_term, sink, tsink - tmax, lse)
+        store_lse(tangents.lse, context, context.loop.head.number, tmax + rest)
+        return dual(factor, factor * rest * -1)
 
     return on_duals if len(tangents) else lambda context, softmax, factor, lse, sink, tangents: factor
 

@@ -178,6 +178,13 @@ class DualArray(NamedTuple):
     tangent: Array  # it has no features if it is zero
 
 
+class PairedArray(NamedTuple):
+    """A float32 array as `hardware.pairs`."""
+
+    pairs: Array
+    scales: Array  # (batch, head, token)
+
+
 class RowTangents(NamedTuple):
     """The tangents that a forward kernel on dual numbers reads and writes besides those of its tiles."""
 

@@ -7,12 +7,13 @@ so it need not be the exact maximum. Most tiles then need no shuffles and no res
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fa_numba.algorithm.params import Real
 from fa_numba.dsl.numbers import LOG2_E, cast_like, float32, inline
+from fa_numba.dsl.structs import intrinsic
 from fa_numba.hardware.elements import Element
-from fa_numba.hardware.tiles import Tile, absolute, apply, exp2, maximum, value_of, where, zero_sums
+from fa_numba.hardware.tiles import Dual, Tile, absolute, apply, exp2, is_dual, maximum, value_of, where, zero_sums
 
 # In powers of two. With more, a dominant weight is often not 1, and rounding it adds a tenth to dK's error in real
 # models. With less, the rescaling takes over 0.5% of the time.
@@ -36,7 +37,7 @@ def headroom_for(element: Element) -> float:
 
 @inline
 def start_softmax(tile: Tile) -> Softmax:
-    return Softmax(tile.per_row(-math.inf), tile.per_row(-math.inf), tile.per_row(0), zero_sums(tile))
+    return Softmax(tile.per_row(-math.inf), tile.per_row(-math.inf), zero_sums(tile), zero_sums(tile))
 
 
 @inline
@@ -56,18 +57,44 @@ def update_max(
     """The first half of `online_softmax`. It gives `exponentiate` its scores and its shift, and no weights."""
     row_max, limit, offset, row_sum = state
     c = softmax_scale * cast_like(LOG2_E, softmax_scale)
-    lane_max, shift, alpha = s.lane_max(), offset, s.per_row(1)
+    lane_max, shift, alpha = s.lane_max(), offset, _ones_like(offset)
     needs_rescale = (lane_max > limit).any()
     if needs_rescale:
         row_max = maximum(row_max, lane_max.row_max())
         m = where(row_max > -math.inf, row_max, 0)  # a row that has seen no key yet
-        alpha = exp2((state.row_max - m) * c)
+        factor = exp2((state.row_max - m) * c)
         # Subtract first: with huge scores, a fused s * c - m * c is far from zero at the maximum. Such rows get a
         # limit of -inf, so they always take this branch.
-        s, shift, row_sum = s - m, s.per_row(0), row_sum * alpha
-        modest = absolute(m * c) < _MODEST
-        limit, offset = where(modest, row_max + float32(headroom) / c, -math.inf), where(modest, m * c, 0)
+        s = s - m
+        shift, alpha = _with_tangents(s, c, offset, factor)
+        row_sum, modest = row_sum * alpha, absolute(m * c) < _MODEST
+        limit = where(modest, row_max + float32(headroom) / c, -math.inf)
+        offset = _with_value(shift, where(modest, m * c, 0))
     return Softmax(row_max, limit, offset, row_sum), s, shift, alpha, needs_rescale
+
+
+@intrinsic
+def _ones_like(offset: Any) -> Any:
+    return _with_value(zero_sums(offset), offset.per_row(1))
+
+
+@intrinsic
+def _with_value(number: Any, value: Tile) -> Any:
+    return Dual(value, number.tangent) if is_dual(number) else value
+
+
+@intrinsic
+def _with_tangents(s: Any, c: Real, offset: Any, alpha: Tile) -> tuple[Any, Any]:
+    """The shift and alpha, for scores that are now zero at a new maximum.
+
+    On dual numbers, the shift takes that score's tangent. What all of a row's tangents share, as where the keys have an
+    offset, then cancels before the weights' tangents are rounded.
+    """
+    if not is_dual(s):
+        return s.per_row(0), alpha
+    found = where(s.value < 0, -math.inf, s.tangent * c).row_max()
+    tangent = where(found > -math.inf, found, offset.tangent)
+    return Dual(s.per_row(0), tangent), Dual(alpha, alpha * (offset.tangent - tangent) * math.log(2))
 
 
 @inline

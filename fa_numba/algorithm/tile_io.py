@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
@@ -18,7 +18,8 @@ from fa_numba.algorithm.sequences import Head
 from fa_numba.dsl.numbers import clamp, inline, int32
 from fa_numba.dsl.structs import Fields, Struct, intrinsic, scalar
 from fa_numba.dsl.values import Value, address_of, cast, extent_of, i32, i64
-from fa_numba.hardware.cp_async import PendingCopies, load_rows, own_rows
+from fa_numba.hardware.constants import in_atoms
+from fa_numba.hardware.cp_async import PendingCopies, load_rows, load_scales, own_rows
 from fa_numba.hardware.elements import Element
 from fa_numba.hardware.gmem import rows_from, store_rows
 from fa_numba.hardware.pairs import parts
@@ -47,6 +48,12 @@ def load_tokens(
     if tile.element.is_dual:
         value, tangent = (load_tokens(*each, tokens, first, threads) for each in zip(parts(tile), array, strict=True))
         return value + tangent
+    if tile.scales is not None:
+        seq, both_parts = tokens.seq, replace(tile, columns=in_atoms(tile.columns), scales=None)
+        scales = load_scales(
+            tile, address_of(array.scales, seq.batch, tokens.head, seq.start + first), seq.length - first
+        )
+        return load_tokens(both_parts, array.pairs, tokens, first, threads) + scales
     pages = find_pages(array, tokens, first, in_use, tile.rows, threads)
     return load_from_pages(tile, array, tokens, first, tokens.seq.length, pages, threads)
 

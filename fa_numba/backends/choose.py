@@ -24,7 +24,7 @@ from fa_numba.backends.hopper.configs import reads_copy
 from fa_numba.backends.mma import plan as mma
 from fa_numba.backends.planning.kernel_params import has_many_heads, mean_lengths
 from fa_numba.backends.planning.main_kernel import Kernels, Request
-from fa_numba.backends.planning.mma_traits import expects_tensor_cores, has_pairs
+from fa_numba.backends.planning.mma_traits import expects_tensor_cores, is_narrow_float32
 from fa_numba.backends.portable import chosen_plan as portable_chosen
 from fa_numba.backends.portable import plan as portable
 from fa_numba.backends.short import plan as short
@@ -40,7 +40,8 @@ _LEAST_BACKWARD_PAIRS, _QUERIES_A_PAIR = 48, 24
 FEW_QUERIES = 32  # with more, the prefill kernels' faster matmuls win
 _MANY_KEYS, _MANY_HEADS = 512, 64  # a smaller call would save too little to repay a compile
 _BACKWARD_KEYS = {FEW_QUERIES: 256, 64: 2048}  # likewise, by the most queries
-_TOKENS_FOR_COPIES, _WORK_FOR_COPIES, _COPIED_KEYS = 256, 10**9, 16
+_WORK_FOR_PAIRS, _REUSE = 10**8, 70
+_ROWS_FOR_A_COPY, _COPIED_KEYS, _COPIED_BYTES = 128, 16, 2**28  # of a cache
 _LEAST_SHARING, _KEYS_TO_SHARE = 4, 1024  # a smaller step would not repay the two launches that find and read the pages
 
 
@@ -72,6 +73,8 @@ class Rule(NamedTuple):
     backward: bool | None = None  # None for both passes
     # A bfloat16 call that it takes on an H100, and one that it leaves: (batch, queries, keys, heads, key heads, d).
     shapes: tuple[tuple[int, ...], ...] = ()
+    avoids_pairs: bool = False  # see `Request`
+    is_opt_in: bool = False  # whether the `backend` option must name it
 
     @property
     def kernel(self) -> str:
@@ -132,14 +135,22 @@ def _may_share_pages(problem: Problem, card: Card, request: Request) -> bool:
 
 
 def _has_too_little_work_for_copies(problem: Problem, card: Card, request: Request) -> bool:
-    """Whether the copies that hopper reads would take more time, or more memory, than its speed repays."""
-    if card.capability != HOPPER or not reads_copy(problem, "k"):
+    """Whether `helpers.copy_tokens` would take more time, or more memory, than the faster kernel repays."""
+    is_float32 = problem.dtype.name == "float32"
+    if not (is_float32 or (card.capability == HOPPER and reads_copy(problem, "k"))):
         return False
     queries, keys = mean_lengths(problem)
-    if problem.cache and (problem.cache.splits or keys > _COPIED_KEYS * queries * problem.group):
-        return True  # with num_splits, the batch must not choose the kernel
-    work = problem.sequences * problem.heads * queries * keys * (problem.d + problem.d_v)
-    return min(queries * problem.group, keys) < _TOKENS_FOR_COPIES or work < _WORK_FOR_COPIES
+    rows, features, pairs = queries * problem.group, problem.d + problem.d_v, problem.sequences * problem.kv_heads
+    if problem.cache:  # with num_splits, the batch must not choose the kernel
+        is_large = keys > _COPIED_KEYS * rows and pairs * keys * features * problem.dtype.itemsize > _COPIED_BYTES
+        if problem.cache.splits or is_large or rows < _ROWS_FOR_A_COPY:
+            return True
+    least = _REUSE // 2 if request.backward and features > 128 else _REUSE  # TF32's tile is then large
+    return is_float32 and (rows * keys < least * (rows + keys) or pairs * rows * keys * features < _WORK_FOR_PAIRS)
+
+
+def _has_little_work_on_narrow_heads(problem: Problem, card: Card, request: Request) -> bool:
+    return is_narrow_float32(problem) and _has_too_little_work_for_copies(problem, card, request)
 
 
 def _has_few_queries_backward(problem: Problem, card: Card, request: Request) -> bool:
@@ -175,7 +186,8 @@ RULES = (
         short,
         f"At least {LEAST_PAIRS} pairs, whose queries fit one tile. Over 64 keys, the head size must be at most 64, "
         f"and over 80 keys at most 32. Grouped heads need {_PAIRS_FOR_COSTLY_BLOCKS:,} pairs if the tile's keys "
-        "times the head size pass 8,192. On Hopper, even groups with a head size of 65 to 128 may have only 32 keys.",
+        "times the head size pass 8,192. On Hopper, even groups with a head size of 65 to 128 may have only 32 keys. "
+        "Grouped queries that fill at most an eighth of the tile go to the rule for few queries, if that takes them.",
         _has_short_sequences,
         backward=False,
         shapes=((4096, 49, 49, 6, 6, 32), (406, 1, 60, 8, 4, 128)),
@@ -185,7 +197,8 @@ RULES = (
         "mma",
         short,
         f"At least {LEAST_PAIRS} pairs, or {_PAIRS_FOR_COSTLY_BLOCKS:,} with a bias. Without a bias it starts at "
-        f"{_LEAST_BACKWARD_PAIRS} pairs, if pairs × {_QUERIES_A_PAIR} ≥ queries × heads in a group.",
+        f"{_LEAST_BACKWARD_PAIRS} pairs, if pairs × {_QUERIES_A_PAIR} ≥ queries × heads in a group. With over 48 keys, the "
+        "rule for few queries comes first.",
         _has_short_sequences_backward,
         backward=True,
         shapes=((406, 60, 60, 8, 4, 128), (406, 1, 60, 8, 4, 128)),
@@ -198,6 +211,7 @@ RULES = (
         f'{MOST_SHARING:,} sequences. It needs `backend="mma"`.',
         _may_share_pages,
         backward=False,
+        is_opt_in=True,  # a step that shares nothing would lose about 8 µs
     ),
     _FEW_FORWARD,
     _FEW_BACKWARD,
@@ -205,10 +219,19 @@ RULES = (
         "too little work for copies",
         "mma",
         mma,
-        "On Hopper, float32, FP8 and odd pages, which `hopper` would copy first: with under "
-        f"{_TOKENS_FOR_COPIES} keys or queries for a key head, or under {_WORK_FOR_COPIES:,} scores × (d + d_v), "
-        f"or if a cache has room for over {_COPIED_KEYS} keys for each of those queries, or `num_splits` is given.",
+        f"float32 with under {_WORK_FOR_PAIRS:,} scores × (d + d_v), or with rows × keys under "
+        f"{_REUSE} × (rows + keys), which the backward pass halves if d + d_v > 128. A cache that `hopper` would copy, "
+        f"with `num_splits`, under {_ROWS_FOR_A_COPY} rows, or room for over {_COPIED_KEYS} keys a row and over "
+        f"{_COPIED_BYTES >> 20} MiB.",
         _has_too_little_work_for_copies,
+        avoids_pairs=True,
+    ),
+    Rule(
+        "little work on narrow heads",
+        "portable",
+        portable,
+        "As the rule above, for float32 with d under 8.",
+        _has_little_work_on_narrow_heads,
     ),
     Rule("Hopper", "hopper", hopper),
     Rule("tensor cores", "mma", mma),
@@ -236,7 +259,7 @@ def choose(problem: Problem, card: Card | None, backend: str | None, request: Re
     if not (problem.q.size and problem.k.size and n_k and problem.sequences):
         return Choice(_EMPTY, empty.configure(problem, card, request))
     choice = _first_choice(problem, card, backend, request)
-    if any(_has_pairs(each.rule, problem, card) for each in (choice, choice.rest) if each):
+    if (choice.rest or choice).kernels[0].has_pairs:
         return choice._replace(fallback=_first_choice(problem, card, None, request._replace(avoids_pairs=True)))
     return choice
 
@@ -244,7 +267,7 @@ def choose(problem: Problem, card: Card | None, backend: str | None, request: Re
 def _first_choice(problem: Problem, card: Card, backend: str | None, request: Request) -> Choice:
     refusals: list[tuple[str, str]] = []
     for rule in _CHOSEN_RULES if problem.chosen else RULES:
-        if backend not in (None, rule.backend):
+        if backend != rule.backend and (backend or rule.is_opt_in):
             continue
         if kernels := _kernels_of(rule, problem, card, request):
             taken, rest = kernels[-1].division, None
@@ -261,12 +284,6 @@ def _first_choice(problem: Problem, card: Card, backend: str | None, request: Re
     raise ValueError(f"no GPU back end can run this call ({reasons}). The CPU back end can, given NumPy arrays")
 
 
-def _has_pairs(rule: Rule, problem: Problem, card: Card) -> bool:
-    """Whether the rule's kernels would multiply float32 as `hardware.pairs`."""
-    is_on_hopper = rule.backend == "hopper" and problem.dtype.name == "float32"
-    return is_on_hopper or (rule.backend == "mma" and has_pairs(problem, card))
-
-
 def _check_chosen_keys(card: Card | None, backend: str | None, request: Request) -> None:
     if request.has_tangents:
         raise ValueError("key_indices has no forward-mode or second derivatives; for those, pass the keys as a mask")
@@ -281,6 +298,7 @@ def _check_chosen_keys(card: Card | None, backend: str | None, request: Request)
 
 def _kernels_of(rule: Rule, problem: Problem, card: Card, request: Request) -> Kernels:
     """None unless the rule takes the pass."""
+    request = request._replace(avoids_pairs=True) if rule.avoids_pairs else request
     if rule.backward not in (None, request.backward) or _refusal(rule, problem, card, request):
         return ()
     if rule.family in _TAKE_SOME and request.division.has_table:
@@ -293,8 +311,6 @@ def _kernels_of(rule: Rule, problem: Problem, card: Card, request: Request) -> K
 def _refusal(rule: Rule, problem: Problem, card: Card, request: Request) -> str | None:
     if request.has_tangents and not hasattr(rule.family, "plan_jvp"):
         return "it has no kernels for forward-mode and second derivatives"
-    if _has_pairs(rule, problem, card) and (request.avoids_pairs or (problem.cache and problem.cache.splits)):
-        return "its pairs of float16 have little range, and with num_splits no other sequence may cause a second pass"
     return rule.family.unsupported_reason(problem, card, request)
 
 

@@ -7,13 +7,12 @@ from typing import Any
 
 from fa_numba.backends.choose import Choice
 from fa_numba.backends.helpers import plan as helpers
-from fa_numba.backends.helpers.copy_plan import copy_tokens, digits_flag, operands_of
+from fa_numba.backends.helpers.copy_plan import digits_flag
 from fa_numba.backends.hopper.configs import reads_copy
 from fa_numba.backends.hopper.tensor_maps import can_describe, is_ragged
 from fa_numba.backends.mma.configs import traits_of
 from fa_numba.backends.planning.head_dims import value_slices
 from fa_numba.backends.planning.kernel_params import can_stage_bias, ceil_div
-from fa_numba.backends.planning.mma_traits import has_pairs
 from fa_numba.backends.portable import plan as portable
 from fa_numba.backends.short import plan as short
 from fa_numba.problem import Backward, Forward, Hvp, Jvp, Problem
@@ -41,9 +40,6 @@ def _plan_kernels(program: Any, problem: Problem, one: Pass, choice: Choice) -> 
         copies = _Copies(program, problem, (choice.rest or choice).rule.kernel)
         stores_dbias = choice.rule.family is short and short.stores_dbias(problem)
         inputs, results = copies.of_problem(), copies.of_pass(one, stores_dbias=stores_dbias)
-        if choice.fallback and has_pairs(problem, program.card):  # mma splits the tiles that it loads, unchecked
-            for name, array in operands_of(inputs, results).items():
-                copy_tokens(program, inputs, name, array, stores=False)
         if rest := choice.rest:  # first, since it may write to every sequence's rows
             own = replace(results, dsinks=None) if isinstance(results, Backward) else results
             getattr(rest.rule.family, planner)(program, inputs, own, rest.kernels)

@@ -11,7 +11,6 @@ from fa_numba.dsl.values import Value, i32, operand_list, ptx, select
 from fa_numba.hardware.constants import AMPERE, CHUNK_BYTES, ROW_THREADS, SWIZZLE_BYTES
 from fa_numba.hardware.elements import Element
 from fa_numba.hardware.gmem import RowAddress
-from fa_numba.hardware.pairs import split_in_place
 from fa_numba.hardware.smem import Buffer, SharedTile, read_row_vector, swizzled
 from fa_numba.hardware.tiles import Dual
 from fa_numba.hardware.tma import fence_async_proxy
@@ -25,29 +24,27 @@ AbsentRows = dict[int, Value] | None  # for each of a thread's `own_rows`, wheth
 class PendingCopies(Struct):
     """Copies that are under way. Add two to wait for both.
 
-    Turing has no cp.async, so there the data waits in registers: an address, a condition and four words for each copy.
+    Turing has no cp.async, so there the data waits in registers: an address, a condition and the words for each copy.
     """
 
     asynchronous: bool
     held: tuple[tuple[Any, ...], ...] = ()
-    unsplit: tuple[tuple[SharedTile, int], ...] = ()  # each tile that is to hold `pairs`, and how many threads load it
 
     def __add__(self, other: PendingCopies) -> PendingCopies:
-        return PendingCopies(self.asynchronous, self.held + other.held, self.unsplit + other.unsplit)
+        return PendingCopies(self.asynchronous, self.held + other.held)
 
     def wait(self) -> None:
         """Waits for the copies. Every thread of the block calls this, and it is also a barrier."""
         if self.asynchronous:
             ptx("cp.async.wait_all;")
         self.add_to_group()
-        for tile, threads in self.unsplit:
-            _split_own_rows(tile, threads)
         ptx("bar.sync 0;")
 
     def add_to_group(self) -> None:
         """Leaves the waiting to `wait_for_groups`, in a kernel that keeps several copy groups in flight."""
         for address, takes_part, *words in self.held:
-            ptx(f"st.shared.v4.b32 [$0], {operand_list(1, 4)};", address, *words, when=takes_part)
+            store = f"st.shared.v4.b32 [$0], {operand_list(1, 4)};" if len(words) == 4 else "st.shared.b32 [$0], $1;"
+            ptx(store, address, *words, when=takes_part)
 
 
 @intrinsic
@@ -58,23 +55,11 @@ def commit_group(element: Element) -> None:
 
 
 @intrinsic
-def wait_for_groups(element: Element, pending: int, threads: int = 0, arriving: Any = ()) -> None:
-    """Waits for all but the `pending` newest groups. Every thread of the block calls this, and it is also a barrier.
-
-    Of the `arriving` tiles, it splits those that are to hold `pairs`.
-    """
+def wait_for_groups(element: Element, pending: int) -> None:
+    """Waits for all but the `pending` newest groups. Every thread of the block calls this, and it is also a barrier."""
     if element.capability >= AMPERE:
         ptx(f"cp.async.wait_group {pending};")
-    for tile in arriving:
-        if tile.scales is not None:
-            _split_own_rows(tile, threads)
     ptx("bar.sync 0;")
-
-
-def _split_own_rows(tile: SharedTile, threads: int) -> None:
-    """Each thread reads only what it loaded itself, so no barrier need come first."""
-    for ahead, row in own_rows(tile.rows, threads).items():
-        split_in_place(tile, row, row < tile.rows if ahead + threads // ROW_THREADS > tile.rows else None)
 
 
 @intrinsic
@@ -100,7 +85,7 @@ def load_rows(
     places = {phase: swizzled(own + phase, byte) for phase in range(0, 8, math.gcd(stride, 8))}  # it repeats in 8 rows
     starts = range(0, tile.row_bytes, SWIZZLE_BYTES)
     limits = [select(byte + start < row_bytes, i32(rows) - own, 0) for start in starts]
-    copies = PendingCopies(tile.element.capability >= AMPERE, (), () if tile.scales is None else ((tile, threads),))
+    copies = PendingCopies(tile.element.capability >= AMPERE)
     for ahead in range(0, tile.rows, stride):
         source = row_address(own, ahead) + byte
         takes_part = own < tile.rows - ahead if ahead + stride > tile.rows else None
@@ -109,6 +94,17 @@ def load_rows(
             exists = limit > (ahead if absent is None else select(absent[ahead], i32(2**31 - 1), ahead))
             copies += _load_chunk(tile.element, target, source + start, exists, takes_part)
     return copies
+
+
+def load_scales(tile: SharedTile, address: Value, rows: Value) -> PendingCopies:
+    """Starts to load the scales of a tile of `pairs`, with a thread for each row. Those past `rows` are zero."""
+    target, source, takes_part = tile.scales + 4 * thread(), address + 4 * thread(), thread() < tile.rows
+    exists = takes_part & (thread() < i32(rows))
+    if tile.element.capability < AMPERE:
+        word = ptx("ld.global.b32 $0, [$1];", source, updated=[i32(0)], when=exists)
+        return PendingCopies(False, ((target, takes_part, *word),))
+    ptx("cp.async.ca.shared.global [$0], [$1], 4, $2;", target, source, i32(exists) * 4, when=takes_part)
+    return PendingCopies(True)
 
 
 def _load_chunk(

@@ -25,6 +25,7 @@ Sums = list[list[Words]]  # four registers for each 16 rows and each 8 columns
 _TF32_SPARE = 1 << 13  # tensor cores ignore a float32's bits under this
 _TF32_MAX = 0x7F800000 - _TF32_SPARE
 _CHAINS = 4  # run side by side, so that none waits for its own last product
+_LONGEST_CHAIN = 8  # steps of pairs. With 32, truncation misses the accuracy rule
 _TERMS = ((1, 0), (0, 1), (0, 0))  # which parts of a and b are multiplied: 0 is the high one
 
 
@@ -80,13 +81,19 @@ def _product_of_pairs(a: Fragment | SharedTile, b: SharedTile, plus: Tile | None
 def _three_products(high: Fragment | SharedTile, low: Fragment | SharedTile, b: SharedTile, blocks: range) -> Tile:
     """For some blocks of 8 columns. Tensor cores truncate their sums, so the small terms have their own."""
     small: list[Words] = [[] for _ in blocks]
-    large, element = [*small], high.element
+    large, element, earlier = [*small], high.element, list[list[Value]]()
     for step in range(b.shape[0] // element.depth):
+        if step and step % _LONGEST_CHAIN == 0:
+            earlier, large = [_added(*earlier, [*chain(*large)])], [[] for _ in blocks]
         a0, a1 = _left(high, 0, step), _left(low, 0, step)
         b0, b1 = ([*_rights(part, blocks, step)] for part in parts(b))
         for sums, left, rights in (small, a1, b0), (large, a0, b0), (small, a0, b1):
             sums[:] = [_whole_step(element, left, right, own) for right, own in zip(rights, sums, strict=True)]
-    return Tile.from_accumulators([*map(operator.add, chain(*small), chain(*large))])
+    return Tile.from_accumulators(_added([*chain(*small)], [*chain(*large)], *earlier))
+
+
+def _added(*terms: list[Value]) -> list[Value]:
+    return [reduce(operator.add, each) for each in zip(*terms, strict=True)]
 
 
 @intrinsic

@@ -14,16 +14,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from itertools import chain, product
 from typing import Any, NamedTuple
 
 from fa_numba.dsl.structs import intrinsic
-from fa_numba.dsl.values import F32, I32, Value, cast, i32, operand_list, ptx, reinterpret, select
-from fa_numba.hardware.constants import CHUNK_BYTES, ROW_THREADS, SWIZZLE_BYTES
+from fa_numba.dsl.values import F32, I32, Value, cast, reinterpret, select
 from fa_numba.hardware.elements import Element
-from fa_numba.hardware.smem import SharedTile, swizzled
-from fa_numba.hardware.tiles import Fragment, Tile, absolute, broadcast, is_dual
-from fa_numba.hardware.warps import lane
+from fa_numba.hardware.smem import SharedTile
+from fa_numba.hardware.tiles import Fragment, Tile, absolute, broadcast, is_dual, where
 
 Parts = tuple[Any, ...]
 
@@ -50,21 +47,31 @@ def parts(tile: SharedTile) -> tuple[SharedTile, SharedTile]:
     return first, replace(first, address=tile.address + tile.atom_bytes)
 
 
-def split(x: Tile, element: Element, lanes: int = 4) -> Split:
-    """Splits float32 numbers, whose rows are each spread over so many `lanes`.
+def split(x: Tile, element: Element, narrow_side: int | None = None) -> Split:
+    """Splits rows of float32 numbers.
 
     An infinity becomes the low part alone. In both parts, its products would cancel to NaN.
+    A sum of few plain products rounds less than pairs do. So given a `narrow_side`, 0 for a left operand and 1 for a
+    right one, the last three quarters of the columns are spare, and get the terms that a product otherwise leaves out.
     """
     sizes = broadcast(lambda size: select(size < math.inf, size, 0), absolute(x))
-    scales = broadcast(_scale_of, sizes.row_max(lanes))
+    scales = broadcast(_scale_of, sizes.row_max())
     x = x * broadcast(_factor_of, scales)
-    return _in_parts(x, broadcast(_saturated, x), scales, element)
+    whole = _in_parts(x, finite := broadcast(_saturated, x), scales, element)
+    if narrow_side is None:
+        return whole
+    a0, a1, _ = _in_parts(finite, finite, scales, element)
+    a2, quarter = (finite - a0.widened() - a1.widened()).rounded(a0.element), len(a0.words[0]) // 4
+    # They are multiplied among the small terms: the left operand's low parts with the right one's high parts.
+    name, own = ("high", (whole.high, a1, a0, a2)) if narrow_side else ("low", (whole.low, a1, a2, a0))
+    words = tuple(word for each in own for word in each.words[0][:quarter])
+    return whole._replace(**{name: Fragment(a0.element, (words,))})  # type: ignore[arg-type]
 
 
 def count_short_of_digits(x: Tile, scales: Tile) -> Value:
     """How many of a lane's numbers have fewer digits as pairs than in float32."""
-    is_short = lambda size, scale: select((size > 0) & (size * 2.0**_FULL_RANGE < scale), cast(1, F32), 0)  # noqa: E731
-    return broadcast(is_short, absolute(x), scales).lane_total()
+    sizes = broadcast(lambda size: select(size > 0, size * 2.0**_FULL_RANGE, math.inf), absolute(x))
+    return where(sizes < scales, 1, 0).lane_total()
 
 
 def split_weights(weights: Any, right: SharedTile) -> Split:
@@ -83,20 +90,6 @@ def split_weights(weights: Any, right: SharedTile) -> Split:
 def _in_parts(x: Tile, finite: Tile, scales: Tile, element: Element) -> Split:
     high = finite.rounded(part := replace(element, name="float16"))
     return Split(high, (x - high.widened()).rounded(part), scales)
-
-
-def split_in_place(tile: SharedTile, row: Value, takes_part: Value | None) -> None:
-    """Turns a row of float32 into pairs. Eight neighbouring lanes call this, and each reads a chunk of each atom."""
-    own, atoms = lane() % ROW_THREADS, range(0, tile.row_bytes, SWIZZLE_BYTES)
-    load, source = f"ld.shared.v4.b32 {operand_list(0, 4)}, [$4];", swizzled(row, own * CHUNK_BYTES)
-    chunks = (ptx(load, tile.at(source, atom), updated=[i32(0)] * 4, when=takes_part) for atom in atoms)
-    numbers = Tile((tuple(tile.element.widened([*chain(*chunks)])),))
-    *halves, scales = split(numbers, tile.element, ROW_THREADS)
-    ptx("bar.warp.sync -1;")  # a lane overwrites what its neighbours have read
-    store, target = f"st.shared.v2.b32 [$0], {operand_list(1, 2)};", swizzled(row, own * (CHUNK_BYTES // 2))
-    for (part, half), (number, atom) in product(zip(parts(tile), halves, strict=True), enumerate(atoms)):
-        ptx(store, part.at(target, atom // 2), *half.words[0][2 * number : 2 * number + 2], when=takes_part)
-    ptx("st.shared.f32 [$0], $1;", tile.scales + 4 * row, scales.values[0][0], when=takes_part)
 
 
 def restored(sums: Tile, row_scales: Tile, right: SharedTile | None, plus: Tile | None) -> Tile:

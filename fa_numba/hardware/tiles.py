@@ -124,8 +124,8 @@ class Tile(Struct):
         """The sum of all that this lane holds."""
         return reduce(operator.add, chain(*self.lane_sum().values))
 
-    def row_max(self, lanes: int = 4) -> Tile:
-        return broadcast(lambda value: _across_row(_maximum, value, lanes), self.lane_max())
+    def row_max(self) -> Tile:
+        return broadcast(lambda value: _across_row(_maximum, value), self.lane_max())
 
     def row_sum(self) -> Tile:
         return broadcast(lambda value: _across_row(operator.add, value), self.lane_sum())
@@ -281,9 +281,9 @@ def _bits_before(limit: Value) -> Value:
     return (i32(1) << limit // 8 * 2 + select(limit % 8 > 2, 2, limit % 8)) - 1
 
 
-def _across_row(function: Callable[[Value, Value], Value], value: Value, lanes: int = 4) -> Value:
-    for bit in range(lanes.bit_length() - 1):
-        value = function(value, from_partner(value, 1 << bit))
+def _across_row(function: Callable[[Value, Value], Value], value: Value) -> Value:
+    for distance in (1, 2):
+        value = function(value, from_partner(value, distance))
     return value
 
 

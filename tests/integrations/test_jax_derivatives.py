@@ -124,6 +124,16 @@ def test_sharded_heads_that_share_keys_unevenly(place):
     assert_tangents_are_accurate(Case(20, 30, 2, 6, 3, dtype="float32", features="bias sinks dropout dlse"), put)
 
 
+@cpu_only
+def test_an_array_that_only_the_mask_reads_may_have_a_tangent(place):
+    def by_time(x):
+        times = jnp.arange(3) + x[0, :, 0, 0] / 100
+        return attention(x, x, x, mask_mod=lambda b, h, p, j, t: t[j] <= t[p], mod_args={"t": times})
+
+    (x,) = randn(place, SHAPES[0])
+    assert_close(*(hvp_of(f, x)(jnp.cos(x)) for f in (by_time, lambda x: attention(x, x, x, causal=True))))
+
+
 def self_attention(x):
     return attention(x, x, x)
 

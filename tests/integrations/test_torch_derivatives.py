@@ -13,7 +13,7 @@ from torch import func
 from torch.autograd import forward_ad, functional, gradcheck, gradgradcheck
 
 from examples import gradient_penalty
-from fa_numba.integrations.torch import attention, scaled_dot_product_attention
+from fa_numba.integrations.torch import attention, merge_attention, scaled_dot_product_attention
 
 pytestmark = pytest.mark.filterwarnings("ignore:this call runs without tensor cores")
 SHAPES = (2, 3, 2, 2), (2, 4, 1, 2), (2, 4, 1, 3)
@@ -157,6 +157,23 @@ def test_a_tangent_that_would_be_dropped_raises(call):
     x, number = randn("cpu", SHAPES[0], ())
     with forward_ad.dual_level(), pytest.raises(TypeError, match="tensor"):
         call(x, forward_ad.make_dual(number.abs(), number))
+
+
+def test_an_array_that_only_the_mask_reads_may_have_a_tangent():
+    def by_time(x):
+        times = torch.arange(3) + x[0, :, 0, 0] / 100
+        return attention(x, x, x, mask_mod=lambda b, h, p, j: times[j] <= times[p])
+
+    (x,) = randn("cpu", SHAPES[0])
+    assert_close(*([hvp_of(f, x)(x.cos())] for f in (by_time, lambda x: attention(x, x, x, causal=True))))
+
+
+def test_a_gradient_through_the_tangent_of_merged_parts():
+    def merged(x):
+        parts = [attention(x, keys, keys, return_lse=True) for keys in x.split(2, 1)]
+        return merge_attention(*zip(*parts, strict=True))[0]
+
+    assert_close(*([through_a_dual(f, *randn("cpu", SHAPES[0]))] for f in (merged, self_attention)))
 
 
 def test_vmap_over_an_array_of_mod_args_alone():

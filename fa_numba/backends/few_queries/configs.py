@@ -11,7 +11,7 @@ from fa_numba.hardware.constants import HOPPER, WARP_ROWS, in_atoms
 from fa_numba.problem import Problem
 from fa_numba.runtime.device import Card
 
-PACKED_QUERIES = 4  # that a packed sequence should have rows for
+PACKED_QUERIES = 16  # that a packed sequence should have rows for
 LEAST_SPLIT = 64  # keys
 LEAST_TO_SPLIT = 384  # keys; a shorter sequence is done sooner whole than a second kernel could merge it
 SMALL_SPLIT_BYTES = 2**20  # up to here, an uneven batch loses less than reading its lengths would cost

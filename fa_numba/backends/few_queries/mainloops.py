@@ -23,7 +23,6 @@ from fa_numba.backends.few_queries.pack_gqa import PackedRows
 from fa_numba.backends.few_queries.params import Config, Params
 from fa_numba.backends.planning.mma_traits import Traits
 from fa_numba.dsl.numbers import inline, int32, quotient
-from fa_numba.dsl.structs import intrinsic
 from fa_numba.hardware import wgmma
 from fa_numba.hardware.constants import WARP, WARP_ROWS, WARPGROUP, WARPGROUP_WARPS
 from fa_numba.hardware.cp_async import commit_group, wait_for_groups, wait_for_own_copies
@@ -82,8 +81,6 @@ def with_mma(traits: Traits, config: Config, reduction: ReductionBuffer, step_of
     layout, score_layout = config.shared_memory(traits), ScoreLayout(False, WARP_ROWS, warp_keys)
     (q_smem,), over_slices = buffers(element, layout, "q"), AllReduce(layout.regions["scores"].start, slices)
     k_smem, v_smem = buffers(kv_element, layout, "k", "k" if is_latent else "v")
-    has_pairs, streamed = traits.has_pairs, (k_smem,) if is_latent else (k_smem, v_smem)
-    tiles_in = intrinsic(lambda stage: tuple(buffer.stage(stage) for buffer in streamed))
 
     @inline
     def attend(params: Params, loop: Mainloop, first_row: int, warp: int) -> bool:
@@ -93,15 +90,14 @@ def with_mma(traits: Traits, config: Config, reduction: ReductionBuffer, step_of
         rows = pack_gqa.packed_rows(head, group, first_row + WARP_ROWS * row_warp)
         column, stop, in_use = column_at(loop, 0), head.keys.length, keys_in_use(head)
         pages = find_pages(params.k, keys, column, in_use, block_n, threads)
-        new_q = pack_gqa.load_q(q_smem.stage(), params.q, pack_gqa.packed_rows(head, group, first_row), threads)
-        new_q.wait() if has_pairs else new_q.add_to_group()
+        pack_gqa.load_q(q_smem.stage(), params.q, pack_gqa.packed_rows(head, group, first_row), threads).add_to_group()
         q, o = q_smem.stage().row_block(row_warp, WARP_ROWS).column_block(own_slice, depth), zeros(WARP_ROWS, width)
         softmax, stage, is_wrong = start_softmax(o), int32(0), False
 
         for step in range(loop.tile_range.steps + lead):  # the first steps only load
             oldest = int32(0) if stage == lead else int32(stage + 1)
             if step >= lead:  # the oldest tile has come, and all are done with the one before
-                wait_for_groups(element, pending, threads, tiles_in(oldest))
+                wait_for_groups(element, pending)
             # A step early, and ahead of this step's copies, since loads return in order.
             next_column = column_at(loop, step + 1)
             next_pages = find_pages(params.k, keys, next_column, in_use, block_n, threads)

@@ -40,7 +40,7 @@ class Config(NamedTuple):
             v_stages = 0 if self.is_latent else stages
             layout = layout.followed_by(traits.kv_element_bytes, k=(keys, d, stages), v=(keys, d_v, v_stages))
             layout = layout.followed_by(4, scores=(WARP_ROWS, keys, self.warps if self.slices > 1 else 0))
-        return traits.completed(layout).reuse(self.warps * reduction_bytes(d_v // self.slices))
+        return layout.reuse(self.warps * reduction_bytes(d_v // self.slices))
 
 
 class BackwardConfig(NamedTuple):

@@ -29,7 +29,7 @@ from fa_numba.backends.planning.kernel_params import (
     tile_score_mods_of,
 )
 from fa_numba.backends.planning.main_kernel import Division, Kernels, MainKernel, Request, kernel_spec
-from fa_numba.backends.planning.mma_traits import why_unsupported
+from fa_numba.backends.planning.mma_traits import why_not_tf32, why_unsupported
 from fa_numba.hardware.constants import AMPERE, WARP_ROWS
 from fa_numba.problem import MAX_SPLITS, Backward, Forward, Problem
 from fa_numba.runtime.device import Card
@@ -46,7 +46,7 @@ def unsupported_reason(problem: Problem, card: Card, request: Request) -> str | 
         return "its backward pass takes no packed sequences, and no option that changes scores"
     if request.backward and (problem.dtype.itemsize != 2 or card.capability < AMPERE):
         return "its backward pass takes 16-bit numbers, from compute capability 8.0"
-    return why_unsupported(problem, card)
+    return why_unsupported(problem, card) or why_not_tf32(problem, card)
 
 
 def configure(problem: Problem, card: Card, request: Request) -> Kernels:

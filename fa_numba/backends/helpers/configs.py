@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from fa_numba.algorithm.params import Array, BlockSparsity, MaskSummaries, ProblemShape
+from fa_numba.algorithm.params import Array, BlockSparsity, MaskSummaries, ProblemShape, TileSchedule
 from fa_numba.hardware.constants import WARP
 
 THREADS = 256  # in a block, for every kernel here
@@ -27,11 +27,24 @@ class Results(NamedTuple):
     ] = ()  # over tokens, as one token. If they are over the batch too, it has one entry
 
 
-class TokenCopy(NamedTuple):
-    """What `copy_tokens` writes. A part that is not wanted is empty."""
+class CopyConfig(NamedTuple):
+    """One of the arrays of `copy_tokens`."""
 
-    tokens: Array  # (batch, head, token, feature), in whole swizzle atoms
-    scales: Array  # of `hardware.pairs`, as (batch, head, token). Each sequence is padded to `SCALE_BLOCK`
+    name: str
+    source: str  # a dtype's name
+    target: str
+    width: int  # features, in whole swizzle atoms
+    pads_scales: bool  # to `SCALE_BLOCK` for each sequence, since TMA loads those of whole tiles
+    is_narrow: bool  # see `pairs.split`
+
+
+class TokenCopy(NamedTuple):
+    """Its arguments. A part that is not wanted is empty."""
+
+    schedule: TileSchedule
+    source: Any  # an array, or `PagedKv`
+    tokens: Array  # (batch, head, token, feature)
+    scales: Array  # of `hardware.pairs`, as (batch, head, token)
     lengths: Array  # of a cache's sequences
 
 

@@ -11,8 +11,11 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from numba import cuda
+
 from fa_numba.algorithm.final_rows import normalised, store_lse
 from fa_numba.algorithm.kv_scales import times_k_scale, times_v_scale
+from fa_numba.algorithm.long_sums import long_sums, room_for
 from fa_numba.algorithm.mainloop import Tiling, Tokens, half_of, mainloop_of, steps_needed
 from fa_numba.algorithm.partial_outputs import store_split
 from fa_numba.algorithm.scheduler import WorkTile
@@ -39,7 +42,7 @@ from fa_numba.backends.hopper.skeleton import (
     store_result,
     write_result,
 )
-from fa_numba.dsl.numbers import divided, inline, int32, quotient
+from fa_numba.dsl.numbers import divided, float32, inline, int32, quotient
 from fa_numba.hardware.constants import HOPPER_SHARED_BYTES, WARP_ROWS, WARPGROUP, WARPGROUP_ROWS
 from fa_numba.hardware.elements import Element
 from fa_numba.hardware.named_barriers import PingPong
@@ -64,6 +67,7 @@ def build(traits: Traits, config: ForwardConfig) -> Kernel:
     ping_pong, readers = PingPong(1, consumers), WARPGROUP * consumers
     consumers_a_head, load = consumers // heads, load_tiles if lists == 1 else load_tiles_by_halves
     is_dual, headroom = element.is_dual, headroom_for(element)
+    (after_step, at_end), room_size = long_sums(element), room_for(WARP_ROWS, d_v)
 
     layout = PipelineLayout(element)
     k_smem, v_smem = (layout.pipeline(lists * block_n, width, stages, readers) for width in (d, d_v))
@@ -109,7 +113,7 @@ def build(traits: Traits, config: ForwardConfig) -> Kernel:
     def attend(params: Params, smem: Smem, context: ScoreContext, q_tile: SharedTile, consumer: int, steps: int) -> Any:
         """The unnormalised output and its softmax. Each step starts its Q K' and the previous step's P V together."""
         o, scale = zeros(WARP_ROWS, d_v, element), params.softmax_scale
-        softmax = start_softmax(o)
+        softmax, room = start_softmax(o), cuda.local.array(room_size, float32)
         if steps == 0:
             return o, softmax
 
@@ -143,10 +147,12 @@ def build(traits: Traits, config: ForwardConfig) -> Kernel:
             p = dropped(weights, kept).rounded(element)
             if needs_rescale:
                 o = o * alpha
+            o, softmax = after_step(room, number, o, softmax, scale)
 
         v = smem.v.consumer_wait()
         o = matmul(p, own_part(v.tile, steps - 1, shared, consumer), plus=o).wait()
         v.release()
+        o, softmax = at_end(room, steps, o, softmax, scale)
         return times_v_scale(o, params.shape.cache, loop.head.kv_number), softmax
 
     @inline

@@ -10,7 +10,7 @@ import numpy as np
 from fa_numba.algorithm.params import Statistics
 from fa_numba.backends.helpers import plan as helpers
 from fa_numba.backends.helpers.configs import Listing, TokenCopy
-from fa_numba.backends.helpers.copy_plan import copy_tokens, operands_of
+from fa_numba.backends.helpers.copy_plan import copy_tokens
 from fa_numba.backends.helpers.merge_plan import plan_merge_splits, prefill_partials
 from fa_numba.backends.helpers.sparse_plan import tile_rules
 from fa_numba.backends.hopper import configs
@@ -27,7 +27,7 @@ from fa_numba.backends.planning.kernel_params import (
     tile_count,
 )
 from fa_numba.backends.planning.main_kernel import Division, Kernels, MainKernel, Request, kernel_spec
-from fa_numba.backends.planning.mma_traits import why_not_float8, why_too_narrow
+from fa_numba.backends.planning.mma_traits import why_not_float8
 from fa_numba.hardware.constants import HOPPER, WARPGROUP_ROWS, in_atoms
 from fa_numba.problem import Backward, Forward, Hvp, Jvp, Problem, Tangents
 from fa_numba.runtime.constants import constant
@@ -41,8 +41,10 @@ def unsupported_reason(problem: Problem, card: Card, request: Request) -> str | 
         return "it needs compute capability 9.0, and the {} has {}.{}".format(card.name, *card.capability)
     if problem.dtype == np.float64:
         return "it takes float16, bfloat16 and float32, not float64"
-    if reason := duals.why_no_tangents(problem, request) or why_too_narrow(problem):
+    if reason := duals.why_no_tangents(problem, request):
         return reason
+    if configs.has_pairs(problem) and request.avoids_pairs:
+        return "it multiplies float32 only as pairs of float16"
     if problem.is_float8 and (reason := why_not_float8(problem)):
         return reason
     if (size := max(problem.d, problem.d_v)) > (widest := 2 * MAX_HEAD_DIM // problem.dtype.itemsize):
@@ -52,8 +54,10 @@ def unsupported_reason(problem: Problem, card: Card, request: Request) -> str | 
 
 def configure(problem: Problem, card: Card, request: Request) -> Kernels:
     if request.backward:
-        return configs.backward_kernels(problem, card, request)
-    return (configs.forward_kernel(problem, card, request),)
+        kernels = configs.backward_kernels(problem, card, request)
+    else:
+        kernels = (configs.forward_kernel(problem, card, request),)
+    return tuple(kernel._replace(has_pairs=configs.has_pairs(problem)) for kernel in kernels)
 
 
 def plan_forward(program: Program, problem: Problem, forward: Forward, kernels: Kernels) -> None:
@@ -101,10 +105,8 @@ class _Pass:
 
     def _copy_operands(self, division: Division) -> None:
         """The kernels then read a cache from its copy, which has no pages or slots."""
-        problem = self.problem
-        for name, array in operands_of(problem, self.results).items():
-            if configs.reads_copy(problem, name):
-                self.copies[name] = copy_tokens(self.program, problem, name, array, division)
+        if configs.reads_copy(problem := self.problem, "k"):
+            self.copies = copy_tokens(self.program, problem, self.results, division, pads_scales=True)
         if problem.cache and self.copies:
             k, v = (self.copies[name].tokens.slice(3, 0, size) for name, size in (("k", problem.d), ("v", problem.d_v)))
             indices: Any = dict.fromkeys(("page_table", "batch_idx", "leftpad", "positions"))

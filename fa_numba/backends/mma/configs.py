@@ -11,6 +11,7 @@ and `BY_QUERIES`, were chosen for their registers and shared memory alone.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 from fa_numba.backends.mma.params import BackwardConfig, ForwardConfig
@@ -71,9 +72,9 @@ BY_QUERIES = {
 }
 
 
-def traits_of(problem: Problem, card: Card) -> Traits:
+def traits_of(problem: Problem, card: Card, has_pairs: bool = False) -> Traits:
     """Wider heads and numbers, and Turing, leave no room to stage a bias."""
-    traits = mma_traits.traits_of(problem, card)
+    traits = mma_traits.traits_of(problem, card)._replace(has_pairs=has_pairs)
     has_room = max(traits.head_dims) <= 128 and traits.element_bytes <= 4 and card.capability >= AMPERE
     return (
         traits._replace(staged_bias=problem.bias.dtype.name)
@@ -82,21 +83,27 @@ def traits_of(problem: Problem, card: Card) -> Traits:
     )
 
 
-def forward_config(problem: Problem, card: Card) -> ForwardConfig:
-    candidates = (*_row(FORWARD, problem, card), *_SMALL_FORWARD)
-    return next(config for config in candidates if fits(config, traits_of(problem, card), card))
+def forward_config(problem: Problem, card: Card, has_pairs: bool = False) -> ForwardConfig:
+    traits = traits_of(problem, card, has_pairs)
+    return next(config for config in (*_row(FORWARD, problem, traits), *_SMALL_FORWARD) if fits(config, traits, card))
 
 
-def backward_configs(problem: Problem, card: Card, *, deterministic: bool) -> tuple[BackwardConfig, ...]:
+def backward_configs(
+    problem: Problem, card: Card, *, deterministic: bool, has_pairs: bool = False
+) -> tuple[BackwardConfig, ...]:
     """One for each kernel. dK and dV share a kernel if both fit the registers, and dQ joins dK if atomics will do."""
+    traits = traits_of(problem, card, has_pairs)
     if head_dims_of(problem).needs_slices:  # no registers are left for a share of dQ
-        return tuple(_sliced(problem, card, gradient) for gradient in "kvq")
+        return tuple(_sliced(traits, card, gradient) for gradient in "kvq")
     kernels = ["kv"] if sum(head_dims_of(problem)) * problem.sum_dtype.itemsize <= _MOST_SUM_BYTES else ["k", "v"]
     # Pairs of dS would need scales by keys for dK, and by queries for dQ.
-    is_apart = deterministic or _has_tiny_sequences(problem) or mma_traits.has_pairs(problem, card)
-    if not is_apart and (with_dq := next(_fitting(problem, card, "q" + kernels[0]), None)):
-        return with_dq, *(next(_fitting(problem, card, gradients)) for gradients in kernels[1:])
-    return tuple(next(_fitting(problem, card, gradients)) for gradients in (*kernels, "q"))
+    is_apart, fitting = (
+        deterministic or _has_tiny_sequences(problem) or has_pairs,
+        partial(_fitting, problem, traits, card),
+    )
+    if not is_apart and (with_dq := next(fitting("q" + kernels[0]), None)):
+        return with_dq, *(next(fitting(gradients)) for gradients in kernels[1:])
+    return tuple(next(fitting(gradients)) for gradients in (*kernels, "q"))
 
 
 def dual_configs(problem: Problem, card: Card, *, backward: bool) -> tuple[Any, ...]:
@@ -115,21 +122,20 @@ def _has_tiny_sequences(problem: Problem) -> bool:
     return problem.cu_seqlens_q is not None and bool(problem.sequences * _TINY_SEQUENCE > max(problem.n_q, _FEW_TOKENS))
 
 
-def _fitting(problem: Problem, card: Card, gradients: str) -> Iterator[BackwardConfig]:
-    traits = traits_of(problem, card)
-    for candidate in (*_row(BY_QUERIES if gradients == "q" else BY_KEYS, problem, card), *_SMALL_BACKWARD):
+def _fitting(problem: Problem, traits: Traits, card: Card, gradients: str) -> Iterator[BackwardConfig]:
+    for candidate in (*_row(BY_QUERIES if gradients == "q" else BY_KEYS, problem, traits), *_SMALL_BACKWARD):
         config = candidate._replace(gradients=gradients)
         if fits(config, traits, card) and (config.dq_shares(traits.head_dims.d) or not config.adds_dq):
             yield config
 
 
-def _sliced(problem: Problem, card: Card, gradient: str) -> BackwardConfig:
+def _sliced(traits: Traits, card: Card, gradient: str) -> BackwardConfig:
     candidates = (config._replace(gradients=gradient, slices=2) for config in _SLICED_BACKWARD)
-    return next(config for config in candidates if fits(config, traits_of(problem, card), card))
+    return next(config for config in candidates if fits(config, traits, card))
 
 
-def _row(table: dict[tuple[str, int], tuple[Config, ...]], problem: Problem, card: Card) -> tuple[Config, ...]:
+def _row(table: dict[tuple[str, int], tuple[Config, ...]], problem: Problem, traits: Traits) -> tuple[Config, ...]:
     # Turing's copies pass through registers, and FP8 is widened there.
-    lean = needs_score_pipeline(problem) or card.capability < AMPERE or problem.is_float8
+    lean = needs_score_pipeline(problem) or traits.capability < AMPERE or problem.is_float8
     kind = problem.dtype.name if problem.dtype.itemsize > 2 else "lean" if lean else "plain"
     return next(row for (own, widest), row in table.items() if own == kind and widest >= max(head_dims_of(problem)))

@@ -10,6 +10,7 @@ from numba import cuda
 
 from fa_numba.algorithm.final_rows import normalised, store_lse
 from fa_numba.algorithm.kv_scales import times_k_scale, times_v_scale
+from fa_numba.algorithm.long_sums import long_sums, room_for
 from fa_numba.algorithm.mainloop import Mainloop, Tiling, mainloop_of
 from fa_numba.algorithm.partial_outputs import store_split
 from fa_numba.algorithm.scheduler import work_tile_at
@@ -25,7 +26,7 @@ from fa_numba.algorithm.softmax import exponentiate, headroom_for, start_softmax
 from fa_numba.algorithm.tile_io import StagedBias, column_at, keys_in_use, load_tokens, store_tokens
 from fa_numba.backends.mma.params import ForwardConfig, ForwardParams
 from fa_numba.backends.planning.mma_traits import Traits
-from fa_numba.dsl.numbers import inline
+from fa_numba.dsl.numbers import float32, inline
 from fa_numba.hardware.constants import WARP
 from fa_numba.hardware.cp_async import PendingCopies
 from fa_numba.hardware.elements import Element
@@ -45,6 +46,7 @@ def build(traits: Traits, config: ForwardConfig) -> Kernel:
     (q_smem,), (k_smem, v_smem) = buffers(element, layout, "q"), buffers(kv_element, layout, "k", "v")
     bias = StagedBias.in_region(traits, layout, score_layout, threads)
     is_dual, headroom = element.is_dual, headroom_for(element)
+    (after_step, at_end), room_size = long_sums(element), room_for(warp_rows, d_v)
 
     @inline
     def load_k_and_bias(params: ForwardParams, loop: Mainloop, row: int, step: int) -> PendingCopies:
@@ -64,7 +66,7 @@ def build(traits: Traits, config: ForwardConfig) -> Kernel:
         (new_q + load_k_and_bias(params, loop, work.row, 0)).wait()
         q = all_q.row_block(warp, warp_rows).read() if holds_q else all_q.row_block(warp, warp_rows)
         o = zeros(warp_rows, d_v, element)
-        softmax = start_softmax(o)
+        softmax, room = start_softmax(o), cuda.local.array(room_size, float32)
 
         for number in range(loop.tile_range.steps):
             step = start_step(context, number, bias.read(0, warp))
@@ -77,8 +79,10 @@ def build(traits: Traits, config: ForwardConfig) -> Kernel:
                 o = o * alpha
             softmax, weights = exponentiate(softmax, s, shift, scale)  # after the branch, to run beside P V
             o = matmul(dropped(weights, kept_by_dropout(context, step)).rounded(element), v, plus=o)
+            o, softmax = after_step(room, number, o, softmax, scale)
             new_k.wait()
 
+        o, softmax = at_end(room, loop.tile_range.steps, o, softmax, scale)
         o = times_v_scale(ordered(o, kv_element), params.shape.cache, loop.head.kv_number)
         if not is_dual and params.partials.size:
             store_split(params.partials, params.shape, work, context, o, softmax, scale)

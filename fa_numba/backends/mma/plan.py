@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from fa_numba.algorithm.params import DualArray, ProblemShape, Real, ScoreMods, TileSchedule
+from typing import Any
+
+from fa_numba.algorithm.params import DualArray, PairedArray, ProblemShape, Real, ScoreMods, TileSchedule
 from fa_numba.backends.helpers import plan as helpers
 from fa_numba.backends.helpers.configs import Listing
+from fa_numba.backends.helpers.copy_plan import copy_tokens
 from fa_numba.backends.helpers.merge_plan import plan_merge_splits, prefill_partials
 from fa_numba.backends.helpers.sparse_plan import tile_rules
 from fa_numba.backends.mma import configs
@@ -20,7 +23,7 @@ from fa_numba.backends.planning.kernel_params import (
     schedule_of,
 )
 from fa_numba.backends.planning.main_kernel import Division, Kernels, MainKernel, Request, kernel_spec
-from fa_numba.backends.planning.mma_traits import why_unsupported
+from fa_numba.backends.planning.mma_traits import why_not_tf32, why_unsupported
 from fa_numba.backends.planning.splits import with_splits
 from fa_numba.problem import Backward, Forward, Hvp, Jvp, Problem, Tangents
 from fa_numba.runtime.device import Card
@@ -32,18 +35,24 @@ _LEAST_QUERY_BLOCK = 64  # queries; fewer would leave a block of the statistics 
 
 
 def unsupported_reason(problem: Problem, card: Card, request: Request) -> str | None:
-    return duals.why_no_tangents(problem, request) or why_unsupported(problem, card)
+    reason = duals.why_no_tangents(problem, request) or why_unsupported(problem, card)
+    return reason or (None if _has_pairs(problem, request) else why_not_tf32(problem, card))
+
+
+def _has_pairs(problem: Problem, request: Request) -> bool:
+    return problem.dtype.name == "float32" and not (request.avoids_pairs or problem.cache)
 
 
 def configure(problem: Problem, card: Card, request: Request) -> Kernels:
     """The forward pass of wide values has a kernel for each slice."""
+    has_pairs = _has_pairs(problem, request)
     if request.has_tangents:
         found = configs.dual_configs(problem, card, backward=request.backward)
     elif request.backward:
-        found = configs.backward_configs(problem, card, deterministic=request.deterministic)
+        found = configs.backward_configs(problem, card, deterministic=request.deterministic, has_pairs=has_pairs)
     else:
         return tuple(_forward_kernel(sliced, card, request) for sliced in value_slices(problem))
-    return tuple(_main_kernel(config, request.division) for config in found)
+    return tuple(_main_kernel(config, request.division)._replace(has_pairs=has_pairs) for config in found)
 
 
 def _main_kernel(config: ForwardConfig | BackwardConfig, division: Division) -> MainKernel:
@@ -55,32 +64,46 @@ def _main_kernel(config: ForwardConfig | BackwardConfig, division: Division) -> 
 
 
 def _forward_kernel(problem: Problem, card: Card, request: Request) -> MainKernel:
-    config = configs.forward_config(problem, card)
+    config = configs.forward_config(problem, card, has_pairs := _has_pairs(problem, request))
     division = with_splits(request.division, problem, card, config.queries, resident_blocks=config.resident_blocks)
-    return _main_kernel(config, division)
+    return _main_kernel(config, division)._replace(has_pairs=has_pairs)
+
+
+def _operands(program: Program, problem: Problem, one: Forward | Backward, kernel: MainKernel) -> dict[str, Any]:
+    """The arrays that the kernels multiply, by name."""
+    if not kernel.has_pairs:
+        return vars(one) | {"q": problem.q, "k": paged(problem, problem.k), "v": paged(problem, problem.v)}
+    copies = copy_tokens(program, problem, one, kernel.division, pads_scales=False)
+    return {name: PairedArray(copy.tokens, copy.scales) for name, copy in copies.items()}
 
 
 def plan_forward(program: Program, problem: Problem, forward: Forward, kernels: Kernels) -> None:
     """Each slice of the values writes the same LSE."""
-    lse = lse_or_placeholder(problem, forward)
-    for kernel, sliced, out in zip(kernels, value_slices(problem), output_slices(problem, forward.out), strict=True):
+    lse, operands = lse_or_placeholder(problem, forward), _operands(program, problem, forward, kernels[0])
+    if isinstance(v := operands["v"], PairedArray):
+        values = [v._replace(pairs=half) for half in output_slices(problem, v.pairs)]
+    else:
+        values = [paged(problem, half) for half in output_slices(problem, problem.v)]
+    slices = value_slices(problem), values, output_slices(problem, forward.out)
+    for kernel, sliced, v, out in zip(kernels, *slices, strict=True):
         common, splits = _common_params(program, sliced, kernel, by_keys=False), kernel.division.splits
-        inputs = sliced.q, paged(sliced, sliced.k), paged(sliced, sliced.v)
-        traits = traits_of(sliced, program.card)
+        traits = traits_of(sliced, program.card, kernel.has_pairs)
         partials = prefill_partials(program, sliced, splits, traits.head_dims.d_v)
-        params = ForwardParams(*common, *inputs, out, lse, partials)
+        params = ForwardParams(*common, operands["q"], operands["k"], v, out, lse, partials)
         program.launch(kernel_spec(kernel.name, traits, kernel.config), params.schedule.work_tiles, params)
         if splits > 1:
             plan_merge_splits(program, sliced, kernel.division, partials, Forward(out, lse))
 
 
 def plan_backward(program: Program, problem: Problem, backward: Backward, kernels: Kernels) -> None:
-    traits, first, division = traits_of(problem, program.card), kernels[0].config, kernels[0].division
+    first, division = kernels[0].config, kernels[0].division
+    traits = traits_of(problem, program.card, kernels[0].has_pairs)
     query_block = max(_LEAST_QUERY_BLOCK, *(kernel.config.columns for kernel in kernels))
     dq_width = traits.head_dims.d if first.adds_dq else None
     statistics, dq_accum = helpers.row_statistics(program, problem, backward, query_block, dq_width, division)
     scale = cast(problem.sum_dtype.type, problem.scale)
-    operands = problem.q, problem.k, problem.v, backward.dout, backward.dq, backward.dk, backward.dv
+    inputs = _operands(program, problem, backward, kernels[0])
+    operands = *(inputs[name] for name in ("q", "k", "v", "dout")), backward.dq, backward.dk, backward.dv
     for kernel in kernels:
         common = _common_params(program, problem, kernel, by_keys=kernel.config.by_keys)
         has_dq = "q" in kernel.config.gradients

@@ -59,4 +59,4 @@ def output_slices(problem: Problem, out: Tensor) -> list[Tensor]:
 
 def _halves(problem: Problem, tensor: Tensor) -> list[Tensor]:
     middle = head_dims_of(problem).d_v // 2
-    return [tensor.slice(3, 0, middle), tensor.slice(3, middle, problem.d_v)]
+    return [tensor.slice(3, 0, middle), tensor.slice(3, middle, tensor.shape[3])]

@@ -56,6 +56,7 @@ class MainKernel(NamedTuple):
     queries: int  # in a tile of scores
     keys: int
     division: Division = WHOLE
+    has_pairs: bool = False  # whether it multiplies float32 as `hardware.pairs`
 
     @property
     def lists(self) -> int:

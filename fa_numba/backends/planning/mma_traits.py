@@ -22,7 +22,7 @@ _LEAST_CAPABILITY = {"float16": (7, 5), "bfloat16": (8, 0), "float32": (7, 5)}
 _FLOAT64_CAPABILITIES = ((8, 0), (9, 0), (10, 0))  # the others have few units for float64
 _WIDEST_FLOAT64 = MAX_ACCUMULATOR_COLUMNS // 2  # it is not sliced
 _LEAST_TOKENS, _SPARE_BYTES = 2 * (32 + 16), 1024  # in shared memory, with the smallest backward tiles
-_LEAST_FLOAT32_SIZE = 8  # a shorter sum of plain products rounds less than split ones do
+_LEAST_FLOAT32_SIZE = 8
 
 
 class Traits(NamedTuple):
@@ -53,14 +53,21 @@ class Traits(NamedTuple):
 
 def traits_of(problem: Problem, card: Card) -> Traits:
     q, k = problem.dtype, problem.k.dtype
-    traits = Traits(q.name, q.itemsize, head_dims_of(problem), card.capability, k.name, k.itemsize)
-    return traits._replace(has_pairs=has_pairs(problem, card))
+    return Traits(q.name, q.itemsize, head_dims_of(problem), card.capability, k.name, k.itemsize)
 
 
-def has_pairs(problem: Problem, card: Card) -> bool:
-    """Pairs take the float32 calls that TF32 cannot. The two have not been timed against each other."""
+def is_narrow_float32(problem: Problem) -> bool:
+    """Whether a score is a sum of so few products that splitting them rounds more than float32 would."""
+    return problem.dtype.name == "float32" and problem.d < _LEAST_FLOAT32_SIZE
+
+
+def why_not_tf32(problem: Problem, card: Card) -> str | None:
+    """Why a float32 call needs pairs."""
     is_wide = max(problem.d, problem.d_v) > MAX_ACCUMULATOR_COLUMNS
-    return problem.dtype.name == "float32" and (card.capability < AMPERE or is_wide)
+    if problem.dtype.name == "float32" and (card.capability < AMPERE or is_wide or is_narrow_float32(problem)):
+        sizes = f"{_LEAST_FLOAT32_SIZE} to {MAX_ACCUMULATOR_COLUMNS}"
+        return f"it reads float32 without a copy only from compute capability 8.0, for head sizes of {sizes}"
+    return None
 
 
 def fits(config: Any, traits: Traits, card: Card) -> bool:
@@ -80,12 +87,6 @@ def why_unsupported(problem: Problem, card: Card) -> str | None:
     room = (card.shared_bytes - _SPARE_BYTES) // (_LEAST_TOKENS * problem.dtype.itemsize)
     if min(size, MAX_HEAD_DIM) > (widest := max((width for width in WIDTHS if width <= room), default=0)):
         return f"the {card.name} has shared memory for {dtype} head sizes up to {widest}, not {size}"
-    return why_too_narrow(problem)
-
-
-def why_too_narrow(problem: Problem) -> str | None:
-    if problem.dtype.name == "float32" and problem.d < _LEAST_FLOAT32_SIZE:
-        return f"it takes float32 head sizes from {_LEAST_FLOAT32_SIZE}, not {problem.d}"
     return None
 
 
@@ -101,7 +102,7 @@ def why_not_float8(problem: Problem) -> str | None:
 def expects_tensor_cores(problem: Problem, card: Card) -> bool:
     """Whether a user would expect tensor cores for a call, and so should be told if it runs without them."""
     if problem.dtype.name == "float32":
-        return card.capability >= AMPERE and not why_too_narrow(problem)
+        return card.capability >= AMPERE and not is_narrow_float32(problem)
     return problem.dtype.itemsize == 2 or _takes(problem.dtype.name, card)
 
 

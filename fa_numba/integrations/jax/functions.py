@@ -105,8 +105,12 @@ def _with_flat_mods(options: dict[str, Any], q: Any) -> dict[str, Any]:
         arrays = {name: _as_argument(name, value) for name, value in arrays.items()}
         options = options | {"mod_args": {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in arrays.items()}}
     options = mods.traced(options, q)
-    read = options.pop("mod_args")
-    return options | {mods.argument_name(name): arrays[name] for name in read}
+    sloped = options["score_mod"].arguments if "score_mod" in options else ()  # a mask has no slope
+    read = {
+        name: arrays[name] if name in sloped else jax.lax.stop_gradient(arrays[name])
+        for name in options.pop("mod_args")
+    }
+    return options | {mods.argument_name(name): array for name, array in read.items()}
 
 
 def _as_argument(name: str, value: Any) -> jax.Array:

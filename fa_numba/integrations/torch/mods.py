@@ -43,7 +43,9 @@ def add_mods(tensors: dict[str, torch.Tensor], settings: dict[str, Any], options
             value = arguments[name] if name in arguments else captured[name]
             if name not in arguments and value.device != q.device:
                 value = value.to(q.device)
-            tensors[argument_name(name)] = value.array if isinstance(value, HeldNumber) else value
+            value = value.array if isinstance(value, HeldNumber) else value
+            is_flat = option == "mask_mod" and value.is_floating_point()  # a mask has no slope
+            tensors.setdefault(argument_name(name), value.detach() if is_flat else value)
 
 
 def as_argument(name: str, value: Any, device: torch.device) -> torch.Tensor | HeldNumber:
