@@ -22,7 +22,8 @@ from fa_numba.frontend.mods import score_dtype
 from fa_numba.integrations.batching import Arrays
 from fa_numba.integrations.jax import autodiff
 from fa_numba.integrations.jax.functions import arrays_and_settings
-from fa_numba.integrations.jax.passes import FrozenSettings, frozen, wide_dtype
+from fa_numba.integrations.jax.passes import FrozenSettings, frozen
+from fa_numba.problem import sum_dtype_of
 from fa_numba.tracing.tracer import trace
 
 _MASKED_SCORE = -0.7 * float(np.finfo(np.float32).max)  # as in `jax.nn`
@@ -36,7 +37,7 @@ def attend(q: Any, k: Any, v: Any, options: Mapping[str, Any], *, return_lse: bo
     if bias is not None:
         bias = jnp.asarray(bias)
         hiding = _HIDING_IN_FLOAT16 if bias.dtype == np.float16 else hiding
-        bias = bias if bias.dtype == q.dtype else bias.astype(wide_dtype(q))
+        bias = bias if bias.dtype == q.dtype else bias.astype(sum_dtype_of(q.dtype))
     masks = ("mask", "mask_mod", "seqlens_k", *["window"] * (q.shape[1] > k.shape[1]))
     may_be_empty = any(options.get(name) is not None for name in masks)
     return_lse = return_lse or may_be_empty or bias is not None
@@ -69,7 +70,7 @@ def _with_rows_that_the_bias_hides(
     @jax.checkpoint  # or a call with no such row would still have to fill the residuals
     def again(out: Any, lse: Any, arrays: Arrays) -> tuple[Any, Any]:
         q, bias = arrays["q"], jnp.expand_dims(arrays["bias"], range(4 - arrays["bias"].ndim))
-        near_zero, greatest = _near_zero(jax.lax.stop_gradient(bias).astype(wide_dtype(q)), hiding)
+        near_zero, greatest = _near_zero(jax.lax.stop_gradient(bias).astype(sum_dtype_of(q.dtype)), hiding)
         options = dict(settings)
         if hiding == _HIDING:
             near_zero = jnp.where(near_zero > -_SHIFT, (jnp.maximum(near_zero, -_SHIFT) + _SHIFT) * _GAIN, near_zero)

@@ -11,7 +11,7 @@ import numpy as np
 
 from fa_numba.frontend.setting_checks import is_integer
 from fa_numba.integrations.jax import finite_masking
-from fa_numba.integrations.jax.passes import wide_dtype
+from fa_numba.problem import sum_dtype_of
 
 
 def dot_product_attention(
@@ -35,7 +35,8 @@ def dot_product_attention(
     query = jnp.asarray(query)
     q, k, v = (jnp.expand_dims(x, range(4 - x.ndim)) for x in map(jnp.asarray, (query, key, value)))
     if isinstance(scale, jax.core.Tracer):
-        q, scale = (q.astype(wide_dtype(q)) * scale.astype(wide_dtype(q)).reshape(())).astype(q.dtype), 1
+        wide = sum_dtype_of(q.dtype)
+        q, scale = (q.astype(wide) * scale.astype(wide).reshape(())).astype(q.dtype), 1
     options = {
         "bias": bias,
         "mask": mask,
@@ -71,7 +72,7 @@ def _whole(side: Any, widest: int) -> Any:
     if not isinstance(side, jax.Array):
         return math.floor(max(-widest, min(np.asarray(side).item(), widest)))
     if jnp.issubdtype(side.dtype, np.floating):
-        return jnp.floor(jnp.clip(side.astype(wide_dtype(side)), -widest, widest))
+        return jnp.floor(jnp.clip(side.astype(sum_dtype_of(side.dtype)), -widest, widest))
     limits = jnp.iinfo(side.dtype)
     return jnp.clip(side, max(-widest, limits.min), min(widest, limits.max))
 

@@ -57,11 +57,6 @@ def jax_dtype(name: str, dtype: np.dtype, settings: Settings) -> np.dtype:
     return np.dtype(f"i{dtype.itemsize}") if name == "lse" and LSE_AS_FLOATS not in settings else dtype
 
 
-def wide_dtype(array: Any) -> np.dtype:
-    """The dtype of the scores and the LSE, for inputs like this one."""
-    return np.dtype(np.float64 if array.dtype == np.float64 else np.float32)
-
-
 def described(name: str, array: Any, device: Any = HOST) -> Described:
     """What `bind` needs to know of an array that has no address yet."""
     shape, dtype = shape_of(name, array)
