@@ -20,6 +20,7 @@ from tests.integrations.places import (
 
 # isort: split
 from torch._dynamo.utils import counters
+from torch.autograd import forward_ad
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
@@ -130,6 +131,16 @@ def test_merging_leaves_out_empty_parts():
     assert torch.equal(out[1], outs[1, 1]) and not out[2].any() and lse[2] == -torch.inf
     douts, dlses = torch.autograd.grad((out, lse), (outs, lses), (torch.ones_like(out), torch.ones_like(lse)))
     assert douts[:, 1:, 0].tolist() == dlses[:, 1:].tolist() == [[0, 0], [1, 0]]
+
+
+def test_merging_has_a_gradient_through_its_tangent():
+    def tangents(outs, lses):
+        with forward_ad.dual_level():
+            parts = [[*forward_ad.make_dual(each, each.cos())] for each in (outs, lses)]
+            return [forward_ad.unpack_dual(each).tangent for each in merge_attention(*parts)]
+
+    inputs = [each.double().requires_grad_() for each in randn("cpu", (2, 3, 4), (2, 3))]
+    assert torch.autograd.gradcheck(tangents, inputs)
 
 
 @pytest.mark.parametrize("grad", [False, True])

@@ -25,7 +25,7 @@ def merge_attention(
     if not (operators.are_needed(parts) or needs_gradients(parts)):
         return passes.merge(parts, layout)
     # In PyTorch's operations, which it can differentiate, map and fuse with their neighbours.
-    found = layout_of_tensor("outs[0]", outs[0], layout and SETTINGS["layout"]("layout", layout))
+    found = layout_of_tensor("outs[0]", outs[0], None if layout is None else SETTINGS["layout"]("layout", layout))
     axes, lse_axes, real = found.axes, found.of_lse.axes, torch.promote_types(outs[0].dtype, torch.float32)
     rows = [outs[0].shape[axes.index(axis)] for axis in lse_axes]
     for name, part in parts.items():
@@ -36,9 +36,12 @@ def merge_attention(
     is_empty = logs == -torch.inf
     has_no_keys = is_empty.all(0)
     logs = logs.masked_fill(has_no_keys, 0)  # or the gradients would be NaN
+    greatest = logs.detach().amax(0)
+    weights = (logs - greatest).exp()  # the tangents of `softmax` and `logsumexp` have no backward pass
+    total = weights.sum(0)
     merged = sum(  # an empty part is left out and not weighted by zero, as it may hold NaN
         out.masked_fill(rearranged(empty, lse_axes, axes), 0) * rearranged(weight, lse_axes, axes)
-        for out, empty, weight in zip(outs, is_empty.unbind(), logs.softmax(0).unbind(), strict=True)
+        for out, empty, weight in zip(outs, is_empty.unbind(), (weights / total).unbind(), strict=True)
     )
     assert isinstance(merged, torch.Tensor)
-    return merged.to(outs[0].dtype), logs.logsumexp(0).masked_fill(has_no_keys, -torch.inf)
+    return merged.to(outs[0].dtype), (greatest + total.log()).masked_fill(has_no_keys, -torch.inf)
