@@ -161,3 +161,28 @@ def test_a_device_takes_the_stream_of_its_own_gpu(device):
 
 def test_the_core_still_treats_plain_tensors_as_foreign_arrays():
     assert torch.Tensor not in DEVICE_OF
+
+
+@pytest.mark.parametrize("option", ["key_indices", "mod_grads"])
+def test_pytorchs_deterministic_mode_raises_or_only_warns(runs, request, option):
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    slopes = torch.ones(4, requires_grad=True)
+    options = {
+        "key_indices": {"key_indices": torch.zeros(2, 4, 8, 3, dtype=torch.int32)},
+        "mod_grads": {"score_mod": lambda score, b, h, p, j: score * slopes[h]},
+    }[option]
+
+    def backward_program(**options):
+        attention(*halves(), **options).sum().backward()
+        return runs[-1][0][0]
+
+    unordered, ordered = backward_program(**options), backward_program(deterministic=True)
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    assert backward_program() is ordered
+    with pytest.warns(UserWarning, match=f"may differ between runs.*{option}"):
+        assert backward_program(**options) is unordered
+    with pytest.raises(ValueError, match=option):
+        backward_program(**options, deterministic=True)
+    torch.use_deterministic_algorithms(True)
+    with pytest.raises(ValueError, match=option):
+        backward_program(**options)

@@ -64,8 +64,7 @@ def _forward(ring: Ring, schedule: Schedule, tensors: Tensors, settings: Setting
 
 def _backward(ring: Ring, schedule: Schedule, tensors: Tensors, settings: Settings) -> Tensors:
     """Sums the blocks' gradients, each of which is computed with the whole sequence's output and LSE."""
-    if torch.are_deterministic_algorithms_enabled():
-        settings = settings | {"deterministic": True}
+    settings = passes.with_determinism(planners.backward, tensors, settings)
     check(planners.backward, tensors, settings)
     inputs = {name: tensors[name[1:]] for name in result_names(tensors, settings)}
     sums = {name: tensors["lse"].new_zeros(tensor.shape) for name, tensor in inputs.items()}

@@ -5,6 +5,7 @@ A call is a dict of tensors, with q first, and a dict of settings. Its results a
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import torch
@@ -34,9 +35,22 @@ def forward(tensors: Tensors, settings: Settings) -> Tensors:
 
 
 def backward(tensors: Tensors, settings: Settings, planner: plans.Planner = planners.backward) -> Tensors:
-    if torch.are_deterministic_algorithms_enabled():
-        settings = {**settings, "deterministic": True}
-    return run(planner, tensors, settings)
+    return run(planner, tensors, with_determinism(planner, tensors, settings))
+
+
+def with_determinism(planner: plans.Planner, tensors: Tensors, settings: Settings) -> Settings:
+    """The settings under `torch.use_deterministic_algorithms`. With its `warn_only`, a refusal becomes a warning."""
+    if not torch.are_deterministic_algorithms_enabled():
+        return settings
+    strict = settings | {"deterministic": True}
+    if torch.is_deterministic_algorithms_warn_only_enabled():
+        try:
+            plans.plan_for(planner, bound(tensors, strict))
+        except ValueError as refusal:
+            plans.plan_for(planner, bound(tensors, settings))  # raises if the call is refused either way
+            warnings.warn(f"fa_numba's gradients may differ between runs: {refusal}", stacklevel=1)
+            return settings
+    return strict
 
 
 def dual(tensors: Tensors, settings: Settings) -> Tensors:
