@@ -160,7 +160,13 @@ def with_weights(q):
     return nn.MultiheadAttention(8, 1)(*[q[0]] * 3)[1]
 
 
+def with_weights_by_default(q):
+    projections = torch.eye(8).repeat(3, 1), None, None, None, False, 0.0, torch.eye(8), None
+    return nn.functional.multi_head_attention_forward(*[q[0]] * 3, 8, 1, *projections)[1]
+
+
 LEFT_TO_PYTORCH = {
+    "returns its weights": with_weights_by_default,
     "MATH": second_derivative,
     "nested": nested,
     "need_weights=False": with_weights,

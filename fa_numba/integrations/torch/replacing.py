@@ -80,9 +80,10 @@ class _Replacement:
 
         @functools.wraps(original)
         def forward(*arguments: Any, **keywords: Any) -> Any:
-            if keywords.get("need_weights") and not torch.compiler.is_compiling():
+            out, weights = original(*arguments, **keywords)
+            if weights is not None and not torch.compiler.is_compiling():
                 self._warn("that returns its weights (pass need_weights=False)")
-            return original(*arguments, **keywords)
+            return out, weights
 
         forward.__prepare_scriptable__ = lambda: original  # type: ignore[attr-defined]
         torch.nn.functional.multi_head_attention_forward = forward
