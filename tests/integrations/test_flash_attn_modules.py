@@ -66,7 +66,8 @@ import flash_attn
 assert flash_attn.flash_attn_func is ours.flash_attn_func and "torch" not in sys.modules
 assert importlib.metadata.version("flash-attn") == flash_attn.__version__ == "2.8.3"
 assert importlib.metadata.packages_distributions()["flash_attn_interface"] == ["flash_attn_3"]
-assert importlib.util.find_spec("flash_attn.ops") is None
+assert importlib.util.find_spec("flash_attn.ops") is None and not hasattr(flash_attn, "ops")
+assert flash_attn.flash_attn_interface.flash_attn_func is ours.flash_attn_func
 from flash_attn.bert_padding import index_first_axis, pad_input, unpad_input
 from flash_attn.cute import flash_attn_varlen_func
 from flash_attn.flash_attn_interface import _wrapped_flash_attn_varlen_backward, flash_attn_with_kvcache
@@ -164,6 +165,15 @@ def test_tokens_that_are_not_in_use_reach_no_result(place):
 
     expected = with_gradients(lambda *qkv: attention(*qkv, causal=True, seqlens_q=used_q, seqlens_k=used_k), *inputs)
     assert_close(with_gradients(packed, *inputs), expected)
+    used_k = used_k[:1]
+    with pytest.raises(ValueError, match=r"seqused_k has shape \(1,\)"):
+        packed(*inputs)
+
+
+def test_version_3_accepts_what_only_tunes():
+    inputs = randn("cpu", *SHAPES)
+    tuned = version_3.flash_attn_with_kvcache(*inputs, max_seqlen_q=20, num_splits=256, pack_gqa=True, sm_margin=8)
+    assert_close([tuned], [exact(*inputs)])
 
 
 def test_version_3_decodes_packed_queries_from_fp8_pages():

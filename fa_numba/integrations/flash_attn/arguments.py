@@ -63,6 +63,9 @@ def packing_options(offsets_q: Any, offsets_k: Any, used_q: Any, used_k: Any) ->
         return {"seqlens_q": used_q, "seqlens_k": used_k}
     if offsets_q is not None and offsets_k is not None and (used_q is not None or used_k is not None):
         torch = sys.modules["torch"]
+        for name, used, offsets in (("seqused_q", used_q, offsets_q), ("seqused_k", used_k, offsets_k)):
+            if used is not None and used.shape != (len(offsets) - 1,):
+                raise ValueError(f"{name} has shape {tuple(used.shape)}; it must be ({len(offsets) - 1},): (batch,)")
         stops_q = offsets_q[1:] if used_q is None else offsets_q[:-1] + used_q
         stops_k = offsets_k[1:] if used_k is None else offsets_k[:-1] + used_k
         offsets_q = torch.cat([offsets_q[:1], torch.stack([stops_q, offsets_q[1:], offsets_q[1:]], 1).flatten()])

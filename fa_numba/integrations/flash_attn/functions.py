@@ -21,6 +21,7 @@ from fa_numba.integrations.flash_attn.arguments import (
     unstacked,
 )
 from fa_numba.integrations.flash_attn.rotary import rotated_queries
+from fa_numba.problem import MAX_SPLITS
 
 
 def flash_attn_func(
@@ -192,7 +193,9 @@ def attend_to_cache(
     return_lse: Any,
 ) -> Any:
     run, splits, (cos, sin, interleaved) = library_of(q).attention_with_kvcache, as_number(splits), rotary
-    options.update(num_splits=splits if splits and splits > 0 else None, return_lse=as_flag(return_lse))
+    options.update(
+        num_splits=min(splits, MAX_SPLITS) if splits and splits > 0 else None, return_lse=as_flag(return_lse)
+    )
     append = {"k": k, "v": v, "rotary_cos": cos, "rotary_sin": sin, "rotary_interleaved": as_flag(interleaved)}
     is_packed = options.get("cu_seqlens_q") is not None
     has_several_queries = options["max_seqlen_q"] != 1 if is_packed else getattr(q, "ndim", 0) == 4 and q.shape[1] > 1

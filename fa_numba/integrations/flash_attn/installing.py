@@ -6,6 +6,7 @@ import importlib
 import importlib.metadata
 import sys
 from collections.abc import Iterator
+from functools import partial
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -36,6 +37,13 @@ def install() -> None:
             raise RuntimeError(f"{name} is already imported, as {module!r}; call install() before anything imports it")
     if _Finder not in sys.meta_path:
         sys.meta_path.insert(0, _Finder)
+
+
+def _submodule(package: str, name: str) -> ModuleType:
+    """Their packages import their modules. Ours do so on first use, since those need PyTorch."""
+    if f"{package}.{name}" not in _MODULES:
+        raise AttributeError(f"fa_numba's {package} has no attribute {name!r}")
+    return importlib.import_module(f"{package}.{name}")
 
 
 class _Distribution(importlib.metadata.Distribution):
@@ -69,6 +77,7 @@ class _Finder:
             contents = vars(importlib.import_module(f"{__package__}.{source}"))
             vars(module).update({name: value for name, value in contents.items() if not name.startswith("__")})
         vars(module)["__version__"] = _VERSION_2 if module.__name__.split(".")[0] == "flash_attn" else _VERSION_3
+        vars(module)["__getattr__"] = partial(_submodule, module.__name__)
 
     @staticmethod
     def find_distributions(context: Any = None) -> Iterator[_Distribution]:

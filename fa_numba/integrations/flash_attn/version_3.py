@@ -136,7 +136,8 @@ def flash_attn_with_kvcache(
     _check_equal("cu_seqlens_k_new", cu_seqlens_k_new, "cu_seqlens_q", cu_seqlens_q)
     options = _options(softmax_scale, causal, window_size, attention_chunk, softcap)
     options.update(cache_seqlens=cache_seqlens, cache_batch_idx=cache_batch_idx, cache_leftpad=cache_leftpad)
-    options.update(page_table=page_table, cu_seqlens_q=cu_seqlens_q, max_seqlen_q=as_number(max_seqlen_q))
+    longest = None if cu_seqlens_q is None else as_number(max_seqlen_q)
+    options.update(page_table=page_table, cu_seqlens_q=cu_seqlens_q, max_seqlen_q=longest)
     options.update(k_scale=_for_each_head("k_descale", k_descale), v_scale=_for_each_head("v_descale", v_descale))
     rotary = rotary_cos, rotary_sin, rotary_interleaved
     results = attend_to_cache(q, k_cache, v_cache, k, v, rotary, options, num_splits, return_softmax_lse)
