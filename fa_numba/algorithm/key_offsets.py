@@ -24,7 +24,7 @@ from fa_numba.dsl.structs import intrinsic
 from fa_numba.dsl.values import I64, Value, address_of, i32, ptx
 from fa_numba.hardware.constants import EVERY_LANE, WARP
 from fa_numba.hardware.mma import row_sums
-from fa_numba.hardware.tiles import Fragment, Tile, apply
+from fa_numba.hardware.tiles import Fragment, Tile, apply, tangent_or_value, value_of
 from fa_numba.hardware.warps import sum_over_lanes
 
 DS, P = 0, 1  # the last axis of `KeyOffsets.sums`
@@ -56,9 +56,9 @@ def is_flagged(offsets: KeyOffsets | None, head: Head) -> bool:
 
 @inline
 def sum_by_queries(offsets: KeyOffsets | None, head: Head, i: Tile, p: Tile, ds: Fragment, delta: Tile) -> None:
-    """Adds a warp's tiles, whose rows are the queries `i`."""
+    """Adds a warp's tiles, whose rows are the queries `i`. On dual numbers, it is the tangent of dS that is summed."""
     if offsets is not None:
-        apply(add_row, offsets, head, i, row_sums(ds), p.row_sum(), delta)
+        apply(add_row, offsets, head, i, row_sums(tangent_or_value(ds)), value_of(p).row_sum(), tangent_or_value(delta))
 
 
 @inline

@@ -50,10 +50,9 @@ def load_tokens(
         return value + tangent
     if tile.scales is not None:
         seq, both_parts = tokens.seq, replace(tile, columns=in_atoms(tile.columns), scales=None)
-        scales = load_scales(
-            tile, address_of(array.scales, seq.batch, tokens.head, seq.start + first), seq.length - first
-        )
-        return load_tokens(both_parts, array.pairs, tokens, first, threads) + scales
+        scales = address_of(array.scales, seq.batch, tokens.head, seq.start + first)
+        pairs = load_tokens(both_parts, array.pairs, tokens, first, threads)
+        return pairs + load_scales(tile, scales, seq.length - first)
     pages = find_pages(array, tokens, first, in_use, tile.rows, threads)
     return load_from_pages(tile, array, tokens, first, tokens.seq.length, pages, threads)
 

@@ -197,8 +197,8 @@ RULES = (
         "mma",
         short,
         f"At least {LEAST_PAIRS} pairs, or {_PAIRS_FOR_COSTLY_BLOCKS:,} with a bias. Without a bias it starts at "
-        f"{_LEAST_BACKWARD_PAIRS} pairs, if pairs × {_QUERIES_A_PAIR} ≥ queries × heads in a group. With over 48 keys, the "
-        "rule for few queries comes first.",
+        f"{_LEAST_BACKWARD_PAIRS} pairs, if pairs × {_QUERIES_A_PAIR} ≥ queries × heads in a group. "
+        f"Up to {FEW_QUERIES} queries on over 32 keys go to the rule for few queries, if that takes them.",
         _has_short_sequences_backward,
         backward=True,
         shapes=((406, 60, 60, 8, 4, 128), (406, 1, 60, 8, 4, 128)),

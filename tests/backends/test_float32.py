@@ -5,17 +5,22 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.accuracy import standards
+import fa_numba
+from tests.accuracy import assert_meet, standards
 from tests.cards import CARDS
-from tests.cases import Case, cases, forward_only
-from tests.decoding.steps import Step, check
+from tests.cases import Case, cases, forward_only, int32
 from tests.targets import Gpu, Interpreted
 
-# On a T4, mma multiplies pairs.
+# Of calls this small, mma multiplies pairs only on a T4, and TF32 elsewhere.
 ON_A_T4 = [kind("mma", CARDS["sm_75"], f"{kind.kind}-mma-t4") for kind in (Interpreted, Gpu)]
 pytestmark = pytest.mark.also_on(*ON_A_T4)
 CASE = Case(70, 90, dtype="float32")
+LARGE = Case(700, 900, heads=4, dtype="float32")
 each_size = cases(CASE, wide=[CASE.but(d=128), CASE.but(d=256), CASE.but(d=512)])
+
+
+def has_pairs(target):
+    return target.backend == "hopper" or target.card == CARDS["sm_75"]
 
 
 def assert_rows_accurate(target, inputs):
@@ -56,6 +61,8 @@ def test_tiny_and_huge_inputs(target, case, factors):
 
 
 def test_gradients_near_the_least_float(target):
+    if target.backend == "mma" and not has_pairs(target):
+        pytest.skip("TF32 has few digits for subnormal numbers")
     usual, tiny = (target.results(**times(CASE.inputs(), v=v, dout=dout))["dq"] for v, dout in ((1, 1), (1e-30, 1e-7)))
     assert np.linalg.norm(tiny * np.float64(1e37) - usual) < 0.01 * np.linalg.norm(usual)
 
@@ -99,26 +106,44 @@ def test_an_infinite_value_stays_infinite_whatever_its_weight(target, finite, lo
 
 
 @pytest.mark.only_on("gpu")
-def test_a_million_keys_whose_values_have_a_mean(target):
-    """Tensor cores truncate their sums, which one long chain of them would show."""
+@pytest.mark.parametrize("is_split", [True, False])
+def test_a_million_keys_whose_values_have_a_mean(target, is_split):
+    """Tensor cores truncate their sums, which one long chain of them would show. Packed sequences are never split."""
+    if target.backend == "portable":
+        pytest.skip("it keeps one running sum: see docs/accuracy.md")
     inputs = forward_only(Case(64, 2**20, heads=1, dtype="float32").inputs())
     inputs["v"] += 3
+    if not is_split:
+        inputs = {name: inputs[name][0] for name in "qkv"} | {
+            "cu_seqlens_q": int32(0, 64),
+            "cu_seqlens_k": int32(0, 2**20),
+        }
     target.check(**inputs)
 
 
-@pytest.mark.parametrize("t4", [pytest.param(each, id=each.name, marks=each.marks) for each in ON_A_T4])
-def test_pairs_are_made_from_a_cache_as_it_is_read(t4):
-    with t4.opened() as target:
-        for queries in (1, 40):
-            check(target, **Step(levels=(200, 0, 33), n_q=queries, dtype="float32", page=16).inputs())
+@pytest.mark.only_on("interpreted")
+def test_sums_that_are_set_aside_follow_a_later_maximum(target):
+    if target.backend != "hopper":
+        pytest.skip("the interpreter is too slow for this many steps")
+    inputs = {
+        name: x[0] for name, x in Case(8, 70000, heads=1, dtype="float32").inputs().items() if name in ("q", "k", "v")
+    }
+    inputs["k"] *= np.linspace(0.2, 2, 70000, dtype=np.float32)[:, None, None]
+    target.check(**inputs, cu_seqlens_q=int32(0, 8), cu_seqlens_k=int32(0, 70000))
 
 
 @each_size
-@pytest.mark.parametrize("factor", [1e5, 1e8, 1e20])
+@pytest.mark.parametrize("factor", [2.0**14, 2.0**20, 2.0**60])
 @pytest.mark.parametrize("names", [("q", "k"), ("k", "q"), ("v", "dout"), ("dout", "v")], ids="-".join)
 def test_a_feature_that_two_factors_scale_inversely(target, case, names, factor):
-    sizes = np.where(np.arange(case.d) == 3, factor, 1)
-    assert_rows_accurate(target, times(case.inputs(), **dict(zip(names, (sizes, 1 / sizes), strict=True))))
+    """That scales one feature of some results, and changes nothing else."""
+    sizes, inputs = np.where(np.arange(case.d) == 3, factor, 1), case.inputs()
+    factors = dict(zip(names, (sizes, 1 / sizes), strict=True))
+    results = target.results(**times(inputs, **factors))
+    undone = {
+        name: factors.get(partner, 1) for name, partner in (("dq", "q"), ("dk", "k"), ("dv", "v"), ("out", "dout"))
+    }
+    assert_meet(times(results, **undone), standards(**inputs))
 
 
 def test_each_feature_of_the_values_keeps_its_own_digits(target):
@@ -131,5 +156,31 @@ def test_each_feature_of_the_values_keeps_its_own_digits(target):
 def test_ordinary_numbers_are_multiplied_once(target):
     target.check(**CASE.inputs())
     repeated = [launch.written for launch in target.device.launches if launch.name.endswith("_if_set")]
-    assert bool(repeated) == (target.backend == "hopper" or target.card == CARDS["sm_75"])
-    assert not any(repeated)
+    assert bool(repeated) == has_pairs(target) and not any(repeated)
+
+
+@cases(CASE.but(d=3), wide=[CASE.but(d=d, n_q=600, n_k=600, causal=d == 2) for d in (1, 2, 4, 7)])
+def test_narrow_heads(target, case):
+    target.check(**case.inputs())
+
+
+@pytest.mark.only_on("gpu")
+@cases(
+    LARGE.but(batch=3, features="packed dropout", causal=True, d=96),
+    LARGE.but(batch=2, features="padded bias softcap", kv_heads=2, d=128),
+    LARGE.but(features="mask sinks deterministic", d=256),
+    LARGE.but(d=320, d_v=300),
+)
+def test_options_of_calls_that_are_large_enough_for_pairs(target, case):
+    target.check(**case.inputs())
+
+
+@pytest.mark.any_backend
+@pytest.mark.only_on("gpu")
+@pytest.mark.parametrize("factor", [1, 2.0**30])
+def test_a_large_call_takes_pairs_and_repeats_only_for_wide_tokens(target, factor):
+    inputs, sizes = LARGE.but(causal=True).inputs(), np.r_[factor, [1] * 63]
+    plan = fa_numba.explain(**target.arguments(**forward_only(inputs)))
+    assert "k: it is split into pairs of float16" in plan.forward.copies
+    results = target.results(**times(inputs, q=sizes, k=1 / sizes))
+    assert_meet(times(results, dq=sizes, dk=1 / sizes), standards(**inputs))

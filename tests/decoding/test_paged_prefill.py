@@ -90,7 +90,7 @@ def test_caches_that_hopper_copies(target, case):
 def test_a_mixed_batch_copies_only_its_prompts(target):
     case = CHUNK.but(page=1, levels=(70, 9, 130), n_q=(1, 75, 3), appended=0)
     arguments = target.arguments(**case.inputs())
-    with mock.patch.multiple(choose, _TOKENS_FOR_COPIES=0, _WORK_FOR_COPIES=0):
+    with mock.patch.object(choose, "_ROWS_FOR_A_COPY", 0):
         fa_numba.attention_with_kvcache(**arguments)
     copies = [launch for launch in target.device.launches if launch.name == "copy_tokens"]
     assert sum(launch.traffic(arguments["k_cache"]).read for launch in copies) == 9 * case.d * 2

@@ -8,6 +8,7 @@ import pytest
 
 import fa_numba
 from tests.accuracy import assert_meet, tangent_standards
+from tests.api.test_offsets import percent, shifted
 from tests.cases import EXHAUSTIVE, PAIRWISE, VIEWS, Case, assert_same_bits, cases, int32, viewed
 from tests.derivatives.duals import check, dual_inputs, dual_results, split
 from tests.targets import HALVES, Interpreted, Target
@@ -91,10 +92,23 @@ def test_the_tangent_of_a_hiding_bias_may_be_nan_and_may_broadcast(target):
 
 @seldom_interpreted
 def test_strides_change_no_bit(target):
-    inputs = dual_inputs(BASE.but(features="bias sinks"))
+    """The bias is not learned, since blocks add to that gradient in any order."""
+    inputs = dual_inputs(BASE.but(features="bias sinks"), bias_grad=False)
     expected = dual_results(target, inputs)
     for view in VIEWS:
         assert_same_bits(dual_results(target, viewed(inputs, view)), expected)
+
+
+@pytest.mark.only_on("interpreted", "gpu")
+@pytest.mark.parametrize(("k", "v", "limits"), [(64, 0, (0.4, 0.6)), (8, 8, (2, 3))])
+def test_tangents_ignore_an_offset_that_the_keys_share(target, k, v, limits):
+    """The limits are in percent, for the output and dq. Rounding V to bfloat16 causes as much as is left."""
+    inputs = shifted(dual_inputs(Case(192, 192, heads=1, dtype="bfloat16", causal=True)), k, v)
+    results, (primals, tangents, options) = dual_results(target, inputs), split(inputs)
+    right = tangent_standards(*primals, tangents, **options)
+    assert all(
+        percent(results[name], right[name].exact) < limit for name, limit in zip(("tout", "tdq"), limits, strict=True)
+    )
 
 
 @pytest.mark.only_on("gpu")

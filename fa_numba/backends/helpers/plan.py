@@ -208,9 +208,10 @@ def dual_row_statistics(
     backward, tsinks = hvp.backward, sink_tangents(program, problem, hvp.tangents)
     of_tangents = replace(backward, out=hvp.out_tangent, lse=hvp.lse_tangent, dlse=None)
     statistics, _, deltas = _row_statistics(program, problem, backward, query_block, division)
-    tangents, _, tdeltas = _row_statistics(program, problem, of_tangents, query_block, division, of_tangents=True)
+    offsets = None if problem.sinks else key_offsets(program, problem, backward, flagged=True)  # a row then sums to 0
+    tangents, _, tdeltas = _row_statistics(program, problem, of_tangents, query_block, division, None, offsets, True)
     sink_gradients(program, problem, backward, deltas, (tdeltas, hvp.lse_tangent, tsinks))
-    return statistics, tangents
+    return statistics._replace(offsets=offsets), tangents._replace(offsets=None)
 
 
 def sink_tangents(program: Program, problem: Problem, tangents: Tangents) -> Tensor | None:

@@ -80,9 +80,11 @@ def plan_jvp(program: Program, problem: Problem, jvp: Jvp, kernels: Kernels) -> 
 
 
 def plan_hvp(program: Program, problem: Problem, hvp: Hvp, kernels: Kernels) -> None:
-    statistics, tangents = helpers.dual_row_statistics(program, problem, hvp, kernels[0].queries, kernels[0].division)
+    division = kernels[0].division
+    statistics, tangents = helpers.dual_row_statistics(program, problem, hvp, kernels[0].queries, division)
     on_duals = _Pass(program, problem, hvp.backward, _with_zeros(program, problem, hvp.tangents))
     on_duals.backward(kernels, {"statistics": statistics, "tangents": tangents})
+    helpers.subtract_key_mean(program, problem, hvp.backward, statistics.offsets, statistics.query_block, division)
 
 
 def _with_zeros(program: Program, problem: Problem, tangents: Tangents) -> dict[str, Any]:

@@ -139,6 +139,7 @@ def plan_hvp(program: Program, problem: Problem, hvp: Hvp, kernels: Kernels) -> 
         common = _common_params(program, problem, kernel, by_keys=by_keys, bias_tangent=hvp.tangents.bias)
         params = BackwardParams(*common, scale, statistics, None, None if by_keys else backward.dbias, *operands)
         program.launch(kernel_spec(kernel.name, traits, kernel.config), params.schedule.work_tiles, params)
+    helpers.subtract_key_mean(program, problem, backward, statistics.offsets, _LEAST_QUERY_BLOCK, kernels[0].division)
 
 
 def _dual_arrays(problem: Problem, tangents: Tangents) -> tuple[DualArray, DualArray, DualArray]:
