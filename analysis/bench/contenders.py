@@ -204,7 +204,7 @@ def _plain(work: Workload, data: Data) -> Contender:
 
     dtype = getattr(torch, work.dtype.removeprefix("b"))
     heads_first = {name: as_array(x.to(dtype).transpose(1, 2).flatten(0, 1).contiguous()) for name, x in data.items()}
-    count = max(1, work.batch * work.heads * work.n**2 // _PLAIN_SCORES)
+    count = max(1, work.batch * work.heads * work.n * work.keys // _PLAIN_SCORES)
     parts = [*zip(*(cupy.array_split(heads_first[name], count) for name in ("dout", "q", "k", "v")), strict=True)]
 
     def forward() -> list[Any]:

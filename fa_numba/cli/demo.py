@@ -22,7 +22,8 @@ Arrays = tuple[Any, ...]
 
 class _Cpu:
     xp: Any = np
-    shape, dtype, repeats = (4, 2048, 64), "float32", 5  # heads, tokens, features
+    dtypes: tuple[str, ...] = ("float32",)
+    shape, repeats = (4, 2048, 64), 5  # heads, tokens, features
 
     def download(self, array: Any) -> np.ndarray:
         return array
@@ -40,7 +41,7 @@ class _Cpu:
 
 
 class _Gpu:
-    shape, dtype, repeats = (8, 4096, 128), "float16", 10
+    dtypes, shape, repeats = ("float16", "float32"), (8, 4096, 128), 10
 
     def __init__(self) -> None:
         self.xp: Any = import_cupy()
@@ -77,16 +78,17 @@ def demo() -> None:
     except MissingCudaError:
         machine = _Cpu()
         typer.echo("No GPU is ready, so this runs on the CPU. `fa-numba doctor` says why.")
-    _compare(machine)
+    for dtype in machine.dtypes:
+        _compare(machine, dtype)
     demo_sweep()
 
 
-def _compare(machine: _Cpu | _Gpu) -> None:
-    host = np.random.default_rng(0).standard_normal((4, *machine.shape), np.float32).astype(machine.dtype)
+def _compare(machine: _Cpu | _Gpu, dtype: str) -> None:
+    host = np.random.default_rng(0).standard_normal((4, *machine.shape), np.float32).astype(dtype)
     dout, q, k, v = map(machine.xp.asarray, host)
     plan = fa_numba.explain(q, k, v, layout="hsd")
     heads, tokens, d = machine.shape
-    typer.echo(f"{heads} heads x {tokens} tokens x {d} features in {machine.dtype}: {plan.backend} on {plan.device}")
+    typer.echo(f"{heads} heads x {tokens} tokens x {d} features in {dtype}: {plan.backend} on {plan.device}")
 
     first_head = host[:, 0]
     exact = {

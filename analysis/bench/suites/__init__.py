@@ -6,7 +6,7 @@ from analysis.bench.cases import Case
 
 _NAMES = {
     "attention": "grid offset-keys sustained models random variants wide deterministic short few-queries "
-    "mma float32 float32-hopper float64",
+    "mma float32 float32-mma float32-random float64",
     "tangents": "tangents",
     "options": "options",
     "search": "search search-cpu",
@@ -15,7 +15,7 @@ _NAMES = {
     "decode": "decode decode-apart decode-uneven",
     "caches": "caches",
     "chosen_keys": "chosen-keys",
-    "prefill": "pages mixed",
+    "prefill": "pages copied-caches mixed drafts",
     "gallery": "gallery flex",
     "shared_gpu": "shared-gpu",
     "host": "host first-call",

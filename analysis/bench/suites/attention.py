@@ -25,6 +25,7 @@ from analysis.bench.workloads import (
 )
 
 _BIAS = Dense("hqk")
+_HEAD_SIZES = 16, 32, 48, 64, 64, 80, 96, 128, 128, 192, 256, 512
 
 
 def measure(
@@ -53,7 +54,7 @@ def _of_shape(batch: int, n_q: int, n_k: int, heads: int, kv_heads: int, d: int,
     return Workload(name, batch, heads, n_q, d, causal, (CUDNN, FLASH2, EFFICIENT), kv_heads=kv_heads, n_k=n_k)
 
 
-def random_shapes(seed: int, count: int) -> list[Workload]:
+def random_shapes(seed: int, count: int, head_sizes: tuple[int, ...] = _HEAD_SIZES) -> list[Workload]:
     """Sizes are drawn on log scales. Causal shapes are square, since PyTorch aligns others differently."""
     rng, shapes = np.random.default_rng(seed), list[Workload]()
 
@@ -63,7 +64,7 @@ def random_shapes(seed: int, count: int) -> list[Workload]:
     while len(shapes) < count:
         batch, n_q, n_k, causal = drawn(1, 4096), drawn(1, 16384), drawn(16, 65536), rng.random() < 0.4
         kv_heads, group = drawn(1, 32), int(rng.choice([1, 1, 2, 4, 8]))
-        d = int(rng.choice([16, 32, 48, 64, 64, 80, 96, 128, 128, 192, 256, 512]))
+        d = int(rng.choice(head_sizes))
         heads, n_k = kv_heads * group, max(n_q, 16) if causal else n_k
         n_q = n_k if causal else n_q
         work = _of_shape(batch, n_q, n_k, heads, kv_heads, d, causal)
@@ -73,6 +74,13 @@ def random_shapes(seed: int, count: int) -> list[Workload]:
         ):  # neither trivial nor huge
             shapes.append(work)
     return shapes
+
+
+def _random_float32(seed: int) -> list[Workload]:
+    """Neither peer takes grouped heads, and plain CuPy must have room for its scores."""
+    drawn = random_shapes(seed, 200, (3, 8, 16, 32, 48, 64, 64, 80, 96, 128, 128, 256, 512))
+    shapes = [work for work in drawn if work.heads == work.kv_heads and work.elements() <= 2**28]
+    return [replace(work, dtype="float32", peers=(EFFICIENT, PLAIN)) for work in shapes[:30]]
 
 
 def _variants() -> list[Workload]:
@@ -141,7 +149,7 @@ def _few_queries() -> list[Workload]:
     return [_of_shape(*shape) for shape in shapes]
 
 
-def _on_backend(backend: str, dtype: str, peer: str, batch: int = 4) -> list[Workload]:
+def _on_backend(backend: str | None, dtype: str, peer: str, batch: int = 4) -> list[Workload]:
     chosen = partial(replace, batch=batch, dtype=dtype, backend=backend, peers=(peer,))
     return [chosen(work, name=f"{work.name} {dtype}") for work in grid((64, 128), (4096,))]
 
@@ -160,8 +168,9 @@ SUITES = {
     "short": _cases(_short(), fastest=True),
     "few-queries": _cases(_few_queries(), fastest=True),
     "mma": _cases(_on_backend("mma", "bfloat16", FLASH2)),
-    "float32": _cases(_on_backend("mma", "float32", EFFICIENT)),
-    "float32-hopper": _cases(_on_backend("hopper", "float32", EFFICIENT)),
+    "float32": _cases(_on_backend(None, "float32", EFFICIENT)),
+    "float32-mma": _cases(_on_backend("mma", "float32", EFFICIENT)),
+    "float32-random": lambda seed: _cases(_random_float32(seed), fastest=True),
     # The peer keeps 4 GB of weights for each batch entry.
     "float64": _cases(_on_backend("mma", "float64", PLAIN, batch=1)),
 }

@@ -14,6 +14,7 @@ import torch
 import fa_numba
 from analysis.bench.cases import Record, rehearsed
 from analysis.bench.suites.decode import HEADS, KV_HEADS, PAGE, D, K, random, replay_of
+from fa_numba.integrations.torch import attention_with_kvcache
 
 PAGE_SIZES = (16, 64, 256)
 # Sequences, queries and keys
@@ -82,7 +83,37 @@ def _pages(sequences: int, queries: int, keys: int, record: Record) -> None:
     _compare("Sequences x queries, keys; µs", steps, record)
 
 
+def _copied(sequences: int, queries: int, keys: int, record: Record) -> None:
+    """Chunked prefill from the caches that Hopper's kernel copies first. They all hold the same numbers."""
+    k, v = (random(sequences, keys, KV_HEADS, D).to(torch.float8_e4m3fn).bfloat16() for _ in "kv")
+    common = {"q": random(sequences, queries, HEADS, D), "cache_seqlens": integers([keys] * sequences)}
+    usual = in_pages(k, v, 64)
+    in_float8 = usual | {name: usual[name].to(torch.float8_e4m3fn) for name in ("k_cache", "v_cache")}
+    caches = {"bfloat16": usual, "FP8": in_float8, "Pages of 1": in_pages(k, v, 1)}
+    calls = {name: partial(attention_with_kvcache, **common, **cache, causal=True) for name, cache in caches.items()}
+    for name, each in calls.items():
+        record.agree(name, each().float(), calls["bfloat16"]().float())
+    times = {name: 1000 * ms for name, ms in record.time(calls).items()}
+    speeds = {f"{name}, speed": times["bfloat16"] / times[name] for name in [*times][1:]}
+    record.add("Sequences x queries, keys; µs", times, extra=speeds)
+
+
+def _drafts(heads: int, kv_heads: int, queries: int, record: Record) -> None:
+    """A step in which each sequence has this many queries, beside one in which it has a single token."""
+    sequences, keys = 32, 4 * K
+    common = in_pages(*(random(sequences, keys, kv_heads, D) for _ in "kv"), PAGE)
+    q, common["cache_seqlens"] = random(sequences, queries, heads, D), integers([keys] * sequences)
+    packed = call(q=q.flatten(0, 1), **common, cu_seqlens_q=integers(range(0, q[..., 0, 0].numel() + 1, queries)))
+    calls = {"Packed": packed, "Not packed": call(q=q, **common), "One token": call(q=q[:, -1:], **common)}
+    outs = [torch.from_dlpack(each()).view(sequences, -1, heads, D)[:, -1].float() for each in calls.values()]
+    record.agree("packed", outs[0], outs[2])
+    graphs = {name: replay_of([each] * _STEPS, lambda: None, is_peer=False) for name, each in calls.items()}
+    record.add("Heads, queries; µs", {name: 1000 * ms / _STEPS for name, ms in record.time(graphs).items()})
+
+
 SUITES = {
+    "copied-caches": [rehearsed(f"{b} x {n}, {keys // K}k", _copied, b, n, keys) for b, n, keys in CHUNKS[:4]],
+    "drafts": [rehearsed(f"64 on {kv_heads}, {n}", _drafts, 64, kv_heads, n) for kv_heads in (8, 4) for n in (5, 16)],
     "pages": [rehearsed(f"{b} x {n}, {keys // K}k", _pages, b, n, keys) for b, n, keys in CHUNKS],
     "mixed": [
         rehearsed(f"{b} x {n} + " * (b > 0) + f"{singles}, {keys // K}k", _mixed, b, n, singles, keys)

@@ -7,14 +7,16 @@ from typing import Any
 
 import torch
 
+import fa_numba
 from analysis.bench.cases import Case, Record
 from analysis.bench.contenders import sdpa
-from analysis.bench.inputs import random_data
+from analysis.bench.inputs import as_array, random_data
 from analysis.bench.timing import GPU, Clock
 from analysis.bench.workloads import MATH, OURS, Workload, grid
 from fa_numba.integrations.torch import attention
 
 _LARGEST_ERROR = 0.03  # relative to the peer, which rounds to 16 bits too
+_FORWARD = "forward"
 
 
 def _jvp(attend: Callable[..., Any], inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
@@ -31,13 +33,17 @@ def measure(work: Workload, record: Record, clock: Clock = GPU) -> None:
     data = random_data(work)
     inputs, ours = (data["q"], data["k"], data["v"]), partial(attention, causal=work.causal, backend=work.backend)
     functions = {OURS: ours, MATH: partial(sdpa, MATH, is_causal=work.causal)}
+    arrays = [*map(as_array, inputs)]
+    jvp = partial(fa_numba.attention_jvp, arrays, arrays[1:] + arrays[:1], causal=work.causal, backend=work.backend)
+    on_arrays = {"JVP": {"`attention_jvp`": jvp}}
     for title, run in (("JVP", _jvp), ("Gradient penalty", _penalty_step)):
         calls: dict[str, Any] = {name: partial(run, attend, inputs) for name, attend in functions.items()}
         own, right = (call().float() for call in calls.values())
         record.check(title, (own - right).norm() / right.norm(), _LARGEST_ERROR)
-        times = record.time(calls | {"forward": partial(ours, *inputs)}, clock=clock)
-        forward_passes = round(times[OURS] / times.pop("forward"), 2)
-        record.add(f"{title}, ms", times, [MATH], extra={"Our forward passes": forward_passes})
+        times = record.time(calls | {_FORWARD: partial(ours, *inputs)} | on_arrays.get(title, {}), clock=clock)
+        forward = times.pop(_FORWARD)
+        extra = {f"{name}, in forward passes": ms / forward for name, ms in times.items() if name != MATH}
+        record.add(f"{title}, ms", times, [MATH], extra=extra)
 
 
 def _rehearse(work: Workload, record: Record) -> None:
