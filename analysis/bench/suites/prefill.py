@@ -86,10 +86,10 @@ def _pages(sequences: int, queries: int, keys: int, record: Record) -> None:
 def _copied(sequences: int, queries: int, keys: int, record: Record) -> None:
     """Chunked prefill from the caches that Hopper's kernel copies first. They all hold the same numbers."""
     k, v = (random(sequences, keys, KV_HEADS, D).to(torch.float8_e4m3fn).bfloat16() for _ in "kv")
-    common = {"q": random(sequences, queries, HEADS, D), "cache_seqlens": integers([keys] * sequences)}
+    common: Any = {"q": random(sequences, queries, HEADS, D), "cache_seqlens": integers([keys] * sequences)}
     usual = in_pages(k, v, 64)
     in_float8 = usual | {name: usual[name].to(torch.float8_e4m3fn) for name in ("k_cache", "v_cache")}
-    caches = {"bfloat16": usual, "FP8": in_float8, "Pages of 1": in_pages(k, v, 1)}
+    caches: Any = {"bfloat16": usual, "FP8": in_float8, "Pages of 1": in_pages(k, v, 1)}
     calls = {name: partial(attention_with_kvcache, **common, **cache, causal=True) for name, cache in caches.items()}
     for name, each in calls.items():
         record.agree(name, each().float(), calls["bfloat16"]().float())
@@ -101,7 +101,7 @@ def _copied(sequences: int, queries: int, keys: int, record: Record) -> None:
 def _drafts(heads: int, kv_heads: int, queries: int, record: Record) -> None:
     """A step in which each sequence has this many queries, beside one in which it has a single token."""
     sequences, keys = 32, 4 * K
-    common = in_pages(*(random(sequences, keys, kv_heads, D) for _ in "kv"), PAGE)
+    common = in_pages(random(sequences, keys, kv_heads, D), random(sequences, keys, kv_heads, D), PAGE)
     q, common["cache_seqlens"] = random(sequences, queries, heads, D), integers([keys] * sequences)
     packed = call(q=q.flatten(0, 1), **common, cu_seqlens_q=integers(range(0, q[..., 0, 0].numel() + 1, queries)))
     calls = {"Packed": packed, "Not packed": call(q=q, **common), "One token": call(q=q[:, -1:], **common)}

@@ -81,7 +81,7 @@ def plan_forward(program: Program, problem: Problem, forward: Forward, kernels: 
     """Each slice of the values writes the same LSE."""
     lse, operands = lse_or_placeholder(problem, forward), _operands(program, problem, forward, kernels[0])
     if isinstance(v := operands["v"], PairedArray):
-        values = [v._replace(pairs=half) for half in output_slices(problem, v.pairs)]
+        values: list[Any] = [v._replace(pairs=half) for half in output_slices(problem, v.pairs)]
     else:
         values = [paged(problem, half) for half in output_slices(problem, problem.v)]
     slices = value_slices(problem), values, output_slices(problem, forward.out)
