@@ -41,9 +41,10 @@ def test_flops_count_visible_scores(target, features, band):
     ("capability", "case", "backend", "reason"),
     [
         ((9, 0), Case(), "hopper", None),
-        ((9, 0), Case(dtype="float32"), "mma", "only backend='hopper'"),
+        ((9, 0), Case(dtype="float32"), "mma", None),
+        ((9, 0), Case(700, 700, heads=4, dtype="float32"), "hopper", None),
         ((9, 0), Case(d=264), "hopper", None),
-        ((9, 0), Case(d=264, dtype="float32"), "portable", "up to 256, not 264"),
+        ((9, 0), Case(d=264, dtype="float32"), "mma", "up to 256, not 264"),
         ((7, 0), Case(), "portable", "compute capability 9.0"),
         ((9, 0), Case(n_k=0), "empty", None),
     ],

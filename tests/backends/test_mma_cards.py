@@ -129,7 +129,6 @@ def _warnings_of(name, case, **options):
         ("sm_75", Case(dtype="bfloat16"), "bfloat16 needs compute capability 8.0, and the sm_75 has 7.5"),
         ("sm_75", Case(d=264), "the sm_75 has shared memory for float16 head sizes up to 256, not 264"),
         ("sm_86", Case(d=264, dtype="float32"), "float32 head sizes up to 256, not 264"),
-        ("sm_90", Case(d=264, dtype="float32"), "only backend='mma' takes them"),
         ("sm_90", Case(d=136, dtype="float64"), "float64 head sizes up to 128, not 136"),
     ],
     ids=str,
@@ -144,7 +143,7 @@ def test_unexpected_fall_to_portable_warns_once(name, case, reason):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype", "d"), [("sm_75", "float32", 64), ("sm_89", "float64", 64), ("sm_90", "float32", 7)]
+    ("name", "dtype", "d"), [("sm_75", "float32", 192), ("sm_89", "float64", 64), ("sm_90", "float32", 7)]
 )
 def test_fall_that_loses_nothing_expected_does_not_warn(name, dtype, d):
     choose._warn_once.cache_clear()
