@@ -69,7 +69,7 @@ def build(traits: Traits, config: ForwardConfig) -> Kernel:
     is_dual, headroom = element.is_dual, headroom_for(element)
     (after_step, at_end), room_size = long_sums(element), room_for(WARP_ROWS, d_v)
 
-    layout = PipelineLayout(element)
+    layout = PipelineLayout(element, header_kib=4 if element.is_wide and d == 64 else 3)  # for the scales
     k_smem, v_smem = (layout.pipeline(lists * block_n, width, stages, readers) for width in (d, d_v))
     # With two stages, the next work tile's Q arrives while this one's O leaves.
     q_bytes = layout.tile_bytes(WARPGROUP_ROWS, max(d, d_v))
