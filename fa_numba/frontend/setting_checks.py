@@ -87,13 +87,12 @@ def length_hint(name: str, value: Any) -> bool:
     return True
 
 
-def splits(name: str, value: Any) -> int | None:
-    """Checks `num_splits`. As in flash-attn, 0 means None."""
+def splits(name: str, value: Any) -> int:
     if not is_integer(value):
         raise TypeError(f"{name} must be an integer or None, not {value!r}")
-    if not 0 <= value <= MAX_SPLITS:
+    if not 1 <= value <= MAX_SPLITS:
         raise ValueError(f"{name} must be from 1 to {MAX_SPLITS}, or None to leave the choice open, not {value}")
-    return int(value) or None
+    return int(value)
 
 
 def key_block(name: str, value: Any) -> int:

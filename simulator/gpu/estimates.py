@@ -8,7 +8,7 @@ from simulator.errors import TooLarge
 from simulator.gpu.cards import Gpu
 from simulator.gpu.kernels import Heads, Operands
 from simulator.gpu.l2 import DramBytes
-from simulator.gpu.off_grid import Split, decoding, fp8_is_not_modelled, our_operands, split_of
+from simulator.gpu.off_grid import Split, decoding, fp8_is_not_modelled, our_operands, split_into_pairs, split_of
 from simulator.gpu.tiling import Launch, launches
 from simulator.gpu.timing import streaming_time
 from simulator.model.problem import Problem, Window, check_mask, check_sizes, check_window, flag, pair, whole_number
@@ -145,7 +145,8 @@ def estimate(
             raise TooLarge(
                 f"blocks of {blocks[0]} x {blocks[1]} are too small: the limit is {_MOST_BLOCKS:,} along a side"
             )
-    found = find_schedule(_schedule_for(schedule, flag("backward", backward), max(d, d_v)))
+    takes_two_passes = max(d, d_v) > _WIDEST_FUSED or dtype == "float32"
+    found = find_schedule(_schedule_for(schedule, flag("backward", backward), takes_two_passes))
 
     name, are_our_kernels = found.name, schedule is None
     may_decode = are_our_kernels and not backward and blocks is None
@@ -163,6 +164,10 @@ def estimate(
         kernels = [
             cost for one in planned for cost in _costs(one, card, split_of(one, card) if are_our_kernels else None)
         ]
+        if are_our_kernels and dtype == "float32":
+            kernels.insert(
+                0, _streaming("pairs of float16", split_into_pairs(problem, all_heads, operands, backward), card)
+            )
     sizes = {"n": n, "n_k": n_k, "d": d, "d_v": d_v, "causal": bool(causal), "window": check_window(window)}
     dtypes = {"dtype": dtype, "kv_dtype": kv_dtype or dtype}
     return Estimate(
@@ -185,10 +190,10 @@ def _check_heads(batch: Any, heads: Any, kv_heads: Any) -> Heads:
     return checked
 
 
-def _schedule_for(schedule: ScheduleLike | None, backward: bool, widest: int) -> ScheduleLike:
+def _schedule_for(schedule: ScheduleLike | None, backward: bool, takes_two_passes: bool) -> ScheduleLike:
     """With `backward`, a built-in forward schedule stands for its backward pass."""
     if schedule is None:
-        return "flash2" if not backward else "atomic-backward" if widest <= _WIDEST_FUSED else "two-pass-backward"
+        return "flash2" if not backward else "two-pass-backward" if takes_two_passes else "atomic-backward"
     found = find_schedule(schedule)
     if backward and is_built_in(found) and not found.name.endswith("backward"):
         if found.name not in ("standard", "flash1", "flash2"):
@@ -217,7 +222,9 @@ def _costs(launch: Launch, gpu: Gpu, split: Split | None) -> list[KernelCost]:
         more = split.partial_bytes - split.result_bytes
         moved = l2_reads + split.reread_bytes, l2_writes + more, reads, writes + more
         cost = KernelCost(written, blocks, flops, *moved, *split.time)
-    if not any(parts):
-        return [cost]
-    reads, writes = map(round, parts)
-    return [cost, KernelCost(name, None, 0, reads, writes, reads, writes, *streaming_time(parts, gpu))]
+    return [cost, _streaming(name, parts, gpu)] if any(parts) else [cost]
+
+
+def _streaming(name: str, moved: DramBytes, gpu: Gpu) -> KernelCost:
+    reads, writes = map(round, moved)
+    return KernelCost(name, None, 0, reads, writes, reads, writes, *streaming_time(moved, gpu))

@@ -15,7 +15,8 @@ _QUERIES_THAT_SHARE_TILES = 127  # up to which a group's heads are packed into o
 _DECODED_ROWS, _LEAST_DECODED_KEYS, _NARROWEST_DECODED_HEAD = 32, 512, 64  # within these, memory bounds decoding
 _DECODED_FP8_ROWS = 16
 _PADDED_HEADS = (64, 96, 128, 192, _WIDEST_HEAD)  # the sizes that the kernels multiply
-_FLOAT32_HEADS = range(64, 129)
+_FLOAT32_HEADS, _PADDED_PAIRS = range(64, 129), (64, 128)
+_WORK_FOR_PAIRS, _REUSE_FOR_PAIRS = 10**8, 70  # with less of either, float32 is not split into pairs of float16
 _LEAST_SPLIT, _MOST_SPLITS = 512, 128
 _DECODING = (
     "a 16-bit forward pass with no blocks given, at most {} queries for each key head, "
@@ -57,8 +58,16 @@ def decoding(problem: Problem, heads: Heads, word_bytes: int, cache_bytes: int) 
 def our_operands(problem: Problem, heads: Heads, word_bytes: int) -> Operands:
     """Raises for a call that takes kernels of which the model knows nothing."""
     _check_is_modelled(problem, heads, word_bytes)
-    padded = (next(size for size in _PADDED_HEADS if size >= d) for d in (problem.d, problem.d_v))
+    sizes = _PADDED_PAIRS if word_bytes == FLOAT_BYTES else _PADDED_HEADS
+    padded = (next(size for size in sizes if size >= d) for d in (problem.d, problem.d_v))
     return Operands(word_bytes, sum(padded) / (problem.d + problem.d_v))
+
+
+def split_into_pairs(problem: Problem, heads: Heads, operands: Operands, backward: bool) -> DramBytes:
+    """What the kernel moves that first copies q, k, v and dout of a float32 call."""
+    by_queries = heads.query_heads * problem.n * (problem.d + backward * problem.d_v)
+    reads = FLOAT_BYTES * heads.batch * (by_queries + heads.kv_heads * problem.n_k * (problem.d + problem.d_v))
+    return DramBytes(reads, reads * operands.padding)
 
 
 def fp8_is_not_modelled() -> ValueError:
@@ -76,12 +85,20 @@ def _check_is_modelled(problem: Problem, heads: Heads, word_bytes: int) -> None:
         kind = f"short sequences, of up to {_FEW_KEYS} keys"
     elif problem.n <= (_QUERIES_THAT_SHARE_TILES if heads.query_heads > heads.kv_heads else _FEW_QUERIES):
         kind = f"so few queries. It covers them only in decoding: {_DECODING.format(_DECODED_ROWS)}"
+    elif word_bytes == FLOAT_BYTES and not _has_work_for_pairs(problem, heads):
+        kind = "float32 with so little work"
     else:
         return
     raise ValueError(
         f"the model does not cover fa_numba's kernels for {kind}. "
         "Name a schedule, such as flash2, to estimate that algorithm instead"
     )
+
+
+def _has_work_for_pairs(problem: Problem, heads: Heads) -> bool:
+    rows, keys = problem.n * heads.query_heads // heads.kv_heads, problem.n_k
+    work = heads.batch * heads.kv_heads * rows * keys * (problem.d + problem.d_v)
+    return work >= _WORK_FOR_PAIRS and rows * keys >= _REUSE_FOR_PAIRS * (rows + keys)
 
 
 def split_of(launch: Launch, gpu: Gpu) -> Split | None:

@@ -55,6 +55,7 @@ WRONG_VALUES = [
     ({"page_table": [0, 1]}, "page_table has shape (2,); it must be (2, most pages of a sequence)"),
     ({"page_table": [[0], [1]], "cache_leftpad": [0, 0]}, "cache_leftpad cannot be combined with page_table"),
     ({"num_splits": 129}, "num_splits must be from 1 to 128"),
+    ({"num_splits": 0}, "num_splits must be from 1 to 128, or None"),
     ({"max_seqlen_q": 3}, "max_seqlen_q describes packed sequences"),
     ({"rotary_cos": zeros(10, 4)}, "rotary_cos and rotary_sin go together"),
     (ROTARY | NO_APPEND, "rotary_cos rotates q and the new keys, but k is None"),
