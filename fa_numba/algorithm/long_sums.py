@@ -29,7 +29,7 @@ def room_for(rows: int, columns: int) -> int:
 
 def long_sums(element: Element) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """The function to call after each step, and the one for the end. They do nothing unless the element is float32."""
-    return (_after_step, _at_end) if element.name == "float32" else (_unchanged, _unchanged)
+    return (_after_step, _with_earlier_sums) if element.name == "float32" else (_unchanged, _unchanged)
 
 
 @inline
@@ -39,16 +39,16 @@ def _unchanged(room: Array, number: int, o: Tile, softmax: Softmax, scale: Real)
 
 @inline
 def _after_step(room: Array, number: int, o: Tile, softmax: Softmax, scale: Real) -> tuple[Tile, Softmax]:
-    if number & _STEPS - 1 == _STEPS - 1:
-        o, softmax = _at_end(room, number, o, softmax, scale)
+    if (number + 1) & (_STEPS - 1) == 0:
+        o, softmax = _with_earlier_sums(room, number, o, softmax, scale)
         o, row_sum = _set_aside(room, o, softmax.row_sum, softmax.row_max)
         softmax = Softmax(softmax.row_max, softmax.limit, softmax.offset, row_sum)
     return o, softmax
 
 
 @inline
-def _at_end(room: Array, steps: int, o: Tile, softmax: Softmax, scale: Real) -> tuple[Tile, Softmax]:
-    """Adds what the first `steps` have set aside."""
+def _with_earlier_sums(room: Array, steps: int, o: Tile, softmax: Softmax, scale: Real) -> tuple[Tile, Softmax]:
+    """Adds what has been set aside in so many `steps`."""
     if steps >= _STEPS:
         earlier, row_sum, row_max = _taken_back(room, o)
         alpha = exp2((row_max - where(softmax.row_max > -math.inf, softmax.row_max, 0)) * (scale * float32(LOG2_E)))

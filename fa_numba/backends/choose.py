@@ -20,11 +20,11 @@ from fa_numba.backends.few_queries import shared_plan as shared_pages
 from fa_numba.backends.few_queries.configs import MOST_SHARING, PACKED_QUERIES
 from fa_numba.backends.helpers import empty
 from fa_numba.backends.hopper import plan as hopper
-from fa_numba.backends.hopper.configs import reads_copy
+from fa_numba.backends.hopper.configs import reads_copies
 from fa_numba.backends.mma import plan as mma
 from fa_numba.backends.planning.kernel_params import has_many_heads, mean_lengths
 from fa_numba.backends.planning.main_kernel import Kernels, Request
-from fa_numba.backends.planning.mma_traits import expects_tensor_cores, is_narrow_float32
+from fa_numba.backends.planning.mma_traits import expects_tensor_cores, is_narrow_float32, why_not_tf32
 from fa_numba.backends.portable import chosen_plan as portable_chosen
 from fa_numba.backends.portable import plan as portable
 from fa_numba.backends.short import plan as short
@@ -40,7 +40,8 @@ _LEAST_BACKWARD_PAIRS, _QUERIES_A_PAIR = 48, 24
 FEW_QUERIES = 32  # with more, the prefill kernels' faster matmuls win
 _MANY_KEYS, _MANY_HEADS = 512, 64  # a smaller call would save too little to repay a compile
 _BACKWARD_KEYS = {FEW_QUERIES: 256, 64: 2048}  # likewise, by the most queries
-_WORK_FOR_PAIRS, _REUSE = 10**8, 70
+_WORK_FOR_PAIRS = 10**8  # scores times features. With less, three further launches cost more than pairs save
+_REUSE = 70  # scores for each row and key. With fewer, the copies take longer than TF32's matmuls
 _ROWS_FOR_A_COPY, _COPIED_KEYS, _COPIED_BYTES = 128, 16, 2**28  # of a cache
 _LEAST_SHARING, _KEYS_TO_SHARE = 4, 1024  # a smaller step would not repay the two launches that find and read the pages
 
@@ -137,20 +138,23 @@ def _may_share_pages(problem: Problem, card: Card, request: Request) -> bool:
 def _has_too_little_work_for_copies(problem: Problem, card: Card, request: Request) -> bool:
     """Whether `helpers.copy_tokens` would take more time, or more memory, than the faster kernel repays."""
     is_float32 = problem.dtype.name == "float32"
-    if not (is_float32 or (card.capability == HOPPER and reads_copy(problem, "k"))):
+    if not (is_float32 or (card.capability == HOPPER and reads_copies(problem))):
         return False
     queries, keys = mean_lengths(problem)
-    rows, features, pairs = queries * problem.group, problem.d + problem.d_v, problem.sequences * problem.kv_heads
+    rows, features, heads = queries * problem.group, problem.d + problem.d_v, problem.sequences * problem.kv_heads
     if problem.cache:  # with num_splits, the batch must not choose the kernel
-        is_large = keys > _COPIED_KEYS * rows and pairs * keys * features * problem.dtype.itemsize > _COPIED_BYTES
+        is_large = keys > _COPIED_KEYS * rows and heads * keys * features * problem.dtype.itemsize > _COPIED_BYTES
         if problem.cache.splits or is_large or rows < _ROWS_FOR_A_COPY:
             return True
     least = _REUSE // 2 if request.backward and features > 128 else _REUSE  # TF32's tile is then large
-    return is_float32 and (rows * keys < least * (rows + keys) or pairs * rows * keys * features < _WORK_FOR_PAIRS)
+    return is_float32 and (rows * keys < least * (rows + keys) or heads * rows * keys * features < _WORK_FOR_PAIRS)
 
 
-def _has_little_work_on_narrow_heads(problem: Problem, card: Card, request: Request) -> bool:
-    return is_narrow_float32(problem) and _has_too_little_work_for_copies(problem, card, request)
+def _has_too_little_work_without_tf32(problem: Problem, card: Card, request: Request) -> bool:
+    """Pairs are otherwise so much faster than `portable` that any call repays them."""
+    queries, keys = mean_lengths(problem)
+    decodes = why_not_tf32(problem, card) and queries <= FEW_QUERIES and keys > _COPIED_KEYS * queries * problem.group
+    return bool(decodes or is_narrow_float32(problem)) and _has_too_little_work_for_copies(problem, card, request)
 
 
 def _has_few_queries_backward(problem: Problem, card: Card, request: Request) -> bool:
@@ -227,11 +231,12 @@ RULES = (
         avoids_pairs=True,
     ),
     Rule(
-        "little work on narrow heads",
+        "too little work, and no TF32",
         "portable",
         portable,
-        "As the rule above, for float32 with d under 8.",
-        _has_little_work_on_narrow_heads,
+        f"As the rule above, for float32 that TF32 cannot take: with d under 8, or up to {FEW_QUERIES} queries "
+        f"and over {_COPIED_KEYS} keys a row.",
+        _has_too_little_work_without_tf32,
     ),
     Rule("Hopper", "hopper", hopper),
     Rule("tensor cores", "mma", mma),

@@ -7,8 +7,8 @@ from typing import Any
 
 from fa_numba.backends.choose import Choice
 from fa_numba.backends.helpers import plan as helpers
-from fa_numba.backends.helpers.copy_plan import digits_flag
-from fa_numba.backends.hopper.configs import reads_copy
+from fa_numba.backends.helpers.copy_plan import new_digits_flag
+from fa_numba.backends.hopper.configs import reads_copies
 from fa_numba.backends.hopper.tensor_maps import can_describe, is_ragged
 from fa_numba.backends.mma.configs import traits_of
 from fa_numba.backends.planning.head_dims import value_slices
@@ -24,12 +24,13 @@ Pass = Forward | Backward | Jvp | Hvp
 
 
 def plan_pass(program: Any, problem: Problem, one: Pass, choice: Choice) -> None:
+    flag = choice.fallback and new_digits_flag(program)
     _plan_kernels(program, problem, one, choice)
     if choice.fallback:  # it writes every result again
-        with program.only_if_set(digits_flag(program)):
+        with program.only_if_set(flag):
             _plan_kernels(program, problem, one, choice.fallback)
     # The decoding kernel checks the keys' indices itself, so that most steps need no further launch.
-    decodes = (choice.fallback or choice).rule.kernel == "few_queries" and isinstance(one, Forward)
+    decodes = choice.rule.kernel == "few_queries" and isinstance(one, Forward)
     if choice.rule.backend != "cpu" and (not decodes or problem.cu_seqlens_q or problem.seqlens_q):
         helpers.check_sequences(program, problem, one.backward if isinstance(one, Hvp) else one)
 
@@ -143,7 +144,7 @@ class _Copies:
             reason = f"its head size is not a multiple of {chunk}"
         elif (
             can_describe(tensor, ragged=is_ragged(self.problem, name))
-            if self.family == "hopper" and not reads_copy(self.problem, name)
+            if self.family == "hopper" and not (name in ("k", "v") and reads_copies(self.problem))
             else tensor.has_aligned_rows
         ):
             return None

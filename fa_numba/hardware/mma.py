@@ -25,7 +25,7 @@ Sums = list[list[Words]]  # four registers for each 16 rows and each 8 columns
 _TF32_SPARE = 1 << 13  # tensor cores ignore a float32's bits under this
 _TF32_MAX = 0x7F800000 - _TF32_SPARE
 _CHAINS = 4  # run side by side, so that none waits for its own last product
-_LONGEST_CHAIN = 8  # steps of pairs. With 32, truncation misses the accuracy rule
+_LONGEST_CHAIN = 8  # instructions that add to one sum of pairs. With 16, truncation misses the accuracy rule
 _TERMS = ((1, 0), (0, 1), (0, 0))  # which parts of a and b are multiplied: 0 is the high one
 
 
@@ -83,7 +83,7 @@ def _three_products(high: Fragment | SharedTile, low: Fragment | SharedTile, b: 
     small: list[Words] = [[] for _ in blocks]
     large, element, earlier = [*small], high.element, list[list[Value]]()
     for step in range(b.shape[0] // element.depth):
-        if step and step % _LONGEST_CHAIN == 0:
+        if step and step % (_LONGEST_CHAIN if element.capability >= AMPERE else _LONGEST_CHAIN // 2) == 0:
             earlier, large = [_added(*earlier, [*chain(*large)])], [[] for _ in blocks]
         a0, a1 = _left(high, 0, step), _left(low, 0, step)
         b0, b1 = ([*_rights(part, blocks, step)] for part in parts(b))

@@ -13,30 +13,35 @@ of that number, and any smaller one is off by at most 2**-39 of it.
 from __future__ import annotations
 
 import math
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
 
-from fa_numba.dsl.structs import intrinsic
-from fa_numba.dsl.values import F32, I32, Value, cast, reinterpret, select
+from fa_numba.dsl.structs import Struct, intrinsic
+from fa_numba.dsl.values import F32, I32, Value, reinterpret, select
 from fa_numba.hardware.elements import Element
 from fa_numba.hardware.smem import SharedTile
 from fa_numba.hardware.tiles import Fragment, Tile, absolute, broadcast, is_dual, where
 
 Parts = tuple[Any, ...]
 
-_FLOAT16_LEAST, _FLOAT16_MAX = 2.0**-24, 65504.0
+_FLOAT32_MAX = (2 - 2.0**-23) * 2.0**127
 _TOP = 14  # a split row's largest number has this exponent
-_FULL_RANGE = 17  # powers of two under a row's scale, within which a number keeps its digits
+_LOSSES = {20: 1, 27: 3, 38: 6}  # for a number that is so many powers of two under its row's scale
 _MANTISSA_BITS, _BIAS = 23, 127
 _LEAST_SCALE = _BIAS - 112 << _MANTISSA_BITS  # so that 2**_TOP over a scale is finite
 
 
-class Split(NamedTuple):
+@dataclass(frozen=True)
+class Split(Struct):
     """Rows of float32 numbers as pairs."""
 
     high: Fragment
     low: Fragment
     scales: Tile
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.high, self.low, self.scales))
 
 
 @intrinsic
@@ -47,49 +52,41 @@ def parts(tile: SharedTile) -> tuple[SharedTile, SharedTile]:
     return first, replace(first, address=tile.address + tile.atom_bytes)
 
 
-def split(x: Tile, element: Element, narrow_side: int | None = None) -> Split:
-    """Splits rows of float32 numbers.
-
-    An infinity becomes the low part alone. In both parts, its products would cancel to NaN.
-    A sum of few plain products rounds less than pairs do. So given a `narrow_side`, 0 for a left operand and 1 for a
-    right one, the last three quarters of the columns are spare, and get the terms that a product otherwise leaves out.
-    """
-    sizes = broadcast(lambda size: select(size < math.inf, size, 0), absolute(x))
-    scales = broadcast(_scale_of, sizes.row_max())
-    x = x * broadcast(_factor_of, scales)
-    whole = _in_parts(x, finite := broadcast(_saturated, x), scales, element)
-    if narrow_side is None:
-        return whole
-    a0, a1, _ = _in_parts(finite, finite, scales, element)
-    a2, quarter = (finite - a0.widened() - a1.widened()).rounded(a0.element), len(a0.words[0]) // 4
-    # They are multiplied among the small terms: the left operand's low parts with the right one's high parts.
-    name, own = ("high", (whole.high, a1, a0, a2)) if narrow_side else ("low", (whole.low, a1, a2, a0))
-    words = tuple(word for each in own for word in each.words[0][:quarter])
-    return whole._replace(**{name: Fragment(a0.element, (words,))})  # type: ignore[arg-type]
-
-
-def count_short_of_digits(x: Tile, scales: Tile) -> Value:
-    """How many of a lane's numbers have fewer digits as pairs than in float32."""
-    sizes = broadcast(lambda size: select(size > 0, size * 2.0**_FULL_RANGE, math.inf), absolute(x))
-    return where(sizes < scales, 1, 0).lane_total()
-
-
-def split_weights(weights: Any, right: SharedTile) -> Split:
-    """A left operand of float32 for a `right` one whose rows are split. It takes over their scales.
-
-    An infinite weight turns its row into NaN. A positive one keeps a positive high part, for an infinity on the right.
-    """
-    assert weights.element.name == "float32"
-    x = weights.widened() * right.scales_as_row()
+def split(x: Tile, element: Element) -> Split:
+    """Splits rows of float32 numbers. An infinity spoils its row."""
     scales = broadcast(_scale_of, absolute(x).row_max())
-    least = broadcast(lambda weight: select(weight > 0, cast(_FLOAT16_LEAST, F32), 0), weights.widened())
-    x = x * broadcast(_factor_of, scales) + least
-    return _in_parts(x, x, scales, right.element)
-
-
-def _in_parts(x: Tile, finite: Tile, scales: Tile, element: Element) -> Split:
-    high = finite.rounded(part := replace(element, name="float16"))
+    x = x * broadcast(_factor_of, scales)
+    high = x.rounded(part := replace(element, name="float16"))
     return Split(high, (x - high.widened()).rounded(part), scales)
+
+
+@intrinsic
+def split_weights(weights: Fragment, right: SharedTile) -> Split:
+    """A left operand of float32 for a `right` one whose rows are split. It takes over their scales."""
+    assert weights.element.name == "float32"
+    return split(weights.widened() * right.scales_as_row(), right.element)
+
+
+def with_further_terms(pairs: Split, x: Tile, *, is_left: bool) -> Split:
+    """Fills the last three quarters of the columns, which must be spare, with the terms that a product leaves out.
+
+    A sum of very few plain products would otherwise round less than pairs do. These terms join the small ones: the
+    left operand's low parts meet the right one's high parts.
+    """
+    a0, a1, scales = pairs
+    a2 = (x * broadcast(_factor_of, scales) - a0.widened() - a1.widened()).rounded(a0.element)
+    quarters, length = (a1, a1, a2, a0) if is_left else (a0, a1, a0, a2), len(a0.words[0]) // 4
+    filled = Fragment(a0.element, (tuple(word for each in quarters for word in each.words[0][:length]),))
+    return Split(a0, filled, scales) if is_left else Split(filled, a1, scales)
+
+
+def lost_digits(x: Tile, scales: Tile) -> Value:
+    """A measure of what a lane's numbers lose as pairs: the sum of their `_LOSSES`. An infinity counts most."""
+    sizes = broadcast(lambda size: select(size > 0, size, math.inf), absolute(x))
+    losses = where(absolute(x) > _FLOAT32_MAX, max(_LOSSES.values()), 0)
+    for exponent, loss in _LOSSES.items():
+        losses = where(sizes * 2.0**exponent < scales, loss, losses)
+    return losses.lane_total()
 
 
 def restored(sums: Tile, row_scales: Tile, right: SharedTile | None, plus: Tile | None) -> Tile:
@@ -122,7 +119,3 @@ def _scale_of(largest: Value) -> Value:
 def _factor_of(scale: Value) -> Value:
     """2**_TOP over a scale."""
     return reinterpret((2 * _BIAS + _TOP << _MANTISSA_BITS) - 2**32 - reinterpret(scale, I32), F32)
-
-
-def _saturated(x: Value) -> Value:
-    return select(x > _FLOAT16_MAX, _FLOAT16_MAX, select(x < -_FLOAT16_MAX, -_FLOAT16_MAX, x))

@@ -8,7 +8,7 @@ from typing import Any
 from fa_numba.dsl.structs import Struct, intrinsic
 from fa_numba.dsl.values import F32, Value, operand_list, ptx
 from fa_numba.hardware.constants import ATOM_COLUMNS, SWIZZLE_BYTES
-from fa_numba.hardware.pairs import Parts, cross_terms, parts, restored, split_weights, value_and_tangent
+from fa_numba.hardware.pairs import Parts, Split, cross_terms, parts, restored, split_weights, value_and_tangent
 from fa_numba.hardware.smem import SharedTile
 from fa_numba.hardware.tiles import Dual, Fragment, Tile
 
@@ -80,12 +80,12 @@ def matmul(a: Any, b: SharedTile, plus: Any = None) -> Any:
     return _dual_matmul(lefts, rights, plus) if len(lefts + rights) > 2 else _start([(a, b)], plus)
 
 
-def _float32_matmul(a: Fragment | SharedTile, b: SharedTile, plus: Tile | None) -> PendingPairs:
+def _float32_matmul(a: Fragment | Split | SharedTile, b: SharedTile, plus: Tile | None) -> PendingPairs:
     """`a` is in shared memory if `b` is transposed, and in registers if not."""
     if isinstance(a, SharedTile):
         (high, low), scales = parts(a), a.warp_rows().scales_as_column()
     else:
-        high, low, scales = split_weights(a, b)
+        high, low, scales = a if isinstance(a, Split) else split_weights(a, b)
     assert isinstance(a, SharedTile) == b.transposed
     # Tensor cores truncate their sums, so the small terms come first.
     products = [*cross_terms((high, low), parts(b)), (high, parts(b)[0])]

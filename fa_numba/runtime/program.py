@@ -79,9 +79,10 @@ class Program:
 
     @contextmanager
     def only_if_set(self, flag: Tensor) -> Iterator[None]:
-        """Makes the launches in the block `Conditional`. They make tables of their own."""
-        firsts, tables, self.tables = (len(self.launches), len(self.precompiled)), self.tables, {}
+        """Makes the launches in the block `Conditional`. They reuse the workspace after the flag, for tables too."""
+        firsts, copies, nbytes = (len(self.launches), len(self.precompiled)), len(self.copies), self.workspace_bytes
+        self.tables, self.workspace_bytes = {}, flag.offset + _SCRATCH_ALIGNMENT
         yield
-        self.tables = tables
+        self.tables, self.copies, self.workspace_bytes = {}, self.copies[:copies], max(nbytes, self.workspace_bytes)
         for launches, first in zip((self.launches, self.precompiled), firsts, strict=True):
             launches[first:] = (own._replace(arguments=(Conditional(flag, own.arguments),)) for own in launches[first:])

@@ -146,6 +146,13 @@ def test_a_feature_that_two_factors_scale_inversely(target, case, names, factor)
     assert_meet(times(results, **undone), standards(**inputs))
 
 
+@cases(CASE, CASE.but(d=3))
+def test_one_token_with_a_huge_number_and_few_others(target, case):
+    inputs = case.inputs()
+    inputs["q"][..., 0], inputs["k"][:, 40, :, 0], inputs["k"][:, 40, :, 3:] = 0, 1e12, 0
+    target.check(**forward_only(inputs))
+
+
 def test_each_feature_of_the_values_keeps_its_own_digits(target):
     inputs, sizes = forward_only(CASE.inputs()), 2.0 ** np.arange(-32, 32)
     out, _ = target.attention(**times(inputs, v=sizes))
@@ -153,8 +160,11 @@ def test_each_feature_of_the_values_keeps_its_own_digits(target):
 
 
 @pytest.mark.only_on("interpreted")
-def test_ordinary_numbers_are_multiplied_once(target):
-    target.check(**CASE.inputs())
+@pytest.mark.parametrize("offset", [0, 300])
+def test_ordinary_numbers_are_multiplied_once(target, offset):
+    inputs = CASE.inputs()
+    inputs["k"][..., 0] += offset
+    target.results(**inputs)
     repeated = [launch.written for launch in target.device.launches if launch.name.endswith("_if_set")]
     assert bool(repeated) == has_pairs(target) and not any(repeated)
 
@@ -184,3 +194,11 @@ def test_a_large_call_takes_pairs_and_repeats_only_for_wide_tokens(target, facto
     assert "k: it is split into pairs of float16" in plan.forward.copies
     results = target.results(**times(inputs, q=sizes, k=1 / sizes))
     assert_meet(times(results, dq=sizes, dk=1 / sizes), standards(**inputs))
+
+
+@pytest.mark.any_backend
+@pytest.mark.only_on("cpu")
+@pytest.mark.parametrize(("gpu", "d"), [("T4", 128), ("H100", 128), ("H100", 512)])
+def test_a_decoding_step_copies_no_keys(target, gpu, d):
+    q, k = (np.broadcast_to(np.float32(0), (8, n, 8, d)).copy() for n in (1, 2048))
+    assert fa_numba.explain(q, k, k, gpu=gpu).forward.workspace_bytes < k.nbytes // 10

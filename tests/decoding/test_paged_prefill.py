@@ -86,6 +86,14 @@ def test_caches_that_hopper_copies(target, case):
     check(target, **case.inputs() | ON_HOPPER)
 
 
+@cases(CHUNK.but(n_q=1, page=7, dtype="float32", appended=0), wide=[CHUNK.but(page=7, scales="arrays", appended=0)])
+def test_a_wrong_page_of_a_copied_cache_is_reported(target, case):
+    inputs = case.inputs() | ON_HOPPER
+    inputs["page_table"][0, 1] = 10**6
+    out = results(target, **inputs)["out"]
+    assert "page_table" in target.reported() and np.isnan(out[0]).all() and np.isfinite(out[1:]).all()
+
+
 @interpreted
 def test_a_mixed_batch_copies_only_its_prompts(target):
     case = CHUNK.but(page=1, levels=(70, 9, 130), n_q=(1, 75, 3), appended=0)

@@ -35,7 +35,7 @@ class CopyConfig(NamedTuple):
     target: str
     width: int  # features, in whole swizzle atoms
     pads_scales: bool  # to `SCALE_BLOCK` for each sequence, since TMA loads those of whole tiles
-    is_narrow: bool  # see `pairs.split`
+    is_narrow: bool  # see `pairs.with_further_terms`
 
 
 class TokenCopy(NamedTuple):

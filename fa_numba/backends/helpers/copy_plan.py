@@ -15,13 +15,14 @@ from fa_numba.problem import Backward, Forward, Problem
 from fa_numba.runtime.program import Program
 from fa_numba.runtime.tensor import Tensor
 
+_FLAG = "lost digits"  # among a program's tables
 
-def digits_flag(program: Program) -> Tensor:
-    """The flag that is set if `hardware.pairs` lose the digits of any array that the program splits."""
-    if digits_flag not in program.tables:
-        program.tables[digits_flag] = program.scratch((1,), np.int32)
-        fill(program, program.tables[digits_flag], 0)
-    return program.tables[digits_flag]
+
+def new_digits_flag(program: Program) -> Tensor:
+    """The flag that `copy_tokens` sets if `hardware.pairs` lose the digits of an array."""
+    program.tables[_FLAG] = flag = program.scratch((1,), np.int32)
+    fill(program, flag, 0)
+    return flag
 
 
 def copy_tokens(
@@ -47,8 +48,9 @@ def copy_tokens(
         )
         is_narrow = name in ("q", "k") and is_narrow_float32(problem)
         configs.append(CopyConfig(name, array.dtype.name, problem.dtype.name, width, pads_scales, is_narrow))
-        program.copies.append(f"{name}: {'it is split into pairs of float16' if has_pairs else 'TMA cannot load it'}")
-    flag = digits_flag(program) if has_pairs else placeholder(np.int32, 1)
+        reason = "it is split into pairs of float16" if has_pairs else "the kernel cannot read this cache where it is"
+        program.copies.append(f"{name}: {reason}")
+    flag = program.tables[_FLAG] if has_pairs else placeholder(np.int32, 1)
     spec = kernel_spec("helpers.copy_tokens:build", tuple(configs), program.card.capability)
     program.launch(spec, sum(copy.schedule.work_tiles for copy in copies.values()), shape, (*copies.values(),), flag)
     return copies

@@ -22,15 +22,15 @@ from fa_numba.hardware.constants import ATOM_COLUMNS, CHUNK_BYTES, HOPPER, SWIZZ
 from fa_numba.hardware.elements import Element
 from fa_numba.hardware.float8 import widened_pair
 from fa_numba.hardware.gmem import load_chunk
-from fa_numba.hardware.pairs import count_short_of_digits, split
+from fa_numba.hardware.pairs import lost_digits, split, with_further_terms
 from fa_numba.hardware.tiles import Tile
 from fa_numba.hardware.warps import grid_dependency_wait, lane, sum_over_lanes
 from fa_numba.runtime.program import Kernel
 
 _LANES = 4  # that share a token, as in a register tile. They take its chunks in turn
-# In a warp's eight tokens. One normal number in 50,000 is that small by chance, and meets no large factor.
-# A feature on a scale of its own makes eight, and a token with one huge number nearly as many as it has features.
-_MOST_SHORT_OF_DIGITS = 5
+# Of `lost_digits`, in a warp's eight tokens. A feature on a scale of its own passes this, and so does a token with one
+# huge number. Chance makes one normal number in 400,000 count, and such a number meets no large factor.
+_MOST_LOST = 5
 
 
 def build(configs: tuple[CopyConfig, ...], capability: tuple[int, int]) -> Kernel:
@@ -51,7 +51,7 @@ def _copier(configs: tuple[CopyConfig, ...], index: int, capability: tuple[int, 
     source, target = Element(source_name, capability), Element(target_name, capability)
     of_keys, has_pairs, is_last = name in ("k", "v"), target.is_wide, index == len(configs) - 1
     chunk, copy_later = CHUNK_BYTES // source.nbytes, None if is_last else _copier(configs, index + 1, capability)
-    firsts, side = range(0, width, chunk * _LANES), ("q", "k").index(name) if is_narrow else None
+    firsts = range(0, width, chunk * _LANES)
 
     @intrinsic
     def load(array: Array, token: Sequence[Any], exists: Value) -> tuple[tuple[Value, ...], ...]:
@@ -71,16 +71,17 @@ def _copier(configs: tuple[CopyConfig, ...], index: int, capability: tuple[int, 
 
     @intrinsic
     def store_pairs(chunks: Any, array: Array, token: Sequence[Any], when: Value) -> tuple[Value, Value]:
-        """Returns the token's scale, and how many of this lane's numbers are short of digits."""
+        """Returns the token's scale, and this lane's `lost_digits`."""
         x = Tile((tuple(source.widened([word for own in chunks for word in own])),))
-        high, low, scales = split(x, target, side)
+        pairs = split(x, target)
+        high, low, scales = with_further_terms(pairs, x, is_left=name == "q") if is_narrow else pairs
         address = address_of(array, *token) + lane() % _LANES * 8
         for number, first in enumerate(firsts):
             for part, fragment in enumerate((high, low)):
                 byte = (first // ATOM_COLUMNS * 2 + part) * SWIZZLE_BYTES + first % ATOM_COLUMNS * 2
                 text = f"st.global.v2.b32 [$0 + {byte}], {operand_list(1, 2)};"
                 ptx(text, address, *fragment.words[0][2 * number : 2 * number + 2], when=when)
-        return scales.values[0][0], count_short_of_digits(x, scales)
+        return scales.values[0][0], lost_digits(x, scales)
 
     @inline
     def copy_block(shape: ProblemShape, copies: tuple[TokenCopy, ...], flag: Array, block: int) -> None:
@@ -105,10 +106,10 @@ def _copier(configs: tuple[CopyConfig, ...], index: int, capability: tuple[int, 
             chunks = load(array, (place, work.head, token), exists & (lowest <= row < seq.length))
             own = batch, work.head, int32(start + row)
             if has_pairs:
-                scale, count = store_pairs(chunks, tokens, own, row < seq.length)
+                scale, lost = store_pairs(chunks, tokens, own, row < seq.length)
                 if pads_scales or row < seq.length:
                     scales[uint32(batch), uint32(work.head), uint32(first + row)] = scale
-                if sum_over_lanes(count, WARP) > min(_MOST_SHORT_OF_DIGITS, seqs.tokens - 1 if of_keys else WARP):
+                if sum_over_lanes(lost, WARP) > min(_MOST_LOST, seqs.tokens - 1):  # less with very few tokens
                     flag[0] = 1
             else:
                 store(chunks, tokens, own, row < seq.length)

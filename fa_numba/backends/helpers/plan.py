@@ -208,7 +208,8 @@ def dual_row_statistics(
     backward, tsinks = hvp.backward, sink_tangents(program, problem, hvp.tangents)
     of_tangents = replace(backward, out=hvp.out_tangent, lse=hvp.lse_tangent, dlse=None)
     statistics, _, deltas = _row_statistics(program, problem, backward, query_block, division)
-    offsets = None if problem.sinks else key_offsets(program, problem, backward, flagged=True)  # a row then sums to 0
+    # Without sinks, a row of the tangent of dS sums to zero.
+    offsets = None if problem.sinks else key_offsets(program, problem, backward, flagged=True)
     tangents, _, tdeltas = _row_statistics(program, problem, of_tangents, query_block, division, None, offsets, True)
     sink_gradients(program, problem, backward, deltas, (tdeltas, hvp.lse_tangent, tsinks))
     return statistics._replace(offsets=offsets), tangents._replace(offsets=None)

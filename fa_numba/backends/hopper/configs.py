@@ -48,12 +48,12 @@ def has_pairs(problem: Problem) -> bool:
     return problem.dtype.itemsize == 4
 
 
-def reads_copy(problem: Problem, name: str) -> bool:
-    """Whether the kernels read an array from `copy_tokens`, since TMA or wgmma cannot take it as it is."""
-    if has_pairs(problem) or name not in ("k", "v"):
-        return has_pairs(problem) and name in ("q", "k", "v", "dout")
-    if problem.is_float8 or problem.page_table is None:
-        return problem.is_float8
+def reads_copies(problem: Problem) -> bool:
+    """Whether the kernels read k and v from `copy_tokens`, since TMA or wgmma cannot take them as they are."""
+    if has_pairs(problem) or problem.is_float8:
+        return True
+    if problem.page_table is None:
+        return False
     pools = [pool for pool in (problem.k, problem.v) if pool.has_aligned_rows]
     return problem.k.shape[2] % LEAST_BOX_ROWS != 0 or not all(can_describe(pool, ragged=True) for pool in pools)
 
@@ -86,7 +86,8 @@ def forward_config(problem: Problem, card: Card, is_dual: bool = False) -> Forwa
     elif has_pairs(problem):
         d, d_v = _dims_in_16_bits(problem)
         has_room = max(d, d_v) <= (128 if can_stage_bias(problem) else 256)  # a tile of the bias takes registers
-        config = ForwardConfig(2, 64 if has_room else 32, stages=2, slices=ceil_div(d_v, MAX_ACCUMULATOR_COLUMNS))
+        keys = 128 if max(d, d_v) == 128 and not needs_score_pipeline(problem) else 64 if has_room else 32
+        config = ForwardConfig(2, keys, stages=2, slices=ceil_div(d_v, MAX_ACCUMULATOR_COLUMNS))
     else:
         sliced = value_slices(problem)
         config = _config_for_one_head(sliced[0], card)._replace(slices=len(sliced))

@@ -46,6 +46,7 @@ from fa_numba.dsl.numbers import divided, float32, inline, int32, quotient
 from fa_numba.hardware.constants import HOPPER_SHARED_BYTES, WARP_ROWS, WARPGROUP, WARPGROUP_ROWS
 from fa_numba.hardware.elements import Element
 from fa_numba.hardware.named_barriers import PingPong
+from fa_numba.hardware.pairs import split_weights
 from fa_numba.hardware.pipeline import Pipeline, PipelineLayout
 from fa_numba.hardware.smem import SharedTile
 from fa_numba.hardware.tiles import zeros
@@ -66,10 +67,10 @@ def build(traits: Traits, config: ForwardConfig) -> Kernel:
     tiling, score_layout = Tiling(False, config.queries, block_n, lists), ScoreLayout(False, WARP_ROWS, block_n)
     ping_pong, readers = PingPong(1, consumers), WARPGROUP * consumers
     consumers_a_head, load = consumers // heads, load_tiles if lists == 1 else load_tiles_by_halves
-    is_dual, headroom = element.is_dual, headroom_for(element)
+    is_dual, has_pairs, headroom = element.is_dual, element.is_wide, headroom_for(element)
     (after_step, at_end), room_size = long_sums(element), room_for(WARP_ROWS, d_v)
 
-    layout = PipelineLayout(element, header_kib=4 if element.is_wide and d == 64 else 3)  # for the scales
+    layout = PipelineLayout(element, header_kib=4 if has_pairs and block_n > 64 else 3)  # for the scales
     k_smem, v_smem = (layout.pipeline(lists * block_n, width, stages, readers) for width in (d, d_v))
     # With two stages, the next work tile's Q arrives while this one's O leaves.
     q_bytes = layout.tile_bytes(WARPGROUP_ROWS, max(d, d_v))
@@ -129,11 +130,15 @@ def build(traits: Traits, config: ForwardConfig) -> Kernel:
         p = dropped(weights, kept).rounded(element)
 
         for number in range(1, steps):
+            if has_pairs:  # before the turn, and before S takes its registers
+                v = smem.v.consumer_wait()
+                p_in_pairs = split_weights(p, v.tile)
             k = smem.k.consumer_wait()
             ping_pong.take(consumer)
             qk = matmul(q, own_part(k.tile, number, shared, consumer).T)
-            v = smem.v.consumer_wait()
-            pv = matmul(p, own_part(v.tile, number - 1, shared, consumer), plus=o)
+            if not has_pairs:
+                v = smem.v.consumer_wait()
+            pv = matmul(p_in_pairs if has_pairs else p, own_part(v.tile, number - 1, shared, consumer), plus=o)
             ping_pong.pass_on(consumer)
             step = start_step(context, number, read_bias(smem.bias, consumer, False))
             kept = kept_by_dropout(context, step)

@@ -107,7 +107,7 @@ class _Pass:
 
     def _copy_operands(self, division: Division) -> None:
         """The kernels then read a cache from its copy, which has no pages or slots."""
-        if configs.reads_copy(problem := self.problem, "k"):
+        if configs.reads_copies(problem := self.problem):
             self.copies = copy_tokens(self.program, problem, self.results, division, pads_scales=True)
         if problem.cache and self.copies:
             k, v = (self.copies[name].tokens.slice(3, 0, size) for name, size in (("k", problem.d), ("v", problem.d_v)))

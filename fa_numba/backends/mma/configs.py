@@ -5,7 +5,7 @@ limits these kernels. It needs nearly all of a thread's 255 registers, so the "l
 registers for other things, do without. Two resident blocks hide each other's barriers.
 
 Up to head size 128, the first config of a row that is not lean was timed on an H100 against those near it. The others,
-and `BY_QUERIES`, were chosen for their registers and shared memory alone.
+and `BY_QUERIES` but for pairs, were chosen for their registers and shared memory alone.
 """
 
 from __future__ import annotations
@@ -55,6 +55,7 @@ BY_KEYS = {
     ("plain", 256): (_B(128, 32, 8, 1, 2), _B(128, 32, 8, 1, 1)),
     ("lean", 64): (_B(128, 64, 8, 1, 2), _B(128, 64, 8, 1, 1)),
     ("lean", 256): (_B(128, 32, 8, 1, 2), _B(128, 32, 8, 1, 1)),
+    ("pairs", 64): (_B(128, 64, 8, 1, 2),),
     ("float32", 64): (_B(64, 32, 4, 2, 2), _B(128, 32, 8, 1, 1)),
     ("float32", 128): (_B(128, 32, 8, 1, 2),),
     ("float32", 256): (_B(64, 16, 4, 1, 2), _B(64, 16, 4, 1, 1)),  # 32 columns spill
@@ -66,6 +67,7 @@ BY_QUERIES = {
     ("plain", 128): (_B(128, 64, 8, 1, 2), _B(128, 32, 8, 1, 2)),
     ("plain", 256): (_B(128, 32, 8, 1, 2), _B(128, 32, 8, 1, 1)),
     ("lean", 256): (_B(128, 32, 8, 1, 2), _B(128, 32, 8, 1, 1)),
+    ("pairs", 128): (_B(128, 64, 8, 1, 2), _B(128, 64, 8, 1, 1)),
     ("float32", 128): (_B(128, 32, 8, 1, 2),),
     ("float32", 256): (),
     ("float64", 128): (_B(128, 32, 8, 1, 2),),
@@ -138,4 +140,6 @@ def _row(table: dict[tuple[str, int], tuple[Config, ...]], problem: Problem, tra
     # Turing's copies pass through registers, and FP8 is widened there.
     lean = needs_score_pipeline(problem) or traits.capability < AMPERE or problem.is_float8
     kind = problem.dtype.name if problem.dtype.itemsize > 2 else "lean" if lean else "plain"
-    return next(row for (own, widest), row in table.items() if own == kind and widest >= max(head_dims_of(problem)))
+    rows = [(own, row) for (own, widest), row in table.items() if widest >= max(head_dims_of(problem))]
+    for_pairs = next((row for own, row in rows if own == "pairs" and traits.has_pairs and not lean), ())
+    return *for_pairs, *next(row for own, row in rows if own == kind)

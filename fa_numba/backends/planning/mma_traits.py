@@ -22,7 +22,7 @@ _LEAST_CAPABILITY = {"float16": (7, 5), "bfloat16": (8, 0), "float32": (7, 5)}
 _FLOAT64_CAPABILITIES = ((8, 0), (9, 0), (10, 0))  # the others have few units for float64
 _WIDEST_FLOAT64 = MAX_ACCUMULATOR_COLUMNS // 2  # it is not sliced
 _LEAST_TOKENS, _SPARE_BYTES = 2 * (32 + 16), 1024  # in shared memory, with the smallest backward tiles
-_LEAST_FLOAT32_SIZE = 8
+_LEAST_FLOAT32_SIZE = 8  # see `is_narrow_float32`
 
 
 class Traits(NamedTuple):

@@ -1,7 +1,4 @@
-"""The tensor cores. A product is computed when it is issued, and sums are rounded as NumPy's matmul rounds them.
-
-Those that make up float32 products are truncated after each instruction, as on a GPU: all of wgmma's, and TF32's.
-"""
+"""The tensor cores. A product is computed when it is issued. As on a GPU, each instruction truncates its sum."""
 
 from __future__ import annotations
 
@@ -53,8 +50,8 @@ def mma(op: Operands, m: str, k: str, result: str, kind: str) -> Callable:
         left = left.transpose(0, 3, 2, 4, 1, 5).reshape(count, warps, 8 * halves, k)
         right = right.transpose(0, 2, 1, 4, 3).reshape(count, warps, k, 8)
         product = (left @ right).reshape(count, warps, halves, WARP, 2).transpose(0, 2, 4, 1, 3)
-        total = product.reshape(-1, lanes.count) + c(lanes)
-        write(lanes, _truncated(total) if kind == "tf32" else total)
+        total = np.add(product.reshape(-1, lanes.count), c(lanes), dtype=np.float64)
+        write(lanes, _truncated(total) if result == "f32" else total)
 
     return run
 
