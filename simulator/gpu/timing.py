@@ -11,8 +11,7 @@ from simulator.gpu.scheduler import timeline
 from simulator.model.blocks import count_blocks
 
 _SCHEDULED_WORK_TILES = 5000  # enough waves to show how unevenly the multiprocessors finish
-# Of a product, in 16-bit products. Three in TF32 would cost 6, and fa_numba's kernels reach a third of that rate.
-_FLOAT32_COST = 17
+_FLOAT32_COST = 4  # of a product, in 16-bit products: three for its pairs, and one for splitting the weights
 
 
 class Time(NamedTuple):

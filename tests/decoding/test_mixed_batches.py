@@ -64,6 +64,15 @@ def test_keys_of_a_few_prompts_are_split(target, page):
 
 
 @interpreted
+@pytest.mark.parametrize(("n_q", "is_split"), [((128, *[1] * 8), True), ((15,) * 9, False)])
+def test_a_short_prompt_is_split_where_drafts_of_its_mean_length_are_not(target, n_q, is_split):
+    target.device = Collector(HOPPER._replace(multiprocessors=132))
+    case = PACKED.but(levels=(2048,) * 9, n_q=n_q, page=16, heads=4, kv_heads=1)
+    fa_numba.attention_with_kvcache(**target.arguments(**case.inputs()))
+    assert ("merge_splits decode" in " ".join(binary.name for binary in target.device.binaries)) == is_split
+
+
+@interpreted
 def test_single_tokens_give_the_prefill_kernel_no_work_tiles(target):
     """It reads only the workspace, which has the table of work tiles."""
     launches, arguments = launches_of(target, batch(40, {}, page=16, heads=8))

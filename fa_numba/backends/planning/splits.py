@@ -46,7 +46,9 @@ def _can_split(problem: Problem, division: Division) -> bool:
     """Whether the mainloops may be split. With `num_splits`, a sequence's result must not depend on the batch."""
     if problem.dtype == np.float64 or (problem.cache and problem.cache.splits):
         return False
-    # Packed sequences need more queries than the decoding kernel could take, or the merge might have nothing to do.
-    return not problem.cu_seqlens_q or bool(
-        problem.cache and problem.n_q > division.decoded_up_to * problem.sequences > 0
-    )
+    if not problem.cu_seqlens_q:
+        return True
+    # A packed batch should have a prompt, or the merge has nothing to do. Drafts of equal lengths divide evenly.
+    decoded = division.decoded_up_to * problem.sequences
+    is_uneven = problem.n_q // problem.sequences * problem.sequences < problem.n_q
+    return bool(problem.cache and decoded and problem.n_q > (decoded // 2 if is_uneven else decoded))
