@@ -41,12 +41,10 @@ def unsupported_reason(problem: Problem, card: Card, request: Request) -> str | 
         return "it needs compute capability 9.0, and the {} has {}.{}".format(card.name, *card.capability)
     if problem.dtype == np.float64:
         return "it takes float16, bfloat16 and float32, not float64"
-    if reason := duals.why_no_tangents(problem, request):
+    if reason := duals.why_no_tangents(problem, request) or why_not_float8(problem):
         return reason
     if configs.has_pairs(problem) and request.avoids_pairs:
         return "it multiplies float32 only as pairs of float16"
-    if problem.is_float8 and (reason := why_not_float8(problem)):
-        return reason
     if (size := max(problem.d, problem.d_v)) > (widest := 2 * MAX_HEAD_DIM // problem.dtype.itemsize):
         return f"it takes {problem.dtype.name} head sizes up to {widest}, not {size}"
     return None

@@ -98,11 +98,9 @@ def backward_configs(
     if head_dims_of(problem).needs_slices:  # no registers are left for a share of dQ
         return tuple(_sliced(traits, card, gradient) for gradient in "kvq")
     kernels = ["kv"] if sum(head_dims_of(problem)) * problem.sum_dtype.itemsize <= _MOST_SUM_BYTES else ["k", "v"]
+    fitting = partial(_fitting, problem, traits, card)
     # Pairs of dS would need scales by keys for dK, and by queries for dQ.
-    is_apart, fitting = (
-        deterministic or _has_tiny_sequences(problem) or has_pairs,
-        partial(_fitting, problem, traits, card),
-    )
+    is_apart = deterministic or _has_tiny_sequences(problem) or has_pairs
     if not is_apart and (with_dq := next(fitting("q" + kernels[0]), None)):
         return with_dq, *(next(fitting(gradients)) for gradients in kernels[1:])
     return tuple(next(fitting(gradients)) for gradients in (*kernels, "q"))

@@ -82,7 +82,7 @@ def why_unsupported(problem: Problem, card: Card) -> str | None:
         return "{} needs compute capability {}, and the {} has {}.{}".format(dtype, needed, card.name, *card.capability)
     if dtype == "float64" and size > _WIDEST_FLOAT64:
         return f"it takes float64 head sizes up to {_WIDEST_FLOAT64}, not {size}"
-    if reason := why_too_wide(problem) or (problem.is_float8 and why_not_float8(problem)):
+    if reason := why_too_wide(problem) or why_not_float8(problem):
         return reason
     room = (card.shared_bytes - _SPARE_BYTES) // (_LEAST_TOKENS * problem.dtype.itemsize)
     if min(size, MAX_HEAD_DIM) > (widest := max((width for width in WIDTHS if width <= room), default=0)):
@@ -92,6 +92,8 @@ def why_unsupported(problem: Problem, card: Card) -> str | None:
 
 def why_not_float8(problem: Problem) -> str | None:
     """An FP8 cache is read in whole chunks, where it is."""
+    if not problem.is_float8:
+        return None
     if problem.dtype.itemsize != 2:
         return f"it takes FP8 caches with float16 or bfloat16 queries, not {problem.dtype.name}"
     if any(cache.shape[3] % ALIGNMENT or not cache.has_aligned_rows for cache in (problem.k, problem.v)):

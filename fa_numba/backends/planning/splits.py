@@ -50,5 +50,5 @@ def _can_split(problem: Problem, division: Division) -> bool:
         return True
     # A packed batch should have a prompt, or the merge has nothing to do. Drafts of equal lengths divide evenly.
     decoded = division.decoded_up_to * problem.sequences
-    is_uneven = problem.n_q // problem.sequences * problem.sequences < problem.n_q
+    is_uneven = problem.n_q % problem.sequences > 0
     return bool(problem.cache and decoded and problem.n_q > (decoded // 2 if is_uneven else decoded))
