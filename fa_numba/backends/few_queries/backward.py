@@ -13,7 +13,7 @@ from numba import cuda
 from fa_numba.algorithm.key_offsets import add_row, is_flagged
 from fa_numba.algorithm.mainloop import Tokens
 from fa_numba.algorithm.params import Real
-from fa_numba.algorithm.score_tiles import ScoreLayout, inside_window, probabilities
+from fa_numba.algorithm.score_tiles import ScoreLayout, inside_window, probabilities_for
 from fa_numba.algorithm.sequences import head_of, renumbered
 from fa_numba.algorithm.statistics import statistics_of
 from fa_numba.algorithm.tile_io import load_from_pages, store_tokens
@@ -21,7 +21,7 @@ from fa_numba.algorithm.tile_ranges import TileRange, even_split, tiles_in_windo
 from fa_numba.backends.few_queries import pack_gqa
 from fa_numba.backends.few_queries.params import BackwardConfig, BackwardParams
 from fa_numba.dsl.numbers import divided, float32, inline, int32, quotient
-from fa_numba.hardware.constants import ATOM_COLUMNS, HOPPER, WARP, WARP_ROWS
+from fa_numba.hardware.constants import HOPPER, SWIZZLE_BYTES, WARP, WARP_ROWS
 from fa_numba.hardware.cp_async import commit_group, wait_for_groups
 from fa_numba.hardware.elements import Element
 from fa_numba.hardware.mma import matmul, row_sums
@@ -35,7 +35,8 @@ def build(config: BackwardConfig) -> Kernel:
     element, (d, d_v) = Element(config.element, config.capability), config.head_dims
     block_m, block_n, threads, share = config.rows, config.keys, WARP * config.warps, d // config.warps
     layout, uses_pdl = config.shared_memory(), config.capability >= HOPPER
-    score_layout = ScoreLayout(False, block_m, WARP_ROWS)
+    score_layout, probabilities = ScoreLayout(False, block_m, WARP_ROWS), probabilities_for(element)
+    atom_columns, is_wide = SWIZZLE_BYTES // element.nbytes, element.is_wide
     q_smem, dout_smem, k_smem, v_smem, p_smem, ds_smem = buffers(element, layout, "q", "dout", "k", "v", "p", "ds")
 
     @inline
@@ -81,18 +82,20 @@ def build(config: BackwardConfig) -> Kernel:
             own_ds.write(ds.rounded(element))
             weights = p.lane_sum()
             cuda.syncthreads()
-            if sums_rows:
-                # This 0 depends on the tile, so that the rows' addresses take no registers outside the branch.
-                numbers = weights.numbered_rows(min(first_key, int32(0)))
-                apply(add_packed_row, params, rows, numbers, row_sums(own_ds), weights.row_sum(), delta)
+            if not is_wide:  # noqa: SIM102 - Numba drops only a branch on a constant
+                if sums_rows:
+                    # This 0 depends on the tile, so that the rows' addresses take no registers outside the branch.
+                    numbers = weights.numbered_rows(min(first_key, int32(0)))
+                    apply(add_packed_row, params, rows, numbers, row_sums(own_ds), weights.row_sum(), delta)
             p_by_keys, ds_by_keys = own_p.T.read(), own_ds.T.read()
-            for atom in range(d_v // ATOM_COLUMNS):
-                dv = matmul(p_by_keys, dout.column_block(atom, ATOM_COLUMNS))  # dV = P' dO
-                store_tokens(dv.rounded(element), params.dv, keys, first_key, atom * ATOM_COLUMNS)
-            for atom in range(d // ATOM_COLUMNS):
-                dk = matmul(ds_by_keys, q.column_block(atom, ATOM_COLUMNS)) * params.scale  # dK = dS' Q
-                store_tokens(dk.rounded(element), params.dk, keys, first_key, atom * ATOM_COLUMNS)
-            dq = matmul(ds_smem.stage(), k.column_block(warp, share), plus=dq)  # dQ += dS K
+            for atom in range(d_v // atom_columns):
+                dv = matmul(p_by_keys, dout.column_block(atom, atom_columns))  # dV = P' dO
+                store_tokens(dv.rounded(element), params.dv, keys, first_key, atom * atom_columns)
+            for atom in range(d // atom_columns):
+                dk = matmul(ds_by_keys, q.column_block(atom, atom_columns)) * params.scale  # dK = dS' Q
+                store_tokens(dk.rounded(element), params.dk, keys, first_key, atom * atom_columns)
+            all_ds = ds_smem.stage().read_numbers() if is_wide else ds_smem.stage()
+            dq = matmul(all_ds, k.column_block(warp, share), plus=dq)  # dQ += dS K
 
         if params.partials.size:
             pack_gqa.store_dq_part(params.partials, split, params.splits.value, rows, warp * share, dq * params.scale)

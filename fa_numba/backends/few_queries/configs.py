@@ -7,7 +7,7 @@ from fa_numba.backends.planning import mma_traits
 from fa_numba.backends.planning.head_dims import MAX_ACCUMULATOR_COLUMNS, HeadDims, head_dims_of
 from fa_numba.backends.planning.kernel_params import is_language_model
 from fa_numba.backends.planning.mma_traits import Traits
-from fa_numba.hardware.constants import HOPPER, WARP_ROWS, in_atoms
+from fa_numba.hardware.constants import HOPPER, SHALLOW_DEPTH, WARP_ROWS, in_atoms
 from fa_numba.problem import Problem
 from fa_numba.runtime.device import Card
 
@@ -28,6 +28,7 @@ STATISTICS_BLOCK = 32  # queries
 SUM_COST = 2  # of adding up dQ's parts, in tiles of keys
 WAVES = (1, 2, 3)  # more are up to a quarter slower
 _MOST_BLOCKS = {16: 4, 32: 4, 64: 3}  # on a multiprocessor, for each number of rows; more would spill registers
+_FLOAT32_BLOCKS, _FLOAT32_WARPS = {16: 6, 32: 4}, 2
 
 # Best first: a call takes the first that has rows enough and fits. At d=128 on an H100, more stages or 128 keys a tile
 # were no faster than the first, and 32 keys or a third resident block were up to 12% slower.
@@ -51,10 +52,16 @@ _WGMMA_CONFIG = Config(64, 64, 1, 2, 1, slices=2, uses_wgmma=True, held=128)
 
 
 def traits_of(problem: Problem, card: Card) -> Traits:
-    """The traits of `mma`, with the head size rounded up to one that the slices divide."""
+    """The traits of `mma`, with a head size that is shallow, or that the slices divide."""
     traits = mma_traits.traits_of(problem, card)
     d, d_v = traits.head_dims
-    return traits._replace(head_dims=HeadDims(128, d_v)) if d == 96 and d_v > MAX_ACCUMULATOR_COLUMNS else traits
+    d = SHALLOW_DEPTH if is_shallow(problem) else 128 if d == 96 and d_v > MAX_ACCUMULATOR_COLUMNS else d
+    return traits._replace(head_dims=HeadDims(d, d_v))
+
+
+def is_shallow(problem: Problem) -> bool:
+    """Whether float32 keys fit one swizzle atom. A cache is left out, since its odd head sizes would need a copy."""
+    return problem.dtype.name == "float32" and problem.d <= SHALLOW_DEPTH and not (problem.cache or problem.chosen)
 
 
 def config_for(problem: Problem, card: Card, *, stacks: bool = False) -> Config | None:
@@ -73,13 +80,18 @@ def config_for(problem: Problem, card: Card, *, stacks: bool = False) -> Config 
 
 def backward_config(problem: Problem, card: Card) -> BackwardConfig | None:
     """None unless a group's queries fit one tile, and the card has room for it."""
-    least = max(_MOST_BLOCKS) if is_language_model(problem) else 0
-    rows = next((size for size in _MOST_BLOCKS if max(problem.n_q * problem.group, least) <= size), None)
-    head_dims = HeadDims(*map(in_atoms, head_dims_of(problem)))
+    is_float32, head_dims = problem.dtype.name == "float32", HeadDims(*map(in_atoms, head_dims_of(problem)))
+    most_blocks = _FLOAT32_BLOCKS if is_float32 else _MOST_BLOCKS
+    least = max(most_blocks) if is_language_model(problem) else 0
+    rows = next((size for size in most_blocks if max(problem.n_q * problem.group, least) <= size), None)
     if rows is None or head_dims.needs_slices:
         return None
     config = BackwardConfig(problem.dtype.name, card.capability, head_dims, rows)
-    blocks = min(card.resident_blocks(config.shared_memory().nbytes), _MOST_BLOCKS[rows])
+    if is_float32:  # whose atoms are half as wide, and whose tiles are twice as large
+        sizes = zip((problem.d, problem.d_v), head_dims_of(problem), strict=True)
+        head_dims = HeadDims(*(SHALLOW_DEPTH if size <= SHALLOW_DEPTH else width for size, width in sizes))
+        config = config._replace(head_dims=head_dims, warps=_FLOAT32_WARPS)
+    blocks = min(card.resident_blocks(config.shared_memory().nbytes), most_blocks[rows])
     return config._replace(resident_blocks=blocks) if blocks else None
 
 

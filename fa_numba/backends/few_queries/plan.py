@@ -44,9 +44,9 @@ def unsupported_reason(problem: Problem, card: Card, request: Request) -> str | 
         return "it takes no float64, dropout or block mask"
     if request.backward and (problem.cu_seqlens_q or needs_score_pipeline(problem)):
         return "its backward pass takes no packed sequences, and no option that changes scores"
-    if request.backward and (problem.dtype.itemsize != 2 or card.capability < AMPERE):
-        return "its backward pass takes 16-bit numbers, from compute capability 8.0"
-    return why_unsupported(problem, card) or why_not_tf32(problem, card)
+    if request.backward and card.capability < AMPERE:
+        return "its backward pass needs compute capability 8.0"
+    return why_unsupported(problem, card) or why_not_tf32(problem, card, is_shallow=configs.is_shallow(problem))
 
 
 def configure(problem: Problem, card: Card, request: Request) -> Kernels:

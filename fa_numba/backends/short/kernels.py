@@ -25,7 +25,7 @@ from fa_numba.algorithm.score_tiles import (
     inside_window,
     kept_by_dropout,
     modified_scores,
-    probabilities,
+    probabilities_for,
     score_context,
     score_gradients,
     step_at,
@@ -207,7 +207,8 @@ def build_backward(config: Config, adds_dbias: bool, stores_dbias: bool, knows_r
     has_bias, bias_element = bool(config.bias_element), Element(config.bias_element or config.element)
     threads, layout, score_layout = WARP * warps, config.shared_memory(), ScoreLayout(False, WARP_ROWS, tile)
     inputs, scores = buffers(element, layout, "inputs", "scores")
-    adds_pairs = config.capability >= HOPPER
+    adds_pairs, probabilities = config.capability >= HOPPER, probabilities_for(element)
+    lse_factor = float32(1 if element.is_wide else LOG2_E)  # see `Statistics`
 
     @inline
     def load(params: BackwardParams, step: Step, with_keys: bool, warp: int) -> Tile:
@@ -261,7 +262,8 @@ def build_backward(config: Config, adds_dbias: bool, stores_dbias: bool, knows_r
             own_dout = dout.row_block(warp, WARP_ROWS).read()
             own_out = input_tile(inputs, step, OUT, width).row_block(warp, WARP_ROWS).read()
             dot = (own_dout.widened() * own_out.widened()).row_sum()
-            lse, delta = apply(_statistics, natural_lse, dot, params.dlse, loop.rows, dot.numbered_rows(context.row))
+            queries = dot.numbered_rows(context.row)
+            lse, delta = apply(_statistics, natural_lse, lse_factor, dot, params.dlse, loop.rows, queries)
             s, saved = logits(context, arrays, matmul(q.row_block(warp, WARP_ROWS), k.T))  # S = Q K'
             p, kept = probabilities(s, params.softmax_scale, lse), kept_by_dropout(context, arrays)
             own_scores = scores.stage().row_block(warp, WARP_ROWS)
@@ -276,7 +278,10 @@ def build_backward(config: Config, adds_dbias: bool, stores_dbias: bool, knows_r
                 store_tile(params.dbias, (step.sequence, step.head), dlogits.rounded(bias_element), context.row)
             weights = p.lane_sum()
 
-            if any_in_block(has_offset):
+            if not knows_row_sums:
+                cuda.syncthreads()
+                dq = matmul(ds, k)
+            elif any_in_block(has_offset):
                 sink = sink_of(params.mods.sinks, loop.head, params.scale)
                 dq = without_key_mean(k, own_scores, weights.row_sum(), natural_lse, delta, dot - delta, sink)
             else:
@@ -326,11 +331,11 @@ def _lse_of(lse: Array, queries: Tokens, i: int) -> Real:
 
 
 @inline
-def _statistics(lse: Real, dot: Real, dlse: Array | None, queries: Tokens, i: int) -> tuple[Real, Real]:
+def _statistics(lse: Real, factor: Real, dot: Real, dlse: Array | None, queries: Tokens, i: int) -> tuple[Real, Real]:
     """A query's LSE and D, as `Statistics` has them."""
     if lse == float32(-math.inf):
         return float32(math.inf), float32(0)
-    return rounded_up_if_huge(lse * float32(LOG2_E), _HUGE_LSE), dot - gradient_at(dlse, _index_of(queries, i))
+    return rounded_up_if_huge(lse * factor, _HUGE_LSE), dot - gradient_at(dlse, _index_of(queries, i))
 
 
 @inline

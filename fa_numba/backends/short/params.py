@@ -9,7 +9,6 @@ from fa_numba.hardware.constants import WARP_ROWS
 from fa_numba.hardware.smem_layout import SmemLayout
 
 SLICE = 128  # the most features of the output that a warp computes at a time
-_ELEMENT_BYTES = 2
 
 
 class Config(NamedTuple):
@@ -32,7 +31,8 @@ class Config(NamedTuple):
         `inputs` has Q, K and V, and in the backward pass also dO and O. `scores` has P and dS.
         """
         inputs = self.tile, (5 if self.backward else 3) * self.width, self.stages
-        return SmemLayout(_ELEMENT_BYTES, inputs=inputs, scores=(self.tile, 2 * self.tile, int(self.backward)))
+        scores = self.tile, 2 * self.tile, int(self.backward)
+        return SmemLayout(4 if self.element == "float32" else 2, inputs=inputs, scores=scores)
 
 
 class Schedule(NamedTuple):

@@ -20,8 +20,9 @@ from fa_numba.backends.planning.kernel_params import (
     tile_score_mods_of,
 )
 from fa_numba.backends.planning.main_kernel import Division, Kernels, MainKernel, Request, kernel_spec
+from fa_numba.backends.planning.mma_traits import why_not_tf32
 from fa_numba.backends.short.params import SLICE, BackwardParams, Config, ForwardParams, Schedule
-from fa_numba.hardware.constants import AMPERE, WARP
+from fa_numba.hardware.constants import AMPERE, SHALLOW_DEPTH, WARP
 from fa_numba.problem import Backward, Forward, Problem
 from fa_numba.runtime.device import Card
 from fa_numba.runtime.program import Program
@@ -31,6 +32,7 @@ TILES = (16, 32, 64, 80, 128)
 WIDTHS = (16, 32, 64, 128)
 FORWARD_WIDTHS = (*WIDTHS, 192, 256, 384, 512)
 
+_FLOAT32_TILE, _FLOAT32_WIDTH = 64, 64  # with a larger tile, or a wider backward pass, splitting float32 would spill
 _LEAST_MODEL_TILE = 32
 _MOST_PACKED_KEYS = 64
 _SEQUENCES_TO_FIND_ONE = 16  # for a block of the kernel that takes the longer packed sequences
@@ -40,8 +42,10 @@ _REGISTERS = 2**16  # of a multiprocessor
 
 
 def unsupported_reason(problem: Problem, card: Card, request: Request) -> str | None:
-    if problem.dtype.itemsize != 2 or card.capability < AMPERE:
-        return "it takes 16-bit numbers, from compute capability 8.0"
+    if problem.dtype == np.float64 or card.capability < AMPERE:
+        return "it takes no float64, and needs compute capability 8.0"
+    if reason := why_not_tf32(problem, card, is_shallow=problem.d_v <= SHALLOW_DEPTH):
+        return reason
     if problem.cache:
         return "it takes no KV cache"
     return "it takes no score_mod or mask_mod" if problem.score_mod or problem.mask_mod else None
@@ -58,6 +62,8 @@ def configure(problem: Problem, card: Card, request: Request) -> Kernels:
     widths = WIDTHS if request.backward else FORWARD_WIDTHS
     width = next((size for size in widths if max(problem.d, problem.d_v) <= size), None)
     if tile is None or width is None:
+        return ()
+    if problem.dtype == np.float32 and (tile > _FLOAT32_TILE or (request.backward and width > _FLOAT32_WIDTH)):
         return ()
     tiles = [size for size in (tile, 2 * tile) if size <= _MOST_PACKED_KEYS] if problem.cu_seqlens_q else [tile]
     configs = (_config(problem, card, request.backward, size, width) for size in tiles)
@@ -131,4 +137,4 @@ def _registers(config: Config) -> int:
     """About how many registers a thread needs. A float32 tile of 16 rows takes one for every two columns."""
     score_tiles = (1 + bool(config.bias_element)) * (1 + config.backward)
     features = 3 * config.width if config.backward else min(config.width, SLICE)
-    return _SPARE_REGISTERS + (score_tiles * config.tile + features) // 2
+    return _SPARE_REGISTERS * (2 if config.element == "float32" else 1) + (score_tiles * config.tile + features) // 2
