@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import cupy
 import torch
@@ -15,12 +15,7 @@ from analysis.estimates.shapes import STANDARD, Shape, shapes
 SEPARATOR = "spin_kernel"  # of torch.cuda._sleep: it marks the start of each call in the profiler's log
 
 
-class Call(NamedTuple):
-    run: Callable[[], Any]
-    blocks: tuple[int, int]  # the kernel's query rows and key rows; zeros for standard attention
-
-
-def call_for(shape: Shape, *, random: bool) -> Call:
+def call_for(shape: Shape, *, random: bool) -> Callable[[], Any]:
     """Time depends on the values, through the power that the GPU draws. Traffic does not."""
 
     def tensor(*sizes: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
@@ -28,24 +23,21 @@ def call_for(shape: Shape, *, random: bool) -> Call:
 
     if shape.purpose == STANDARD:
         queries, keys, values = (tensor(shape.heads, shape.n, shape.d) for _ in "qkv")
-        return Call(lambda: torch.softmax(queries @ keys.mT, -1) @ values, (0, 0))
+        return lambda: torch.softmax(queries @ keys.mT, -1) @ values
 
     q, out, dout = (cupy.from_dlpack(tensor(shape.n, shape.heads, shape.d)) for _ in range(3))
     k, v = (cupy.from_dlpack(tensor(shape.n_k, shape.kv_heads, shape.d)) for _ in range(2))
     options: dict[str, Any] = {"causal": shape.causal, "window": (shape.window, 0) if shape.window else None}
-    plan = fa_numba.explain(q, k, v, **options)
     if not shape.backward:
-        blocks = plan.forward.query_tile, plan.forward.key_tile
-        return Call(lambda: fa_numba.attention(q, k, v, return_lse=True, **options), blocks)
+        return lambda: fa_numba.attention(q, k, v, return_lse=True, **options)
     lse = cupy.from_dlpack(tensor(shape.heads, shape.n, dtype=torch.float32))
     if random:
         out, lse = fa_numba.attention(q, k, v, return_lse=True, **options)
-    blocks = plan.backward.query_tile, plan.backward.key_tile
-    return Call(lambda: fa_numba.attention_backward(dout, q, k, v, out, lse, **options), blocks)
+    return lambda: fa_numba.attention_backward(dout, q, k, v, out, lse, **options)
 
 
 if __name__ == "__main__":
     for each in shapes():
         torch.cuda._sleep(1)
-        call_for(each, random=False).run()
+        call_for(each, random=False)()
         free_memory()  # the profiler saves all memory before it replays a kernel

@@ -15,6 +15,7 @@ import fa_numba
 from analysis import ncu as nsight
 from analysis.bench import timing
 from analysis.bench.runner import free_memory
+from analysis.estimates.measurements import blocks_of
 from analysis.estimates.shapes import STANDARD, Shape, shapes
 
 COUNTERS = {
@@ -26,17 +27,19 @@ COUNTERS = {
 }
 
 
-def _compile(kind: tuple[int, bool, bool]) -> None:
-    """Fills the kernel cache with a tiny call. No kernel depends on a length."""
+def _compile(shape: Shape) -> None:
+    """Fills the kernel cache. The sizes choose tiles and splits, so the call has its real ones."""
     import cupy
     import ml_dtypes
 
-    d, causal, backward = kind
-    x = cupy.zeros((1, 256, 2, d), ml_dtypes.bfloat16)
-    if backward:
-        fa_numba.attention_backward(x, x, x, x, x, cupy.zeros((1, 2, 256), "float32"), causal=causal)
-    else:
-        fa_numba.attention(x, x, x, causal=causal, return_lse=True)
+    q = cupy.zeros((shape.batch, shape.n, shape.heads, shape.d), ml_dtypes.bfloat16)
+    k, v = (cupy.zeros((shape.batch, shape.n_k, shape.kv_heads, shape.d), q.dtype) for _ in "kv")
+    options: dict[str, Any] = {"causal": shape.causal, "window": (shape.window, 0) if shape.window else None}
+    out, lse = fa_numba.attention(q, k, v, return_lse=True, **options)
+    if shape.backward:
+        fa_numba.attention_backward(q, q, k, v, out, lse, **options)
+    cupy.cuda.Device().synchronize()
+    cupy.get_default_memory_pool().free_all_blocks()
 
 
 def row_of(shape: Shape, blocks: tuple[int, int], milliseconds: float) -> dict[str, Any]:
@@ -49,8 +52,8 @@ def _timed_rows() -> list[dict[str, Any]]:
 
     rows = []
     for shape in shapes():
-        run, blocks = call_for(shape, random=True)
-        rows.append(row_of(shape, blocks, timing.milliseconds({"call": run}, rounds=2)["call"]))
+        run = call_for(shape, random=True)
+        rows.append(row_of(shape, blocks_of(shape), timing.milliseconds({"call": run}, rounds=2)["call"]))
         del run
         free_memory()
     return rows
@@ -81,9 +84,9 @@ def main(
     ncu: Annotated[str, typer.Option(help="Nsight Compute's command.")] = nsight.COMMAND,
 ) -> None:
     nsight.require(ncu)
-    kinds = {(shape.d, shape.causal, shape.backward) for shape in shapes() if shape.purpose != STANDARD}
-    with ProcessPoolExecutor(min(os.cpu_count() or 1, len(kinds)), multiprocessing.get_context("spawn")) as pool:
-        compiled = pool.map(_compile, kinds)
+    ours = [shape for shape in shapes() if shape.purpose != STANDARD]
+    with ProcessPoolExecutor(min(os.cpu_count() or 1, 16), multiprocessing.get_context("spawn")) as pool:
+        compiled = pool.map(_compile, ours)
         from analysis.estimates import calls  # imports PyTorch while the kernels compile
 
         list(compiled)

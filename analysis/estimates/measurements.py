@@ -4,10 +4,19 @@ from __future__ import annotations
 
 import csv
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import ml_dtypes
+import numpy as np
+
+import fa_numba
 import simulator
 from analysis.estimates.shapes import STANDARD, Shape
+from fa_numba.backends.hopper.configs import forward_config
+from fa_numba.frontend.absent_gpu import CARDS
+from fa_numba.problem import Problem
+from fa_numba.runtime.tensor import Tensor
 
 H100 = Path(__file__).with_name("h100.csv")
 H100_TILES = H100.with_name("h100-tiles.csv")  # times only: its counters read as 0
@@ -29,6 +38,24 @@ class Measurement(NamedTuple):
         options["window"] = (self.shape.window, 0) if self.shape.window else None
         options["blocks"] = self.blocks
         return simulator.estimate(gpu=gpu, **options | changes)
+
+
+def blocks_of(shape: Shape) -> tuple[int, int]:
+    """The query rows and key rows of today's kernel on an H100, or zeros for standard attention.
+
+    A forward tile may hold several heads of a group. They share its loads of K and V, so the rows of all of them count.
+    """
+    if shape.purpose == STANDARD:
+        return 0, 0
+    dtype, window = np.dtype(ml_dtypes.bfloat16), (shape.window or None, 0 if shape.causal else None)
+    sizes = (shape.batch, shape.heads, shape.n, shape.d), (shape.batch, shape.kv_heads, shape.n_k, shape.d)
+    if shape.backward:
+        q, k = (SimpleNamespace(shape=size, dtype=dtype) for size in sizes)
+        plan = fa_numba.explain(q, k, k, layout="bhsd", window=window, gpu="H100").backward
+        return plan.query_tile, plan.key_tile
+    queries, keys = (Tensor.compact("x", dtype, size) for size in sizes)
+    config = forward_config(Problem(queries, keys, keys, 1.0, *window), CARDS["H100"])
+    return config.queries * config.heads, config.keys
 
 
 def read(path: Path, purpose: str) -> list[Measurement]:

@@ -27,6 +27,12 @@ def test_held_out_shapes_are_predicted():
     assert len(sure) >= 24 and min(sure) > 0.8
 
 
+@pytest.mark.parametrize("purpose", [CALIBRATION, HELD_OUT, L2_SWEEP, LONG_BATCHES])
+def test_the_measurements_have_the_tiles_of_todays_kernels(purpose):
+    saved = measurements.read(measurements.H100, purpose)
+    assert [one.blocks for one in saved] == [measurements.blocks_of(one.shape) for one in saved]
+
+
 def test_calls_whose_keys_are_split_are_predicted():
     pairs = [pair for pair in compare(measurements.H100, L2_SWEEP) if "splits" in pair[1].kernels[-1].writes]
     assert [one.shape.n for one, _ in pairs] == [4096, 8192, 24_576]
