@@ -17,7 +17,7 @@ def page(pytestconfig):
 
 def test_examples_run(pytestconfig, capsys):
     exec(examples(pytestconfig, "api.md"), {})
-    assert "cpu on the host" in capsys.readouterr().out
+    assert "mma on A100" in capsys.readouterr().out
 
 
 def test_every_name_and_option_is_documented(page):

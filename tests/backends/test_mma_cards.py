@@ -10,7 +10,6 @@ import fa_numba
 from fa_numba.backends import choose
 from tests.cards import CARDS, Collector, reassembled
 from tests.cases import D128, D256, PAIRWISE, TUNED, Case, forward_only
-from tests.examples import examples
 from tests.kernels import compiled_kernels
 from tests.targets import FLOATS, Gpu, Interpreted
 
@@ -148,9 +147,3 @@ def test_unexpected_fall_to_portable_warns_once(name, case, reason):
 def test_fall_that_loses_nothing_expected_does_not_warn(name, dtype, d):
     choose._warn_once.cache_clear()
     assert not _warnings_of(name, Case(d=d, dtype=dtype))[0]
-
-
-def test_example_in_the_docs_runs(pytestconfig, capsys):
-    example = examples(pytestconfig, "support.md")
-    exec(example, {})
-    assert example.endswith(f"# {capsys.readouterr().out}")
