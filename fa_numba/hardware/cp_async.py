@@ -55,10 +55,12 @@ def commit_group(element: Element) -> None:
 
 
 @intrinsic
-def wait_for_groups(element: Element, pending: int) -> None:
+def wait_for_groups(element: Element, pending: int, for_wgmma: bool = False) -> None:
     """Waits for all but the `pending` newest groups. Every thread of the block calls this, and it is also a barrier."""
     if element.capability >= AMPERE:
         ptx(f"cp.async.wait_group {pending};")
+    if for_wgmma:
+        fence_async_proxy()
     ptx("bar.sync 0;")
 
 

@@ -34,7 +34,7 @@ def test_rule(target):
         SPLIT.but(n_q=13, heads=5),
         SPLIT.but(d_v=264),
     ]
-    others += [SPLIT.but(dtype="float32"), *(SPLIT.but(features=each) for each in ("packed", "mask", "dropout"))]
+    others += [SPLIT.but(dtype="float32", n_q=17), *(SPLIT.but(features=each) for each in ("packed", "mask", "dropout"))]
     assert not any(takes_it(target, case) for case in others)
 
 
@@ -47,7 +47,10 @@ def test_rule(target):
     WHOLE.but(n_q=4, n_k=3, causal=True),
     PADDED,
     WHOLE.but(n_q=33, kv_heads=8, n_k=140, causal=True),
+    SPLIT.but(dtype="float32", d=3),
     wide=[
+        PADDED.but(dtype="float32", n_q=11, d=96, d_v=20),
+        WHOLE.but(dtype="float32", d=256, causal=True),
         SPLIT.but(heads=3, scale=-0.3),
         SPLIT.but(n_q=27, heads=1, d=192, d_v=128, dtype="bfloat16", causal=True),
         *(

@@ -174,6 +174,23 @@ def test_narrow_heads(target, case):
     target.check(**case.inputs())
 
 
+SMALL_TILES = {"short": CASE.but(n_q=30, n_k=31, batch=128), "few_queries": CASE.but(n_q=16, n_k=600, batch=4)}
+
+
+@pytest.mark.any_backend
+@pytest.mark.only_on("gpu")
+@pytest.mark.parametrize("kernel", SMALL_TILES)
+@pytest.mark.parametrize("d", [1, 2, 3, 7, 16, 64])
+@pytest.mark.parametrize("factors", [{}, {"q": 1e-30, "k": 1e30}, {"v": 1e30, "dout": 1e-30}], ids=str)
+def test_short_sequences_and_few_queries(target, kernel, d, factors):
+    inputs = times(SMALL_TILES[kernel].but(d=d).inputs(), **factors)
+    plan = fa_numba.explain(**target.arguments(**forward_only(inputs)))
+    assert plan.forward.kernel == plan.backward.kernel == kernel
+    target.check(**inputs)
+    if d >= 16:  # a row of fewer numbers can cancel to far less than its terms
+        assert_rows_accurate(target, inputs)
+
+
 @pytest.mark.only_on("gpu")
 @cases(
     LARGE.but(batch=3, features="packed dropout", causal=True, d=96),

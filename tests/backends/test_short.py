@@ -69,7 +69,7 @@ def test_rule(target):
         plan = explained(target, case)
         assert is_short(plan.backward) and not is_short(plan.forward)
     others = [many.but(batch=23), many.but(batch=24, n_q=1200), many.but(n_k=129), many.but(d_v=136, n_k=65)]
-    others += [many.but(dtype="float32")]
+    others += [many.but(dtype="float64")]
     refused = [explained(target, case) for case in others]
     refused += [explained(target, many, backend="portable"), explained(target, many, mask_mod=lambda b, h, i, j: i > j)]
     assert not any(is_short(plan.forward) or is_short(plan.backward) for plan in refused)
@@ -90,13 +90,15 @@ def test_a_call_at_the_threshold_is_one_kernel_each_way(target):
     SWIN.but(n_q=150, n_k=40, heads=4, kv_heads=2, causal=True),
     SWIN.but(n_q=3, n_k=64, d=24, d_v=16, scale=-0.3),
     *(EVERYTHING.but(heads=4, kv_heads=2, causal=bool(seed % 2), seed=seed) for seed in range(3)),
+    PLAIN.but(n_k=13, d=3, dtype="float32"),
     wide=[
         Case(n, n - 3, batch=5, heads=4, kv_heads=2, d=d, dtype="bfloat16", causal=n == d)
         for n in family.TILES
         for d in family.WIDTHS
         if n * d <= 64 * 128
     ]
-    + [SWIN.but(features=features) for features in PAIRWISE[:4]],
+    + [SWIN.but(features=features) for features in PAIRWISE[:4]]
+    + [SWIN.but(dtype="float32", causal=True), EVERYTHING.but(dtype="float32", kv_heads=1)],
 )
 def test_results(short, case):
     short.check(**case.inputs())

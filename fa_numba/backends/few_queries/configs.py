@@ -7,7 +7,7 @@ from fa_numba.backends.planning import mma_traits
 from fa_numba.backends.planning.head_dims import MAX_ACCUMULATOR_COLUMNS, HeadDims, head_dims_of
 from fa_numba.backends.planning.kernel_params import is_language_model
 from fa_numba.backends.planning.mma_traits import Traits
-from fa_numba.hardware.constants import HOPPER, SHALLOW_DEPTH, WARP_ROWS, in_atoms
+from fa_numba.hardware.constants import HOPPER, SHALLOW_DEPTH, WARP_ROWS, WARPGROUP_ROWS, in_atoms
 from fa_numba.problem import Problem
 from fa_numba.runtime.device import Card
 
@@ -48,7 +48,7 @@ _SLICED_CONFIGS = tuple(
         *((16, keys, stages, 1) for keys, stages in ((32, 3), (32, 2), (16, 2))),
     )
 )
-_WGMMA_CONFIG = Config(64, 64, 1, 2, 1, slices=2, uses_wgmma=True, held=128)
+_WGMMA_CONFIG = Config(64, 64, 1, 3, 1, slices=2, uses_wgmma=True)
 
 
 def traits_of(problem: Problem, card: Card) -> Traits:
@@ -97,7 +97,9 @@ def backward_config(problem: Problem, card: Card) -> BackwardConfig | None:
 
 def _table(problem: Problem, card: Card) -> tuple[Config, ...]:
     if problem.d_v <= MAX_ACCUMULATOR_COLUMNS:
-        return _FLOAT8_CONFIGS * problem.is_float8 + _CONFIGS
+        has_wgmma = card.capability == HOPPER and problem.k.dtype.itemsize == 2
+        configs = (config._replace(uses_wgmma=has_wgmma and config.rows >= WARPGROUP_ROWS) for config in _CONFIGS)
+        return (*_FLOAT8_CONFIGS * problem.is_float8, *configs)
     if problem.is_latent and card.capability == HOPPER and problem.dtype.itemsize == 2:
         return (*(config for config in _SLICED_CONFIGS if config.rows == WARP_ROWS), _WGMMA_CONFIG)
     return _SLICED_CONFIGS
