@@ -115,12 +115,18 @@ def decoding(backend: str | None, dtype: str, d: int, features: str, sizes: Any,
         fa_numba.attention_with_kvcache(q, k, v, cache_seqlens=lengths, causal=True, backend=backend, **options)
 
 
-def chosen_keys(backend: str | None, dtype: str, d: int, is_cache: bool, sizes: Any, new: NewArray) -> None:
+def chosen_keys(
+    backend: str | None, dtype: str, d: int, is_cache: bool, sizes: Any, new: NewArray, block: int = 4
+) -> None:
     """A head size of 576 is a latent's."""
     for batch, n_q, n_k, heads, kv_heads in sizes:
         q, k, v = (new((batch, *shape, d), dtype) for shape in ((n_q, heads), (n_k, kv_heads), (n_k, kv_heads)))
         v = k._replace(features=512) if d == 576 else v
-        options: Any = {"key_indices": new((batch, kv_heads, n_q, 128), "int32"), "key_block": 4, "backend": backend}
+        options: Any = {
+            "key_indices": new((batch, kv_heads, n_q, 128), "int32"),
+            "key_block": block,
+            "backend": backend,
+        }
         if is_cache:
             fa_numba.attention_with_kvcache(q, k, v, page_table=new((batch, 2), "int32"), **options)
         else:
@@ -185,7 +191,6 @@ _DECODING = (
     (None, "bfloat16", 128, "prefill float8"),
     (None, "float16", 64, "prefill pages"),
     ("mma", "float16", 64, "prefill pages"),
-    ("mma", "float16", 64, "pages"),
     ("portable", "float32", 64, "pages"),
 )
 
@@ -204,6 +209,7 @@ CALLS |= {
     "decode latent": Call(H100, partial(decoding, None, "bfloat16", 576, "append latent pages", _LATENT)),
     "decode masks": Call(H100, partial(training, None, "float16", 64, 64, "bias mask", _FEW_QUERIES, backward=False)),
     "decode backward": Call(H100, partial(training, None, "bfloat16", 128, 128, "", _FEW_QUERIES)),
+    "decode float32": Call(H100, partial(training, None, "float32", 16, 16, "", _FEW_QUERIES)),
     "portable tangents": Call(H100, partial(tangents, "portable", "float32", 64)),
     "hopper tangents": Call(H100, partial(tangents, "hopper", "bfloat16", 128)),
     "mma tangents": Call(H100, partial(tangents, "mma", "float16", 64)),
@@ -214,11 +220,13 @@ CALLS |= {
     for card, call in (
         (H100, ("bfloat16", 16, 16, "")),
         (H100, ("float16", 32, 32, "softcap alibi bias mask blocks sinks dropout padded")),
+        (H100, ("float32", 32, 32, "causal")),
         (A100, ("bfloat16", 64, 64, "causal")),
     )
 }
 CALLS |= {
     "chosen keys": Call(H100, partial(chosen_keys, None, "bfloat16", 128, False, _SIZES[1:2])),
+    "chosen blocks": Call(H100, partial(chosen_keys, None, "bfloat16", 128, False, _SIZES[1:2], block=128)),
     "chosen keys of a latent": Call(H100, partial(chosen_keys, None, "bfloat16", 576, False, _LATENT)),
     "chosen keys in pages": Call(A100, partial(chosen_keys, None, "float16", 64, True, _FEW_QUERIES)),
     "chosen keys in float64": Call(H100, partial(chosen_keys, "portable", "float64", 64, False, _SIZES[:1])),

@@ -43,7 +43,8 @@ _BACKWARD_KEYS = {FEW_QUERIES: 256, 64: 2048}  # likewise, by the most queries
 _WORK_FOR_PAIRS = 10**8  # scores times features. With less, three further launches cost more than pairs save
 _REUSE = 70  # scores for each row and key. With fewer, the copies take longer than TF32's matmuls
 _ROWS_FOR_A_COPY, _COPIED_KEYS, _COPIED_BYTES = 128, 16, 2**28  # of a cache
-_LEAST_SHARING, _KEYS_TO_SHARE = 4, 1024  # a smaller step would not repay the two launches that find and read the pages
+# A smaller step would not repay the two launches that find and read shared pages.
+_LEAST_SHARING, _KEYS_TO_SHARE, _BYTES_TO_SHARE = 4, 1024, 2**28
 
 
 class Family(Protocol):
@@ -75,7 +76,6 @@ class Rule(NamedTuple):
     # A bfloat16 call that it takes on an H100, and one that it leaves: (batch, queries, keys, heads, key heads, d).
     shapes: tuple[tuple[int, ...], ...] = ()
     avoids_pairs: bool = False  # see `Request`
-    is_opt_in: bool = False  # whether the `backend` option must name it
 
     @property
     def kernel(self) -> str:
@@ -131,8 +131,10 @@ def _has_few_queries(problem: Problem, card: Card, request: Request) -> bool:
 
 
 def _may_share_pages(problem: Problem, card: Card, request: Request) -> bool:
-    has_room = problem.n_k >= _KEYS_TO_SHARE and _LEAST_SHARING <= problem.sequences <= MOST_SHARING
-    return has_room and _has_few_queries(problem, card, request)
+    keys = problem.n_k if problem.left is None else min(problem.n_k, problem.left + 1)
+    nbytes = problem.sequences * problem.kv_heads * keys * (problem.d + problem.d_v) * problem.k.dtype.itemsize
+    has_room = keys >= _KEYS_TO_SHARE and nbytes >= _BYTES_TO_SHARE
+    return has_room and _LEAST_SHARING <= problem.sequences <= MOST_SHARING and _has_few_queries(problem, card, request)
 
 
 def _has_too_little_work_for_copies(problem: Problem, card: Card, request: Request) -> bool:
@@ -211,11 +213,10 @@ RULES = (
         "shared pages",
         "mma",
         shared_pages,
-        f"As the next rule, with a page table that has room for {_KEYS_TO_SHARE:,} keys in each of {_LEAST_SHARING} to "
-        f'{MOST_SHARING:,} sequences. It needs `backend="mma"`.',
+        f"As the next rule, with {_LEAST_SHARING} to {MOST_SHARING:,} sequences in pages. The table and the window must "
+        f"have room for {_KEYS_TO_SHARE:,} keys in each, and for {_BYTES_TO_SHARE >> 20} MiB in all.",
         _may_share_pages,
         backward=False,
-        is_opt_in=True,  # a step that shares nothing would lose about 8 µs
     ),
     _FEW_FORWARD,
     _FEW_BACKWARD,
@@ -234,7 +235,7 @@ RULES = (
         "too little work, and no TF32",
         "portable",
         portable,
-        f"As the rule above, for float32 that TF32 cannot take: with d under 8, or up to {FEW_QUERIES} queries "
+        f"As the rule above, for float32 that `mma` cannot take as TF32: with d under 8, or up to {FEW_QUERIES} queries "
         f"and over {_COPIED_KEYS} keys a row.",
         _has_too_little_work_without_tf32,
     ),
@@ -272,7 +273,7 @@ def choose(problem: Problem, card: Card | None, backend: str | None, request: Re
 def _first_choice(problem: Problem, card: Card, backend: str | None, request: Request) -> Choice:
     refusals: list[tuple[str, str]] = []
     for rule in _CHOSEN_RULES if problem.chosen else RULES:
-        if backend != rule.backend and (backend or rule.is_opt_in):
+        if backend not in (None, rule.backend):
             continue
         if kernels := _kernels_of(rule, problem, card, request):
             taken, rest = kernels[-1].division, None

@@ -33,7 +33,7 @@ class Trial(NamedTuple):
     dtype: str
     d: int
     sizes: tuple[int, ...] = (8, 300, 300, 8, 2)  # batch, queries, keys, heads and key heads
-    option: str = ""  # "deterministic", "chosen keys", "pages" or "shared pages"
+    option: str = ""  # "deterministic", "chosen keys", "chosen blocks", "pages" or "shared pages"
 
     def __str__(self) -> str:
         batch, queries, keys, heads, kv_heads = self.sizes
@@ -47,6 +47,7 @@ class Outcome(NamedTuple):
     has_passed: bool
 
 
+_ROOM_TO_SHARE = 2**16  # keys
 _SMALL = 2, 300, 300, 4, 2
 TRIALS = (
     Trial("hopper", "bfloat16", 512, _SMALL),
@@ -65,6 +66,7 @@ TRIALS = (
     Trial("mma", "float16", 128, (3, 1, 4000, 8, 2), "pages"),
     Trial("mma", "float16", 64, (8, 1, 2048, 8, 2), "shared pages"),
     Trial("mma", "float16", 64, _SMALL, "chosen keys"),
+    Trial("mma", "float16", 64, _SMALL, "chosen blocks"),
     Trial("portable", "float32", 64, _SMALL),
 )
 
@@ -103,9 +105,10 @@ def _inputs(trial: Trial) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         return rng.standard_normal((*shape, trial.d), np.float32).astype(trial.dtype)
 
     arrays, options = {"q": normal(batch, queries, heads)}, {"backend": trial.backend, "causal": True}
-    if trial.option == "chosen keys":
-        every_key = np.tile(np.arange(keys, dtype=np.int32), (batch, kv_heads, queries, 1))
-        arrays["key_indices"] = rng.permuted(every_key, axis=-1)[..., : keys // 2].copy()
+    if "chosen" in trial.option:
+        options["key_block"] = block = 64 if "blocks" in trial.option else 1
+        every_block = np.tile(np.arange(keys // block, dtype=np.int32), (batch, kv_heads, queries, 1))
+        arrays["key_indices"] = rng.permuted(every_block, axis=-1)[..., : keys // block // 2].copy()
     if "pages" not in trial.option:
         arrays |= {name: normal(batch, keys, kv_heads) for name in "kv"} | {"dout": normal(batch, queries, heads)}
         return arrays, options | {"deterministic": trial.option == "deterministic"}
@@ -115,6 +118,8 @@ def _inputs(trial: Trial) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     arrays["page_table"] = rng.permutation(pages).reshape(batch, -1).astype(np.int32)
     shared = keys // _PAGE // 2 if trial.option == "shared pages" else 0
     arrays["page_table"][:, :shared] = arrays["page_table"][0, :shared]
+    if shared:  # only a step with room for many keys looks for shared pages
+        arrays["page_table"] = np.tile(arrays["page_table"], _ROOM_TO_SHARE // keys)
     arrays["cache_seqlens"] = rng.integers(shared * _PAGE, keys - queries, size=batch, dtype=np.int32)
     return arrays, options
 

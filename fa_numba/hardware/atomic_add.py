@@ -10,7 +10,9 @@ from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 from fa_numba.dsl.structs import intrinsic
-from fa_numba.dsl.values import F32, Value, address_of, i32, ptx, select
+from fa_numba.dsl.values import F32, Value, address_of, i32, operand_list, ptx, select
+from fa_numba.hardware.constants import HOPPER
+from fa_numba.hardware.elements import Element
 from fa_numba.hardware.tiles import Tile, broadcast
 from fa_numba.hardware.warps import lane, trade_with_partner
 
@@ -51,6 +53,29 @@ def add_tile(
             _add_pair(pointer, across * run.gap, run.pairs[ahead], [room > ahead for room in run.rooms], aligned)
             stride = (down if transposed else across) * (further - ahead)
             (pointer,) = ptx("add.s64 $0, $0, $1;", stride, updated=[pointer])
+
+
+@intrinsic
+def add_rows(array: Value, seq: Any, heads: Any, tokens: Tile, feature: Any, tile: Tile, element: Element) -> None:
+    """Adds each row of a float32 tile to a token of a sequence, from `feature` on. A negative token gets nothing.
+
+    The array's rows are aligned, and have room for the tile's. `element` gives the compute capability.
+    """
+    count = _WIDEST if element.capability >= HOPPER else 1
+    own = lane() % 2 * 8 + lane() // 2 % 2 * 4 if count == 4 else lane() % 4 * 2
+    addresses = broadcast(
+        lambda *at: address_of(array, seq.batch, at[0], at[1] + seq.start, own + feature), heads, tokens
+    )
+    add = f"red.global.add{f'.v{count}' * (count > 1)}.f32 [$0 + %d], {operand_list(1, count) if count > 1 else '$1'};"
+    for values, (address,), (token,) in zip(tile.values, addresses.values, tokens.values, strict=True):
+        for c in range(0, len(values), count):
+            terms = values[c : c + count]
+            if count == 4:  # neighbours trade pairs, so that each has four columns in a row
+                terms = (*chain(*zip(*(trade_with_partner(*terms[side::2], 1) for side in range(2)), strict=True)),)
+            ptx(add % (16 * (c & -2) + 4 * (c & 1)), address, *terms, when=token > -1)
+
+
+_WIDEST = 4
 
 
 def add_sums(

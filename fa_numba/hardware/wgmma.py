@@ -7,7 +7,8 @@ from typing import Any
 
 from fa_numba.dsl.structs import Struct, intrinsic
 from fa_numba.dsl.values import F32, Value, operand_list, ptx
-from fa_numba.hardware.constants import ATOM_COLUMNS, SWIZZLE_BYTES
+from fa_numba.hardware import mma
+from fa_numba.hardware.constants import ATOM_COLUMNS, HOPPER, SWIZZLE_BYTES
 from fa_numba.hardware.pairs import Parts, Split, cross_terms, parts, restored, split_weights, value_and_tangent
 from fa_numba.hardware.smem import SharedTile
 from fa_numba.hardware.tiles import Dual, Fragment, Tile
@@ -78,6 +79,14 @@ def matmul(a: Any, b: SharedTile, plus: Any = None) -> Any:
         return _float32_matmul(a, b, plus)
     lefts, rights = value_and_tangent(a), value_and_tangent(b)
     return _dual_matmul(lefts, rights, plus) if len(lefts + rights) > 2 else _start([(a, b)], plus)
+
+
+@intrinsic
+def warpgroup_matmul(a: Fragment | SharedTile, b: SharedTile, plus: Tile | None = None) -> Tile:
+    """A finished 16-bit product of 64 rows, on any GPU."""
+    if b.element.capability == HOPPER:
+        return _start([(a, b)], plus).wait()
+    return mma.matmul(a.warp_rows() if isinstance(a, SharedTile) else a, b, plus)
 
 
 def _float32_matmul(a: Fragment | Split | SharedTile, b: SharedTile, plus: Tile | None) -> PendingPairs:

@@ -34,7 +34,10 @@ def test_rule(target):
         SPLIT.but(n_q=13, heads=5),
         SPLIT.but(d_v=264),
     ]
-    others += [SPLIT.but(dtype="float32", n_q=17), *(SPLIT.but(features=each) for each in ("packed", "mask", "dropout"))]
+    others += [
+        SPLIT.but(dtype="float32", n_q=17),
+        *(SPLIT.but(features=each) for each in ("packed", "mask", "dropout")),
+    ]
     assert not any(takes_it(target, case) for case in others)
 
 

@@ -70,6 +70,21 @@ def test_long_blocks_and_short_lists(target, entries, block):
     target.check(**on(target, inputs_of(GROUPED.but(n_q=2, n_k=700, batch=1), entries, block)))
 
 
+@cases(
+    GROUPED.but(n_q=70, n_k=300, causal=True),
+    GROUPED.but(n_q=20, batch=3, window=(90, 3), features=f"{OPTIONS} packed"),
+    wide=(
+        GROUPED.but(n_q=40, features=f"{OPTIONS} mask padded", d=96, d_v=36),
+        GROUPED.but(n_q=40, features="t5 documents"),
+        GROUPED.but(n_q=300, n_k=400, batch=1, heads=32, causal=True, **D128),
+    ),
+)
+@pytest.mark.parametrize("block", [64, 192])
+def test_blocks_of_whole_tiles_are_walked_by_keys(target, case, block):
+    target.check(**on(target, inputs_of(case, 3, block)))
+    assert target.kind != "interpreted" or "chosen_backward_by_keys" in {each.name for each in target.device.launches}
+
+
 @pytest.mark.parametrize("case", [GROUPED.but(n_q=0), GROUPED.but(n_k=0), GROUPED.but(batch=0)], ids=str)
 def test_no_query_or_no_key(target, case):
     target.check(**on(target, inputs_of(case, 3, 4)))
@@ -99,10 +114,12 @@ def test_keys_that_nobody_chose_are_not_read(target, backend):
     assert_accurate(target.results(**inputs | spoiled), **inputs)
 
 
-@pytest.mark.parametrize("backend", ["mma", pytest.param("portable", marks=pytest.mark.wide)])
-def test_keys_and_values_with_a_large_mean(target, backend):
+@pytest.mark.parametrize(
+    "backend, block", [("mma", 1), ("mma", 64), pytest.param("portable", 1, marks=pytest.mark.wide)]
+)
+def test_keys_and_values_with_a_large_mean(target, backend, block):
     """Without the correction of `key_offsets`, the mean would multiply the error in each row's sum of dS."""
-    inputs = on(target, inputs_of(GROUPED, 100, 1), backend)
+    inputs = on(target, inputs_of(GROUPED, 100 // block + 2, block), backend)
     inputs |= {name: inputs[name] + np.float16(30) for name in "kv"}
     dq = target.check(**inputs)["dq"]
     exact = fa_numba.reference.attention_backward(**inputs).dq
@@ -182,11 +199,11 @@ def test_nothing_is_spilled_or_serialised(model, card):
     if case.d_v:
         latent_results(target, **latent_inputs(case))
     else:
-        target.results(**inputs_of(case, 9, 4))
+        target.results(**inputs_of(case, 9, 128 if model == "MiniMax-M3" else 4))
     logs = [binary.log for binary in target.device.binaries if binary.name.startswith("chosen")]
     assert len(logs) == 2
-    is_latent_on_hopper = case.d_v is not None and card == "sm_90"
-    assert any("wgmma" in binary.ptx for binary in target.device.binaries) == is_latent_on_hopper
+    has_wgmma = card == "sm_90" and model != "Qwen4"
+    assert any("wgmma" in binary.ptx for binary in target.device.binaries) == has_wgmma
     assert [log for log in logs if re.search(r"C75\d\d|\b[1-9]\d* bytes spill stores", log)] == []
 
 
@@ -195,6 +212,7 @@ def test_nothing_is_spilled_or_serialised(model, card):
 def test_other_cards(card):
     with Interpreted("mma", CARDS[card]).opened() as target:
         target.check(**inputs_of(GROUPED.but(causal=True), 13, 7))
+        target.check(**inputs_of(GROUPED.but(causal=True), 3, 64))
         if card != "sm_75":
             inputs = latent_inputs(LATENT)
             assert_accurate(latent_results(target, **inputs), **inputs)

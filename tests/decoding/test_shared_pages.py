@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import fa_numba
+from fa_numba.backends import choose
+from fa_numba.frontend import plans
 from fa_numba.runtime.device import Card
 from tests.cards import CARDS
 from tests.decoding.steps import CACHES, Step, check, results
@@ -15,10 +17,19 @@ ONE_PREFIX = [((0, 1, 3, 4), 600)]
 TREE = [((0, 1, 3, 4), 290), ((4, 1), 620), ((3, 0), 690)]
 
 
+@pytest.fixture
+def small_steps_share(monkeypatch):
+    monkeypatch.setattr(choose, "_BYTES_TO_SHARE", 0)
+    monkeypatch.setattr(choose, "_KEYS_TO_SHARE", 512)
+    plans._paths_of.cache_clear()
+    yield
+    plans._paths_of.cache_clear()
+
+
 @pytest.fixture(
-    params=[pytest.param(each, id=each.kind, marks=each.marks) for each in (Interpreted("mma", CARD), Gpu("mma"))]
+    params=[pytest.param(each, id=each.kind, marks=each.marks) for each in (Interpreted(None, CARD), Gpu())]
 )
-def device(request):
+def device(request, small_steps_share):
     with request.param.opened() as opened:
         yield opened
 
@@ -86,21 +97,24 @@ def test_a_wrong_shared_page_spoils_only_those_that_share_it(device):
     assert "page_table" in device.reported()
 
 
-def keys_read(step, prefixes):
-    with Interpreted("mma", CARD).opened() as target:
-        fa_numba.attention_with_kvcache(**(arguments := target.arguments(**sharing(step, prefixes))))
+def keys_read(step, prefixes, room=0):
+    inputs = sharing(step, prefixes)
+    inputs["page_table"] = np.pad(inputs["page_table"], ((0, 0), (0, room // step.page)), constant_values=-1)
+    with Interpreted(None, CARD).opened() as target:
+        fa_numba.attention_with_kvcache(**(arguments := target.arguments(**inputs)))
         nbytes = sum(launch.traffic(arguments[name]).read for launch in target.device.launches for name in CACHES)
     return nbytes / (step.kv_heads * 2 * step.d * 2)
 
 
 @pytest.mark.interpreted
-def test_shared_pages_are_read_once():
+@pytest.mark.parametrize(("room", "keys"), [(2**16, 512 + 2 * 512 + 8 * 76), (2**15, 8 * 1100)])
+def test_shared_pages_are_read_once_unless_the_step_is_small(room, keys):
     tree = [(range(8), 512), (range(4), 1024), (range(4, 8), 1024)]
-    assert keys_read(Step(levels=(1100,) * 8, page=16, appended=0), tree) == 512 + 2 * 512 + 8 * 76
+    assert keys_read(Step(levels=(1100,) * 8, page=16, appended=0), tree, room) == keys
 
 
 @pytest.mark.interpreted
-def test_a_few_that_part_early_do_not_undo_the_sharing_of_the_rest():
+def test_a_few_that_part_early_do_not_undo_the_sharing_of_the_rest(small_steps_share):
     step = Step(levels=(2048,) * 20, heads=1, kv_heads=1, page=16, appended=0)
     prefixes = [(range(4, 20), 2048), *(((4, early), 256 * (early + 1)) for early in range(4))]
     assert keys_read(step, prefixes) <= 5 * 2048

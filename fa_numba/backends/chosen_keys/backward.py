@@ -8,14 +8,11 @@ and of those rows' dQ. Other queries have chosen the keys too, so dK and dV are 
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from numba import cuda
 
-from fa_numba.algorithm.array_tiles import LaneVector
-from fa_numba.algorithm.key_lists import NO_KEY, ChosenTokens, chosen_tokens, query_at
+from fa_numba.algorithm.key_lists import chosen_tokens, query_at
 from fa_numba.algorithm.key_offsets import is_flagged
-from fa_numba.algorithm.params import Array
 from fa_numba.algorithm.score_tiles import probabilities
 from fa_numba.algorithm.tile_io import find_pages, load_from_pages
 from fa_numba.backends.chosen_keys import scores
@@ -24,15 +21,14 @@ from fa_numba.backends.few_queries import pack_gqa
 from fa_numba.backends.few_queries.backward import add_packed_row, packed_statistics
 from fa_numba.backends.few_queries.mainloops import warp_coordinates
 from fa_numba.dsl.numbers import divided, inline, int32, quotient
-from fa_numba.dsl.structs import intrinsic
-from fa_numba.dsl.values import address_of, ptx
+from fa_numba.hardware.atomic_add import add_rows
 from fa_numba.hardware.constants import ATOM_COLUMNS, HOPPER, WARP, WARP_ROWS
 from fa_numba.hardware.cp_async import commit_group, wait_for_groups
 from fa_numba.hardware.elements import Element
 from fa_numba.hardware.mma import matmul, row_sums
 from fa_numba.hardware.smem import SharedTile, buffers
 from fa_numba.hardware.tiles import Tile, apply, where, zeros
-from fa_numba.hardware.warps import from_lane, grid_dependency_wait, lane, warp_number
+from fa_numba.hardware.warps import grid_dependency_wait, warp_number
 from fa_numba.runtime.program import Kernel
 
 
@@ -90,33 +86,20 @@ def build(config: BackwardConfig) -> Kernel:
                 numbers = p.numbered_rows(min(first, int32(0)))
                 apply(add_packed_row, params, rows, numbers, row_sums(ds), p.row_sum(), delta)
             cuda.syncthreads()
-            own_keys, p_by_keys = scores.keys_in(own), keys_p.T.read()
+            own_keys, p_by_keys = scores.keys_as_column(own), keys_p.T.read()
             for atom in range(row_warp, d_v // ATOM_COLUMNS, row_warps):
                 dv = matmul(p_by_keys, dout.column_block(atom, ATOM_COLUMNS))  # dV = P' dO
-                _add_to_keys(params.dv_sums, keys, own_keys, atom * ATOM_COLUMNS, dv, is_hopper)
+                add_rows(params.dv_sums, head.keys, head.kv_number, own_keys, atom * ATOM_COLUMNS, dv, element)
             ds_by_keys = keys_ds.T.read()
             for atom in range(int32(row_warps - 1 - row_warp), d // ATOM_COLUMNS, row_warps):  # evens out the shares
                 dk = matmul(ds_by_keys, q.column_block(atom, ATOM_COLUMNS)) * params.scale  # dK = dS' Q
-                _add_to_keys(params.dk_sums, keys, own_keys, atom * ATOM_COLUMNS, dk, is_hopper)
+                add_rows(params.dk_sums, head.keys, head.kv_number, own_keys, atom * ATOM_COLUMNS, dk, element)
             rows_ds = ds_smem.stage().row_block(row_warp, WARP_ROWS)
             dq = matmul(rows_ds, k.column_block(key_warp, share), plus=dq)  # dQ += dS K
 
         pack_gqa.store_output(params.dq, rows, key_warp * share, (dq * params.scale).rounded(element))
 
     return Kernel(chosen_backward, threads, layout.nbytes, config.resident_blocks, is_hopper)
-
-
-@intrinsic
-def _add_to_keys(sums: Array, tokens: ChosenTokens, keys: LaneVector, feature: Any, tile: Tile, in_pairs: bool) -> None:
-    """Adds each row of a warp's tile to the sums of its key, from `feature` on. `in_pairs` needs Hopper or later."""
-    count = 1 + in_pairs
-    add = "red.global.add.v2.f32 [$0 + %d], {$1, $2};" if in_pairs else "red.global.add.f32 [$0 + %d], $1;"
-    for eighth, values in enumerate(tile.values):
-        key = from_lane(keys.values[0], lane() // 4 + 8 * eighth)
-        address = address_of(sums, tokens.seq.batch, tokens.head, key + tokens.seq.start, lane() % 4 * 2 + feature)
-        exists = key > NO_KEY
-        for c in range(0, len(values), count):
-            ptx(add % (16 * (c & -2) + 4 * (c & 1)), address, *values[c : c + count], when=exists)
 
 
 @inline

@@ -1,13 +1,15 @@
-"""What the backward kernel is compiled for, and its parameters. This file imports no Numba."""
+"""What the backward kernels are compiled for, and their parameters. This file imports no Numba."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from fa_numba.algorithm.params import Array, Divisor, KeyLists, ProblemShape, Real, ScoreMods, Statistics
+from fa_numba.algorithm.params import Array, Divisor, KeyLists, ProblemShape, Real, ScoreMods, Statistics, TileSchedule
 from fa_numba.backends.planning.head_dims import HeadDims
-from fa_numba.hardware.constants import WARP_ROWS
+from fa_numba.hardware.constants import WARP_ROWS, WARPGROUP_ROWS
 from fa_numba.hardware.smem_layout import SmemLayout
+
+COUNT, ALLOCATE, PLACE = range(3)  # the stages of `inverse_lists`
 
 
 class BackwardConfig(NamedTuple):
@@ -32,21 +34,49 @@ class BackwardConfig(NamedTuple):
         return SmemLayout(2, 0, q=(rows, d), dout=(rows, d_v), **streamed, p=(rows, keys), ds=(rows, keys))
 
 
-class BackwardParams(NamedTuple):
-    """There is a block for each list, and each tile of its group's heads."""
+class ByKeysConfig(NamedTuple):
+    """A block is a warpgroup, and its tiles have as many keys as rows."""
 
+    element: str  # of 16 bits
+    capability: tuple[int, int]
+    head_dims: HeadDims  # in whole swizzle atoms
+    resident_blocks: int = 1
+
+    def shared_memory(self) -> SmemLayout:
+        (d, d_v), size = self.head_dims, WARPGROUP_ROWS
+        streamed = {"q": (size, d, 2), "dout": (size, d_v, 2), "p": (size, size), "ds": (size, size)}
+        return SmemLayout(2, 0, k=(size, d), v=(size, d_v), **streamed)
+
+
+class InverseLists(NamedTuple):
+    """The queries that chose each block of keys."""
+
+    blocks: int  # that a key head of a batch entry has room for
+    spans: Array  # (block, 2): where its queries start and stop. A last row counts them all
+    queries: Array
+
+
+class ByKeys(NamedTuple):
+    """There is a thread block for each key head, each split of the queries, and each tile of keys."""
+
+    schedule: TileSchedule
+    splits: Divisor
+    inverse: InverseLists
+
+
+class BackwardParams(NamedTuple):
     shape: ProblemShape
     mods: ScoreMods
     softmax_scale: Real
     scale: Real
     lists: KeyLists
     group: Divisor
-    row_tiles: Divisor
+    row_tiles: Divisor  # of a group. By queries, each list has a block for each
     statistics: Statistics
     q: Array
     k: Array
     v: Array
     dout: Array
-    dq: Array
+    dq: Array  # by keys, its sums
     dk_sums: Array
     dv_sums: Array

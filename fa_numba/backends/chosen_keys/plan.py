@@ -8,24 +8,36 @@ from dataclasses import replace
 import numpy as np
 
 from fa_numba.backends.chosen_keys import configs
-from fa_numba.backends.chosen_keys.params import BackwardParams
+from fa_numba.backends.chosen_keys.params import (
+    ALLOCATE,
+    COUNT,
+    PLACE,
+    BackwardParams,
+    ByKeys,
+    ByKeysConfig,
+    InverseLists,
+)
 from fa_numba.backends.few_queries.configs import LEAST_SPLIT, LEAST_TO_SPLIT, STATISTICS_BLOCK, traits_of
 from fa_numba.backends.few_queries.params import Config, Params, SplitSchedule
 from fa_numba.backends.helpers import plan as helpers
-from fa_numba.backends.helpers.key_sums import key_sums
+from fa_numba.backends.helpers.atomic_sums import atomic_sums
+from fa_numba.backends.helpers.configs import THREADS, WARPS
 from fa_numba.backends.helpers.merge_plan import partial_outputs, plan_merge_splits
 from fa_numba.backends.planning.kernel_params import (
     ceil_div,
     divisor_of,
+    even_schedule,
     key_lists_of,
     lse_or_placeholder,
     paged,
     placeholder,
     problem_shape_of,
+    tile_count,
     tile_score_mods_of,
 )
 from fa_numba.backends.planning.main_kernel import Division, Kernels, MainKernel, Request, kernel_spec
 from fa_numba.backends.planning.mma_traits import why_unsupported
+from fa_numba.hardware.constants import WARPGROUP_ROWS
 from fa_numba.problem import MAX_SPLITS, Backward, Forward, Problem
 from fa_numba.runtime.device import Card
 from fa_numba.runtime.program import Program
@@ -43,6 +55,8 @@ def unsupported_reason(problem: Problem, card: Card, request: Request) -> str | 
 
 
 def configure(problem: Problem, card: Card, request: Request) -> Kernels:
+    if request.backward and (by_keys := configs.by_keys_config(problem, card)):
+        return (MainKernel("chosen_keys.backward_by_keys:build", by_keys, WARPGROUP_ROWS, WARPGROUP_ROWS),)
     if request.backward and (backward := configs.backward_config(problem, card)):
         return (MainKernel("chosen_keys.backward:build", backward, backward.rows, backward.keys),)
     if not request.backward and (config := configs.forward_config(problem, card)):
@@ -70,17 +84,34 @@ def plan_forward(program: Program, problem: Problem, forward: Forward, kernels: 
 def plan_backward(program: Program, problem: Problem, backward: Backward, kernels: Kernels) -> None:
     (kernel,), (mods, softmax_scale) = kernels, tile_score_mods_of(problem)
     statistics, _ = helpers.row_statistics(program, problem, backward, STATISTICS_BLOCK, None)
-    scale, rows = cast(np.float32, problem.scale), kernel.config.rows
-    grid = key_lists_of(problem), divisor_of(problem.group), divisor_of(ceil_div(problem.group, rows))
-    operands = problem.q, problem.k, problem.v, backward.dout, backward.dq
+    scale, (d, d_v) = cast(np.float32, problem.scale), kernel.config.head_dims
+    grid = key_lists_of(problem), divisor_of(problem.group), divisor_of(ceil_div(problem.group, kernel.queries))
+    by_keys = [_by_keys(program, problem)] if isinstance(kernel.config, ByKeysConfig) else []
+    summed = slice(0 if by_keys else 1, None)
     with (
-        key_sums(program, backward, np.float32, kernel.config.head_dims) as (dk, dv),
+        atomic_sums(program, (backward.dq, backward.dk, backward.dv)[summed], np.float32, (d, d, d_v)[summed]) as sums,
         helpers.mod_gradients(program, backward, mods) as summing,
     ):
         rules = problem_shape_of(problem), summing, softmax_scale, scale
-        params = BackwardParams(*rules, *grid, statistics, *operands, dk, dv)
-        program.launch(kernel_spec(kernel.name, kernel.config), _work_tiles(problem, rows), params)
+        operands = problem.q, problem.k, problem.v, backward.dout, sums[0] if by_keys else backward.dq, *sums[-2:]
+        params = BackwardParams(*rules, *grid, statistics, *operands)
+        blocks = by_keys[0].schedule.work_tiles if by_keys else _work_tiles(problem, kernel.queries)
+        program.launch(kernel_spec(kernel.name, kernel.config), blocks, params, *by_keys)
     helpers.subtract_key_mean(program, problem, backward, statistics.offsets, statistics.query_block)
+
+
+def _by_keys(program: Program, problem: Problem) -> ByKeys:
+    """Inverts the lists."""
+    shape, lists, batches = problem_shape_of(problem), key_lists_of(problem), problem.q.shape[0]
+    blocks, tiles = (tile_count(shape.keys, problem.sequences, keys) for keys in (lists.block.value, WARPGROUP_ROWS))
+    spans = program.scratch((batches * problem.kv_heads * blocks + 1, 2), np.int32)
+    inverse = InverseLists(blocks, spans, program.scratch((lists.entries.size,), np.int32))
+    helpers.fill(program, spans, 0)
+    by_lists = ceil_div(math.prod(lists.entries.shape[:3]), WARPS)
+    for stage, grid in (COUNT, by_lists), (ALLOCATE, ceil_div(spans.shape[0], THREADS)), (PLACE, by_lists):
+        program.launch(kernel_spec("chosen_keys.inverse_lists:build"), grid, shape, lists, inverse, stage)
+    splits = ceil_div(lists.entries.size * problem.group, (spans.shape[0] - 1) * configs.SPLIT_ROWS)
+    return ByKeys(even_schedule(batches, problem.kv_heads * splits, tiles), divisor_of(splits), inverse)
 
 
 def _work_tiles(problem: Problem, rows: int) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, NamedTuple
 
 from fa_numba.algorithm.array_tiles import LaneVector
@@ -12,9 +13,9 @@ from fa_numba.algorithm.sequences import Head, SeqInfo
 from fa_numba.backends.few_queries.pack_gqa import PackedRows, unpacked
 from fa_numba.dsl.numbers import inline, int32
 from fa_numba.dsl.structs import intrinsic, scalar
-from fa_numba.hardware.constants import WARP
-from fa_numba.hardware.tiles import Tile, apply
-from fa_numba.hardware.warps import lane
+from fa_numba.hardware.constants import WARP, WARP_ROWS
+from fa_numba.hardware.tiles import Tile, apply, broadcast
+from fa_numba.hardware.warps import from_lane, lane
 
 
 class Slots(NamedTuple):
@@ -42,15 +43,20 @@ def load_slots(keys: KeyList, first: Any, columns: int) -> Slots:
     return Slots(keys, first, LaneVector(tuple(scalar(entry_at, keys, slot) for slot in own)))
 
 
-@intrinsic
-def keys_in(slots: Slots) -> LaneVector:
+def _keys_in(slots: Slots) -> LaneVector:
     own = enumerate(slots.entries.values)
     return LaneVector(tuple(scalar(key_in, slots.keys, lane() + WARP * n + slots.first, entry) for n, entry in own))
 
 
 @intrinsic
 def _keys_of_columns(slots: Slots, tile: Tile) -> Tile:
-    return keys_in(slots).spread(tile.columns)
+    return _keys_in(slots).spread(tile.columns)
+
+
+@intrinsic
+def keys_as_column(slots: Slots) -> Tile:
+    """The keys of 16 slots, with a row for each."""
+    return broadcast(partial(from_lane, _keys_in(slots).values[0]), Tile.row_numbers(0, WARP_ROWS))
 
 
 @inline

@@ -71,11 +71,6 @@ def reduction_of(traits: Traits, config: Config) -> ReductionBuffer:
     return ReductionBuffer(traits.head_dims.d_v // config.slices)
 
 
-@intrinsic
-def _finished_wgmma(a: Any, b: SharedTile, plus: Tile | None = None) -> Tile:
-    return wgmma.matmul(a, b, plus).wait()
-
-
 def by_warps(traits: Traits, config: Config, reduction: ReductionBuffer, step_of: Any, logits: Any) -> Attend:
     """Streams K and V through shared memory, several stages ahead. Warps divide a tile's keys, and keep a softmax each.
 
@@ -90,7 +85,7 @@ def by_warps(traits: Traits, config: Config, reduction: ReductionBuffer, step_of
     (q_smem,), over_slices = buffers(element, layout, "q"), AllReduce(layout.regions["scores"].start, slices)
     k_smem, v_smem = buffers(kv_element, layout, "k", "k" if is_latent else "v")
     uses_wgmma = config.uses_wgmma
-    matmul, q_rows = (_finished_wgmma, WARPGROUP_ROWS) if uses_wgmma else (mma.matmul, WARP_ROWS)
+    matmul, q_rows = (wgmma.warpgroup_matmul, WARPGROUP_ROWS) if uses_wgmma else (mma.matmul, WARP_ROWS)
 
     @inline
     def attend(params: Params, loop: Mainloop, first_row: int, warp: int) -> bool:

@@ -7,8 +7,8 @@ import math
 import numpy as np
 
 from fa_numba.backends.helpers import plan as helpers
+from fa_numba.backends.helpers.atomic_sums import atomic_sums
 from fa_numba.backends.helpers.configs import WARPS
-from fa_numba.backends.helpers.key_sums import key_sums
 from fa_numba.backends.planning.head_dims import head_dims_of
 from fa_numba.backends.planning.kernel_params import (
     ceil_div,
@@ -42,7 +42,7 @@ def plan_backward(program: Program, problem: Problem, backward: Backward, kernel
     deltas = helpers.row_deltas(program, problem, backward)
     inputs, saved = (problem.q, problem.k, problem.v), (backward.dout, backward.lse, backward.dlse, deltas)
     with (
-        key_sums(program, backward, np.float64, head_dims_of(problem)) as sums,
+        atomic_sums(program, (backward.dk, backward.dv), np.float64, head_dims_of(problem)) as sums,
         helpers.mod_gradients(program, backward, score_mods_of(problem)) as mods,
     ):
         _launch(program, problem, kernels, mods, inputs, saved, (backward.dq, *sums))
