@@ -213,8 +213,8 @@ RULES = (
         "shared pages",
         "mma",
         shared_pages,
-        f"As the next rule, with {_LEAST_SHARING} to {MOST_SHARING:,} sequences in pages. The table and the window must "
-        f"have room for {_KEYS_TO_SHARE:,} keys in each, and for {_BYTES_TO_SHARE >> 20} MiB in all.",
+        f"As the next rule, with {_LEAST_SHARING} to {MOST_SHARING:,} sequences in pages. The table and the window "
+        f"must have room for {_KEYS_TO_SHARE:,} keys in each, and for {_BYTES_TO_SHARE >> 20} MiB in all.",
         _may_share_pages,
         backward=False,
     ),
@@ -235,8 +235,8 @@ RULES = (
         "too little work, and no TF32",
         "portable",
         portable,
-        f"As the rule above, for float32 that `mma` cannot take as TF32: with d under 8, or up to {FEW_QUERIES} queries "
-        f"and over {_COPIED_KEYS} keys a row.",
+        f"As the rule above, for float32 that `mma` cannot take as TF32: with d under 8, or up to {FEW_QUERIES} "
+        f"queries and over {_COPIED_KEYS} keys a row.",
         _has_too_little_work_without_tf32,
     ),
     Rule("Hopper", "hopper", hopper),

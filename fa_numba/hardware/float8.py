@@ -6,6 +6,8 @@ apart. Along a matmul's depth that does no harm, if both operands are read so. A
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from fa_numba.dsl.values import I32, Value, i32, ptx, select
 from fa_numba.hardware.elements import Element
 from fa_numba.hardware.tiles import Tile
@@ -31,6 +33,11 @@ def widened_pair(word: Value, first: int, second: int, element: Element) -> Valu
         )
         pair = _pure("fma.rn.f16x2 $0, $1, $2, $3;", overflowed, i32(0), exact)
     return pair if element.name == "float16" else element.rounded(Element("float16").widened([pair]))[0]
+
+
+def widened_words(words: Iterable[Value], element: Element) -> list[Value]:
+    """All the bytes of some words, in their order."""
+    return [widened_pair(word, low, low + 1, element) for word in words for low in (0, 2)]
 
 
 def in_column_order(tile: Tile) -> Tile:

@@ -37,10 +37,10 @@ def element_address(array: Value, index: Sequence[Any]) -> Value:
 
 
 @intrinsic
-def load_chunk(array: Value, index: Sequence[Any], when: Value) -> tuple[Value, ...]:
-    """Loads 16 bytes as four words, or gives zeros unless `when`."""
-    load = f"ld.global.v4.b32 {operand_list(0, 4)}, [$4];"
-    return tuple(ptx(load, address_of(array, *index), updated=[i32(0)] * 4, when=when))
+def load_chunk(array: Value, index: Sequence[Any], when: Value, words: int = 4) -> tuple[Value, ...]:
+    """Loads two or four words, or gives zeros unless `when`."""
+    load = f"ld.global.v{words}.b32 {operand_list(0, words)}, [${words}];"
+    return tuple(ptx(load, address_of(array, *index), updated=[i32(0)] * words, when=when))
 
 
 @intrinsic

@@ -14,7 +14,7 @@ from fa_numba.dsl.structs import Struct
 from fa_numba.dsl.values import F32, F64, I32, Value, count_up, i32, operand_list, ptx, shared_base
 from fa_numba.hardware.constants import CHUNK_BYTES, HOPPER, SWIZZLE_BYTES, WARP, WARP_ROWS, WARPGROUP
 from fa_numba.hardware.elements import Element
-from fa_numba.hardware.float8 import widened_pair
+from fa_numba.hardware.float8 import widened_pair, widened_words
 from fa_numba.hardware.smem_layout import Region, SmemLayout
 from fa_numba.hardware.tiles import Dual, Fragment, Tile
 from fa_numba.hardware.warps import lane, thread
@@ -132,7 +132,7 @@ class SharedTile(Struct):
         address = self.at(swizzled(lane() % 16, i32(0)), byte)
         words = ptx(f"{opcode} {operand_list(0, 2)}, [$2 + {row * SWIZZLE_BYTES}];", address, outputs=[I32] * 2)
         if self.transposed:
-            return [widened_pair(word, low, low + 1, element) for word in words for low in (0, 2)]
+            return widened_words(words, element)
         return [widened_pair(word, low, low + 2, element) for low in (0, 1) for word in words]
 
     def read_step_in_fours(self, first: int, step: int) -> list[Value]:

@@ -9,7 +9,7 @@ from fa_numba.dsl.structs import intrinsic
 from fa_numba.dsl.values import I32, Value, i32, operand_list, ptx
 from fa_numba.hardware.constants import ATOM_COLUMNS, CHUNK_BYTES, ROW_THREADS, SWIZZLE_BYTES
 from fa_numba.hardware.cp_async import AbsentRows, own_rows
-from fa_numba.hardware.float8 import widened_pair
+from fa_numba.hardware.float8 import widened_words
 from fa_numba.hardware.gmem import RowAddress
 from fa_numba.hardware.smem import SharedTile, swizzled
 from fa_numba.hardware.warps import thread
@@ -37,7 +37,7 @@ def widen_own_rows(tile: SharedTile, threads: int) -> None:
     ptx("cp.async.wait_all;")
     for offset in (offset for ahead in own_rows(tile.rows, threads) for offset in _offsets(tile, ahead)):
         words = ptx(f"ld.shared.v2.b32 {operand_list(0, 2)}, [$2 + {offset}];", _first_chunk(tile), outputs=[I32] * 2)
-        pairs = [widened_pair(word, low, low + 1, tile.element) for word in words for low in (0, 2)]
+        pairs = widened_words(words, tile.element)
         ptx(f"st.shared.v4.b32 [$0 + {offset}], {operand_list(1, 4)};", _first_chunk(tile), *pairs)
 
 

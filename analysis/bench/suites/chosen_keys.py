@@ -109,6 +109,6 @@ SUITES = {
         for measure, tokens in ((_throughput, TOKENS), (_beside_a_mask, LONG))
         for name, model in MODELS.items()
         for kind, lifetime in _LIFETIMES.items()
-        if measure is _throughput or not model.latent
+        if measure is _throughput or (not model.latent and kind == "random")
     ]
 }

@@ -8,7 +8,7 @@ from __future__ import annotations
 from numba import cuda
 
 from fa_numba.algorithm.key_lists import key_list_of, query_at
-from fa_numba.algorithm.params import Array, KeyLists, ProblemShape
+from fa_numba.algorithm.params import KeyLists, ProblemShape
 from fa_numba.algorithm.scheduler import first_tile
 from fa_numba.algorithm.sequences import Head
 from fa_numba.backends.chosen_keys.params import ALLOCATE, COUNT, InverseLists

@@ -87,9 +87,9 @@ def plan_backward(program: Program, problem: Problem, backward: Backward, kernel
     scale, (d, d_v) = cast(np.float32, problem.scale), kernel.config.head_dims
     grid = key_lists_of(problem), divisor_of(problem.group), divisor_of(ceil_div(problem.group, kernel.queries))
     by_keys = [_by_keys(program, problem)] if isinstance(kernel.config, ByKeysConfig) else []
-    summed = slice(0 if by_keys else 1, None)
+    gradients, whole = (backward.dq, backward.dk, backward.dv), 0 if by_keys else 1  # by queries, dQ needs no sums
     with (
-        atomic_sums(program, (backward.dq, backward.dk, backward.dv)[summed], np.float32, (d, d, d_v)[summed]) as sums,
+        atomic_sums(program, gradients[whole:], np.float32, (d, d, d_v)[whole:]) as sums,
         helpers.mod_gradients(program, backward, mods) as summing,
     ):
         rules = problem_shape_of(problem), summing, softmax_scale, scale

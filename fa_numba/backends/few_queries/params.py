@@ -64,7 +64,7 @@ class BackwardConfig(NamedTuple):
     def shared_memory(self) -> SmemLayout:
         (d, d_v), rows, keys = self.head_dims, self.rows, self.keys
         streamed = {"k": (keys, d, 2), "v": (keys, d_v, 2), "p": (rows, keys), "ds": (rows, keys)}
-        return SmemLayout(4 if self.element == "float32" else 2, q=(rows, d), dout=(rows, d_v), **streamed)
+        return SmemLayout(4 if self.element == "float32" else 2, 0, q=(rows, d), dout=(rows, d_v), **streamed)
 
 
 class SplitSchedule(NamedTuple):

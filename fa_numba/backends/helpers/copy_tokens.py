@@ -20,7 +20,7 @@ from fa_numba.dsl.structs import intrinsic
 from fa_numba.dsl.values import Value, address_of, extent_of, operand_list, ptx
 from fa_numba.hardware.constants import ATOM_COLUMNS, CHUNK_BYTES, HOPPER, SWIZZLE_BYTES, WARP
 from fa_numba.hardware.elements import Element
-from fa_numba.hardware.float8 import widened_pair
+from fa_numba.hardware.float8 import widened_words
 from fa_numba.hardware.gmem import load_chunk
 from fa_numba.hardware.pairs import lost_digits, split, with_further_terms
 from fa_numba.hardware.tiles import Tile
@@ -50,24 +50,20 @@ def _copier(configs: tuple[CopyConfig, ...], index: int, capability: tuple[int, 
     name, source_name, target_name, width, pads_scales, is_narrow = configs[index]
     source, target = Element(source_name, capability), Element(target_name, capability)
     of_keys, has_pairs, is_last = name in ("k", "v"), target.is_wide, index == len(configs) - 1
-    chunk, copy_later = CHUNK_BYTES // source.nbytes, None if is_last else _copier(configs, index + 1, capability)
-    firsts = range(0, width, chunk * _LANES)
+    chunk, copy_later = CHUNK_BYTES // target.nbytes, None if is_last else _copier(configs, index + 1, capability)
+    firsts, words = range(0, width, chunk * _LANES), chunk * source.nbytes // 4
 
     @intrinsic
     def load(array: Array, token: Sequence[Any], exists: Value) -> tuple[tuple[Value, ...], ...]:
         room = extent_of(array, 3) - (own := lane() % _LANES * chunk)
-        return tuple(load_chunk(array, (*token, own + first), exists & (room > first)) for first in firsts)
+        return tuple(load_chunk(array, (*token, own + first), exists & (room > first), words) for first in firsts)
 
     @intrinsic
     def store(chunks: Any, array: Array, token: Sequence[Any], when: Value) -> None:
         address = address_of(array, *token, lane() % _LANES * chunk)
         for first, own in zip(firsts, chunks, strict=True):
-            words = [*own]
-            if source.is_float8:
-                words = [widened_pair(word, low, low + 1, target) for word in own for low in (0, 2)]
-            for at in range(0, len(words), 4):
-                text = f"st.global.v4.b32 [$0 + {2 * first + 4 * at}], {operand_list(1, 4)};"
-                ptx(text, address, *words[at : at + 4], when=when)
+            text = f"st.global.v4.b32 [$0 + {2 * first}], {operand_list(1, 4)};"
+            ptx(text, address, *(widened_words(own, target) if source.is_float8 else own), when=when)
 
     @intrinsic
     def store_pairs(chunks: Any, array: Array, token: Sequence[Any], when: Value) -> tuple[Value, Value]:
