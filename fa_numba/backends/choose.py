@@ -109,6 +109,8 @@ def _has_short_sequences(problem: Problem, card: Card, request: Request) -> bool
 
 def _has_short_sequences_backward(problem: Problem, card: Card, request: Request) -> bool:
     """This pass saves two kernels, so it needs fewer pairs, unless a block would have many queries."""
+    if _follows_portable(problem, card, request):
+        return False
     pairs, queries = problem.sequences * problem.kv_heads, mean_lengths(problem)[0] * problem.group
     if pairs < LEAST_PAIRS and (pairs < _LEAST_BACKWARD_PAIRS or queries > _QUERIES_A_PAIR * pairs):
         return False
@@ -132,7 +134,7 @@ def _has_few_queries(problem: Problem, card: Card, request: Request) -> bool:
 
 def _may_share_pages(problem: Problem, card: Card, request: Request) -> bool:
     keys = problem.n_k if problem.left is None else min(problem.n_k, problem.left + 1)
-    nbytes = problem.sequences * problem.kv_heads * keys * (problem.d + problem.d_v) * problem.k.dtype.itemsize
+    nbytes = problem.sequences * problem.kv_heads * keys * few_queries.token_bytes(problem)
     has_room = keys >= _KEYS_TO_SHARE and nbytes >= _BYTES_TO_SHARE
     return has_room and _LEAST_SHARING <= problem.sequences <= MOST_SHARING and _has_few_queries(problem, card, request)
 
@@ -161,7 +163,15 @@ def _has_too_little_work_without_tf32(problem: Problem, card: Card, request: Req
 
 def _has_few_queries_backward(problem: Problem, card: Card, request: Request) -> bool:
     keys = next((keys for queries, keys in _BACKWARD_KEYS.items() if problem.n_q <= queries), None)
-    return keys is not None and (problem.n_k >= keys or has_many_heads(problem, _MANY_HEADS))
+    has_work = keys is not None and (problem.n_k >= keys or has_many_heads(problem, _MANY_HEADS))
+    return has_work and not _follows_portable(problem, card, request)
+
+
+def _follows_portable(problem: Problem, card: Card, request: Request) -> bool:
+    """Whether the forward pass of a narrow float32 head ran without TF32, whose scores would not match its LSE."""
+    forward = request._replace(backward=False, deterministic=False)
+    rules = (rule for rule in RULES if rule.family in (short, few_queries))
+    return is_narrow_float32(problem) and not any(_kernels_of(rule, problem, card, forward) for rule in rules)
 
 
 _FEW_FORWARD = Rule(
@@ -295,7 +305,7 @@ def _check_chosen_keys(card: Card | None, backend: str | None, request: Request)
         raise ValueError("key_indices has no forward-mode or second derivatives; for those, pass the keys as a mask")
     if card and request.deterministic:
         raise ValueError(
-            "deterministic=True cannot cover key_indices on a GPU, where dk and dv are added up in no fixed order; "
+            "deterministic=True cannot cover key_indices on a GPU, where gradients are added up in no fixed order; "
             "drop it (in PyTorch, torch.use_deterministic_algorithms too), or pass the chosen keys as a mask"
         )
     if card and backend == "hopper":

@@ -11,7 +11,19 @@ from itertools import accumulate, chain, product
 from typing import Any
 
 from fa_numba.dsl.structs import intrinsic
-from fa_numba.dsl.values import F32, F64, I32, Value, cast, i32, operand_list, ptx, reinterpret, special_register
+from fa_numba.dsl.values import (
+    F32,
+    F64,
+    I32,
+    Value,
+    cast,
+    i32,
+    operand_list,
+    ptx,
+    reinterpret,
+    select,
+    special_register,
+)
 from fa_numba.hardware.constants import AMPERE, HOPPER, SHALLOW_DEPTH, WARP_ROWS
 from fa_numba.hardware.elements import FLOAT32, Element
 from fa_numba.hardware.float8 import in_column_order
@@ -23,11 +35,12 @@ Words = Sequence[Value]
 Sums = list[list[Words]]  # four registers for each 16 rows and each 8 columns
 
 _TF32_SPARE = 1 << 13  # tensor cores ignore a float32's bits under this
-_TF32_MAX = 0x7F800000 - _TF32_SPARE
+_INFINITY = 0x7F800000
+_TF32_MAX = _INFINITY - _TF32_SPARE
 _CHAINS = 4  # run side by side, so that none waits for its own last product
 _LONGEST_CHAIN = 8  # instructions that add to one sum of pairs. With 16, truncation misses the accuracy rule
-_TERMS = ((1, 0), (0, 1), (0, 0))  # which parts of a and b are multiplied: 0 is the high one
-_FURTHER_TERMS = ((2, 0), (0, 2), (1, 1))
+_TERMS = ((1, 0), (0, 1), (0, 0))  # which parts of a and b are multiplied: see `_split`
+_FURTHER_TERMS = ((3, 0), (0, 3), (2, 2))
 
 
 @intrinsic
@@ -187,11 +200,15 @@ def _clamp_to_tf32(element: Element) -> str:
 
 
 def _split(words: Words, half: Value, clamp: str) -> tuple[Words, ...]:
-    """The nearest TF32 numbers, the rest, and what tensor cores ignore of that. `half` is half of their last place."""
+    """Four parts: the nearest TF32 numbers, the rest, that rest if it is finite, and what tensor cores ignore of that.
+
+    `half` is half of a TF32 number's last place.
+    """
     highs = [word + half & -_TF32_SPARE for word in words]
     highs = [ptx(clamp, high, outputs=[I32], pure=True)[0] for high in highs] if clamp else highs
     lows = [*map(_difference, words, highs)]
-    return highs, lows, [_difference(low, low & -_TF32_SPARE) for low in lows]
+    finite = [select(low & 2**31 - 1 < _INFINITY, low, 0) for low in lows]
+    return highs, lows, finite, [_difference(low, low & -_TF32_SPARE) for low in finite]
 
 
 def _difference(a: Value, b: Value) -> Value:

@@ -5,9 +5,10 @@ import pytest
 
 import fa_numba
 from fa_numba.backends import choose
-from fa_numba.frontend import plans
+from fa_numba.frontend import planners, plans
+from fa_numba.frontend.binding import bind
 from fa_numba.runtime.device import Card
-from tests.cards import CARDS
+from tests.cards import CARDS, Collector
 from tests.decoding.steps import CACHES, Step, check, results
 from tests.targets import Gpu, Interpreted
 
@@ -111,6 +112,17 @@ def keys_read(step, prefixes, room=0):
 def test_shared_pages_are_read_once_unless_the_step_is_small(room, keys):
     tree = [(range(8), 512), (range(4), 1024), (range(4, 8), 1024)]
     assert keys_read(Step(levels=(1100,) * 8, page=16, appended=0), tree, room) == keys
+
+
+@pytest.mark.parametrize("queries", [1, 4, 32])
+def test_the_search_takes_little_workspace(queries):
+    q, pool = (np.broadcast_to(np.float16(0), shape) for shape in ((1024, queries, 32, 128), (9, 64, 32, 128)))
+    table, lengths = np.zeros((1024, 512), np.int32), np.zeros(1024, np.int32)
+    target = Interpreted(None, CARDS["sm_90"])
+    target.device = Collector(target.card)
+    arguments = target.arguments(q=q, k_cache=pool, v_cache=pool, page_table=table, cache_seqlens=lengths)
+    plan, _ = plans.plan_for(planners.kvcache, bind({"q": arguments["q"]}, arguments))
+    assert plan.executable.program.workspace_bytes < 2**28
 
 
 @pytest.mark.interpreted

@@ -86,17 +86,20 @@ def plan_backward(program: Program, problem: Problem, backward: Backward, kernel
     statistics, _ = helpers.row_statistics(program, problem, backward, STATISTICS_BLOCK, None)
     scale, (d, d_v) = cast(np.float32, problem.scale), kernel.config.head_dims
     grid = key_lists_of(problem), divisor_of(problem.group), divisor_of(ceil_div(problem.group, kernel.queries))
-    by_keys = [_by_keys(program, problem)] if isinstance(kernel.config, ByKeysConfig) else []
-    gradients, whole = (backward.dq, backward.dk, backward.dv), 0 if by_keys else 1  # by queries, dQ needs no sums
+    inputs, spec = (problem.q, problem.k, problem.v, backward.dout), kernel_spec(kernel.name, kernel.config)
     with (
-        atomic_sums(program, gradients[whole:], np.float32, (d, d, d_v)[whole:]) as sums,
+        atomic_sums(program, backward.dk, np.float32, d) as dk,
+        atomic_sums(program, backward.dv, np.float32, d_v) as dv,
         helpers.mod_gradients(program, backward, mods) as summing,
     ):
         rules = problem_shape_of(problem), summing, softmax_scale, scale
-        operands = problem.q, problem.k, problem.v, backward.dout, sums[0] if by_keys else backward.dq, *sums[-2:]
-        params = BackwardParams(*rules, *grid, statistics, *operands)
-        blocks = by_keys[0].schedule.work_tiles if by_keys else _work_tiles(problem, kernel.queries)
-        program.launch(kernel_spec(kernel.name, kernel.config), blocks, params, *by_keys)
+        params = BackwardParams(*rules, *grid, statistics, *inputs, backward.dq, dk, dv)
+        if isinstance(kernel.config, ByKeysConfig):
+            with atomic_sums(program, backward.dq, np.float32, d) as dq:
+                by_keys = _by_keys(program, problem)
+                program.launch(spec, by_keys.schedule.work_tiles, params._replace(dq=dq), by_keys)
+        else:
+            program.launch(spec, _work_tiles(problem, kernel.queries), params)
     helpers.subtract_key_mean(program, problem, backward, statistics.offsets, statistics.query_block)
 
 

@@ -20,6 +20,7 @@ BUSY_BYTES = 2**16  # with this much K and V in flight for 16 rows, one block us
 
 # Shared pages
 MOST_SHARING = 1024  # sequences, since one block compares them
+MOST_SHARED_OUTPUT = 2**23  # numbers. Each level has room for them all, so the workspace is then about 200 MiB
 RUN_UNIT = 128  # keys, a multiple of every config's. A shared run is cut to a multiple of it
 LEAST_SHARED = 256  # keys in a run, and in a split of one
 
@@ -88,8 +89,8 @@ def backward_config(problem: Problem, card: Card) -> BackwardConfig | None:
         return None
     config = BackwardConfig(problem.dtype.name, card.capability, head_dims, rows)
     if is_float32:  # whose atoms are half as wide, and whose tiles are twice as large
-        sizes = zip((problem.d, problem.d_v), head_dims_of(problem), strict=True)
-        head_dims = HeadDims(*(SHALLOW_DEPTH if size <= SHALLOW_DEPTH else width for size, width in sizes))
+        d, d_v = traits_of(problem, card).head_dims
+        head_dims = HeadDims(d, SHALLOW_DEPTH if problem.d_v <= SHALLOW_DEPTH else d_v)
         config = config._replace(head_dims=head_dims, warps=_FLOAT32_WARPS)
     blocks = min(card.resident_blocks(config.shared_memory().nbytes), most_blocks[rows])
     return config._replace(resident_blocks=blocks) if blocks else None

@@ -143,6 +143,9 @@ def with_scorer(traits: Traits, config: Config, reduction: ReductionBuffer, step
     Two warpgroups share 64 rows. The scorer keeps Q and the output's last features in its registers, and leaves each
     tile's weights beside that tile's values. The other loads the next tile, and keeps the rest of the output. The
     previous tile's weights are multiplied during the scorer's softmax.
+
+    Each of the loader's steps has two barriers. The first comes once the scorer has started its matmul, and the second
+    once the new tile and the new weights are there. Q is held by the end of step 0, and so before step 2 overwrites it.
     """
     element, block_n, (d, d_v) = Element(traits.element, traits.capability), config.keys, traits.head_dims
     layout, stages, width = config.shared_memory(traits), config.stages, d_v - _SCORER_FEATURES
@@ -227,7 +230,7 @@ def with_scorer(traits: Traits, config: Config, reduction: ReductionBuffer, step
                 o = o * alpha
             o = wgmma.matmul(weights, k.column_block(width // _SCORER_FEATURES, _SCORER_FEATURES), plus=o).wait()
             wait_for_own_copies()
-        for _ in range(3):  # the last tile is summed
+        for _ in range(3):  # the rest of the loader's barriers, as it sums the last tile
             both.sync()
         for own_slice in range(2):
             reduction.put_vectors(2 * warp + own_slice, softmax.row_max, softmax.row_sum)

@@ -37,7 +37,14 @@ def configure(problem: Problem, card: Card, request: Request) -> Kernels:
         return ()
     if max(2, own[0].division.decoded_up_to) * problem.group > stacked.rows:  # one sequence fills a tile by itself
         return ()
+    if _stacked_queries(problem, own[0]) * problem.heads * problem.d_v > configs.MOST_SHARED_OUTPUT:
+        return ()
     return MainKernel("few_queries.attend_stacks:build", stacked, stacked.rows, stacked.keys), *own
+
+
+def _stacked_queries(problem: Problem, own: MainKernel) -> int:
+    """The most that the stacks of one level can have."""
+    return min(problem.sequences * own.division.decoded_up_to, problem.q.shape[0] * problem.n_q)
 
 
 def plan_forward(program: Program, problem: Problem, forward: Forward, kernels: Kernels) -> None:
@@ -47,7 +54,7 @@ def plan_forward(program: Program, problem: Problem, forward: Forward, kernels: 
     schedule = SplitSchedule(workers, problem.kv_heads, 1, divisor_of(problem.group), most_queries, divisor_of(1), 0, 0)
 
     # At each level, a stack has one split, or else no more than its share of the workers.
-    queries = min(sequences * most_queries, problem.q.shape[0] * problem.n_q)
+    queries = _stacked_queries(problem, own)
     work, partials = (
         workers + queries * problem.group // rows + sequences,
         queries + ceil_div(workers * rows, problem.group),

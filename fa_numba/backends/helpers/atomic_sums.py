@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,15 +12,10 @@ from fa_numba.runtime.tensor import Tensor
 
 
 @contextmanager
-def atomic_sums(
-    program: Program, results: Sequence[Tensor], dtype: Any, widths: Sequence[int]
-) -> Iterator[list[Tensor]]:
-    """Yields zeroed sums with the axes of the results and so many features, and then rounds them into those."""
-    sums = []
-    for result, width in zip(results, widths, strict=True):
-        batches, heads, tokens, _ = result.shape
-        sums.append(program.scratch((batches, tokens, heads, width), dtype).transpose(0, 2, 1, 3))
-        helpers.fill(program, sums[-1], 0)
+def atomic_sums(program: Program, result: Tensor, dtype: Any, width: int) -> Iterator[Tensor]:
+    """Yields zeroed sums with the axes of a result and so many features, and then rounds them into it."""
+    batches, heads, tokens, features = result.shape
+    sums = program.scratch((batches, tokens, heads, width), dtype).transpose(0, 2, 1, 3)
+    helpers.fill(program, sums, 0)
     yield sums
-    for total, result in zip(sums, results, strict=True):
-        helpers.copy(program, total.slice(3, 0, result.shape[3]), result)
+    helpers.copy(program, sums.slice(3, 0, features), result)

@@ -42,10 +42,11 @@ def plan_backward(program: Program, problem: Problem, backward: Backward, kernel
     deltas = helpers.row_deltas(program, problem, backward)
     inputs, saved = (problem.q, problem.k, problem.v), (backward.dout, backward.lse, backward.dlse, deltas)
     with (
-        atomic_sums(program, (backward.dk, backward.dv), np.float64, head_dims_of(problem)) as sums,
+        atomic_sums(program, backward.dk, np.float64, head_dims_of(problem).d) as dk,
+        atomic_sums(program, backward.dv, np.float64, head_dims_of(problem).d_v) as dv,
         helpers.mod_gradients(program, backward, score_mods_of(problem)) as mods,
     ):
-        _launch(program, problem, kernels, mods, inputs, saved, (backward.dq, *sums))
+        _launch(program, problem, kernels, mods, inputs, saved, (backward.dq, dk, dv))
     helpers.sink_gradients(program, problem, backward, deltas)
 
 
