@@ -61,21 +61,17 @@ def add_rows(array: Value, seq: Any, heads: Any, tokens: Tile, feature: Any, til
 
     The array's rows are aligned, and have room for the tile's. `element` gives the compute capability.
     """
-    count = _WIDEST if element.capability >= HOPPER else 1
-    own = lane() % 2 * 8 + lane() // 2 % 2 * 4 if count == 4 else lane() % 4 * 2
-    addresses = broadcast(
-        lambda *at: address_of(array, seq.batch, at[0], at[1] + seq.start, own + feature), heads, tokens
-    )
-    add = f"red.global.add{f'.v{count}' * (count > 1)}.f32 [$0 + %d], {operand_list(1, count) if count > 1 else '$1'};"
+    has_vectors = element.capability >= HOPPER
+    column = (lane() % 2 * 8 + lane() // 2 % 2 * 4 if has_vectors else lane() % 4 * 2) + feature
+    addresses = broadcast(lambda head, i: address_of(array, seq.batch, head, i + seq.start, column), heads, tokens)
     for values, (address,), (token,) in zip(tile.values, addresses.values, tokens.values, strict=True):
-        for c in range(0, len(values), count):
-            terms = values[c : c + count]
-            if count == 4:  # neighbours trade pairs, so that each has four columns in a row
-                terms = (*chain(*zip(*(trade_with_partner(*terms[side::2], 1) for side in range(2)), strict=True)),)
-            ptx(add % (16 * (c & -2) + 4 * (c & 1)), address, *terms, when=token > -1)
-
-
-_WIDEST = 4
+        for c in range(0, len(values), 4 if has_vectors else 1):
+            if has_vectors:  # neighbours trade pairs, so that each has four columns in a row
+                evens, odds = (trade_with_partner(values[own], values[own + 2], 1) for own in (c, c + 1))
+                add, terms = f"v4.f32 [$0 + {16 * c}], {operand_list(1, 4)}", [*chain(*zip(evens, odds, strict=True))]
+            else:
+                add, terms = f"f32 [$0 + {16 * (c & -2) + 4 * (c & 1)}], $1", [values[c]]
+            ptx(f"red.global.add.{add};", address, *terms, when=token > -1)
 
 
 def add_sums(

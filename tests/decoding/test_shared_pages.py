@@ -121,7 +121,7 @@ def test_the_search_takes_little_workspace(queries):
     target = Interpreted(None, CARDS["sm_90"])
     target.device = Collector(target.card)
     arguments = target.arguments(q=q, k_cache=pool, v_cache=pool, page_table=table, cache_seqlens=lengths)
-    plan, _ = plans.plan_for(planners.kvcache, bind({"q": arguments["q"]}, arguments))
+    plan, *_ = plans.plan_for(planners.kvcache, bind({"q": arguments["q"]}, arguments))
     assert plan.executable.program.workspace_bytes < 2**28
 
 

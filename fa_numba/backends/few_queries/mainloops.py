@@ -35,8 +35,7 @@ from fa_numba.hardware.tiles import Tile, zeros
 from fa_numba.hardware.widening_loads import widen_own_rows
 
 Attend = Callable[[Params, Mainloop, int, int], bool]
-_SCORER_FEATURES = 128
-PING, NOLOAD = 1, False
+_SCORER_FEATURES = 128  # of the output. They and Q fill the scorer's registers
 
 
 @inline
@@ -154,7 +153,7 @@ def with_scorer(traits: Traits, config: Config, reduction: ReductionBuffer, step
     is_float8, score_layout = traits.kv_element != traits.element, ScoreLayout(False, WARP_ROWS, block_n)
     half_width = width // 2
     load_k = load_float8_from_pages if is_float8 else load_from_pages
-    atoms, half, loads_all = d_v // ATOM_COLUMNS, reduction.columns // ATOM_COLUMNS, not NOLOAD
+    atoms, slice_atoms = d_v // ATOM_COLUMNS, reduction.columns // ATOM_COLUMNS
 
     @inline
     def keys_at(step: int) -> SharedTile:
@@ -174,7 +173,7 @@ def with_scorer(traits: Traits, config: Config, reduction: ReductionBuffer, step
     @intrinsic
     def put_output(warp: Any, o: Tile, first_feature: int) -> None:
         for atom in range(o.columns // ATOM_COLUMNS):
-            own_slice, place = divmod(first_feature // ATOM_COLUMNS + atom, half)
+            own_slice, place = divmod(first_feature // ATOM_COLUMNS + atom, slice_atoms)
             reduction.put_tile(2 * warp + own_slice, o.column_block(atom, ATOM_COLUMNS), place * ATOM_COLUMNS)
 
     @inline
@@ -185,7 +184,7 @@ def with_scorer(traits: Traits, config: Config, reduction: ReductionBuffer, step
         pack_gqa.load_q(q_smem.stage(), params.q, pack_gqa.packed_rows(head, group, first_row), WARPGROUP)
         left, right = zeros(WARP_ROWS, half_width), zeros(WARP_ROWS, half_width)
         for step in range(loop.tile_range.steps + 2):  # each tile is loaded, then scored, and then summed
-            is_loaded = column < stop and (loads_all or step < 3)
+            is_loaded = column < stop
             if is_loaded:
                 load_k(keys_at(step), params.k, keys, column, stop, pages, WARPGROUP)
                 is_wrong |= has_wrong_page(params.k, pages)
