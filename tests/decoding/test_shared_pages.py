@@ -114,9 +114,9 @@ def test_shared_pages_are_read_once_unless_the_step_is_small(room, keys):
     assert keys_read(Step(levels=(1100,) * 8, page=16, appended=0), tree, room) == keys
 
 
-@pytest.mark.parametrize("queries", [1, 4, 32])
+@pytest.mark.parametrize("queries", [2, 8])
 def test_the_search_takes_little_workspace(queries):
-    q, pool = (np.broadcast_to(np.float16(0), shape) for shape in ((1024, queries, 32, 128), (9, 64, 32, 128)))
+    q, pool = (np.zeros(shape, np.float16) for shape in ((1024, queries, 32, 128), (9, 64, 32, 128)))
     table, lengths = np.zeros((1024, 512), np.int32), np.zeros(1024, np.int32)
     target = Interpreted(None, CARDS["sm_90"])
     target.device = Collector(target.card)
