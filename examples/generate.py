@@ -50,8 +50,10 @@ class Server:
         fp8: bool = False,
         temperature: float = 0.0,
         seed: int = 0,
+        backend: str | None = None,
     ) -> None:
         self.model, self.chunk, self.context = model, chunk, min(context, pages * PAGE)
+        self.backend = backend
         self.waiting: deque[Request] = deque()
         self.running: dict[int, Request] = {}  # by slot
         self.free_slots, self.free_pages = list(range(slots)), list(range(pages))
@@ -110,7 +112,7 @@ class Server:
         return self._forward(*map(self.model.xp.asarray, batch))
 
     def _forward(self, tokens: Any, offsets: Any, lengths: Any, page_table: Any) -> Any:
-        batch = {"cu_seqlens_q": offsets, "cache_seqlens": lengths, "page_table": page_table}
+        batch = {"cu_seqlens_q": offsets, "cache_seqlens": lengths, "page_table": page_table, "backend": self.backend}
 
         def attend(layer: int, q: Any, k: Any, v: Any) -> Any:  # rotates q and k, stores k and v, and attends
             k_cache, v_cache = self.caches[layer]

@@ -191,6 +191,7 @@ _DECODING = (
     (None, "bfloat16", 128, "prefill float8"),
     (None, "float16", 64, "prefill pages"),
     ("mma", "float16", 64, "prefill pages"),
+    ("mma", "float16", 64, "pages"),
     ("portable", "float32", 64, "pages"),
 )
 

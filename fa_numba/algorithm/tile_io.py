@@ -25,7 +25,7 @@ from fa_numba.hardware.gmem import rows_from, store_rows
 from fa_numba.hardware.pairs import parts
 from fa_numba.hardware.smem import Buffer, SharedTile, buffers
 from fa_numba.hardware.tiles import Fragment, is_dual
-from fa_numba.hardware.widening_loads import load_float8_rows
+from fa_numba.hardware.widening_loads import Float8Rows, load_float8_rows
 
 
 @inline
@@ -92,9 +92,9 @@ def load_from_pages(
 @intrinsic
 def load_float8_from_pages(
     tile: SharedTile, array: Array, tokens: Tokens, first: Any, stop: Any, pages: Any, threads: int
-) -> None:
-    """Likewise from an FP8 cache into a 16-bit tile: see `widening_loads`."""
-    _load(load_float8_rows, tile, array, tokens, first, stop, pages, threads)
+) -> Float8Rows:
+    """Likewise into registers, for a 16-bit tile of this shape."""
+    return _load(load_float8_rows, tile, array, tokens, first, stop, pages, threads)
 
 
 def _load(

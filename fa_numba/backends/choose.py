@@ -43,8 +43,7 @@ _BACKWARD_KEYS = {FEW_QUERIES: 256, 64: 2048}  # likewise, by the most queries
 _WORK_FOR_PAIRS = 10**8  # scores times features. With less, three further launches cost more than pairs save
 _REUSE = 70  # scores for each row and key. With fewer, the copies take longer than TF32's matmuls
 _ROWS_FOR_A_COPY, _COPIED_KEYS, _COPIED_BYTES = 128, 16, 2**28  # of a cache
-# A smaller step would not repay the two launches that find and read shared pages.
-_LEAST_SHARING, _KEYS_TO_SHARE, _BYTES_TO_SHARE = 4, 1024, 2**28
+_LEAST_SHARING, _KEYS_TO_SHARE = 4, 1024  # a smaller step would not repay the two launches that find and read the pages
 
 
 class Family(Protocol):
@@ -76,6 +75,7 @@ class Rule(NamedTuple):
     # A bfloat16 call that it takes on an H100, and one that it leaves: (batch, queries, keys, heads, key heads, d).
     shapes: tuple[tuple[int, ...], ...] = ()
     avoids_pairs: bool = False  # see `Request`
+    is_opt_in: bool = False  # whether the `backend` option must name it
 
     @property
     def kernel(self) -> str:
@@ -101,7 +101,8 @@ def _has_short_sequences(problem: Problem, card: Card, request: Request) -> bool
         return False
     if card.capability == HOPPER and tile > 32 and width == 128 and problem.group % 2 == 0:  # two heads fill its tile
         return False
-    if (tile > 64 and tile * width > 80 * 64) or queries > tile:  # hopper is bound by memory with full tiles
+    is_long = queries > tile and problem.dtype.itemsize == 2
+    if (tile > 64 and tile * width > 80 * 64) or is_long:  # hopper is bound by memory with full tiles
         return False
     is_mostly_empty = tile >= 32 and 8 * queries <= tile and problem.group > 1
     return not (is_mostly_empty and _kernels_of(_FEW_FORWARD, problem, card, request))
@@ -133,10 +134,8 @@ def _has_few_queries(problem: Problem, card: Card, request: Request) -> bool:
 
 
 def _may_share_pages(problem: Problem, card: Card, request: Request) -> bool:
-    keys = problem.n_k if problem.left is None else min(problem.n_k, problem.left + 1)
-    nbytes = problem.sequences * problem.kv_heads * keys * few_queries.token_bytes(problem)
-    has_room = keys >= _KEYS_TO_SHARE and nbytes >= _BYTES_TO_SHARE
-    return has_room and _LEAST_SHARING <= problem.sequences <= MOST_SHARING and _has_few_queries(problem, card, request)
+    has_room = problem.n_k >= _KEYS_TO_SHARE and _LEAST_SHARING <= problem.sequences <= MOST_SHARING
+    return has_room and _has_few_queries(problem, card, request)
 
 
 def _has_too_little_work_for_copies(problem: Problem, card: Card, request: Request) -> bool:
@@ -200,9 +199,10 @@ RULES = (
         "many short sequences",
         "mma",
         short,
-        f"At least {LEAST_PAIRS} pairs, whose queries fit one tile. Over 64 keys, the head size must be at most 64, "
-        f"and over 80 keys at most 32. Grouped heads need {_PAIRS_FOR_COSTLY_BLOCKS:,} pairs if the tile's keys "
-        "times the head size pass 8,192. On Hopper, even groups with a head size of 65 to 128 may have only 32 keys. "
+        f"At least {LEAST_PAIRS} pairs, whose queries fit one tile or are float32. Over 64 keys, the head size "
+        f"must be at most 64, and over 80 keys at most 32. Grouped heads need {_PAIRS_FOR_COSTLY_BLOCKS:,} pairs if "
+        "the tile's keys times the head size pass 8,192. "
+        "On Hopper, even groups with a head size of 65 to 128 may have only 32 keys. "
         "Grouped queries that fill at most an eighth of the tile go to the rule for few queries, if that takes them.",
         _has_short_sequences,
         backward=False,
@@ -223,10 +223,11 @@ RULES = (
         "shared pages",
         "mma",
         shared_pages,
-        f"As the next rule, with {_LEAST_SHARING} to {MOST_SHARING:,} sequences in pages. The table and the window "
-        f"must have room for {_KEYS_TO_SHARE:,} keys in each, and for {_BYTES_TO_SHARE >> 20} MiB in all.",
+        f"As the next rule, with a page table that has room for {_KEYS_TO_SHARE:,} keys in each of {_LEAST_SHARING} to "
+        f'{MOST_SHARING:,} sequences. It needs `backend="mma"`.',
         _may_share_pages,
         backward=False,
+        is_opt_in=True,  # a step that shares nothing would lose about 8 µs
     ),
     _FEW_FORWARD,
     _FEW_BACKWARD,
@@ -283,7 +284,7 @@ def choose(problem: Problem, card: Card | None, backend: str | None, request: Re
 def _first_choice(problem: Problem, card: Card, backend: str | None, request: Request) -> Choice:
     refusals: list[tuple[str, str]] = []
     for rule in _CHOSEN_RULES if problem.chosen else RULES:
-        if backend not in (None, rule.backend):
+        if backend != rule.backend and (backend or rule.is_opt_in):
             continue
         if kernels := _kernels_of(rule, problem, card, request):
             taken, rest = kernels[-1].division, None

@@ -47,7 +47,6 @@ class Outcome(NamedTuple):
     has_passed: bool
 
 
-_ROOM_TO_SHARE = 2**16  # keys
 _SMALL = 2, 300, 300, 4, 2
 TRIALS = (
     Trial("hopper", "bfloat16", 512, _SMALL),
@@ -118,8 +117,6 @@ def _inputs(trial: Trial) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     arrays["page_table"] = rng.permutation(pages).reshape(batch, -1).astype(np.int32)
     shared = keys // _PAGE // 2 if trial.option == "shared pages" else 0
     arrays["page_table"][:, :shared] = arrays["page_table"][0, :shared]
-    if shared:  # only a step with room for many keys looks for shared pages
-        arrays["page_table"] = np.tile(arrays["page_table"], _ROOM_TO_SHARE // keys)
     arrays["cache_seqlens"] = rng.integers(shared * _PAGE, keys - queries, size=batch, dtype=np.int32)
     return arrays, options
 

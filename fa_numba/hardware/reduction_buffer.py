@@ -27,8 +27,8 @@ class ReductionBuffer(Struct):
     def put_vectors(self, warp: Any, first: Tile, second: Tile) -> None:
         _write(self._address(warp), [value for vector in (first, second) for (value,) in vector.values])
 
-    def put_tile(self, warp: Any, tile: Tile, first_column: int = 0) -> None:
-        _write(self._address(warp) + _QUAD_BYTES * (1 + first_column // 8), tile.accumulators())
+    def put_tile(self, warp: Any, tile: Tile) -> None:
+        _write(self._address(warp) + _QUAD_BYTES, tile.accumulators())
 
     def vectors(self, warp: Any) -> tuple[Tile, Tile]:
         a, b, c, d = _read(self._address(warp), range(1))

@@ -98,7 +98,7 @@ def test_a_call_at_the_threshold_is_one_kernel_each_way(target):
         if n * d <= 64 * 128
     ]
     + [SWIN.but(features=features) for features in PAIRWISE[:4]]
-    + [SWIN.but(dtype="float32", causal=True), EVERYTHING.but(dtype="float32", kv_heads=1)],
+    + [SWIN.but(dtype="float32", causal=True), EVERYTHING.but(dtype="float32", kv_heads=1, d=48)],
 )
 def test_results(short, case):
     short.check(**case.inputs())

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import fa_numba
-from fa_numba.backends import choose
 from fa_numba.frontend import planners, plans
 from fa_numba.frontend.binding import bind
 from fa_numba.runtime.device import Card
@@ -18,19 +17,10 @@ ONE_PREFIX = [((0, 1, 3, 4), 600)]
 TREE = [((0, 1, 3, 4), 290), ((4, 1), 620), ((3, 0), 690)]
 
 
-@pytest.fixture
-def small_steps_share(monkeypatch):
-    monkeypatch.setattr(choose, "_BYTES_TO_SHARE", 0)
-    monkeypatch.setattr(choose, "_KEYS_TO_SHARE", 512)
-    plans._paths_of.cache_clear()
-    yield
-    plans._paths_of.cache_clear()
-
-
 @pytest.fixture(
-    params=[pytest.param(each, id=each.kind, marks=each.marks) for each in (Interpreted(None, CARD), Gpu())]
+    params=[pytest.param(each, id=each.kind, marks=each.marks) for each in (Interpreted("mma", CARD), Gpu("mma"))]
 )
-def device(request, small_steps_share):
+def device(request):
     with request.param.opened() as opened:
         yield opened
 
@@ -98,27 +88,24 @@ def test_a_wrong_shared_page_spoils_only_those_that_share_it(device):
     assert "page_table" in device.reported()
 
 
-def keys_read(step, prefixes, room=0):
-    inputs = sharing(step, prefixes)
-    inputs["page_table"] = np.pad(inputs["page_table"], ((0, 0), (0, room // step.page)), constant_values=-1)
-    with Interpreted(None, CARD).opened() as target:
-        fa_numba.attention_with_kvcache(**(arguments := target.arguments(**inputs)))
+def keys_read(step, prefixes):
+    with Interpreted("mma", CARD).opened() as target:
+        fa_numba.attention_with_kvcache(**(arguments := target.arguments(**sharing(step, prefixes))))
         nbytes = sum(launch.traffic(arguments[name]).read for launch in target.device.launches for name in CACHES)
     return nbytes / (step.kv_heads * 2 * step.d * 2)
 
 
 @pytest.mark.interpreted
-@pytest.mark.parametrize(("room", "keys"), [(2**16, 512 + 2 * 512 + 8 * 76), (2**15, 8 * 1100)])
-def test_shared_pages_are_read_once_unless_the_step_is_small(room, keys):
+def test_shared_pages_are_read_once():
     tree = [(range(8), 512), (range(4), 1024), (range(4, 8), 1024)]
-    assert keys_read(Step(levels=(1100,) * 8, page=16, appended=0), tree, room) == keys
+    assert keys_read(Step(levels=(1100,) * 8, page=16, appended=0), tree) == 512 + 2 * 512 + 8 * 76
 
 
 @pytest.mark.parametrize("queries", [2, 8])
 def test_the_search_takes_little_workspace(queries):
     q, pool = (np.zeros(shape, np.float16) for shape in ((1024, queries, 32, 128), (9, 64, 32, 128)))
     table, lengths = np.zeros((1024, 512), np.int32), np.zeros(1024, np.int32)
-    target = Interpreted(None, CARDS["sm_90"])
+    target = Interpreted("mma", CARDS["sm_90"])
     target.device = Collector(target.card)
     arguments = target.arguments(q=q, k_cache=pool, v_cache=pool, page_table=table, cache_seqlens=lengths)
     plan, *_ = plans.plan_for(planners.kvcache, bind({"q": arguments["q"]}, arguments))
@@ -126,7 +113,7 @@ def test_the_search_takes_little_workspace(queries):
 
 
 @pytest.mark.interpreted
-def test_a_few_that_part_early_do_not_undo_the_sharing_of_the_rest(small_steps_share):
+def test_a_few_that_part_early_do_not_undo_the_sharing_of_the_rest():
     step = Step(levels=(2048,) * 20, heads=1, kv_heads=1, page=16, appended=0)
     prefixes = [(range(4, 20), 2048), *(((4, early), 256 * (early + 1)) for early in range(4))]
     assert keys_read(step, prefixes) <= 5 * 2048

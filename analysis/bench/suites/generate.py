@@ -58,7 +58,8 @@ def sampling_step(model: Llama, samples: int, prompt: int, shares: bool, steps: 
     """The milliseconds of a decoding step. Unless it `shares` them, each sample has its own copy of the pages."""
     context, tokens = prompt + 2 * steps + 2, np.random.default_rng(0).integers(len(model.embedding), size=prompt)
     pages = -(-context // PAGE)
-    server = Server(model, slots=samples, pages=samples * pages, context=context, temperature=1.0)
+    backend = "mma" if shares and model.xp is not np else None  # which reads shared pages once
+    server = Server(model, slots=samples, pages=samples * pages, context=context, temperature=1.0, backend=backend)
     for _ in range(samples):
         server.submit(tokens.tolist(), context - prompt)
     while server.waiting:

@@ -29,7 +29,7 @@ _ROWS: list[tuple[str, bool | None, tuple[int, ...], Any, dict[str, Any]]] = [
 
 
 @contextmanager
-def planned_with(patch: AbstractContextManager[Any]) -> Iterator[None]:
+def _planned_with(patch: AbstractContextManager[Any]) -> Iterator[None]:
     plans._paths_of.cache_clear()
     try:
         with patch:
@@ -44,7 +44,7 @@ def _measure(number: int, record: Record) -> None:
     batch, n_q, n_k, heads, kv_heads, d = shape
     work = Workload("", batch, heads, n_q, d, kv_heads=kv_heads, n_k=n_k)
     for name, patch in ((OURS, nullcontext()), (_OFF, mock.patch.multiple(module, **off))):
-        with planned_with(patch):
+        with _planned_with(patch):
             call = contender(OURS, work, random_data(work))[bool(backward)]
             microseconds[name] = 1000 * record.time({name: call})[name]
     record.add("Rule, µs", microseconds, [_OFF], extra={"Shape": "{}, {}, {}, {} on {}, {}".format(*shape)})

@@ -1,8 +1,6 @@
 """Decoding steps whose sequences share pages, beside the time to read the distinct bytes."""
 
-from contextlib import nullcontext
 from functools import partial
-from unittest import mock
 
 import cupy
 import numpy as np
@@ -11,21 +9,17 @@ import torch
 import fa_numba
 from analysis.bench.cases import Case, Record
 from analysis.bench.suites.decode import HEADS, KV_HEADS, TOKEN_BYTES, D, exact_attention, random, replay_of
-from analysis.bench.suites.rules import planned_with
 from analysis.bench.timing import copy_bandwidth
-from analysis.bench.workloads import OURS
-from fa_numba.backends import choose
 
 PAGE, LAYERS = 64, 4
-UNSHARED = "With no search"
+BACKENDS = {"Read once": "mma", "Default": None}
 # From the root to the leaves: how many runs of keys there are at each level, and how long each is.
 TREES = {
     "64 share 16k, and have 512": ((1, 16384), (64, 512)),
     "16 groups of 8 share 4k, and have 1k": ((16, 4096), (128, 1024)),
     "8 groups of 16 share 8k, and have 512": ((8, 8192), (128, 512)),
     "128 share 4k, groups of 8 share 2k more, and have 512": ((1, 4096), (16, 2048), (128, 512)),
-    "8 have 8k": ((8, 8192),),
-    "64 have 1k": ((64, 1024),),
+    "8 have 2k": ((8, 2048),),
     "64 have 4k": ((64, 4096),),
 }
 
@@ -39,14 +33,13 @@ def _measure(tree: tuple[tuple[int, int], ...], record: Record) -> None:
     indices = {"page_table": cupy.asarray(table), "cache_seqlens": cupy.full(batch, table.shape[1] * PAGE, np.int32)}
     exact = exact_attention(q[-1], *(pool[table[-1].tolist()].flatten(0, 1) for pool in caches[0]))
     arrays, replays = [[cupy.from_dlpack(each) for each in (q, *pair)] for pair in caches], {}
-    calls = [partial(fa_numba.attention_with_kvcache, *each, **indices) for each in arrays]
-    for name, patch in (OURS, nullcontext()), (UNSHARED, mock.patch.object(choose, "MOST_SHARING", 0)):
-        with planned_with(patch):
-            record.agree(name, torch.from_dlpack(calls[0]())[-1], exact)
-            replays[name] = replay_of(calls, lambda: None, is_peer=False)
+    for name, backend in BACKENDS.items():
+        calls = [partial(fa_numba.attention_with_kvcache, *each, backend=backend, **indices) for each in arrays]
+        record.agree(name, torch.from_dlpack(calls[0]())[-1], exact)
+        replays[name] = replay_of(calls, lambda: None, is_peer=False)
     times = {name: 1000 * ms / LAYERS for name, ms in record.time(replays).items()}
     least = 1000 * tokens * TOKEN_BYTES / copy_bandwidth("cuda")
-    record.add("Sequences and their keys, µs", times, [UNSHARED], extra={"The distinct bytes": least})
+    record.add("Sequences and their keys, µs", times, ["Default"], extra={"The distinct bytes": least})
 
 
 SUITES = {

@@ -114,7 +114,9 @@ def _by_keys(program: Program, problem: Problem) -> ByKeys:
     for stage, grid in (COUNT, by_lists), (ALLOCATE, ceil_div(spans.shape[0], THREADS)), (PLACE, by_lists):
         program.launch(kernel_spec("chosen_keys.inverse_lists:build"), grid, shape, lists, inverse, stage)
     splits = ceil_div(lists.entries.size * problem.group, (spans.shape[0] - 1) * configs.SPLIT_ROWS)
-    return ByKeys(even_schedule(batches, problem.kv_heads * splits, tiles), divisor_of(splits), inverse)
+    schedule = even_schedule(batches, problem.kv_heads * splits, tiles)
+    by_splits = schedule._replace(l2_group=1, last_l2_group=batches * schedule.heads - 1)  # one split after another
+    return ByKeys(by_splits, divisor_of(splits), inverse)
 
 
 def _work_tiles(problem: Problem, rows: int) -> int:

@@ -49,7 +49,7 @@ _SLICED_CONFIGS = tuple(
         *((16, keys, stages, 1) for keys, stages in ((32, 3), (32, 2), (16, 2))),
     )
 )
-_WGMMA_CONFIG = Config(64, 64, 1, 3, 1, slices=2, uses_wgmma=True)
+_WGMMA_CONFIG = Config(64, 64, 1, 2, 1, slices=2, uses_wgmma=True, held=128)
 
 
 def traits_of(problem: Problem, card: Card) -> Traits:

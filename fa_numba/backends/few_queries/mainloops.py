@@ -20,22 +20,19 @@ from fa_numba.algorithm.tile_io import (
 )
 from fa_numba.backends.few_queries import pack_gqa
 from fa_numba.backends.few_queries.pack_gqa import PackedRows
-from fa_numba.backends.few_queries.params import HELD_COLUMNS, Config, Params
+from fa_numba.backends.few_queries.params import Config, Params
 from fa_numba.backends.planning.mma_traits import Traits
 from fa_numba.dsl.numbers import inline, int32, quotient
-from fa_numba.dsl.structs import intrinsic
 from fa_numba.hardware import mma, wgmma
-from fa_numba.hardware.constants import ATOM_COLUMNS, WARP, WARP_ROWS, WARPGROUP, WARPGROUP_ROWS, WARPGROUP_WARPS
+from fa_numba.hardware.constants import WARP, WARP_ROWS, WARPGROUP, WARPGROUP_ROWS, WARPGROUP_WARPS
 from fa_numba.hardware.cp_async import commit_group, wait_for_groups, wait_for_own_copies
 from fa_numba.hardware.elements import Element
 from fa_numba.hardware.named_barriers import NamedBarrier
 from fa_numba.hardware.reduction_buffer import AllReduce, ReductionBuffer
-from fa_numba.hardware.smem import SharedTile, buffers
+from fa_numba.hardware.smem import buffers
 from fa_numba.hardware.tiles import Tile, zeros
-from fa_numba.hardware.widening_loads import widen_own_rows
 
 Attend = Callable[[Params, Mainloop, int, int], bool]
-_SCORER_FEATURES = 128  # of the output. They and Q fill the scorer's registers
 
 
 @inline
@@ -139,72 +136,45 @@ def by_warps(traits: Traits, config: Config, reduction: ReductionBuffer, step_of
 def with_scorer(traits: Traits, config: Config, reduction: ReductionBuffer, step_of: Any, logits: Any) -> Attend:
     """For latent attention with many heads, which is bound by arithmetic.
 
-    Two warpgroups share 64 rows. The scorer keeps Q and the output's last features in its registers, and leaves each
-    tile's weights beside that tile's values. The other loads the next tile, and keeps the rest of the output. The
-    previous tile's weights are multiplied during the scorer's softmax.
-
-    Each of the loader's steps has two barriers. The first comes once the scorer has started its matmul, and the second
-    once the new tile and the new weights are there. Q is held by the end of step 0, and so before step 2 overwrites it.
+    Two warpgroups share 64 rows, and each keeps half of the output's features. The second computes a tile's weights
+    and hands them over. Meanwhile the first starts to load the next tile. An FP8 tile waits in its registers for a
+    step, and is widened on its way to shared memory.
     """
-    element, block_n, (d, d_v) = Element(traits.element, traits.capability), config.keys, traits.head_dims
-    layout, stages, width = config.shared_memory(traits), config.stages, d_v - _SCORER_FEATURES
-    (q_smem, k_smem), both = buffers(element, layout, "q", "k"), NamedBarrier(1, 2 * WARPGROUP)
-    factors, scorers = ReductionBuffer(0, layout.regions["factors"].start), NamedBarrier(2, WARPGROUP)
+    element, block_n, width = Element(traits.element, traits.capability), config.keys, reduction.columns
+    layout, both = config.shared_memory(traits), NamedBarrier(1, 2 * WARPGROUP)
+    q_smem, k_smem, weights_smem = buffers(element, layout, "q", "k", "weights")
+    factors, held = ReductionBuffer(0, layout.regions["factors"].start), config.held
     is_float8, score_layout = traits.kv_element != traits.element, ScoreLayout(False, WARP_ROWS, block_n)
-    half_width = width // 2
-    load_k = load_float8_from_pages if is_float8 else load_from_pages
-    atoms, slice_atoms = d_v // ATOM_COLUMNS, reduction.columns // ATOM_COLUMNS
-
-    @inline
-    def keys_at(step: int) -> SharedTile:
-        return k_smem.stage(step - stages * quotient(step, stages)).column_block(0, d)
-
-    @inline
-    def weights_at(step: int) -> SharedTile:
-        return keys_at(step).column_block(atoms, block_n)
-
-    @inline
-    def receive(step: int, is_loaded: bool) -> None:
-        if is_float8:  # noqa: SIM102 - Numba drops only a branch on a constant
-            if is_loaded:
-                widen_own_rows(keys_at(step), WARPGROUP)
-        wait_for_own_copies()
-
-    @intrinsic
-    def put_output(warp: Any, o: Tile, first_feature: int) -> None:
-        for atom in range(o.columns // ATOM_COLUMNS):
-            own_slice, place = divmod(first_feature // ATOM_COLUMNS + atom, slice_atoms)
-            reduction.put_tile(2 * warp + own_slice, o.column_block(atom, ATOM_COLUMNS), place * ATOM_COLUMNS)
 
     @inline
     def load_and_sum(params: Params, loop: Mainloop, first_row: int, warp: int) -> bool:
-        group, is_wrong, head, keys = params.schedule.group, False, loop.head, loop.columns
+        group, o, is_wrong = params.schedule.group, zeros(WARP_ROWS, width), False
+        head, keys = loop.head, loop.columns
         column, stop, in_use = column_at(loop, 0), head.keys.length, keys_in_use(head)
         pages = find_pages(params.k, keys, column, in_use, block_n, WARPGROUP)
         pack_gqa.load_q(q_smem.stage(), params.q, pack_gqa.packed_rows(head, group, first_row), WARPGROUP)
-        left, right = zeros(WARP_ROWS, half_width), zeros(WARP_ROWS, half_width)
-        for step in range(loop.tile_range.steps + 2):  # each tile is loaded, then scored, and then summed
-            is_loaded = column < stop
-            if is_loaded:
-                load_k(keys_at(step), params.k, keys, column, stop, pages, WARPGROUP)
-                is_wrong |= has_wrong_page(params.k, pages)
-            column = column_at(loop, step + 1)
-            pages = find_pages(params.k, keys, column, in_use, block_n, WARPGROUP)
-            if step < 2:
-                receive(step, is_loaded)
-                both.sync()
-            else:
-                alpha, weights, v = factors.vectors(warp)[0], weights_at(step - 2), keys_at(step - 2)
+        if is_float8:
+            loaded = load_float8_from_pages(k_smem.stage(), params.k, keys, column, stop, pages, WARPGROUP)
+        for step in range(loop.tile_range.steps + 1):  # the first step only loads
+            k, next_column = k_smem.stage(step & 1), column_at(loop, step + 1)
+            next_pages = find_pages(params.k, keys, next_column, in_use, block_n, WARPGROUP)
+            if is_float8:
+                loaded.widen_into(k)
+                loaded = load_float8_from_pages(k, params.k, keys, next_column, stop, next_pages, WARPGROUP)
+            elif column < stop:
+                load_from_pages(k, params.k, keys, column, stop, pages, WARPGROUP)
+            is_wrong |= (column < stop) & has_wrong_page(params.k, pages)
+            if step > 0:
+                both.sync()  # the weights are there
+                alpha, weights = factors.vectors(warp)[0], weights_smem.stage().warp_rows().read()
                 if (alpha < 1).any():
-                    left, right = left * alpha, right * alpha
-                both.sync()  # the scorer's matmuls are ahead of these
-                first = wgmma.matmul(weights, v.column_block(0, half_width), plus=left)
-                second = wgmma.matmul(weights, v.column_block(1, half_width), plus=right)
-                receive(step, is_loaded)
-                left, right = first.wait(1), second.wait()
-            both.sync()
-        put_output(warp, times_v_scale(left, params.shape.cache, keys.head), 0)
-        put_output(warp, times_v_scale(right, params.shape.cache, keys.head), half_width)
+                    o = o * alpha
+                o = wgmma.matmul(weights, k_smem.stage(~step & 1).column_block(0, width), plus=o).wait()
+            wait_for_own_copies()
+            both.sync()  # the next tile has come, and both are done with this one
+            pages, column = next_pages, next_column
+        both.sync()  # Q has been read, even with no steps
+        reduction.put_tile(2 * warp, times_v_scale(o, params.shape.cache, keys.head))
         return is_wrong
 
     @inline
@@ -212,28 +182,24 @@ def with_scorer(traits: Traits, config: Config, reduction: ReductionBuffer, step
         rows = pack_gqa.packed_rows(loop.head, params.schedule.group, first_row + WARP_ROWS * warp)
         cache, kv_head = params.shape.cache, loop.columns.head
         both.sync()
-        q, o = wgmma.hold(q_smem.stage(), HELD_COLUMNS), zeros(WARP_ROWS, _SCORER_FEATURES)
+        q, o = wgmma.hold(q_smem.stage(), held), zeros(WARP_ROWS, width)
         softmax = start_softmax(o)
         for step in range(loop.tile_range.steps):
-            both.sync()  # this tile has come
-            k, own = keys_at(step), step_of(params, loop, step, rows, score_layout, 0)
-            product = wgmma.matmul(q, k.T)
-            both.sync()
-            s = logits(params.mods, rows, own, times_k_scale(product.wait(), cache, kv_head))
+            k, own = k_smem.stage(step & 1), step_of(params, loop, step, rows, score_layout, 0)
+            s = logits(params.mods, rows, own, times_k_scale(wgmma.matmul(q, k.T).wait(), cache, kv_head))
             softmax, p, alpha, needs_rescale = online_softmax(softmax, s, params.softmax_scale)
             weights = p.rounded(element)
-            scorers.sync()  # the weights may replace the last features of the keys
-            weights_at(step).warp_rows().write(weights)
+            weights_smem.stage().warp_rows().write(weights)
             factors.put_vectors(warp, alpha, alpha)
+            both.sync()
             if needs_rescale:
                 o = o * alpha
-            o = wgmma.matmul(weights, k.column_block(width // _SCORER_FEATURES, _SCORER_FEATURES), plus=o).wait()
-            wait_for_own_copies()
-        for _ in range(3):  # the rest of the loader's barriers, as it sums the last tile
+            o = wgmma.matmul(weights, k.column_block(1, width), plus=o).wait()
             both.sync()
-        for own_slice in range(2):
-            reduction.put_vectors(2 * warp + own_slice, softmax.row_max, softmax.row_sum)
-        put_output(warp, times_v_scale(o, cache, kv_head), width)
+        both.sync()
+        for half in range(2):
+            reduction.put_vectors(2 * warp + half, softmax.row_max, softmax.row_sum)
+        reduction.put_tile(2 * warp + 1, times_v_scale(o, cache, kv_head))
 
     @inline
     def attend(params: Params, loop: Mainloop, first_row: int, warp: int) -> bool:

@@ -11,7 +11,6 @@ from fa_numba.hardware.constants import WARP_ROWS
 from fa_numba.hardware.smem_layout import SmemLayout, reduction_bytes
 
 MOST_QUERIES = 64  # that a decoded sequence can have
-HELD_COLUMNS = 512  # of Q, that a scorer keeps in its registers
 
 
 class Config(NamedTuple):
@@ -25,6 +24,7 @@ class Config(NamedTuple):
     slices: int = 1  # of both K's and V's features. With several, there is one key warp
     is_latent: bool = False  # whether V is read from K's tiles
     uses_wgmma: bool = False  # see `mainloops`
+    held: int = 0  # columns of Q that a scorer's wgmma takes from registers
 
     @property
     def has_scorer(self) -> bool:
@@ -37,15 +37,14 @@ class Config(NamedTuple):
 
     def shared_memory(self, traits: Traits) -> SmemLayout:
         (d, d_v), keys, stages = traits.head_dims, self.keys, self.stages
-        if self.has_scorer:  # the weights follow a tile's values, and the last stage first has the held part of Q
-            layout = SmemLayout(traits.element_bytes, k=(keys, max(d, d_v + keys), stages))
-            layout.nbytes -= layout.tile_bytes(self.rows, min(d, HELD_COLUMNS))
-            layout = layout.followed_by(traits.element_bytes, q=(self.rows, d))
-            return layout.followed_by(1, factors=(self.rows // WARP_ROWS, reduction_bytes(0)))
         layout = SmemLayout(traits.element_bytes, q=(self.rows, d))
-        v_stages = 0 if self.is_latent else stages
-        layout = layout.followed_by(traits.kv_element_bytes, k=(keys, d, stages), v=(keys, d_v, v_stages))
-        layout = layout.followed_by(4, scores=(WARP_ROWS, keys, self.warps if self.slices > 1 else 0))
+        if self.has_scorer:
+            layout = layout.followed_by(traits.element_bytes, k=(keys, d, stages), weights=(self.rows, keys))
+            layout = layout.followed_by(1, factors=(self.rows // WARP_ROWS, reduction_bytes(0)))
+        else:
+            v_stages = 0 if self.is_latent else stages
+            layout = layout.followed_by(traits.kv_element_bytes, k=(keys, d, stages), v=(keys, d_v, v_stages))
+            layout = layout.followed_by(4, scores=(WARP_ROWS, keys, self.warps if self.slices > 1 else 0))
         return layout.reuse(self.warps * reduction_bytes(d_v // self.slices))
 
 

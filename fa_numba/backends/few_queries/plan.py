@@ -107,7 +107,7 @@ def _schedule(
     row_tiles = ceil_div(queries * problem.group, config.rows)
     spread = max(1, card.multiprocessors // (problem.kv_heads * row_tiles))  # workers, with a block on each
     # Fewer workers mean fewer partial outputs: up to 9% faster, where one block keeps a multiprocessor busy.
-    in_flight = (config.stages - 1) * config.keys * token_bytes(problem)
+    in_flight = (config.stages - 1) * config.keys * _token_bytes(problem)
     is_enough = config.rows == WARP_ROWS and in_flight >= configs.BUSY_BYTES
     workers = spread if is_enough else spread * config.resident_blocks
     if splits is None:
@@ -142,7 +142,7 @@ def _splits(problem: Problem, config: Config, queries: int, workers: int, may_ba
     most = keys // configs.LEAST_SPLIT if keys >= configs.LEAST_TO_SPLIT else 1
     tiles = ceil_div(keys, config.keys)
     steps = ceil_div(tiles, max(1, min(workers // sequences, most, MAX_SPLITS)))
-    is_small = steps * config.keys * token_bytes(problem) <= configs.SMALL_SPLIT_BYTES
+    is_small = steps * config.keys * _token_bytes(problem) <= configs.SMALL_SPLIT_BYTES
     return ceil_div(tiles, steps) if sequences == 1 or is_small or not may_balance else 0
 
 
@@ -150,7 +150,7 @@ def can_balance(problem: Problem, config: Config) -> bool:
     return bool(problem.sequences * (problem.n_k // config.keys + 1 + configs.START_COST) < _MOST_COST)
 
 
-def token_bytes(problem: Problem) -> int:
+def _token_bytes(problem: Problem) -> int:
     return (problem.d + (0 if problem.is_latent else problem.d_v)) * problem.k.dtype.itemsize
 
 

@@ -46,7 +46,7 @@ def build_copy() -> Kernel:
 
 
 def build_tiled_copy() -> Kernel:
-    turns, padded = 2**COPY_BITS // THREADS, 2**COPY_BITS + THREADS  # so that a column meets no bank twice
+    turns, padded = 2**COPY_BITS // THREADS, 2**COPY_BITS * 5 // 4  # so that a column meets no bank twice
 
     @inline
     def own_part(array: Array, down: int, across: int, column_bits: int) -> tuple[Any, ...]:

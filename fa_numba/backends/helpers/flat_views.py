@@ -12,7 +12,7 @@ from fa_numba.backends.planning.kernel_params import ceil_div
 from fa_numba.runtime.tensor import Tensor
 
 _WORD = 8  # bytes: the widest integer that Numba loads
-_LEAST_SIDE_BITS = 4  # of a tile of the tiled copy
+_LEAST_SIDE_BITS, _LEAST_ROW_BITS = 4, 2  # of a tile of the tiled copy, and of its rows if it is not transposed
 
 
 class Tiles(NamedTuple):
@@ -59,7 +59,8 @@ def in_tiles(target: Tensor, source: Tensor) -> Tiles:
     target, source = target.transpose(*axes), source.transpose(*axes)
     row_bits, column_bits = ((extent - 1).bit_length() for extent in target.shape[2:])
     column_bits = min(column_bits, max(COPY_BITS // 2, COPY_BITS - row_bits))  # square, unless one side is short
-    column_bits = min(max(column_bits, _LEAST_SIDE_BITS), COPY_BITS - _LEAST_SIDE_BITS)
+    least = _LEAST_SIDE_BITS if is_transposed else _LEAST_ROW_BITS
+    column_bits = min(max(column_bits, least), COPY_BITS - _LEAST_SIDE_BITS)
     grid = *target.shape[:2], *map(ceil_div, target.shape[2:], (1 << COPY_BITS - column_bits, 1 << column_bits))
     return Tiles(
         target, source.transpose(0, 1, 3, 2) if is_transposed else source, grid, column_bits, int(is_transposed)

@@ -32,7 +32,6 @@ TILES = (16, 32, 64, 80, 128)
 WIDTHS = (16, 32, 64, 128)
 FORWARD_WIDTHS = (*WIDTHS, 192, 256, 384, 512)
 
-_FLOAT32_TILE, _FLOAT32_WIDTH = 64, 64  # with a larger tile, or a wider backward pass, splitting float32 would spill
 _LEAST_MODEL_TILE = 32
 _MOST_PACKED_KEYS = 64
 _SEQUENCES_TO_FIND_ONE = 16  # for a block of the kernel that takes the longer packed sequences
@@ -63,8 +62,8 @@ def configure(problem: Problem, card: Card, request: Request) -> Kernels:
     width = next((size for size in widths if max(problem.d, problem.d_v) <= size), None)
     if tile is None or width is None:
         return ()
-    if problem.dtype == np.float32 and (tile > _FLOAT32_TILE or (request.backward and width > _FLOAT32_WIDTH)):
-        return ()
+    if problem.dtype == np.float32 and (tile > 64 or (request.backward and max(tile, 32) * width > 64 * 32)):
+        return ()  # splitting so many numbers would spill
     tiles = [size for size in (tile, 2 * tile) if size <= _MOST_PACKED_KEYS] if problem.cu_seqlens_q else [tile]
     configs = (_config(problem, card, request.backward, size, width) for size in tiles)
     name = "short.kernels:build_backward" if request.backward else "short.kernels:build_forward"
