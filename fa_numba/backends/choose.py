@@ -110,8 +110,6 @@ def _has_short_sequences(problem: Problem, card: Card, request: Request) -> bool
 
 def _has_short_sequences_backward(problem: Problem, card: Card, request: Request) -> bool:
     """This pass saves two kernels, so it needs fewer pairs, unless a block would have many queries."""
-    if _follows_portable(problem, card, request):
-        return False
     pairs, queries = problem.sequences * problem.kv_heads, mean_lengths(problem)[0] * problem.group
     if pairs < LEAST_PAIRS and (pairs < _LEAST_BACKWARD_PAIRS or queries > _QUERIES_A_PAIR * pairs):
         return False
@@ -162,15 +160,7 @@ def _has_too_little_work_without_tf32(problem: Problem, card: Card, request: Req
 
 def _has_few_queries_backward(problem: Problem, card: Card, request: Request) -> bool:
     keys = next((keys for queries, keys in _BACKWARD_KEYS.items() if problem.n_q <= queries), None)
-    has_work = keys is not None and (problem.n_k >= keys or has_many_heads(problem, _MANY_HEADS))
-    return has_work and not _follows_portable(problem, card, request)
-
-
-def _follows_portable(problem: Problem, card: Card, request: Request) -> bool:
-    """Whether the forward pass of a narrow float32 head ran without TF32, whose scores would not match its LSE."""
-    forward = request._replace(backward=False, deterministic=False)
-    rules = (rule for rule in RULES if rule.family in (short, few_queries))
-    return is_narrow_float32(problem) and not any(_kernels_of(rule, problem, card, forward) for rule in rules)
+    return keys is not None and (problem.n_k >= keys or has_many_heads(problem, _MANY_HEADS))
 
 
 _FEW_FORWARD = Rule(
@@ -246,7 +236,7 @@ RULES = (
         "too little work, and no TF32",
         "portable",
         portable,
-        f"As the rule above, for float32 that `mma` cannot take as TF32: with d under 8, or up to {FEW_QUERIES} "
+        f"As the rule above, for float32 that TF32 cannot take: with d under 8, or up to {FEW_QUERIES} "
         f"queries and over {_COPIED_KEYS} keys a row.",
         _has_too_little_work_without_tf32,
     ),

@@ -12,7 +12,6 @@ CHUNK_BYTES = 16  # the widest load
 SWIZZLE_BYTES = 128  # the width of a swizzle atom: see `smem`
 ROW_THREADS = SWIZZLE_BYTES // CHUNK_BYTES  # that together load a row of an atom
 ATOM_COLUMNS = SWIZZLE_BYTES // 2  # of 16-bit numbers
-SHALLOW_DEPTH = 32  # up to here, TF32 multiplies the first 8 features exactly: see `mma`
 HOPPER_SHARED_BYTES = 227 * 1024  # for one block
 
 

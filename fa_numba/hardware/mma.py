@@ -11,20 +11,8 @@ from itertools import accumulate, chain, product
 from typing import Any
 
 from fa_numba.dsl.structs import intrinsic
-from fa_numba.dsl.values import (
-    F32,
-    F64,
-    I32,
-    Value,
-    cast,
-    i32,
-    operand_list,
-    ptx,
-    reinterpret,
-    select,
-    special_register,
-)
-from fa_numba.hardware.constants import AMPERE, HOPPER, SHALLOW_DEPTH, WARP_ROWS
+from fa_numba.dsl.values import F32, F64, I32, Value, cast, i32, operand_list, ptx, reinterpret, special_register
+from fa_numba.hardware.constants import AMPERE, HOPPER, WARP_ROWS
 from fa_numba.hardware.elements import FLOAT32, Element
 from fa_numba.hardware.float8 import in_column_order
 from fa_numba.hardware.pairs import cross_terms, parts, restored, split_weights, value_and_tangent
@@ -35,12 +23,10 @@ Words = Sequence[Value]
 Sums = list[list[Words]]  # four registers for each 16 rows and each 8 columns
 
 _TF32_SPARE = 1 << 13  # tensor cores ignore a float32's bits under this
-_INFINITY = 0x7F800000
-_TF32_MAX = _INFINITY - _TF32_SPARE
+_TF32_MAX = 0x7F800000 - _TF32_SPARE
 _CHAINS = 4  # run side by side, so that none waits for its own last product
 _LONGEST_CHAIN = 8  # instructions that add to one sum of pairs. With 16, truncation misses the accuracy rule
-_TERMS = ((1, 0), (0, 1), (0, 0))  # which parts of a and b are multiplied: see `_split`
-_FURTHER_TERMS = ((3, 0), (0, 3), (2, 2))
+_TERMS = ((1, 0), (0, 1), (0, 0))  # which parts of a and b are multiplied: 0 is the high one
 
 
 @intrinsic
@@ -158,9 +144,6 @@ def _add_split_products(sums: Sums, a: Fragment | SharedTile, b: SharedTile, ste
 
     Tensor cores truncate their sums, and over a long chain that bias would far exceed float32's rounding. So a chain
     is short and has its small terms first, and ordinary additions collect the chains.
-
-    A sum of under 8 plain products rounds less than that. So in the first step of shallow scores, a third part and
-    three further terms leave nothing out.
     """
     blocks, width = range(len(sums[0])), _CHAINS // len(sums)
     length = 2 if b.transposed else 4  # steps in a chain; scores get the shorter, as exp magnifies their errors
@@ -174,9 +157,7 @@ def _add_split_products(sums: Sums, a: Fragment | SharedTile, b: SharedTile, ste
                 for step in chained
             ]
             chains: dict[tuple[int, int], Words] = {(m_tile, n): [] for m_tile in range(len(sums)) for n in some}
-            is_fine = first == 0 and b.transposed and b.shape[0] <= SHALLOW_DEPTH
-            terms = *product(_FURTHER_TERMS * is_fine, [0]), *product(_TERMS, range(len(chained)))
-            for ((of_a, of_b), step), (m_tile, n) in product(terms, chains):
+            for (of_a, of_b), step, (m_tile, n) in product(_TERMS, range(len(chained)), chains):
                 chains[m_tile, n] = _mma(8, "tf32", lefts[m_tile][step][of_a], rights[step][n][of_b], chains[m_tile, n])
             for (m_tile, n), total in chains.items():
                 sums[m_tile][n] = [*map(operator.add, sums[m_tile][n], total)] if sums[m_tile][n] else total
@@ -199,20 +180,12 @@ def _clamp_to_tf32(element: Element) -> str:
     return f"min.xorsign.abs.f32 $0, $1, 0f{_TF32_MAX:08X};"
 
 
-def _split(words: Words, half: Value, clamp: str) -> tuple[Words, ...]:
-    """Four parts: the nearest TF32 numbers, the rest, that rest if it is finite, and what tensor cores ignore of that.
-
-    `half` is half of a TF32 number's last place.
-    """
+def _split(words: Words, half: Value, clamp: str) -> tuple[Words, Words]:
+    """The nearest TF32 numbers, and the rest. `half` is half of their last place."""
     highs = [word + half & -_TF32_SPARE for word in words]
     highs = [ptx(clamp, high, outputs=[I32], pure=True)[0] for high in highs] if clamp else highs
-    lows = [*map(_difference, words, highs)]
-    finite = [select(low & 2**31 - 1 < _INFINITY, low, 0) for low in lows]
-    return highs, lows, finite, [_difference(low, low & -_TF32_SPARE) for low in finite]
-
-
-def _difference(a: Value, b: Value) -> Value:
-    return reinterpret(reinterpret(a, F32) - reinterpret(b, F32), I32)
+    lows = (reinterpret(word, F32) - reinterpret(high, F32) for word, high in zip(words, highs, strict=True))
+    return highs, [reinterpret(low, I32) for low in lows]
 
 
 def _left(a: Fragment | SharedTile, m_tile: int, step: int, *, in_fours: bool = False) -> Words:

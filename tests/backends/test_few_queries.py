@@ -50,7 +50,7 @@ def test_rule(target):
     WHOLE.but(n_q=4, n_k=3, causal=True),
     PADDED,
     WHOLE.but(n_q=33, kv_heads=8, n_k=140, causal=True),
-    SPLIT.but(dtype="float32", d=3),
+    SPLIT.but(dtype="float32", d=20),
     wide=[
         PADDED.but(dtype="float32", n_q=11, d=96, d_v=20),
         WHOLE.but(dtype="float32", d=256, causal=True),

@@ -90,7 +90,7 @@ def test_a_call_at_the_threshold_is_one_kernel_each_way(target):
     SWIN.but(n_q=150, n_k=40, heads=4, kv_heads=2, causal=True),
     SWIN.but(n_q=3, n_k=64, d=24, d_v=16, scale=-0.3),
     *(EVERYTHING.but(heads=4, kv_heads=2, causal=bool(seed % 2), seed=seed) for seed in range(3)),
-    PLAIN.but(n_k=13, d=3, dtype="float32"),
+    PLAIN.but(n_k=13, d=9, dtype="float32"),
     wide=[
         Case(n, n - 3, batch=5, heads=4, kv_heads=2, d=d, dtype="bfloat16", causal=n == d)
         for n in family.TILES
@@ -211,9 +211,10 @@ def test_nan_stays_in_its_head_and_its_sequence(short, name):
     assert_same_bits(results, clean, ["out", "dq", "dk", "dv"])
 
 
-def test_key_with_scores_of_minus_infinity_is_hidden(short):
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_key_with_scores_of_minus_infinity_is_hidden(short, dtype):
     """The tile's spare queries are zeros, whose products with that key are NaN."""
-    inputs = PLAIN.but(n_q=13).inputs()
+    inputs = PLAIN.but(n_q=13, dtype=dtype).inputs()
     inputs["q"][..., 3] = 1 + abs(inputs["q"][..., 3])
     expected = standards(**inputs | {name: inputs[name][:, 1:] for name in "kv"})
     inputs["k"][:, 0, :, 3] = -np.inf

@@ -7,11 +7,12 @@ from fa_numba.backends.planning import mma_traits
 from fa_numba.backends.planning.head_dims import MAX_ACCUMULATOR_COLUMNS, HeadDims, head_dims_of
 from fa_numba.backends.planning.kernel_params import is_language_model
 from fa_numba.backends.planning.mma_traits import Traits
-from fa_numba.hardware.constants import HOPPER, SHALLOW_DEPTH, WARP_ROWS, WARPGROUP_ROWS, in_atoms
+from fa_numba.hardware.constants import HOPPER, WARP_ROWS, WARPGROUP_ROWS, in_atoms
 from fa_numba.problem import Problem
 from fa_numba.runtime.device import Card
 
 PACKED_QUERIES = 16  # that a packed sequence should have rows for
+_FLOAT32_ATOM = 32  # features
 LEAST_SPLIT = 64  # keys
 LEAST_TO_SPLIT = 384  # keys; a shorter sequence is done sooner whole than a second kernel could merge it
 SMALL_SPLIT_BYTES = 2**20  # up to here, an uneven batch loses less than reading its lengths would cost
@@ -53,16 +54,12 @@ _WGMMA_CONFIG = Config(64, 64, 1, 2, 1, slices=2, uses_wgmma=True, held=128)
 
 
 def traits_of(problem: Problem, card: Card) -> Traits:
-    """The traits of `mma`, with a head size that is shallow, or that the slices divide."""
+    """The traits of `mma`, with a head size that the slices divide. Narrow float32 keys take only one swizzle atom."""
     traits = mma_traits.traits_of(problem, card)
     d, d_v = traits.head_dims
-    d = SHALLOW_DEPTH if is_shallow(problem) else 128 if d == 96 and d_v > MAX_ACCUMULATOR_COLUMNS else d
-    return traits._replace(head_dims=HeadDims(d, d_v))
-
-
-def is_shallow(problem: Problem) -> bool:
-    """Whether float32 keys fit one swizzle atom. A cache is left out, since its odd head sizes would need a copy."""
-    return problem.dtype.name == "float32" and problem.d <= SHALLOW_DEPTH and not (problem.cache or problem.chosen)
+    d = 128 if d == 96 and d_v > MAX_ACCUMULATOR_COLUMNS else d
+    is_narrow = problem.dtype.name == "float32" and max(problem.d, problem.d_v) <= _FLOAT32_ATOM
+    return traits._replace(head_dims=HeadDims(_FLOAT32_ATOM if is_narrow else d, d_v))
 
 
 def config_for(problem: Problem, card: Card, *, stacks: bool = False) -> Config | None:
@@ -90,7 +87,7 @@ def backward_config(problem: Problem, card: Card) -> BackwardConfig | None:
     config = BackwardConfig(problem.dtype.name, card.capability, head_dims, rows)
     if is_float32:  # whose atoms are half as wide, and whose tiles are twice as large
         d, d_v = traits_of(problem, card).head_dims
-        head_dims = HeadDims(d, SHALLOW_DEPTH if problem.d_v <= SHALLOW_DEPTH else d_v)
+        head_dims = HeadDims(d, d if d == _FLOAT32_ATOM else d_v)
         config = config._replace(head_dims=head_dims, warps=_FLOAT32_WARPS)
     blocks = min(card.resident_blocks(config.shared_memory().nbytes), most_blocks[rows])
     return config._replace(resident_blocks=blocks) if blocks else None

@@ -46,7 +46,7 @@ def unsupported_reason(problem: Problem, card: Card, request: Request) -> str | 
         return "its backward pass takes no packed sequences, and no option that changes scores"
     if request.backward and card.capability < AMPERE:
         return "its backward pass needs compute capability 8.0"
-    return why_unsupported(problem, card) or why_not_tf32(problem, card, is_shallow=configs.is_shallow(problem))
+    return why_unsupported(problem, card) or why_not_tf32(problem, card)
 
 
 def configure(problem: Problem, card: Card, request: Request) -> Kernels:

@@ -61,11 +61,10 @@ def is_narrow_float32(problem: Problem) -> bool:
     return problem.dtype.name == "float32" and problem.d < _LEAST_FLOAT32_SIZE
 
 
-def why_not_tf32(problem: Problem, card: Card, *, is_shallow: bool = False) -> str | None:
-    """Why a float32 call needs pairs. A kernel `is_shallow` if its scores have a depth of at most `SHALLOW_DEPTH`."""
+def why_not_tf32(problem: Problem, card: Card) -> str | None:
+    """Why a float32 call needs pairs."""
     is_wide = max(problem.d, problem.d_v) > MAX_ACCUMULATOR_COLUMNS
-    is_narrow = is_narrow_float32(problem) and not is_shallow
-    if problem.dtype.name == "float32" and (card.capability < AMPERE or is_wide or is_narrow):
+    if problem.dtype.name == "float32" and (card.capability < AMPERE or is_wide or is_narrow_float32(problem)):
         sizes = f"{_LEAST_FLOAT32_SIZE} to {MAX_ACCUMULATOR_COLUMNS}"
         return f"it reads float32 without a copy only from compute capability 8.0, for head sizes of {sizes}"
     return None

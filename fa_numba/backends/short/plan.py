@@ -22,7 +22,7 @@ from fa_numba.backends.planning.kernel_params import (
 from fa_numba.backends.planning.main_kernel import Division, Kernels, MainKernel, Request, kernel_spec
 from fa_numba.backends.planning.mma_traits import why_not_tf32
 from fa_numba.backends.short.params import SLICE, BackwardParams, Config, ForwardParams, Schedule
-from fa_numba.hardware.constants import AMPERE, SHALLOW_DEPTH, WARP
+from fa_numba.hardware.constants import AMPERE, WARP
 from fa_numba.problem import Backward, Forward, Problem
 from fa_numba.runtime.device import Card
 from fa_numba.runtime.program import Program
@@ -43,11 +43,11 @@ _REGISTERS = 2**16  # of a multiprocessor
 def unsupported_reason(problem: Problem, card: Card, request: Request) -> str | None:
     if problem.dtype == np.float64 or card.capability < AMPERE:
         return "it takes no float64, and needs compute capability 8.0"
-    if reason := why_not_tf32(problem, card, is_shallow=problem.d_v <= SHALLOW_DEPTH):
-        return reason
     if problem.cache:
         return "it takes no KV cache"
-    return "it takes no score_mod or mask_mod" if problem.score_mod or problem.mask_mod else None
+    if problem.score_mod or problem.mask_mod:
+        return "it takes no score_mod or mask_mod"
+    return why_not_tf32(problem, card)
 
 
 def configure(problem: Problem, card: Card, request: Request) -> Kernels:
