@@ -101,7 +101,7 @@ def _has_short_sequences(problem: Problem, card: Card, request: Request) -> bool
         return False
     if card.capability == HOPPER and tile > 32 and width == 128 and problem.group % 2 == 0:  # two heads fill its tile
         return False
-    is_long = queries > tile and problem.dtype.itemsize == 2
+    is_long = queries > tile and (problem.dtype.itemsize == 2 or width > 32)  # `mma` would pad narrow float32 to 64
     if (tile > 64 and tile * width > 80 * 64) or is_long:  # hopper is bound by memory with full tiles
         return False
     is_mostly_empty = tile >= 32 and 8 * queries <= tile and problem.group > 1
@@ -189,9 +189,9 @@ RULES = (
         "many short sequences",
         "mma",
         short,
-        f"At least {LEAST_PAIRS} pairs, whose queries fit one tile or are float32. Over 64 keys, the head size "
-        f"must be at most 64, and over 80 keys at most 32. Grouped heads need {_PAIRS_FOR_COSTLY_BLOCKS:,} pairs if "
-        "the tile's keys times the head size pass 8,192. "
+        f"At least {LEAST_PAIRS} pairs, whose queries fit one tile, or are float32 with a head size up to 32. "
+        "Over 64 keys, the head size must be at most 64, and over 80 keys at most 32. "
+        f"Grouped heads need {_PAIRS_FOR_COSTLY_BLOCKS:,} pairs if the tile's keys times the head size pass 8,192. "
         "On Hopper, even groups with a head size of 65 to 128 may have only 32 keys. "
         "Grouped queries that fill at most an eighth of the tile go to the rule for few queries, if that takes them.",
         _has_short_sequences,
