@@ -131,14 +131,12 @@ def plot(results: Results, path: Path) -> None:
 
 
 def with_tables(page: str, saved: Sequence[Results]) -> str:
-    """Fills a page's marked regions. Full tables stay as they are if one of their suites is not saved."""
+    """Fills a page's marked regions. A suite that is not saved gets no table."""
     by_suite = {results.suite: results for results in saved}
 
     def filled(region: re.Match[str]) -> str:
         names = region["suites"].split()
         own = [by_suite[name] for name in names if name in by_suite]
-        if len(own) < len(names) and not region["headlines"]:
-            return region[0]
         parts = [headlines(own)] if region["headlines"] else map(markdown, own)
         return "\n".join([region["start"], *(part + "\n" for part in parts), region["end"]])
 

@@ -14,7 +14,7 @@ import simulator
 from analysis.estimates import measurements
 from analysis.estimates.measurements import Measurement
 from analysis.estimates.shapes import CALIBRATION, HELD_OUT, L2_SWEEP, LONG_BATCHES, STANDARD
-from analysis.simulator_figures import FOLDER, save_small
+from analysis.simulator_figures import save_small
 from simulator import Estimate, Gpu
 from simulator.display import Report
 from simulator.plots.canvas import colours_for, new_figure
@@ -104,7 +104,7 @@ def _against_length(axes: Axes, pairs: Pairs) -> None:
 
 def main(
     path: Annotated[Path, typer.Argument(help="A file from analysis.estimates.measure.")] = measurements.H100,
-    folder: Annotated[Path, typer.Option(help="Where the plots go.")] = FOLDER,
+    folder: Annotated[Path, typer.Option(help="Where the plots go.")] = Path("figures"),
 ) -> None:
     held_out, sweep = compare(path, HELD_OUT), compare(path, L2_SWEEP)
     sets = {

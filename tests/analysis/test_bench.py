@@ -137,15 +137,16 @@ def test_only_whole_runs_reach_the_manual(cases, tmp_path, monkeypatch):
     (docs / "figures").mkdir(parents=True)
     page, text = (
         docs / "page.md",
-        "a\n<!-- bench: grid -->\nold\n<!-- /bench -->\n<!-- bench: wide -->\nkept\n<!-- /bench -->\n",
+        "a\n<!-- bench: grid -->\nold\n<!-- /bench -->\n<!-- bench: wide -->\nold\n<!-- /bench -->\n",
     )
     page.write_text(text)
     run = tmp_path / "run"
     assert invoke("run", "grid", "--first", 2, "--output", run).exit_code == 0
-    assert invoke("docs", run).exit_code == 1 and page.read_text() == text
+    empty = text.replace("old\n", "\n")
+    assert invoke("docs", run).exit_code == 1 and page.read_text() == empty
     shutil.rmtree(run)
     assert invoke("run", "grid", "--output", run).exit_code == invoke("docs", run).exit_code == 0
-    assert page.read_text() == text.replace("old", f"\n{report.markdown(*results.read(docs / 'results'))}\n")
+    assert page.read_text() == empty.replace("\n\n", f"\n\n{report.markdown(*results.read(docs / 'results'))}\n\n", 1)
     assert (docs / "figures" / "grid.png").stat().st_size
 
 
@@ -159,10 +160,11 @@ def test_headlines_sum_up_the_suites_that_are_saved():
 
 
 def test_the_manual_shows_the_saved_results():
-    saved = results.read(folder) if (folder := commands.DOCS / "results").exists() else []
+    saved = results.read(commands.DOCS / "results")
+    saved_suites = {each.suite for each in saved}
     for page in (path.read_text("utf-8") for path in commands.DOCS.glob("*.md")):
         names = [region["suites"].split() for region in report.REGION.finditer(page)]
-        assert len(names) == page.count("<!-- bench") and {name for own in names for name in own} <= {*suites.MODULES}
+        assert len(names) == page.count("<!-- bench") and {name for own in names for name in own} <= saved_suites
         assert report.with_tables(page, saved) == page
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from analysis.estimates import measure, measurements
+from analysis.estimates import measure, measurements, report
 from analysis.estimates.calibrate import calibrate
 from analysis.estimates.report import compare, errors, is_beyond_l2
 from analysis.estimates.shapes import CALIBRATION, HELD_OUT, L2_SWEEP, LONG_BATCHES, shapes
@@ -127,3 +127,9 @@ def test_counters_are_summed_from_one_separator_to_the_next():
     for number, name in enumerate(("setup", "spin", "first", "second", "spin", "third", "fourth")):
         lines += [f'"{number}","{name}","{metric}","{number},000"' for metric in measure.COUNTERS.values()]
     assert [call["dram_read_bytes"] for call in measure.counters_by_call("\n".join(lines), "spin")] == [5000, 11_000]
+
+
+def test_the_report_prints_the_errors_and_draws_both_plots(tmp_path, capsys):
+    report.main(folder=tmp_path)
+    assert "held out" in capsys.readouterr().out
+    assert {path.name for path in tmp_path.iterdir()} == {"estimates.png", "both-levels.png"}

@@ -10,7 +10,6 @@ from typer.testing import CliRunner
 
 import simulator
 from analysis import simulator_figures
-from analysis.estimates import report
 from fa_numba.cli.commands import app
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -19,8 +18,6 @@ DOCS = Path(__file__).parents[2] / "docs"
 def run_command(line):
     if line == "python -m analysis.simulator_figures":
         return simulator_figures.main(Path("figures"))
-    if line == "python -m analysis.estimates.report":
-        return report.main(folder=Path("figures"))
     program, *arguments = shlex.split(line)
     result = CliRunner().invoke(app, arguments, catch_exceptions=False)
     assert (program, result.exit_code) == ("fa-numba", 0), result.output
