@@ -27,13 +27,12 @@ def call_for(shape: Shape, *, random: bool) -> Callable[[], Any]:
 
     q, out, dout = (cupy.from_dlpack(tensor(shape.n, shape.heads, shape.d)) for _ in range(3))
     k, v = (cupy.from_dlpack(tensor(shape.n_k, shape.kv_heads, shape.d)) for _ in range(2))
-    options: dict[str, Any] = {"causal": shape.causal, "window": (shape.window, 0) if shape.window else None}
     if not shape.backward:
-        return lambda: fa_numba.attention(q, k, v, return_lse=True, **options)
+        return lambda: fa_numba.attention(q, k, v, return_lse=True, **shape.options)
     lse = cupy.from_dlpack(tensor(shape.heads, shape.n, dtype=torch.float32))
     if random:
-        out, lse = fa_numba.attention(q, k, v, return_lse=True, **options)
-    return lambda: fa_numba.attention_backward(dout, q, k, v, out, lse, **options)
+        out, lse = fa_numba.attention(q, k, v, return_lse=True, **shape.options)
+    return lambda: fa_numba.attention_backward(dout, q, k, v, out, lse, **shape.options)
 
 
 if __name__ == "__main__":

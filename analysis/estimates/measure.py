@@ -34,10 +34,9 @@ def _compile(shape: Shape) -> None:
 
     q = cupy.zeros((shape.batch, shape.n, shape.heads, shape.d), ml_dtypes.bfloat16)
     k, v = (cupy.zeros((shape.batch, shape.n_k, shape.kv_heads, shape.d), q.dtype) for _ in "kv")
-    options: dict[str, Any] = {"causal": shape.causal, "window": (shape.window, 0) if shape.window else None}
-    out, lse = fa_numba.attention(q, k, v, return_lse=True, **options)
+    out, lse = fa_numba.attention(q, k, v, return_lse=True, **shape.options)
     if shape.backward:
-        fa_numba.attention_backward(q, q, k, v, out, lse, **options)
+        fa_numba.attention_backward(q, q, k, v, out, lse, **shape.options)
     cupy.cuda.Device().synchronize()
     cupy.get_default_memory_pool().free_all_blocks()
 

@@ -35,7 +35,7 @@ class Measurement(NamedTuple):
         """With the blocks of the kernel that ran, unless `changes` say otherwise."""
         options = self.shape._asdict()
         options["schedule"] = "standard" if options.pop("purpose") == STANDARD else None
-        options["window"] = (self.shape.window, 0) if self.shape.window else None
+        options |= self.shape.options
         options["blocks"] = self.blocks
         return simulator.estimate(gpu=gpu, **options | changes)
 

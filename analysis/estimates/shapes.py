@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 from collections.abc import Iterator
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 CALIBRATION, HELD_OUT, L2_SWEEP, STANDARD = "calibration", "held out", "L2 sweep", "standard"
 LONG_BATCHES = "long batches"
@@ -23,6 +23,11 @@ class Shape(NamedTuple):
     causal: bool = False
     window: int = 0  # how many earlier keys a query sees; 0 for no limit
     backward: bool = False
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keyword arguments that give a call this mask."""
+        return {"causal": self.causal, "window": (self.window, 0) if self.window else None}
 
 
 def shapes() -> list[Shape]:
