@@ -162,6 +162,7 @@ def test_headlines_sum_up_the_suites_that_are_saved():
 def test_the_manual_shows_the_saved_results():
     saved = results.read(commands.DOCS / "results")
     saved_suites = {each.suite for each in saved}
+    assert saved_suites <= {*suites.MODULES}
     for page in (path.read_text("utf-8") for path in commands.DOCS.glob("*.md")):
         names = [region["suites"].split() for region in report.REGION.finditer(page)]
         assert len(names) == page.count("<!-- bench") and {name for own in names for name in own} <= saved_suites

@@ -115,11 +115,12 @@ def test_keys_that_nobody_chose_are_not_read(target, backend):
 
 
 @pytest.mark.parametrize(
-    "backend, block", [("mma", 1), ("mma", 64), pytest.param("portable", 1, marks=pytest.mark.wide)]
+    "backend, entries, block",
+    [("mma", 100, 1), ("mma", 3, 64), pytest.param("portable", 100, 1, marks=pytest.mark.wide)],
 )
-def test_keys_and_values_with_a_large_mean(target, backend, block):
+def test_keys_and_values_with_a_large_mean(target, backend, entries, block):
     """Without the correction of `key_offsets`, the mean would multiply the error in each row's sum of dS."""
-    inputs = on(target, inputs_of(GROUPED, 100 // block + 2, block), backend)
+    inputs = on(target, inputs_of(GROUPED, entries, block), backend)
     inputs |= {name: inputs[name] + np.float16(30) for name in "kv"}
     dq = target.check(**inputs)["dq"]
     exact = fa_numba.reference.attention_backward(**inputs).dq
@@ -182,6 +183,7 @@ MODELS = {
     "DeepSeek V4": LATENT.but(heads=64, d=512, features="sinks"),
     "Qwen4": GROUPED.but(heads=24, d=256, dtype="bfloat16"),
     "MiniMax-M3": GROUPED.but(heads=64, kv_heads=4, **D128),
+    "MiniMax-M3's heads, on small blocks": GROUPED.but(heads=64, kv_heads=4, **D128),
 }
 
 
@@ -202,7 +204,7 @@ def test_nothing_is_spilled_or_serialised(model, card):
         target.results(**inputs_of(case, 9, 128 if model == "MiniMax-M3" else 4))
     logs = [binary.log for binary in target.device.binaries if binary.name.startswith("chosen")]
     assert len(logs) == 2
-    has_wgmma = card == "sm_90" and model != "Qwen4"
+    has_wgmma = card == "sm_90" and (case.d_v is not None or model == "MiniMax-M3")
     assert any("wgmma" in binary.ptx for binary in target.device.binaries) == has_wgmma
     assert [log for log in logs if re.search(r"C75\d\d|\b[1-9]\d* bytes spill stores", log)] == []
 
